@@ -1,0 +1,32 @@
+"""High-throughput surprisal and hidden layers from masked language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fastcloze.errors import FastclozeError
+from fastcloze.version import __version__
+
+if TYPE_CHECKING:
+    from fastcloze.engine.api import Engine
+    from fastcloze.engine.read.options import ReadOptions
+    from fastcloze.engine.write.footer import provenance, scan
+
+__all__ = ["Engine", "FastclozeError", "ReadOptions", "__version__", "provenance", "scan"]
+
+# Imported on first use, so that `fastcloze --help` loads no heavy module.
+_HOMES = {
+    "Engine": "engine.api",
+    "ReadOptions": "engine.read.options",
+    "provenance": "engine.write.footer",
+    "scan": "engine.write.footer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fastcloze' has no attribute {name!r}")
+    return getattr(import_module(f"fastcloze.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

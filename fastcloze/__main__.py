@@ -1,0 +1,3 @@
+from fastcloze.cli import main
+
+main()

@@ -1,0 +1,9 @@
+"""Defaults and the values that options take. The command line imports this, so it stays light."""
+
+from typing import Literal
+
+DEFAULT_MODEL = "google-bert/bert-base-uncased"
+
+Precision = Literal["fp32", "fp16"]
+MultiPiece = Literal["l2r", "original", "joint"]
+Combine = Literal["sum", "mean", "concat"]

@@ -1,0 +1,59 @@
+"""The command line: parse, call, print. Heavy modules are imported inside the commands."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from fastcloze.cli import engine_commands
+from fastcloze.cli.display import say, show_notices
+from fastcloze.errors import FastclozeError
+from fastcloze.version import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(engine_commands.score)
+app.command()(engine_commands.export)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fastcloze {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _start(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """High-throughput surprisal and hidden layers from masked language models."""
+
+
+class _Stopped(BaseException):
+    """Unlike KeyboardInterrupt, typer lets this through."""
+
+
+def _stop(number: int, frame: object) -> None:
+    signal.signal(number, signal.SIG_DFL)  # A second signal ends the process at once.
+    raise _Stopped(number)
+
+
+def main() -> None:
+    show_notices()
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, _stop)
+    try:
+        app(prog_name="fastcloze")
+    except _Stopped as stop:
+        say("Stopped. Finished shards are kept: run the same command to resume.")
+        sys.exit(128 + stop.args[0])
+    except FastclozeError as error:
+        say(f"Error: {error}")
+        sys.exit(1)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        say(f"Error: {cause}: {error.filename or 'the output'}. Mend that, and run it again.")
+        sys.exit(1)

@@ -1,0 +1,85 @@
+"""What the terminal shows. Users' text is never read as markup or as control codes."""
+
+import logging
+import re
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from fastcloze.errors import log
+
+if TYPE_CHECKING:
+    from fastcloze.engine.core import Report
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_LIST_ITEMS_SHOWN = 10
+
+
+def visible(text: str) -> str:
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    print(visible(message), file=sys.stderr, flush=True)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def show_notices() -> None:
+    log.handlers = [_Notices()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def print_table(columns: Mapping[str, Sequence[object]]) -> None:
+    """No cell is ever cut short. Rows too wide for the terminal are printed one under another."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name, values in columns.items():
+        is_number = any(isinstance(value, int | float) for value in values)
+        table.add_column(Text(visible(name)), justify="right" if is_number else "left")
+    rows = [[Text(_cell(value)) for value in row] for row in zip(*columns.values(), strict=True)]
+    for row in rows:
+        table.add_row(*row)
+    unbounded = Console(width=1_000_000)
+    if not unbounded.is_terminal or unbounded.measure(table).maximum <= Console().width:
+        unbounded.print(table)
+        return
+    for row in rows:
+        cells = zip(columns, row, strict=True)
+        pairs = [Text.assemble((f"{visible(name)}: ", "dim"), cell) for name, cell in cells if cell]
+        Console().print(Text("  ").join(pairs), end="\n\n")
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        more = f", ... ({len(value)} in all)" if len(value) > _LIST_ITEMS_SHOWN else ""
+        return f"[{', '.join(map(_cell, value[:_LIST_ITEMS_SHOWN]))}{more}]"
+    if isinstance(value, float):
+        return f"{value:.4f}" if value == 0 or abs(value) >= 0.001 else f"{value:.2e}"
+    return "" if value is None else visible(str(value))
+
+
+def counts(counter: Counter[str]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counter.most_common())
+
+
+def print_report(report: "Report") -> None:
+    where = f"{report.device} ({report.precision})"
+    if computed := report.rows - report.resumed_rows:
+        rate = computed / report.seconds
+        earlier = f", after {report.resumed_rows:,} done earlier" if report.resumed_rows else ""
+        say(f"{computed:,} rows in {report.seconds:.1f} s, {rate:,.0f} rows/s on {where}{earlier}.")
+    else:
+        say(f"All {report.rows:,} rows were already done.")
+    say(f"Status: {counts(report.statuses)}.")
+    if report.notes:
+        say(f"Notes: {counts(report.notes)}.")

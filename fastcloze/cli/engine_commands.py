@@ -1,0 +1,122 @@
+"""The commands that stream rows through a model, and `export`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from fastcloze.choices import DEFAULT_MODEL
+from fastcloze.cli.display import print_report, print_table, say
+from fastcloze.cli.options import (
+    MODEL_HELP,
+    Inputs,
+    ModelOption,
+    MultiPieceOption,
+    Out,
+    Reading,
+    Revision,
+    Running,
+    SurprisalOnly,
+    TopK,
+    Writing,
+    with_groups,
+)
+from fastcloze.errors import FastclozeError
+
+if TYPE_CHECKING:
+    from fastcloze.engine.tasks.base import Task
+
+_MAX_PRINTED_ROWS = 500
+
+
+@with_groups
+def score(
+    inputs: Inputs,
+    *,
+    model: ModelOption = DEFAULT_MODEL,
+    context_column: Annotated[str, Option(help="The column with the blank.")] = "context",
+    target_column: Annotated[str, Option(help="The column with the word to score.")] = "target",
+    multi_piece: MultiPieceOption = "l2r",
+    top_k: TopK = None,
+    surprisal_only: SurprisalOnly = False,
+    out: Out = None,
+    writing: Writing,
+    running: Running,
+    reading: Reading,
+) -> None:
+    """Score each row's target in its context's blank (___, [MASK] or <mask>)."""
+    from fastcloze.engine.tasks.score import Score
+
+    task = Score(
+        context_column=context_column,
+        target_column=target_column,
+        multi_piece=multi_piece,
+        top_k=top_k,
+        surprisal_only=surprisal_only,
+    )
+    _run(task, inputs, model, out, writing, running, reading)
+
+
+def export(
+    model: Annotated[str, Argument(help=MODEL_HELP)],
+    out: Annotated[
+        Path | None, Option("--out", "-o", help="The bundle's folder. By default, the cache.")
+    ] = None,
+    precision: Annotated[
+        list[str] | None, Option(help="fp32 (the default) or fp16. May be repeated.")
+    ] = None,
+    revision: Revision = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a bundle, or refresh the cache from the hub.")
+    ] = False,
+) -> None:
+    """Turn a checkpoint into a bundle, which runs without the hub and without PyTorch."""
+    from fastcloze.export.cache import Model
+
+    source, precisions = Model(model, revision), precision or ["fp32"]
+    if out is None:
+        bundle = source.bundle(refresh=overwrite)
+        for name in precisions:
+            source.weights(bundle, name)
+    else:
+        bundle = source.export(out, precisions, overwrite=overwrite)
+    say(f"The bundle of {bundle.model} is ready ({', '.join(precisions)}).")
+    print(bundle.folder)
+
+
+def _run(
+    task: "Task",
+    inputs: list[Path],
+    model: str,
+    out: Path | None,
+    writing: Writing,
+    running: Running,
+    reading: Reading,
+) -> None:
+    from fastcloze.engine.read.source import open_source
+
+    source = open_source(inputs, task.columns(), reading.options())
+    if out is None and source.n_rows > _MAX_PRINTED_ROWS:
+        raise FastclozeError(
+            f"{source.n_rows:,} rows are too many to print. Add --out with a folder, or with a "
+            ".parquet, .csv or .tsv file."
+        )
+    engine = running.engine(model)
+    if out is None:
+        table, report = engine.collect(task, source)
+        print_table(table.to_pydict())
+    else:
+        report = engine.write(
+            task,
+            source,
+            out,
+            shard_rows=writing.shard_rows,
+            overwrite=writing.overwrite,
+            escape=not writing.no_escape,
+        )
+    print_report(report)
+    if not report.statuses["ok"]:
+        raise FastclozeError(
+            "No row could be scored. Check the columns and the statuses above: a blank is "
+            "[MASK], <mask> or at least three underscores."
+        )

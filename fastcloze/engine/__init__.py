@@ -1,0 +1,1 @@
+"""read -> encode -> bucket -> run -> write. `pipeline.stream` shows the whole path."""

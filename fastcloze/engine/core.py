@@ -1,0 +1,198 @@
+"""A model on a device, and running any task with it."""
+
+import json
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import pyarrow as pa
+
+from fastcloze.choices import DEFAULT_MODEL, Precision
+from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.pipeline import Write, stream
+from fastcloze.engine.progress import progress_bar
+from fastcloze.engine.read.pieces import pieces
+from fastcloze.engine.read.source import Source
+from fastcloze.engine.run.device import CudaError, Device, parse_device
+from fastcloze.engine.run.runner import Runner
+from fastcloze.engine.run.selfcheck import self_check
+from fastcloze.engine.tasks.base import Task, result_bytes
+from fastcloze.engine.write import single
+from fastcloze.engine.write.footer import FORMAT_VERSION, Footer
+from fastcloze.engine.write.shards import Shards, count_values, refuse_to_replace_input
+from fastcloze.errors import FastclozeError, log, require_choice, require_positive
+from fastcloze.export.cache import Model
+from fastcloze.export.graph import Graph, Wanted
+from fastcloze.export.weights import Weights
+from fastcloze.version import __version__
+
+_SHARD_RESULT_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Report:
+    rows: int
+    resumed_rows: int
+    seconds: float
+    device: str
+    precision: str
+    statuses: Counter[str]
+    notes: Counter[str]
+
+
+class Core:
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        device: str = "auto",
+        precision: Precision | None = None,
+        revision: str | None = None,
+        max_batch_tokens: int | None = None,
+        threads: int | None = None,
+        self_check: bool = True,
+        progress: bool = False,
+    ) -> None:
+        if precision is not None:
+            require_choice("--precision", precision, get_args(Precision))
+        require_positive("--max-batch-tokens", max_batch_tokens)
+        require_positive("--threads", threads)
+        self.device = parse_device(device)
+        self._may_fall_back = device == "auto"
+        self._precision = precision
+        self._max_batch_tokens = max_batch_tokens
+        self._threads = threads
+        self._self_check = self_check
+        self._progress = progress
+        self._model = Model(os.fspath(model), revision)
+        self.bundle = self._model.bundle()
+        self.encoder = Encoder(self.bundle)
+        self._weights: dict[str, Weights] = {}
+        self._runner: Runner | None = None
+        for caution in self.bundle.cautions:
+            log.warning(caution)
+
+    @property
+    def precision(self) -> str:
+        stored = self.bundle.precisions
+        return self._precision or (self.device.precision if "fp32" in stored else stored[0])
+
+    def runner(self, wanted: Wanted) -> Runner:
+        """Only the latest graph stays loaded, since each holds its own copy of the weights."""
+        if self._runner is None or self._runner.graph.wanted != wanted:
+            self._runner = None
+            try:
+                self._runner = self._load(wanted)
+            except CudaError as error:
+                if not self._may_fall_back:
+                    raise
+                log.warning(f"There is an NVIDIA driver, but this run is on the CPU. {error}")
+                self.device = Device()
+                self._runner = self._load(wanted)
+            self._may_fall_back = False  # One engine's results never mix devices or precisions.
+        return self._runner
+
+    def collect(self, task: Task, source: Source) -> tuple[pa.Table, Report]:
+        """Run a task, and keep its output in memory."""
+        runner = self.runner(task.wanted(self.encoder.sizes))
+        started = time.perf_counter()
+        tables: list[pa.Table] = []
+        with progress_bar(source.n_rows, 0, show=self._progress) as advance:
+            write: Write = lambda table, _: tables.append(table)  # noqa: E731
+            stream(
+                pieces(source, self.device.shard_rows), task, self.encoder, runner, write, advance
+            )
+        table = pa.concat_tables(tables)
+        counts = count_values(table["status"]), count_values(table["note"])
+        return table, self._report(source.n_rows, 0, started, *counts)
+
+    def write(
+        self,
+        task: Task,
+        source: Source,
+        out: Path,
+        *,
+        shard_rows: int | None = None,
+        overwrite: bool = False,
+        escape: bool = True,
+    ) -> Report:
+        """Run a task into a folder of shards or one file, resuming whatever is there."""
+        require_positive("--shard-rows", shard_rows)
+        refuse_to_replace_input(out, source.paths)
+        runner = self.runner(task.wanted(self.encoder.sizes))
+        started = time.perf_counter()
+        run = self._provenance(task, source)
+        is_single = single.is_single_file(out)
+        if is_single and (footer := single.finished_already(out, run, overwrite=overwrite)):
+            return self._report_shards([footer], source.n_rows, started)
+        folder = single.staging_folder(out) if is_single else out
+        try:
+            shards = Shards(
+                folder, run, shard_rows or self._shard_rows(runner), overwrite=overwrite
+            )
+            resumed = shards.finished_rows
+            if not shards.is_complete:
+                self._fill(shards, task, source, runner)
+            if is_single:
+                single.merge(out, shards.finished, escape=escape)
+                with suppress(OSError):
+                    folder.rmdir()
+        except OSError as error:
+            raise FastclozeError(
+                f"Cannot write to {out}: {os.strerror(error.errno) if error.errno else error}. "
+                "Finished shards are kept: mend that, and run the same command to resume."
+            ) from error
+        return self._report_shards(list(shards.finished.values()), resumed, started)
+
+    def _fill(self, shards: Shards, task: Task, source: Source, runner: Runner) -> None:
+        with shards.writing():
+            if done := shards.finished_rows:
+                log.info(f"Resuming: {done:,} of {source.n_rows:,} rows are already done.")
+            todo = pieces(source, shards.shard_rows, set(shards.finished))
+            with progress_bar(source.n_rows, done, show=self._progress) as advance:
+                stream(todo, task, self.encoder, runner, shards.write, advance)
+
+    def _load(self, wanted: Wanted) -> Runner:
+        if (precision := self.precision) not in self._weights:
+            self._weights[precision] = self._model.weights(self.bundle, precision)
+        graph = Graph(self.bundle.architecture, self._weights[precision], wanted)
+        runner = Runner(graph, self.device, self._max_batch_tokens, self._threads)
+        if self.device.gpu is not None and self._self_check:
+            self_check(self.bundle, graph, runner.run_batch)
+        return runner
+
+    def _shard_rows(self, runner: Runner) -> int:
+        row_bytes = max(result_bytes(runner.graph.wanted, self.encoder.sizes), 1)
+        return max(min(self.device.shard_rows, _SHARD_RESULT_BYTES // row_bytes), 1)
+
+    def _provenance(self, task: Task, source: Source) -> Footer:
+        checked = "passed" if self._self_check else "skipped"
+        return {
+            "format_version": FORMAT_VERSION,
+            "fastcloze_version": __version__,
+            "command": task.command,
+            "options": json.loads(json.dumps(task.options())),
+            "model": self.bundle.model,
+            "revision": self.bundle.revision,
+            "model_fingerprint": self.bundle.fingerprint,
+            "precision": self.precision,
+            "device": str(self.device),
+            "self_check": "not_needed" if self.device.gpu is None else checked,
+            "input_files": [path.name for path in source.paths[:100]],
+            "input_fingerprint": source.fingerprint,
+            "input_rows": source.n_rows,
+        }
+
+    def _report_shards(self, footers: list[Footer], resumed: int, started: float) -> Report:
+        counts = single.total(footers, "statuses"), single.total(footers, "notes")
+        return self._report(footers[0]["input_rows"], resumed, started, *counts)
+
+    def _report(
+        self, rows: int, resumed: int, started: float, statuses: Counter[str], notes: Counter[str]
+    ) -> Report:
+        seconds = time.perf_counter() - started
+        return Report(rows, resumed, seconds, str(self.device), self.precision, statuses, notes)

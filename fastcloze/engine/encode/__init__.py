@@ -1,0 +1,1 @@
+"""Text -> token ids, and the masked sequences to run."""

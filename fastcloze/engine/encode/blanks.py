@@ -1,0 +1,78 @@
+"""Put each target into its context's blank."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastcloze.engine.encode.ragged import Strings, join
+from fastcloze.engine.status import Status, all_ok, flag
+
+_MASKS = b"[MASK]", b"<mask>"
+_OPENERS = b"[CLS]", b"<s>"
+_CLOSERS = b"[SEP]", b"</s>"
+_MIN_UNDERSCORES = 3
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Stretches of texts, in the order of their rows. Only those that are `ok` have a place."""
+
+    row: np.ndarray
+    start: np.ndarray
+    end: np.ndarray
+    status: np.ndarray
+
+
+def without_markers(texts: Strings) -> tuple[np.ndarray, np.ndarray]:
+    """Where each text starts and ends once a written [CLS] and [SEP] are left out."""
+    starts, ends = texts.starts, texts.ends
+    first, last = texts.trimmed()
+    for marker in _OPENERS:
+        if (found := texts.has_at(first, marker, last)).any():
+            after = first + len(marker)
+            starts = np.where(found, after + texts.has_at(after, b" ", texts.ends), starts)
+    for marker in _CLOSERS:
+        before = last - len(marker)
+        if (found := texts.has_at(before, marker, last) & (before >= starts)).any():
+            spaced = texts.has_at(before - 1, b" ", last) & (before > starts)
+            ends = np.where(found, before - spaced, ends)
+    return starts, ends
+
+
+def find_blanks(texts: Strings) -> tuple[np.ndarray, np.ndarray]:
+    """The start and end of every blank, in no order."""
+    starts = [texts.find(mask) for mask in _MASKS]
+    ends = [found + len(mask) for found, mask in zip(starts, _MASKS, strict=True)]
+    under = np.flatnonzero(texts.data == ord("_"))
+    if len(under):
+        breaks = (np.diff(under) > 1) | (np.diff(texts.row_of(under)) > 0)
+        first, last = under[np.append(True, breaks)], under[np.append(breaks, True)] + 1
+        long_enough = last - first >= _MIN_UNDERSCORES
+        starts.append(first[long_enough])
+        ends.append(last[long_enough])
+    return np.concatenate(starts), np.concatenate(ends)
+
+
+def fill_blanks(contexts: Strings, targets: Strings) -> tuple[Strings, Spans]:
+    count = len(contexts)
+    starts, ends = without_markers(contexts)
+    found_starts, found_ends = find_blanks(contexts)
+    rows = contexts.row_of(found_starts)
+    n_blanks = np.bincount(rows, minlength=count)
+    blank_starts, blank_ends = ends.copy(), ends.copy()
+    blank_starts[rows], blank_ends[rows] = found_starts, found_ends
+
+    target_starts, target_ends = targets.trimmed()
+    sizes = np.maximum(target_ends - target_starts, 0)
+    missing = (sizes == 0) | np.greater_equal(*contexts.trimmed())
+    status = flag(all_ok(count), missing, Status.MISSING_VALUE)
+    status = flag(status, n_blanks == 0, Status.NO_BLANK)
+    status = flag(status, n_blanks > 1, Status.MULTIPLE_BLANKS)
+
+    filled = join(
+        contexts.between(starts, blank_starts),
+        targets.between(target_starts, target_starts + sizes),
+        contexts.between(blank_ends, ends),
+    )
+    start = filled.starts + (blank_starts - starts)
+    return filled, Spans(np.arange(count), start, start + sizes, status)

@@ -1,0 +1,68 @@
+"""Write out the planned sequences, grouped by exact length, each distinct one once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
+
+from fastcloze.engine.encode.passes import Passes
+from fastcloze.engine.encode.ragged import ranges
+from fastcloze.export.graph import Readouts
+from fastcloze.export.tokenizer import SpecialTokens
+
+
+@dataclass(frozen=True)
+class Work:
+    buckets: list[Readouts]
+    order: np.ndarray  # For each pass, its place among the readouts of all buckets.
+
+
+def bucket(ids: np.ndarray, passes: Passes, special: SpecialTokens) -> Work:
+    buckets: list[Readouts] = []
+    order = np.empty(len(passes), np.int64)
+    done = 0
+    for members in group_by_length(passes.length):
+        group = passes[members]
+        sequences, sequence = _distinct_rows(_write_out(ids, group, special))
+        length = sequences.shape[1]
+        cell = sequence * length + (group.position + len(special.before))
+        target = ids[group.start + group.position]
+        key = (cell * length + group.width) * (int(target.max()) + 1) + target
+        _, kept, place = np.unique(key, return_index=True, return_inverse=True)
+        buckets.append(Readouts(sequences, cell[kept], group.width[kept], target[kept]))
+        order[members] = done + place
+        done += len(kept)
+    return Work(buckets, order)
+
+
+def group_by_length(lengths: np.ndarray) -> list[np.ndarray]:
+    if not len(lengths):
+        return []
+    # In 16 bits, a stable sort is a radix sort.
+    order = np.argsort(lengths.astype(np.min_scalar_type(lengths.max())), kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1)
+
+
+def _write_out(ids: np.ndarray, group: Passes, special: SpecialTokens) -> np.ndarray:
+    length, lead = int(group.length[0]), len(special.before)
+    windows = sliding_window_view(ids, length)
+    sequences = np.empty((len(group), lead + length + len(special.after)), np.int32)
+    sequences[:, :lead], sequences[:, lead + length :] = special.before, special.after
+    text = sequences[:, lead : lead + length]
+    text[:] = windows[group.start]
+    if len(cut := np.flatnonzero(group.skipped)):
+        is_after = np.arange(length) >= group.mask_to[cut, None]
+        text[cut] = np.where(is_after, windows[group.start[cut] + group.skipped[cut]], text[cut])
+    first_masked = np.arange(len(group)) * sequences.shape[1] + lead + group.mask_from
+    sequences.ravel()[ranges(first_masked, group.mask_to - group.mask_from)] = special.mask
+    return sequences
+
+
+def _distinct_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows, and which of them each row is. Rows are compared whole, not by hash."""
+    width = matrix.shape[1]
+    rows = pa.Array.from_buffers(pa.binary(4 * width), len(matrix), [None, pa.py_buffer(matrix)])
+    coded = rows.dictionary_encode()
+    distinct = np.frombuffer(coded.dictionary.buffers()[1], np.int32, len(coded.dictionary) * width)
+    return distinct.reshape(-1, width), coded.indices.to_numpy().astype(np.int64)

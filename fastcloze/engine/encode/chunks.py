@@ -1,0 +1,67 @@
+"""Cut texts at spaces where the tokenizer gives the same tokens for the parts as for the whole."""
+
+import json
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from fastcloze.engine.encode.characters import classify, code_point_before, is_solid
+from fastcloze.engine.encode.ragged import Strings
+
+_SPACE = 0x20
+# These rewrite a character, or a character with its accents, with no regard to other words.
+_LOCAL_NORMALIZERS = {
+    *("BertNormalizer", "Lowercase", "Precompiled", "StripAccents"),
+    *("NFC", "NFD", "NFKC", "NFKD"),
+}
+
+
+def can_cut(tokenizer: Tokenizer) -> bool:
+    """Whether no token, and no rule, of this tokenizer reaches across a cut."""
+    for token in tokenizer.get_added_tokens_decoder().values():
+        if token.rstrip or any(map(str.isspace, token.content.lstrip(" "))):
+            return False
+    splitters = _steps(tokenizer.pre_tokenizer, "pretokenizers")
+    return (
+        all(map(_is_local, _steps(tokenizer.normalizer, "normalizers")))
+        and bool(splitters)
+        and all(map(_splits_at_spaces, splitters))
+        and not getattr(tokenizer.model, "dropout", None)
+    )
+
+
+def cut(texts: Strings) -> Strings:
+    """Chunks over the same bytes: each begins a text, or at a space after a solid character."""
+    data = texts.data
+    is_cut = np.zeros(len(data) + 1, bool)
+    before = data[:-1]
+    np.logical_and(data[1:] == _SPACE, before - np.uint8(0x21) < 0x5E, out=is_cut[1:-1])
+    if data.max(initial=0) >= 0x80:
+        spaces = np.flatnonzero((data[1:] == _SPACE) & (before >= 0x80)) + 1
+        is_cut[spaces] = classify(code_point_before(data, spaces), is_solid)
+    is_cut[texts.offsets] = True
+    return Strings(data, np.flatnonzero(is_cut))
+
+
+def _steps(component: Any, key: str) -> list[dict[str, Any]]:
+    if component is None:
+        return []
+    step = json.loads(component.__getstate__())
+    return list(step.get(key, [step]))
+
+
+def _is_local(normalizer: dict[str, Any]) -> bool:
+    if normalizer["type"] == "Replace":
+        literal = normalizer["pattern"].get("String", " ")
+        keeps_solid = normalizer["content"] and " " not in literal + normalizer["content"]
+        return bool(keeps_solid) or normalizer["pattern"] == {"Regex": " {2,}"}
+    return normalizer["type"] in _LOCAL_NORMALIZERS
+
+
+def _splits_at_spaces(splitter: dict[str, Any]) -> bool:
+    if splitter["type"] == "ByteLevel":
+        return bool(splitter["use_regex"]) and not splitter["add_prefix_space"]
+    if splitter["type"] == "Metaspace":
+        return bool(splitter["split"]) and splitter["prepend_scheme"] == "always"
+    return splitter["type"] in {"BertPreTokenizer", "WhitespaceSplit"}

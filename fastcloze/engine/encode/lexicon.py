@@ -1,0 +1,73 @@
+"""Tokenize each distinct chunk once, and remember a bounded number of them."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from tokenizers import Tokenizer
+
+from fastcloze.engine.encode.characters import classify, next_true, past_previous_true
+from fastcloze.engine.encode.ragged import Strings, offsets_of
+
+MAX_BYTES = 32 << 20
+_CHUNKS_A_CALL = 8192  # The tokenizer's own result objects are large.
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """Chunks and their tokens. Places are bytes from the start of the token's chunk."""
+
+    chunks: pa.Array
+    offsets: np.ndarray  # [chunks + 1]
+    ids: np.ndarray
+    places: np.ndarray  # [tokens, 4]: start and end, then both without white space
+    begins_word: np.ndarray
+
+    @classmethod
+    def empty(cls) -> "Lexicon":
+        tokens = np.zeros(0, np.int32), np.zeros((0, 4), np.int32), np.zeros(0, bool)
+        return cls(pa.array([], pa.large_string()), np.zeros(1, np.int64), *tokens)
+
+    @property
+    def nbytes(self) -> int:
+        arrays = self.chunks, self.offsets, self.ids, self.places, self.begins_word
+        return sum(array.nbytes for array in arrays)
+
+    def covering(self, distinct: pa.Array, tokenizer: Tokenizer) -> tuple["Lexicon", np.ndarray]:
+        """A lexicon that has all of these chunks, and the entry of each."""
+        entries = pc.fill_null(pc.index_in(distinct, self.chunks), -1).to_numpy().copy()
+        new = np.flatnonzero(entries < 0)
+        if not len(new):
+            return self, entries
+        entries[new] = len(self.chunks) + np.arange(len(new))
+        lots = np.split(new, range(_CHUNKS_A_CALL, len(new), _CHUNKS_A_CALL))
+        parts = [self, *(_tokenize(distinct.take(lot), tokenizer) for lot in lots)]
+        return Lexicon(
+            pa.concat_arrays([part.chunks for part in parts]),
+            offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
+            np.concatenate([part.ids for part in parts]),
+            np.concatenate([part.places for part in parts]),
+            np.concatenate([part.begins_word for part in parts]),
+        ), entries
+
+
+def _tokenize(chunks: pa.Array, tokenizer: Tokenizer) -> Lexicon:
+    encodings = tokenizer.encode_batch(chunks.to_pylist(), add_special_tokens=False)
+    counts = np.fromiter(map(len, encodings), np.int64)
+    ids = np.fromiter(chain.from_iterable(e.ids for e in encodings), np.int32)
+    words = np.fromiter(chain.from_iterable(e.word_ids for e in encodings), np.int32)
+    pairs = chain.from_iterable(e.offsets for e in encodings)
+    characters = np.fromiter(chain.from_iterable(pairs), np.int64).reshape(-1, 2)
+
+    strings = Strings.from_arrow(chunks)
+    origin = np.repeat(strings.starts, counts)
+    start, end = characters.T + np.searchsorted(strings.character_starts, origin)
+    solid = ~classify(strings.code_points, str.isspace)
+    inner_start = np.minimum(next_true(solid)[start], end)
+    inner_end = np.maximum(past_previous_true(solid)[end], start)
+    places = strings.character_starts[np.stack([start, end, inner_start, inner_end], axis=1)]
+    begins_word = (np.diff(words, prepend=-1) != 0) | (np.diff(origin, prepend=-1) != 0)
+    places = (places - origin[:, None]).astype(np.int32)
+    return Lexicon(chunks, offsets_of(counts), ids, places, begins_word)

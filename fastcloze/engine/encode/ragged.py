@@ -1,0 +1,123 @@
+"""Ragged data as flat arrays with offsets, and text as a ragged array of UTF-8 bytes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def offsets_of(counts: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For counts [2, 0, 1]: each item's owner [0, 0, 2], and its place there [0, 1, 0]."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - offsets_of(counts)[owner]
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The concatenation of range(start, start + count)."""
+    offsets = offsets_of(counts)
+    return np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
+
+
+def split_by_cost(costs: np.ndarray, budget: int) -> Iterator[slice]:
+    """Consecutive runs within the budget; an item above it stands alone. Never no run at all."""
+    total = offsets_of(costs)
+    start = 0
+    while True:
+        fitting = int(np.searchsorted(total, total[start] + budget, "right")) - 1
+        stop = min(max(fitting, start + 1), len(costs))
+        yield slice(start, stop)
+        if (start := stop) == len(costs):
+            return
+
+
+@dataclass(frozen=True)
+class Strings:
+    """An Arrow string array seen from NumPy. Positions in it are byte offsets into `data`."""
+
+    data: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def from_arrow(cls, array: pa.Array | pa.ChunkedArray) -> "Strings":
+        """Nulls become empty strings."""
+        array = pc.fill_null(array.cast(pa.large_string()), "")
+        if isinstance(array, pa.ChunkedArray):
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+        if not len(array):
+            return cls(np.zeros(0, np.uint8), np.zeros(1, np.int64))
+        _, offsets, data = array.buffers()
+        offsets = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
+        data = np.frombuffer(data or b"", np.uint8)
+        return cls(data[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def starts(self) -> np.ndarray:
+        return self.offsets[:-1]
+
+    @property
+    def ends(self) -> np.ndarray:
+        return self.offsets[1:]
+
+    @cached_property
+    def character_starts(self) -> np.ndarray:
+        """The position of each character, and then of the end."""
+        return np.append(np.flatnonzero((self.data & 0xC0) != 0x80), len(self.data))
+
+    @cached_property
+    def code_points(self) -> np.ndarray:
+        return np.frombuffer(self.data.tobytes().decode().encode("utf-32-le"), np.uint32)
+
+    def to_arrow(self) -> pa.Array:
+        buffers = pa.py_buffer(self.offsets), pa.py_buffer(self.data)
+        return pa.LargeStringArray.from_buffers(len(self), *buffers)
+
+    def row_of(self, positions: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.offsets, positions, "right") - 1
+
+    def between(self, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
+        """Substrings that are in order and do not overlap."""
+        bounds = np.append(np.stack([starts, ends], axis=1).ravel(), len(self.data))
+        return Strings(self.data, bounds).to_arrow().take(np.arange(0, 2 * len(starts), 2))
+
+    def has_at(self, positions: np.ndarray, literal: bytes, ends: np.ndarray) -> np.ndarray:
+        """Whether the literal stands at each position, and finishes by the matching end."""
+        found = np.flatnonzero((positions >= 0) & (positions + len(literal) <= ends))
+        for step, byte in enumerate(literal):
+            found = found[self.data[positions[found] + step] == byte]
+        return np.bincount(found, minlength=len(positions)).astype(bool)
+
+    def find(self, literal: bytes) -> np.ndarray:
+        positions = np.flatnonzero(self.data == literal[0])
+        return positions[self.has_at(positions, literal, self.ends[self.row_of(positions)])]
+
+    def trimmed(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each string starts and ends, white space aside. In a blank one, start >= end."""
+        starts, ends = self.starts.copy(), self.ends.copy()
+        rows = np.flatnonzero(ends > starts)
+        edges = self.data[starts[rows]], self.data[ends[rows] - 1]
+        rows = rows[(np.minimum(*edges) <= 0x20) | (np.maximum(*edges) >= 0x80)]
+        doubtful = self.to_arrow().take(rows)
+        starts[rows] = self.ends[rows] - _sizes(pc.utf8_ltrim_whitespace(doubtful))
+        ends[rows] = self.starts[rows] + _sizes(pc.utf8_rtrim_whitespace(doubtful))
+        return starts, ends
+
+
+def _sizes(strings: pa.Array) -> np.ndarray:
+    return pc.binary_length(strings).to_numpy()
+
+
+def join(*columns: pa.Array) -> Strings:
+    nothing = pa.scalar("", pa.large_string())
+    return Strings.from_arrow(pc.binary_join_element_wise(*columns, nothing))

@@ -1,0 +1,117 @@
+"""Tokenize a batch of texts, and find the tokens of spans in them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from fastcloze.engine.encode.blanks import Spans
+from fastcloze.engine.encode.chunks import can_cut, cut
+from fastcloze.engine.encode.lexicon import MAX_BYTES, Lexicon
+from fastcloze.engine.encode.ragged import Strings, offsets_of, ranges
+from fastcloze.engine.status import Status, flag
+from fastcloze.export.bundle import Bundle
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The tokens of a batch of texts, flat, without the model's start and end tokens."""
+
+    ids: np.ndarray
+    offsets: np.ndarray  # [texts + 1]
+    chunks: Strings
+    chunk_offsets: np.ndarray  # [chunks + 1], into ids
+    entries: np.ndarray  # [chunks], into the lexicon
+    lexicon: Lexicon
+
+    def begins_word(self) -> np.ndarray:
+        """By the tokenizer's own idea of a word."""
+        in_lexicon = ranges(self.lexicon.offsets[self.entries], np.diff(self.chunk_offsets))
+        return self.lexicon.begins_word[in_lexicon]
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """For each span: its tokens, and those of its whole text, as indices into `Tokens.ids`."""
+
+    first: np.ndarray
+    count: np.ndarray
+    text_start: np.ndarray
+    text_end: np.ndarray
+
+    def __getitem__(self, index: np.ndarray | slice) -> "Pieces":
+        return Pieces(*(array[index] for array in vars(self).values()))
+
+
+class Encoder:
+    def __init__(self, bundle: Bundle) -> None:
+        self.tokenizer = bundle.load_tokenizer()
+        # We add the start and end tokens, and want offsets that have not been trimmed.
+        self.tokenizer.post_processor = None
+        self.special = bundle.special
+        self.sizes = bundle.architecture.sizes
+        self.capacity = self.sizes.max_tokens - len(self.special.before + self.special.after)
+        self.lexicon = Lexicon.empty()
+        self._can_cut = can_cut(self.tokenizer)
+        self._unscorable = np.isin(np.arange(self.sizes.vocabulary), self.special.unscorable)
+
+    def tokenize(self, texts: Strings) -> Tokens:
+        chunks = cut(texts) if self._can_cut else texts
+        coded = chunks.to_arrow().dictionary_encode()
+        lexicon, entries = self.lexicon.covering(coded.dictionary, self.tokenizer)
+        self.lexicon = lexicon if lexicon.nbytes <= MAX_BYTES else Lexicon.empty()
+        entries = entries.take(coded.indices.to_numpy())
+        gathered = pa.LargeListArray.from_arrays(lexicon.offsets, lexicon.ids).take(entries)
+        chunk_offsets = gathered.offsets.to_numpy()
+        offsets = chunk_offsets[np.searchsorted(chunks.offsets, texts.offsets)]
+        return Tokens(gathered.values.to_numpy(), offsets, chunks, chunk_offsets, entries, lexicon)
+
+    def locate(self, tokens: Tokens, spans: Spans) -> tuple[Pieces, np.ndarray]:
+        """The tokens that overlap each span, and the spans' status in the light of them."""
+        ok = np.flatnonzero(spans.status == Status.OK)
+        start, end = spans.start[ok], spans.end[ok]
+        index, places = _tokens_near(tokens, start, end)
+        low = np.searchsorted(places[:, 1], start, "right")
+        high = np.maximum(np.searchsorted(places[:, 0], end), low)
+
+        # A space just before the span that is a token of its own is one of its pieces.
+        is_lone = (places[low - 1, 0] == start - 1) & (places[low - 1, 1] == start) & (high > low)
+        is_lone &= index[low - 1] >= tokens.offsets[spans.row[ok]]
+        low -= is_lone & (tokens.chunks.data[start - 1] == ord(" "))
+
+        n_unscorable = offsets_of(self._unscorable[tokens.ids[index[:-1]]])
+        unknown = (high == low) | (n_unscorable[high] > n_unscorable[low])
+        spills = (places[low, 2] < start) | (places[high - 1, 3] > end)
+        verdict = flag(spans.status[ok], unknown, Status.UNKNOWN_TARGET)
+        verdict = flag(verdict, spills, Status.TARGET_NOT_ALIGNED)
+        verdict = flag(verdict, high - low > self.capacity, Status.TOO_LONG)
+
+        status = spans.status.copy()
+        text_start, text_end = tokens.offsets[spans.row], tokens.offsets[spans.row + 1]
+        first, count = text_start.copy(), np.zeros(len(status), np.int64)
+        first[ok], count[ok], status[ok] = index[low], high - low, verdict
+        return Pieces(first, count, text_start, text_end), status
+
+    def spell(self, ids: np.ndarray) -> pa.Array:
+        """Tokens as text, without the space that begins a word."""
+        coded = pa.array(ids).dictionary_encode()
+        singles = [[i] for i in coded.dictionary.to_pylist()]
+        texts = self.tokenizer.decode_batch(singles, skip_special_tokens=False)
+        names = [text.strip(" ") or text or " " for text in texts]
+        return pa.array(names, pa.string()).take(coded.indices)
+
+
+def _tokens_near(
+    tokens: Tokens, start: np.ndarray, end: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The index and places of the tokens in the chunks that spans touch, and then a sentinel."""
+    chunks, lexicon = tokens.chunks, tokens.lexicon
+    first = chunks.row_of(start)
+    is_touched = np.zeros(len(chunks), bool)
+    is_touched[ranges(first, chunks.row_of(end - 1) + 1 - first)] = True
+    touched = np.flatnonzero(is_touched)
+    counts = tokens.chunk_offsets[touched + 1] - tokens.chunk_offsets[touched]
+    places = lexicon.places[ranges(lexicon.offsets[tokens.entries[touched]], counts)]
+    places = places + np.repeat(chunks.offsets[touched], counts)[:, None]
+    index = np.append(ranges(tokens.chunk_offsets[touched], counts), len(tokens.ids))
+    return index, np.append(places, np.full((1, 4), len(chunks.data) + 1), axis=0)

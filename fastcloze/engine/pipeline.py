@@ -1,0 +1,98 @@
+"""The data path: read -> encode -> bucket -> run -> write, with the stages overlapped."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.overlap import Overlap
+from fastcloze.engine.read.columns import find_column, fold
+from fastcloze.engine.read.pieces import Piece
+from fastcloze.engine.run.runner import Runner
+from fastcloze.engine.tasks.base import Columns, Part, Task
+from fastcloze.errors import log
+from fastcloze.export.session import Results
+
+Write = Callable[[pa.Table, bool], None]  # Output rows, and whether they end their shard.
+
+
+@dataclass(frozen=True)
+class _Job:
+    piece: Piece
+    part: Part
+    share_rows: float  # Of the input, for the progress bar.
+    ends_shard: bool
+
+
+def stream(
+    pieces: Iterable[Piece],
+    task: Task,
+    encoder: Encoder,
+    runner: Runner,
+    write: Write,
+    advance: Callable[[float], None],
+) -> None:
+    layout = _Layout(task)
+    with Overlap() as overlap:
+        jobs = overlap.ahead(job for piece in pieces for job in _encode(piece, task, encoder))
+        done = overlap.ahead((job, _run(job, runner, overlap, advance)) for job in jobs)
+        for job, results in done:
+            write(layout.table(job, job.part.finish(results)), job.ends_shard)
+
+
+def _encode(piece: Piece, task: Task, encoder: Encoder) -> Iterator[_Job]:
+    parts = task.parts(piece.table, encoder)
+    part, reached = next(parts), 0
+    for following in parts:
+        yield _Job(piece, part, int(following.rows[0]) - reached, False)
+        part, reached = following, int(following.rows[0])
+    yield _Job(piece, part, len(piece.table) - reached, piece.ends_shard)
+
+
+def _run(job: _Job, runner: Runner, overlap: Overlap, advance: Callable[[float], None]) -> Results:
+    def on_batch(share: float) -> None:
+        overlap.check()
+        advance(share * job.share_rows)
+
+    if not job.part.work.buckets:
+        on_batch(1)
+    return runner.run(job.part.work, on_batch)
+
+
+class _Layout:
+    """The output's columns: `row`, the user's, and then the results."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._names: dict[str, str] | None = None
+
+    def table(self, job: _Job, results: Columns) -> pa.Table:
+        given, rows = job.piece.table, job.part.rows
+        if self._names is None:
+            left_out = [find_column(given.column_names, n) for n in self._task.unrepeated_columns()]
+            kept = [name for name in given.column_names if name not in left_out]
+            self._names = keep_names(kept, ["row", *results])
+        given = given.select(list(self._names))
+        if len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
+            given = given.slice(rows[0], len(rows))
+        else:
+            given = given.take(rows)
+        columns = dict(zip(self._names.values(), given.columns, strict=True))
+        return pa.table({"row": rows + job.piece.first_row} | columns | results)
+
+
+def keep_names(given: list[str], results: list[str]) -> dict[str, str]:
+    """The output name of each of the user's columns. DuckDB ignores case, so clashes do too."""
+    reserved = set(map(fold, results))
+    taken = reserved | set(map(fold, given))
+    names = {}
+    for name in given:
+        names[name] = name
+        if fold(name) in reserved:
+            while fold(names[name]) in taken:
+                names[name] = f"input_{names[name]}"
+            taken.add(fold(names[name]))
+            log.warning(f"Your column {name!r} has a result's name. It is kept as {names[name]!r}.")
+    return names

@@ -1,0 +1,51 @@
+"""The progress bar, on standard error."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, ProgressColumn, Task
+from rich.text import Text
+
+_LOG_EVERY_SECONDS = 30
+
+
+class _Pace(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        line = f"{task.completed:,.0f}/{task.total:,.0f} rows"
+        if task.speed and task.time_remaining is not None:
+            line += f", {task.speed:,.0f} rows/s, {timedelta(seconds=task.time_remaining)} left"
+        return Text(line)
+
+
+@contextmanager
+def progress_bar(total: int, done: int, *, show: bool) -> Iterator[Callable[[float], None]]:
+    """Where there is no terminal, as in a cluster's log, a line now and then stands for the bar."""
+    console, pace = Console(stderr=True), _Pace()
+    is_live = show and (console.is_terminal or console.is_jupyter)
+    bar = Progress(
+        BarColumn(),
+        pace,
+        console=console,
+        transient=True,
+        disable=not is_live,
+        speed_estimate_period=120,
+        refresh_per_second=4,
+    )
+    task = bar.add_task("", total=total, completed=done)
+    logged = time.monotonic()
+
+    def advance(rows: float) -> None:
+        nonlocal logged
+        bar.advance(task, rows)
+        if show and not is_live and time.monotonic() - logged > _LOG_EVERY_SECONDS:
+            logged = time.monotonic()
+            console.print(pace.render(bar.tasks[0]))
+
+    if not is_live:
+        yield advance
+        return
+    with bar:
+        yield advance

@@ -1,0 +1,167 @@
+"""Work out how a delimited file is written, and prove it on every line before any is scored.
+
+Arrow's parser is fast but forgiving: it reads `"Stop," she said` as `Stop, she said`. Python's is
+strict, so it goes through the file first.
+"""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from fastcloze.engine.read.columns import fold
+from fastcloze.engine.read.options import ReadOptions
+from fastcloze.engine.read.text import find_encoding, open_text
+from fastcloze.errors import FastclozeError
+
+MAX_LINE_CHARACTERS = 4_000_000
+_SEPARATORS = "\t,;"
+_HEADER_SEARCH_LINES = 50
+
+
+class _BrokenError(FastclozeError):
+    """The file cannot be read in this dialect."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    path: Path
+    encoding: str
+    separator: str
+    quote: str | None
+    skip_rows: int
+
+    def lines(self) -> Iterator[str]:
+        """From the header on."""
+        with open_text(self.path, self.encoding) as file:
+            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS), "")
+            for number, line in enumerate(islice(lines, self.skip_rows, None), self.skip_rows + 1):
+                if len(line) == MAX_LINE_CHARACTERS:
+                    raise FastclozeError(
+                        f"{self.path}, line {number:,}: it is over the limit of "
+                        f"{MAX_LINE_CHARACTERS:,} characters. Split the text into more rows."
+                    )
+                yield line
+
+    def records(self) -> Any:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+        quoting = csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE
+        return csv.reader(
+            self.lines(),
+            delimiter=self.separator,
+            quotechar=self.quote,
+            quoting=quoting,
+            strict=True,
+        )
+
+    def header(self) -> list[str]:
+        return [name.strip() for name in next(self.records())]
+
+    def count_rows(self) -> int:
+        """Rows below the header that have its number of cells. Any other must be empty."""
+        try:
+            n_columns = len(self.header())
+            widths = Counter(map(len, self.records()))
+            if widths.keys() <= {0, n_columns}:
+                return widths[n_columns] - 1
+        except csv.Error:
+            pass
+        return self._count_rows_slowly()
+
+    def _count_rows_slowly(self) -> int:
+        count, n_columns, line = -1, 0, self.skip_rows + 1
+        records = self.records()
+        try:
+            for cells in records:
+                n_columns = n_columns or len(cells)
+                if len(cells) != n_columns and "".join(cells).strip():
+                    raise _BrokenError(
+                        f"{self.path}, line {line:,}: {len(cells)} cells, where the header has "
+                        f"{n_columns}. Put quotes around a cell that holds "
+                        f"{self.separator!r}, or check --separator, --quote and --skip-rows."
+                    )
+                count += len(cells) == n_columns
+                line = self.skip_rows + records.line_num + 1
+        except csv.Error as error:
+            raise _BrokenError(
+                f"{self.path}, line {line:,}: a cell opens with a quote mark that does not "
+                f"close at its end ({error}). Quote the cell and double the marks inside it, "
+                "or give --quote none if quote marks are ordinary text in this file."
+            ) from None
+        return count
+
+
+def find_dialect(path: Path, options: ReadOptions, wanted: Collection[str]) -> tuple[Dialect, int]:
+    """The dialect, and the number of rows that it gives."""
+    encoding = find_encoding(path, options.encoding)
+    quote = None if options.quote == "none" else options.quote or '"'
+    dialect = _find_header(Dialect(path, encoding, ",", quote, 0), options, wanted)
+    if dialect.separator != "\t" or options.quote:
+        return dialect, dialect.count_rows()
+    return _settle_quoting(dialect)
+
+
+def _find_header(dialect: Dialect, options: ReadOptions, wanted: Collection[str]) -> Dialect:
+    """The first line that names the most wanted columns, with the separator that shows them."""
+    first = options.skip_rows or 0
+    lines = islice(replace(dialect, skip_rows=first).lines(), _HEADER_SEARCH_LINES)
+    filled = [(at, line) for at, line in enumerate(lines, first) if line.strip(" \r\n,;\t")]
+    if not filled:
+        raise FastclozeError(f"{dialect.path} is empty. It needs a header line and rows.")
+    if "\0" in filled[0][1]:
+        raise FastclozeError(
+            f"{dialect.path} is not a text file. Give parquet, Arrow, CSV, TSV or JSON Lines."
+        )
+    names = set(map(fold, wanted))
+    candidates = []
+    for at, line in filled[:1] if options.skip_rows is not None else filled:
+        for separator in options.separator or _SEPARATORS:
+            cells = [fold(cell).strip(dialect.quote or "") for cell in line.split(separator)]
+            candidates.append((len(names & set(cells)), -at, len(cells), separator))
+    _, at, _, separator = max(candidates, key=lambda candidate: candidate[:3])
+    return replace(dialect, separator=separator, skip_rows=-at)
+
+
+def _settle_quoting(quoted: Dialect) -> tuple[Dialect, int]:
+    """Tab-separated files come both with CSV's quoting and with quote marks as plain text."""
+    plain = replace(quoted, quote=None)
+    opening = re.compile(r'(?:^|\t)"')
+    opens = (n for n, line in enumerate(quoted.lines(), 1) if '"' in line and opening.search(line))
+    if (line := next(opens, None)) is None:
+        return plain, plain.count_rows()
+    try:
+        n_quoted = quoted.count_rows()
+    except _BrokenError:
+        if line == 1:
+            raise
+        return plain, plain.count_rows()
+    try:
+        n_plain = plain.count_rows()
+    except _BrokenError:
+        return quoted, n_quoted
+
+    # Both readings work, so look for what only one kind of writer leaves.
+    if line == 1:
+        return quoted, n_quoted
+    kinds = {_kind(cell, quoted.path) for row in plain.records() for cell in row if '"' in cell}
+    if n_quoted == n_plain and "bare" in kinds and "escaped" not in kinds:
+        return plain, n_plain
+    if n_quoted == n_plain and "bare" not in kinds and kinds != {"wrapped"}:
+        return quoted, n_quoted
+    raise FastclozeError(
+        f"{quoted.path}, line {quoted.skip_rows + line:,}: a cell begins with a quote mark, which "
+        "could be part of the text or could enclose it. Give --quote none to keep such marks, or "
+        "--quote '\"' to read them as enclosing."
+    )
+
+
+def _kind(cell: str, path: Path) -> str:
+    if not cell.startswith('"'):
+        return "bare"
+    # A one-column CSV file is read as tab-separated, and its writer quotes for commas.
+    for_comma = "," in cell and path.name.lower().removesuffix(".gz").endswith(".csv")
+    return "escaped" if '""' in cell[1:-1] or cell == '""' or for_comma else "wrapped"

@@ -1,0 +1,143 @@
+"""One file, of any format, as a schema, a number of rows and a stream of batches."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from fastcloze.engine.read.columns import distinct_names, find_column
+from fastcloze.engine.read.dialect import MAX_LINE_CHARACTERS, Dialect, find_dialect
+from fastcloze.engine.read.options import ReadOptions
+from fastcloze.engine.read.text import open_bytes
+from fastcloze.errors import FastclozeError, log
+
+Batches = Iterator[pa.RecordBatch | pa.Table]
+
+_BATCH_ROWS = 16_384
+_BATCH_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Reader:
+    schema: pa.Schema
+    n_rows: int
+    batches: Callable[[], Batches]
+    reading: str = ""  # Whatever, beside the file's bytes, decides its rows.
+
+
+def open_file(path: Path, options: ReadOptions, wanted: Collection[str]) -> Reader:
+    """The content decides the format, and the name only says what a broken file was to be."""
+    with open_bytes(path) as file:
+        head = file.read(64)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if head.startswith(b"PAR1\x15") or suffix == ".parquet":
+        return _parquet(path)
+    if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")) or suffix in {".arrow", ".feather"}:
+        return _ipc(path, is_stream=not head.startswith(b"ARROW1"))
+    if head.lstrip().startswith(b'{"') or suffix in {".jsonl", ".ndjson", ".json"}:
+        return _json_lines(path)
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise FastclozeError(f"{path} is a workbook or an archive. Save the table as CSV (UTF-8).")
+    return _delimited(path, options, wanted)
+
+
+def _parquet(path: Path) -> Reader:
+    with pq.ParquetFile(path) as file:
+        schema, metadata = file.schema_arrow, file.metadata
+
+    def batches() -> Batches:
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+            for group in range(metadata.num_row_groups):
+                stated = metadata.row_group(group)
+                fitting = _BATCH_BYTES * stated.num_rows // max(stated.total_byte_size, 1)
+                size = min(max(fitting, 1), _BATCH_ROWS)
+                yield from file.iter_batches(size, row_groups=[group], use_threads=False)
+
+    return Reader(schema, metadata.num_rows, batches)
+
+
+def _ipc(path: Path, *, is_stream: bool) -> Reader:
+    opener = pa.ipc.open_stream if is_stream else pa.ipc.open_file
+
+    def batches() -> Batches:
+        with pa.OSFile(str(path)) as file, opener(file) as reader:
+            if is_stream:
+                yield from reader
+            else:
+                yield from map(reader.get_batch, range(reader.num_record_batches))
+
+    with pa.OSFile(str(path)) as file, opener(file) as reader:
+        schema = reader.schema
+    return Reader(schema, sum(map(len, batches())), batches)
+
+
+def _json_lines(path: Path) -> Reader:
+    from fastcloze.engine.read.json_lines import json_batches, json_schema
+
+    schema, n_rows = json_schema(path)
+    return Reader(schema, n_rows, functools.partial(json_batches, path, schema))
+
+
+def _delimited(path: Path, options: ReadOptions, wanted: Collection[str]) -> Reader:
+    dialect, n_stated = find_dialect(path, options, wanted)
+    header = dialect.header()
+    for name in wanted:
+        find_column(header, name)  # Refuses a name that stands twice, before it is numbered.
+    schema = pa.schema([(name, pa.string()) for name in distinct_names(header)])
+
+    def batches() -> Batches:
+        return map(_without_empty_rows, _parse(dialect, schema))
+
+    n_parsed = n_rows = 0
+    for batch in _parse(dialect, schema) if n_stated else []:
+        n_parsed += len(batch)
+        n_rows += len(_without_empty_rows(batch))
+    if n_parsed != n_stated:
+        raise FastclozeError(
+            f"{path} has {n_stated:,} rows by one reading and {n_parsed:,} by another. "
+            "Check its quote marks and line ends, or save it as parquet."
+        )
+    if dialect.skip_rows and options.skip_rows is None:
+        log.warning(f"{path}: the header is taken from line {dialect.skip_rows + 1}.")
+    if n_rows < n_parsed:
+        log.warning(f"{path}: {n_parsed - n_rows:,} rows with no text in any cell are passed over.")
+    reading = f"{dialect.encoding} {dialect.separator} {dialect.quote} {dialect.skip_rows}"
+    return Reader(schema, n_rows, batches if n_rows else lambda: iter([]), reading)
+
+
+def _parse(dialect: Dialect, schema: pa.Schema) -> Batches:
+    from pyarrow import csv
+
+    read = csv.ReadOptions(
+        use_threads=False,
+        block_size=4 * MAX_LINE_CHARACTERS,
+        skip_rows=dialect.skip_rows,
+        column_names=schema.names,
+        encoding=dialect.encoding,
+    )
+    parse = csv.ParseOptions(
+        delimiter=dialect.separator,
+        quote_char=dialect.quote or False,
+        newlines_in_values=bool(dialect.quote),
+        invalid_row_handler=lambda row: "skip",  # `find_dialect` has shown that it is empty.
+    )
+    convert = csv.ConvertOptions(column_types=schema, strings_can_be_null=False)
+    with dialect.path.open("rb") as file:
+        compression = "gzip" if file.read(2) == b"\x1f\x8b" else None
+    with pa.input_stream(dialect.path, compression=compression) as stream:
+        batches = csv.open_csv(stream, read, parse, convert)
+        yield next(iter(batches)).slice(1)  # The header.
+        yield from batches
+
+
+def _without_empty_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
+    is_empty = pa.scalar(True)
+    for column in batch.columns:
+        is_empty = pc.and_(is_empty, pc.or_(pc.equal(column, ""), pc.utf8_is_space(column)))
+        if not pc.any(is_empty).as_py():
+            return batch
+    return batch.filter(pc.invert(is_empty))

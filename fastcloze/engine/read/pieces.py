@@ -1,0 +1,41 @@
+"""Cut the stream of rows at shard boundaries, and within a shard where it would fill memory."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from fastcloze.engine.read.source import Source
+
+PIECE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive input rows of one shard."""
+
+    first_row: int
+    table: pa.Table
+    ends_shard: bool
+
+
+def pieces(source: Source, shard_rows: int, finished: Container[int] = ()) -> Iterator[Piece]:
+    if not source.n_rows:
+        yield Piece(0, source.schema.empty_table(), True)
+    held: list[pa.Table] = []
+    row = held_bytes = 0
+    for table in source.tables():
+        row_bytes = table.nbytes // max(len(table), 1) + 1
+        while len(table):
+            shard = row // shard_rows
+            shard_end = min((shard + 1) * shard_rows, source.n_rows)
+            count = min(len(table), shard_end - row, (PIECE_BYTES - held_bytes) // row_bytes + 1)
+            taken, table, row = table.slice(0, count), table.slice(count), row + count
+            if shard in finished:
+                continue
+            held.append(taken)
+            held_bytes += count * row_bytes
+            if row == shard_end or held_bytes >= PIECE_BYTES:
+                whole = pa.concat_tables(held)
+                yield Piece(row - len(whole), whole, row == shard_end)
+                held, held_bytes = [], 0

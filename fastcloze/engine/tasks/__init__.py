@@ -1,0 +1,1 @@
+"""The front ends: each turns rows into readouts, and results into columns."""

@@ -1,0 +1,1 @@
+"""Result tables -> shards or one file, and back."""

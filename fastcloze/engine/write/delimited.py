@@ -1,0 +1,61 @@
+"""CSV and TSV output that a spreadsheet cannot take for formulas."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import polars as pl
+
+from fastcloze.errors import log
+from fastcloze.files import atomic
+
+_FORMULA = r"^\s*[=+\-@](?s:.)"
+_NUMBER = r"^\s*[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*$"
+
+
+def write_delimited(path: Path, frames: Iterable[pl.DataFrame], *, escape: bool = True) -> None:
+    separator = "\t" if path.suffix.lower() == ".tsv" else ","
+    n_escaped = 0
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        for number, frame in enumerate(frames):
+            columns = [_flat(column) for column in frame]
+            names = pl.Series(frame.columns)
+            if escape:
+                n_escaped += _count_formulas(columns if number else [names, *columns])
+                columns, names = [_escaped(column) for column in columns], _escaped(names)
+            flat = pl.DataFrame(dict(zip(names, columns, strict=True)))
+            flat.write_csv(file, separator=separator, include_header=number == 0)
+    if n_escaped:
+        log.warning(
+            f"{path}: {n_escaped:,} cells that a spreadsheet would run as formulas now begin with "
+            "an apostrophe. --no-escape leaves them as they are, and so does parquet."
+        )
+
+
+def _flat(column: pl.Series) -> pl.Series:
+    """Lists become JSON, and whatever else CSV has no form for becomes text."""
+    if column.dtype.is_nested():
+        cells = [
+            None if cell is None else json.dumps(cell, ensure_ascii=False, default=str)
+            for cell in column.to_list()
+        ]
+        return pl.Series(column.name, cells, pl.String)
+    if column.dtype == pl.Binary:
+        return column.bin.encode("hex")
+    if column.dtype == pl.Duration:
+        return column.dt.to_string()
+    return column.cast(pl.String) if column.dtype in (pl.Categorical, pl.Enum) else column
+
+
+def _is_formula(column: pl.Series) -> pl.Series:
+    return (column.str.contains(_FORMULA) & ~column.str.contains(_NUMBER)).fill_null(False)
+
+
+def _count_formulas(columns: list[pl.Series]) -> int:
+    return sum(int(_is_formula(column).sum()) for column in columns if column.dtype == pl.String)
+
+
+def _escaped(column: pl.Series) -> pl.Series:
+    if column.dtype != pl.String:
+        return column
+    return ("'" + column).zip_with(_is_formula(column), column)

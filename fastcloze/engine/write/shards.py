@@ -1,0 +1,127 @@
+"""A folder of shards: see what an earlier run left, and write the rest."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+
+from fastcloze.engine.write.claim import claim
+from fastcloze.engine.write.footer import (
+    INCOMPLETE,
+    Footer,
+    differences,
+    read_footer,
+    shard_name,
+    shard_paths,
+)
+from fastcloze.engine.write.parquet import ParquetFile
+from fastcloze.errors import FastclozeError, log
+from fastcloze.files import TEMPORARY_SUFFIX
+
+
+def count_values(column: pa.ChunkedArray) -> Counter[str]:
+    pairs = column.drop_null().value_counts().to_pylist()
+    return Counter({pair["values"]: pair["counts"] for pair in pairs})
+
+
+def refuse_to_replace_input(out: Path, inputs: Sequence[Path]) -> None:
+    for path in inputs:
+        if out.resolve() == path.resolve().parent or (out.exists() and out.samefile(path)):
+            raise FastclozeError(f"--out {out} is, or holds, the input {path}. Choose another.")
+
+
+class Shards:
+    def __init__(self, folder: Path, run: Footer, shard_rows: int, *, overwrite: bool) -> None:
+        self.folder = folder
+        self.shard_rows = shard_rows
+        self.finished: dict[int, Footer] = {}
+        self._run = run
+        self._overwrite = overwrite
+        self._open: ParquetFile | None = None
+        self._statuses: Counter[str] = Counter()
+        self._notes: Counter[str] = Counter()
+        self._survey()  # Before anything is touched, so that a refusal leaves no trace.
+
+    @property
+    def finished_rows(self) -> int:
+        return sum(footer["end_row"] - footer["first_row"] for footer in self.finished.values())
+
+    @property
+    def is_complete(self) -> bool:
+        whole = bool(self.finished) and self.finished_rows == self._run["input_rows"]
+        return whole and not (self.folder / INCOMPLETE).exists()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with claim(self.folder):
+            for path in self._survey():  # Again: another run may have ended meanwhile.
+                if not self._overwrite and path.suffix == ".parquet":
+                    log.warning(f"{path} is damaged, and will be computed again.")
+                path.unlink()
+            try:
+                yield
+            except BaseException as error:
+                if self._open:
+                    self._open.abandon(error)
+                raise
+            if self.finished_rows != self._run["input_rows"]:
+                raise FastclozeError("The input ended early. Check it, and run with --overwrite.")
+
+    def write(self, table: pa.Table, ends_shard: bool) -> None:
+        index = table["row"][0].as_py() // self.shard_rows if len(table) else 0
+        if self._open is None:
+            self._open = ParquetFile(self.folder / shard_name(index), table.schema)
+            self._statuses, self._notes = Counter(), Counter()
+        self._open.write(table)
+        self._statuses += count_values(table["status"])
+        self._notes += count_values(table["note"])
+        if ends_shard:
+            footer = self._run | {
+                "shard_rows": self.shard_rows,
+                "first_row": index * self.shard_rows,
+                "end_row": min((index + 1) * self.shard_rows, self._run["input_rows"]),
+                "statuses": dict(self._statuses),
+                "notes": dict(self._notes),
+            }
+            self._open.commit(footer)
+            self._open, self.finished[index] = None, footer
+
+    def _survey(self) -> list[Path]:
+        """Note the shards that can be kept, and return our files that cannot."""
+        if self.folder.is_file():
+            raise FastclozeError(
+                f"{self.folder} is a file. Give a folder, or a name that ends in .parquet, .csv "
+                "or .tsv."
+            )
+        footers = {path: read_footer(path) for path in shard_paths(self.folder)}
+        self._refuse_foreign(footers)
+        unusable = list(self.folder.glob(f".*{TEMPORARY_SUFFIX}"))
+        self.finished = {}
+        for path, footer in footers.items():
+            if self._overwrite or footer is None:
+                unusable.append(path)
+                continue
+            if found := differences(footer, self._run):
+                raise FastclozeError(
+                    f"{self.folder} holds a run that differs in: {'; '.join(found)}. "
+                    "Match it to resume, choose another --out, or add --overwrite to replace it."
+                )
+            index = footer["first_row"] // footer["shard_rows"]
+            is_odd_size = self.finished and footer["shard_rows"] != self.shard_rows
+            if is_odd_size or path.name != shard_name(index):
+                raise FastclozeError(f"{path} is out of place. Remove it, or add --overwrite.")
+            self.finished[index], self.shard_rows = footer, footer["shard_rows"]
+        return unusable
+
+    def _refuse_foreign(self, footers: dict[Path, Footer | None]) -> None:
+        is_ours = self._overwrite or any(footers.values()) or (self.folder / INCOMPLETE).exists()
+        for path in sorted(self.folder.glob("[!.]*")):
+            if path.name != INCOMPLETE and footers.get(path, {}) == {}:
+                raise FastclozeError(
+                    f"{self.folder} holds {path.name}, which is not a fastcloze shard. Shards need "
+                    "a folder to themselves: move the file, or choose another --out."
+                )
+            if not is_ours:
+                raise FastclozeError(f"{path} is damaged. Add --overwrite to replace it.")

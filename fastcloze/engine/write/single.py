@@ -1,0 +1,72 @@
+"""One output file. It is built from shards in a folder beside it, so that it too can resume."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fastcloze.engine.write.footer import Footer, differences, read_footer, shard_name
+from fastcloze.engine.write.parquet import ParquetFile
+from fastcloze.errors import FastclozeError
+
+
+def is_single_file(out: Path) -> bool:
+    return out.suffix.lower() in {".parquet", ".csv", ".tsv"}
+
+
+def staging_folder(out: Path) -> Path:
+    return out.with_name(f"{out.name}.shards")
+
+
+def finished_already(out: Path, run: Footer, *, overwrite: bool) -> Footer | None:
+    """The file's footer if it holds this very run. Any other file needs `overwrite`."""
+    if out.is_dir():
+        raise FastclozeError(f"{out} is a folder, but its name asks for one file. Choose another.")
+    if overwrite or not out.exists():
+        return None
+    footer = read_footer(out)
+    if footer and not differences(footer, run) and footer["end_row"] == run["input_rows"]:
+        return footer
+    raise FastclozeError(f"{out} already exists. Add --overwrite to replace it.")
+
+
+def total(footers: list[Footer], key: str) -> Counter[str]:
+    return sum((Counter(footer[key]) for footer in footers), Counter())
+
+
+def merge(out: Path, shards: dict[int, Footer], *, escape: bool) -> None:
+    paths = [staging_folder(out) / shard_name(index) for index in sorted(shards)]
+    if out.suffix.lower() == ".parquet":
+        _merge_parquet(out, paths, list(shards.values()))
+    else:
+        import polars as pl
+
+        from fastcloze.engine.write.delimited import write_delimited
+
+        write_delimited(out, map(pl.DataFrame, _row_groups(paths)), escape=escape)
+    for path in paths:
+        path.unlink()
+
+
+def _merge_parquet(out: Path, paths: list[Path], footers: list[Footer]) -> None:
+    n_rows = footers[0]["input_rows"]
+    footer = footers[0] | {"first_row": 0, "end_row": n_rows, "shard_rows": max(n_rows, 1)}
+    footer |= {key: dict(total(footers, key)) for key in ("statuses", "notes")}
+    for key in "device", "self_check":  # These may differ between a run and its resumption.
+        footer[key] = ",".join(sorted({shard[key] for shard in footers}))
+    file = ParquetFile(out, pq.read_schema(paths[0]).remove_metadata())
+    try:
+        for table in _row_groups(paths):
+            file.write(table)
+    except BaseException as error:
+        file.abandon(error)
+        raise
+    file.commit(footer)
+
+
+def _row_groups(paths: list[Path]) -> Iterator[pa.Table]:
+    for path in paths:
+        with pq.ParquetFile(path) as file:
+            yield from map(file.read_row_group, range(file.num_row_groups))

@@ -1,0 +1,88 @@
+"""What an architecture supplies: its sizes, its weights and its forward pass."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from fastcloze.errors import FastclozeError
+from fastcloze.export.builder import Builder, Value
+from fastcloze.export.checkpoint import Checkpoint, Config
+
+Tensors = Iterator[tuple[str, np.ndarray]]
+Pick = Callable[[Value], Value]  # [batch, length, hidden] -> [wanted rows, hidden]
+
+# Tensor cores need aligned matrix sizes, and BERT's 30,522 is not even a multiple of 8.
+_VOCABULARY_MULTIPLE = 64
+_IMPOSSIBLE_LOGIT = -1e9  # Finite, so that its term in the entropy is 0 and not NaN.
+
+
+@dataclass(frozen=True)
+class Sizes:
+    n_layers: int
+    hidden: int
+    n_heads: int
+    intermediate: int
+    vocabulary: int
+    max_tokens: int  # Special tokens included.
+
+
+class Architecture(ABC):
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.sizes = self.read_sizes()
+
+    @abstractmethod
+    def read_sizes(self) -> Sizes: ...
+
+    @abstractmethod
+    def unsupported(self) -> list[str]:
+        """Settings in the config that the forward pass does not implement."""
+
+    @abstractmethod
+    def convert(self, checkpoint: Checkpoint) -> Tensors:
+        """The weights under the names that the forward pass uses, `decoder` among them."""
+
+    @abstractmethod
+    def hidden_states(
+        self, g: Builder, ids: Value, positions: Value, depth: int, pick: Pick
+    ) -> list[Value]:
+        """Layers 0 to `depth`, as transformers defines them. Only the last has been picked."""
+
+    @abstractmethod
+    def head(self, g: Builder, x: Value) -> Value:
+        """From picked rows of the top layer to the input of the vocabulary projection."""
+
+    def positions(self, ids: np.ndarray) -> np.ndarray:
+        """Position ids, [1 or batch, length]. Made on the host: Shape would leave the GPU."""
+        return np.arange(ids.shape[1], dtype=np.int32)[None]
+
+    def identity(self) -> tuple[object, ...]:
+        """The settings that, with the weights, decide the results."""
+        return astuple(self.sizes)
+
+    def differing(self, **implemented: object) -> list[str]:
+        found = {key: self.config.get(key, value) for key, value in implemented.items()}
+        return [f"{key}={value!r}" for key, value in found.items() if value != implemented[key]]
+
+    def require_head(self, checkpoint: Checkpoint, name: str) -> None:
+        if not checkpoint.has(name):
+            raise FastclozeError(
+                f"{checkpoint.name} has no trained masked-LM head (no weight {name}), so its "
+                "predictions would be random. Use the pretrained model that it was made from, "
+                "or one saved from AutoModelForMaskedLM."
+            )
+
+    def embeddings_and_decoder(
+        self, checkpoint: Checkpoint, embeddings: str, decoder: str, bias: str, width: int
+    ) -> Tensors:
+        size = self.sizes.vocabulary
+        padding = -size % _VOCABULARY_MULTIPLE
+        tied = self.config.get("tie_word_embeddings", True)
+        if tied and not checkpoint.has(decoder):
+            decoder = embeddings
+        for ours, theirs in ("tokens", embeddings), ("decoder.weight", decoder):
+            yield ours, np.pad(checkpoint.tensor(theirs, size, width), ((0, padding), (0, 0)))
+        offsets = checkpoint.tensor(bias, size)
+        yield "decoder.bias", np.pad(offsets, (0, padding), constant_values=_IMPOSSIBLE_LOGIT)

@@ -1,0 +1,132 @@
+"""BERT, and the forward pass that its relatives share under other weight names."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastcloze.export.architectures.base import Architecture, Pick, Sizes, Tensors
+from fastcloze.export.builder import Builder, Value
+from fastcloze.export.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Names:
+    """Where a checkpoint keeps each weight."""
+
+    embeddings: str = "bert.embeddings"
+    layers: str = "bert.encoder.layer"
+    query: str = "attention.self.query"
+    key: str = "attention.self.key"
+    value: str = "attention.self.value"
+    mix: str = "attention.output.dense"
+    mix_norm: str = "attention.output.LayerNorm"
+    up: str = "intermediate.dense"
+    down: str = "output.dense"
+    down_norm: str = "output.LayerNorm"
+    head: str = "cls.predictions.transform.dense"
+    head_norm: str = "cls.predictions.transform.LayerNorm"
+    decoder: str = "cls.predictions.decoder"
+    decoder_bias: str = "cls.predictions.bias"
+
+
+class Bert(Architecture):
+    names = Names()
+
+    def read_sizes(self) -> Sizes:
+        config = self.config
+        return Sizes(
+            n_layers=config["num_hidden_layers"],
+            hidden=config["hidden_size"],
+            n_heads=config["num_attention_heads"],
+            intermediate=config["intermediate_size"],
+            vocabulary=config["vocab_size"],
+            max_tokens=config["max_position_embeddings"],
+        )
+
+    @property
+    def epsilon(self) -> float:
+        return float(self.config["layer_norm_eps"])
+
+    def identity(self) -> tuple[object, ...]:
+        return *super().identity(), self.epsilon
+
+    def unsupported(self) -> list[str]:
+        return self.differing(hidden_act="gelu", position_embedding_type="absolute")
+
+    def hidden_states(
+        self, g: Builder, ids: Value, positions: Value, depth: int, pick: Pick
+    ) -> list[Value]:
+        x = g.op("Add", g.lookup("tokens", ids), g.lookup("positions", positions))
+        states = [g.norm(x if depth else pick(x), "embedding_norm", self.epsilon)]
+        for layer in range(depth):
+            x = states[-1]
+            attended = self.attend(g, x, layer)
+            if layer == depth - 1:  # From here on no row looks at another.
+                x, attended = pick(x), pick(attended)
+            x = g.linear_add_norm(attended, f"{layer}.mix", x, f"{layer}.mix_norm", self.epsilon)
+            wide = g.linear_gelu(x, f"{layer}.up")
+            x = g.linear_add_norm(wide, f"{layer}.down", x, f"{layer}.down_norm", self.epsilon)
+            states.append(x)
+        return states
+
+    def attend(self, g: Builder, x: Value, layer: int) -> Value:
+        query = g.linear(x, f"{layer}.query")
+        key = g.project(x, f"{layer}.key")  # Its bias cancels in the softmax.
+        value = g.project(x, f"{layer}.value")  # Its bias is folded into that of `mix`.
+        return g.attention(query, key, value, self.sizes.n_heads)
+
+    def head(self, g: Builder, x: Value) -> Value:
+        return g.norm(g.linear_gelu(x, "head"), "head_norm", self.epsilon)
+
+    def convert(self, checkpoint: Checkpoint) -> Tensors:
+        names, hidden = self.names, self.sizes.hidden
+        self.require_head(checkpoint, f"{names.head}.weight")
+        own_bias = f"{names.decoder}.bias"
+        yield from self.embeddings_and_decoder(
+            checkpoint,
+            embeddings=f"{names.embeddings}.word_embeddings.weight",
+            decoder=f"{names.decoder}.weight",
+            bias=own_bias if checkpoint.has(own_bias) else names.decoder_bias,
+            width=hidden,
+        )
+        yield "positions", self.position_table(checkpoint, hidden)
+        yield from _norm(checkpoint, f"{names.embeddings}.LayerNorm", "embedding_norm", hidden)
+        for layer in range(self.sizes.n_layers):
+            yield from ((f"{layer}.{n}", t) for n, t in self.convert_layer(checkpoint, layer))
+        yield from _linear(checkpoint, names.head, "head", hidden, hidden)
+        yield from _norm(checkpoint, names.head_norm, "head_norm", hidden)
+
+    def position_table(self, checkpoint: Checkpoint, width: int) -> np.ndarray:
+        """Every token is of type 0, so that embedding is added to the positions once."""
+        prefix, count = self.names.embeddings, self.config["max_position_embeddings"]
+        table = checkpoint.tensor(f"{prefix}.position_embeddings.weight", count, width)
+        if n_types := self.config.get("type_vocab_size"):
+            types = checkpoint.tensor(f"{prefix}.token_type_embeddings.weight", n_types, width)
+            return table + types[0]
+        return table
+
+    def convert_layer(self, checkpoint: Checkpoint, layer: int) -> Tensors:
+        hidden, wide = self.sizes.hidden, self.sizes.intermediate
+        at = {ours: f"{self.names.layers}.{layer}.{n}" for ours, n in vars(self.names).items()}
+        found: dict[str, np.ndarray] = {}
+        for name in "query", "key", "value", "mix":
+            found.update(_linear(checkpoint, at[name], name, hidden, hidden))
+        found.update(_linear(checkpoint, at["up"], "up", hidden, wide))
+        found.update(_linear(checkpoint, at["down"], "down", wide, hidden))
+        for name in "mix_norm", "down_norm":
+            found.update(_norm(checkpoint, at[name], name, hidden))
+        del found["key.bias"]
+        # Attention weights sum to 1, so the value's bias passes through them unchanged.
+        passed = found.pop("value.bias").astype(np.float64) @ found["mix.weight"]
+        found["mix.bias"] = (found["mix.bias"] + passed).astype(np.float32)
+        yield from found.items()
+
+
+def _linear(checkpoint: Checkpoint, theirs: str, ours: str, n_in: int, n_out: int) -> Tensors:
+    yield f"{ours}.weight", checkpoint.tensor(f"{theirs}.weight", n_out, n_in).T
+    yield f"{ours}.bias", checkpoint.tensor(f"{theirs}.bias", n_out)
+
+
+def _norm(checkpoint: Checkpoint, theirs: str, ours: str, width: int) -> Tensors:
+    yield f"{ours}.weight", checkpoint.tensor(f"{theirs}.weight", width)
+    yield f"{ours}.bias", checkpoint.tensor(f"{theirs}.bias", width)

@@ -1,0 +1,45 @@
+"""DistilBERT: BERT under other names, without token types."""
+
+import numpy as np
+
+from fastcloze.export.architectures.base import Sizes
+from fastcloze.export.architectures.bert import Bert, Names
+from fastcloze.export.checkpoint import Checkpoint
+
+
+class DistilBert(Bert):
+    names = Names(
+        embeddings="distilbert.embeddings",
+        layers="distilbert.transformer.layer",
+        query="attention.q_lin",
+        key="attention.k_lin",
+        value="attention.v_lin",
+        mix="attention.out_lin",
+        mix_norm="sa_layer_norm",
+        up="ffn.lin1",
+        down="ffn.lin2",
+        down_norm="output_layer_norm",
+        head="vocab_transform",
+        head_norm="vocab_layer_norm",
+        decoder="vocab_projector",
+        decoder_bias="vocab_projector.bias",
+    )
+    epsilon = 1e-12
+
+    def read_sizes(self) -> Sizes:
+        config = self.config
+        return Sizes(
+            n_layers=config["n_layers"],
+            hidden=config["dim"],
+            n_heads=config["n_heads"],
+            intermediate=config["hidden_dim"],
+            vocabulary=config["vocab_size"],
+            max_tokens=config["max_position_embeddings"],
+        )
+
+    def unsupported(self) -> list[str]:
+        return self.differing(activation="gelu", sinusoidal_pos_embds=False)
+
+    def position_table(self, checkpoint: Checkpoint, width: int) -> np.ndarray:
+        name = f"{self.names.embeddings}.position_embeddings.weight"
+        return checkpoint.tensor(name, self.sizes.max_tokens, width)

@@ -1,0 +1,107 @@
+"""The vocabulary in which forward passes are written: functions from values to values."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from fastcloze.export.weights import Weights
+
+Value = ir.Value
+
+_CONTRIB = "com.microsoft"
+_OPSETS = {"": 23, _CONTRIB: 1}
+_IR_VERSION = 11
+
+
+def _data_type(dtype: Any) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(dtype))
+
+
+class Builder:
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name="fastcloze")
+        self._tape = ir.tape.Tape(self.graph)
+        self._stored: dict[str, Value] = {}
+
+    def input(self, name: str, dtype: Any, shape: Sequence[int | str]) -> Value:
+        value = ir.val(name, _data_type(dtype), shape)
+        self.graph.inputs.append(value)
+        return value
+
+    def serialize(self, outputs: Mapping[str, tuple[Value, Any]]) -> bytes:
+        for name, (value, dtype) in outputs.items():
+            value.name, value.dtype = name, _data_type(dtype)
+            self.graph.outputs.append(value)
+        model = ir.Model(self.graph, ir_version=_IR_VERSION, producer_name="fastcloze")
+        return ir.to_proto(model).SerializeToString()
+
+    def op(self, kind: str, *inputs: Value | None, **attributes: Any) -> Value:
+        return self._tape.op(kind, inputs, attributes)
+
+    def ops(self, kind: str, count: int, *inputs: Value, **attributes: Any) -> Sequence[Value]:
+        return self._tape.op_multi_out(kind, inputs, attributes, num_outputs=count)
+
+    def fused(self, kind: str, *inputs: Value | None, **attributes: Any) -> Value:
+        return self._tape.op(kind, inputs, attributes, domain=_CONTRIB)
+
+    def constant(self, value: Any, dtype: Any = np.int64) -> Value:
+        name = f"constant_{len(self.graph.initializers)}"
+        return self._tape.initializer(ir.tensor(np.asarray(value, dtype), name=name))
+
+    def weight(self, name: str) -> Value:
+        slot = self.weights.slots[name]
+        if (key := repr(slot)) not in self._stored:  # Tied weights reach the device once.
+            tensor = ir.ExternalTensor(
+                self.weights.path.name,
+                slot.offset,
+                int(np.prod(slot.shape)) * np.dtype(slot.dtype).itemsize,
+                _data_type(slot.dtype),
+                shape=ir.Shape(slot.shape),
+                name=name,
+            )
+            self._stored[key] = self._tape.initializer(tensor)
+        return self._stored[key]
+
+    def reshape(self, x: Value, *shape: int) -> Value:
+        return self.op("Reshape", x, self.constant(shape))
+
+    def cast(self, x: Value, dtype: Any) -> Value:
+        return self.op("Cast", x, to=int(_data_type(dtype)))
+
+    def widen(self, x: Value) -> Value:
+        return self.cast(x, np.float32) if self.weights.precision == "fp16" else x
+
+    def lookup(self, name: str, indices: Value) -> Value:
+        return self.op("Gather", self.weight(name), indices)
+
+    def project(self, x: Value, name: str) -> Value:
+        """x @ W. The bias is left to the kernel that follows, which adds it for free."""
+        return self.op("MatMul", x, self.weight(f"{name}.weight"))
+
+    def linear(self, x: Value, name: str) -> Value:
+        return self.op("Add", self.project(x, name), self.weight(f"{name}.bias"))
+
+    def linear_gelu(self, x: Value, name: str) -> Value:
+        # BiasGelu is the exact (erf) GELU. FastGelu would change the numbers.
+        return self.fused("BiasGelu", self.project(x, name), self.weight(f"{name}.bias"))
+
+    def norm(self, x: Value, name: str, epsilon: float) -> Value:
+        return self.op("LayerNormalization", x, *self._scale_and_shift(name), epsilon=epsilon)
+
+    def linear_add_norm(
+        self, x: Value, name: str, residual: Value, norm: str, epsilon: float
+    ) -> Value:
+        """LayerNorm(x @ W + bias + residual): one GEMM and one kernel."""
+        inputs = self.project(x, name), residual, *self._scale_and_shift(norm)
+        bias = self.weight(f"{name}.bias")
+        return self.fused("SkipLayerNormalization", *inputs, bias, epsilon=epsilon)
+
+    def attention(self, query: Value, key: Value, value: Value, n_heads: int) -> Value:
+        """With no mask, CUDA takes flash attention. Hence batches of one exact length."""
+        return self.op("Attention", query, key, value, q_num_heads=n_heads, kv_num_heads=n_heads)
+
+    def _scale_and_shift(self, name: str) -> tuple[Value, Value]:
+        return self.weight(f"{name}.weight"), self.weight(f"{name}.bias")

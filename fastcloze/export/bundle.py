@@ -1,0 +1,118 @@
+"""A bundle: the folder that holds all that a run needs of a model. See docs/formats.md."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from fastcloze.errors import FastclozeError
+from fastcloze.export.architectures import ARCHITECTURES, architecture_of
+from fastcloze.export.architectures.base import Architecture
+from fastcloze.export.checkpoint import Checkpoint, Config
+from fastcloze.export.probes import write_probes
+from fastcloze.export.tokenizer import SpecialTokens, load_tokenizer, tokenizer_cautions
+from fastcloze.export.weights import (
+    Weights,
+    damaged,
+    to_fp16,
+    verify,
+    weight_files,
+    write_weights,
+)
+from fastcloze.files import atomic, checksum, sync, text_checksum
+
+FORMAT_VERSION = 1
+MANIFEST = "bundle.json"
+TOKENIZER = "tokenizer.json"
+PROBES = "self_check.npz"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    model: str
+    revision: str | None
+    fingerprint: str  # Of the fp32 weights, the sizes and the vocabulary: the model's identity.
+    model_type: str
+    config: Config
+    special: SpecialTokens
+    precisions: list[str]
+    cautions: list[str]
+    checksums: dict[str, str]
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.model_type](self.config)
+
+    def load_tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_file(str(self.folder / TOKENIZER))
+
+
+def is_bundle(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def open_bundle(folder: Path) -> Bundle:
+    """Check all but the weights, of which a run checks only the precision that it uses."""
+    path = folder / MANIFEST
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format_version"] > FORMAT_VERSION or record["model_type"] not in ARCHITECTURES:
+            raise FastclozeError(f"{folder} was written by a newer fastcloze. Upgrade this one.")
+        if record.pop("checksum") != text_checksum(json.dumps(record, sort_keys=True)):
+            raise damaged(path)
+        del record["format_version"]
+        bundle = Bundle(folder, **record | {"special": SpecialTokens(**record["special"])})
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise damaged(path) from error
+    for name, expected in bundle.checksums.items():
+        verify(folder / name, expected)
+    return bundle
+
+
+def write_bundle(checkpoint: Checkpoint, folder: Path, precisions: Sequence[str]) -> None:
+    """Fill an empty folder. The manifest comes last, so an interrupted one is no bundle."""
+    architecture = architecture_of(checkpoint)
+    tokenizer, special = load_tokenizer(checkpoint, architecture.sizes.vocabulary)
+    tokenizer.save(str(folder / TOKENIZER), pretty=False)
+    fp32 = write_weights(folder, "fp32", architecture.convert(checkpoint))
+    write_probes(folder / PROBES, architecture, fp32, tokenizer, special.mask)
+    names = [TOKENIZER, PROBES]
+    for precision in precisions:
+        if precision != "fp32":
+            derive_weights(fp32, folder, precision)
+        names.append(weight_files(folder, precision)[1].name)
+    if "fp32" not in precisions:
+        for path in weight_files(folder, "fp32"):
+            path.unlink()
+    for name in names:
+        sync(folder / name)
+
+    # A tokenizer's file differs between versions of transformers, so its behaviour stands for it.
+    vocabulary = sorted(tokenizer.get_vocab().items())
+    sample = tokenizer.encode("Éa's B_1, 東京").ids
+    settings = architecture.identity()
+    bundle = Bundle(
+        folder=folder,
+        model=checkpoint.name,
+        revision=checkpoint.revision,
+        fingerprint=text_checksum(fp32.checksum, settings, vocabulary, sample),
+        model_type=checkpoint.config["model_type"],
+        config=architecture.config | {"_name_or_path": ""},
+        special=special,
+        precisions=list(precisions),
+        cautions=tokenizer_cautions(tokenizer),
+        checksums={name: checksum(folder / name) for name in names},
+    )
+    record = {"format_version": FORMAT_VERSION} | asdict(bundle)
+    del record["folder"]
+    record["checksum"] = text_checksum(json.dumps(record, sort_keys=True))
+    with atomic(folder / MANIFEST) as temporary:
+        temporary.write_text(json.dumps(record, indent=1))
+
+
+def derive_weights(fp32: Weights, folder: Path, precision: str) -> Weights:
+    return write_weights(folder, precision, to_fp16(fp32))

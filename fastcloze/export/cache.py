@@ -1,0 +1,186 @@
+"""From a model's name to a bundle: exported on first use, safely beside other processes."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from filelock import FileLock, Timeout
+
+from fastcloze.choices import Precision
+from fastcloze.errors import FastclozeError, log, require_choice
+from fastcloze.export.bundle import (
+    FORMAT_VERSION,
+    MANIFEST,
+    PROBES,
+    TOKENIZER,
+    Bundle,
+    derive_weights,
+    is_bundle,
+    open_bundle,
+    write_bundle,
+)
+from fastcloze.export.checkpoint import Checkpoint
+from fastcloze.export.weights import DamagedError, Weights, open_weights, weight_files
+from fastcloze.files import TEMPORARY_SUFFIX, text_checksum
+
+
+def cache_folder() -> Path:
+    if moved := os.environ.get("FASTCLOZE_CACHE"):
+        return Path(moved).expanduser().resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastcloze"
+
+
+@dataclass(frozen=True)
+class Model:
+    """A hub name, a checkpoint folder or a bundle."""
+
+    name: str
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        path = Path(self.name)
+        if not self.name.strip():
+            raise FastclozeError("The model's name is empty. Give a hub name or a folder.")
+        if path.is_file():
+            raise FastclozeError(f"{self.name} is a file. Give the model's folder.")
+        if not path.is_dir() and (path.is_absolute() or self.name.startswith((".", "~"))):
+            raise FastclozeError(f"The model folder {self.name} does not exist. Check the path.")
+        if path.is_dir() and self.revision:
+            raise FastclozeError(f"--revision is for hub models, and {self.name} is a folder.")
+
+    def bundle(self, *, refresh: bool = False) -> Bundle:
+        """A cached hub model is used without asking the hub, until `refresh`."""
+        if is_bundle(Path(self.name)):
+            return open_bundle(Path(self.name).resolve())
+        folder = self._cache_entry()
+        if not refresh:
+            with suppress(DamagedError):  # No lock is needed, so a read-only cache works.
+                return open_bundle(folder)
+        with _locked(folder):
+            if not refresh:
+                with suppress(DamagedError):  # Another process may have made it meanwhile.
+                    return open_bundle(folder)
+            log.info(f"Exporting {self.name} into the cache.")
+            self._export(folder, ["fp32"])
+            self._remove_outdated(folder)
+            return open_bundle(folder)
+
+    def weights(self, bundle: Bundle, precision: str) -> Weights:
+        """Precisions that a bundle lacks are made from its fp32 weights, in the cache."""
+        require_choice("--precision", precision, get_args(Precision))
+        if precision in bundle.precisions:
+            return self._stored_weights(bundle, precision)
+        if "fp32" not in bundle.precisions:
+            raise FastclozeError(
+                f"The bundle {self.name} holds only {', '.join(bundle.precisions)} weights. "
+                f"Use that --precision, or export it again with --precision {precision}."
+            )
+        folder = cache_folder() / f"{precision}-v{FORMAT_VERSION}-{bundle.fingerprint}"
+        with suppress(DamagedError):
+            return open_weights(folder, precision)
+        with _locked(folder):
+            with suppress(DamagedError):
+                return open_weights(folder, precision)
+            _empty(folder)
+            return derive_weights(self._stored_weights(bundle, "fp32"), folder, precision)
+
+    def export(self, out: Path, precisions: Sequence[str], *, overwrite: bool = False) -> Bundle:
+        """Write a bundle that stands alone."""
+        for precision in precisions:
+            require_choice("--precision", precision, get_args(Precision))
+        if is_bundle(Path(self.name)):
+            raise FastclozeError(f"{self.name} is a bundle already. Copy the folder instead.")
+        out = out.resolve()
+        _require_replaceable(out, overwrite)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(cache_folder() / f"export-{text_checksum(str(out))}"):
+            self._export(out, list(dict.fromkeys(precisions)))
+        return open_bundle(out)
+
+    def _stored_weights(self, bundle: Bundle, precision: str) -> Weights:
+        try:
+            return open_weights(bundle.folder, precision)
+        except DamagedError:
+            if is_bundle(Path(self.name)):
+                raise
+        log.warning(f"The cached copy of {self.name} is damaged.")
+        if self.bundle(refresh=True).fingerprint != bundle.fingerprint:
+            raise FastclozeError(f"{self.name} has changed since it was loaded. Start again.")
+        return open_weights(bundle.folder, precision)
+
+    def _export(self, folder: Path, precisions: Sequence[str]) -> None:
+        """Build beside the folder, so that what is there survives a failure."""
+        staging = folder.with_name(f".{folder.name}{TEMPORARY_SUFFIX}")
+        _empty(staging)
+        try:
+            write_bundle(Checkpoint(self.name, self.revision), staging, precisions)
+            folder.mkdir(exist_ok=True)
+            (folder / MANIFEST).unlink(missing_ok=True)
+            for path in list(folder.iterdir()):
+                path.unlink()
+            for path in sorted(staging.iterdir(), key=lambda path: path.name == MANIFEST):
+                path.replace(folder / path.name)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def _cache_entry(self) -> Path:
+        source, state = self.name, [repr(self.revision)]
+        if Path(source).is_dir():  # Retrained in place, a checkpoint must get a new entry.
+            source = str(Path(source).resolve())
+            files = {p.name: p.stat() for p in sorted(Path(source).iterdir()) if _is_model_file(p)}
+            state = [f"{n} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for n, s in files.items()]
+        label = re.sub(r"[^\w.-]", "_", Path(source).name)[:60]
+        keys = text_checksum(source)[:12], text_checksum(FORMAT_VERSION, state)[:12]
+        return cache_folder() / "-".join([label, *keys])
+
+    def _remove_outdated(self, entry: Path) -> None:
+        if Path(self.name).is_dir():
+            for other in entry.parent.glob(f"{entry.name.rpartition('-')[0]}-*/"):
+                if other != entry:
+                    shutil.rmtree(other, ignore_errors=True)
+
+
+def _is_model_file(path: Path) -> bool:
+    return path.suffix in {".json", ".txt", ".model", ".safetensors", ".bin"} and path.is_file()
+
+
+def _require_replaceable(out: Path, overwrite: bool) -> None:
+    if out.is_file():
+        raise FastclozeError(f"{out} is a file, but a bundle is a folder. Choose another --out.")
+    present = {path.name for path in out.glob("*")}
+    weights = {path.name for p in get_args(Precision) for path in weight_files(out, p)}
+    if present - weights - {MANIFEST, TOKENIZER, PROBES} or present == {TOKENIZER}:
+        raise FastclozeError(f"{out} holds files that are not a bundle's. Choose a new --out.")
+    if present and not overwrite:
+        raise FastclozeError(f"{out} already holds a bundle. Add --overwrite to replace it.")
+
+
+def _empty(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+
+
+@contextmanager
+def _locked(entry: Path) -> Iterator[None]:
+    """The system frees this lock if its process dies."""
+    lock = FileLock(entry.with_name(f"{entry.name}.lock"))
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        log.info("Waiting for another process that is exporting this model.")
+        lock.acquire()
+    except OSError as error:
+        raise FastclozeError(
+            f"Cannot write to the model cache {entry.parent}: {error.strerror}. "
+            "Set FASTCLOZE_CACHE to a folder that you can write to."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()

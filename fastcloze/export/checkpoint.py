@@ -1,0 +1,158 @@
+"""Find a checkpoint in a folder or on the hub, and read its config and tensors."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastcloze.errors import FastclozeError, first_line
+
+Config = dict[str, Any]
+
+_TOKENIZER_FILES = ["*.json", "*.txt", "*.model"]
+_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+
+
+def import_transformers() -> Any:
+    # Without this it advises users to install PyTorch, which they do not need.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    import transformers
+
+    return transformers
+
+
+class Checkpoint:
+    """Files are fetched when first needed, so a refusal costs no large download."""
+
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self.is_local = Path(model).is_dir()
+        self.name = str(Path(model).resolve()) if self.is_local else model
+        self.revision = revision
+        self.folder = Path(self.name)
+        self.fetch(["config.json"])
+        if not self.is_local:
+            self.revision = self.folder.name  # The commit, to which later downloads keep.
+
+    def fetch(self, patterns: list[str]) -> Path:
+        if not self.is_local:
+            self.folder = _download(self.name, self.revision, patterns)
+        return self.folder
+
+    def tokenizer_folder(self) -> Path:
+        return self.fetch(_TOKENIZER_FILES)
+
+    @cached_property
+    def stated_config(self) -> Config:
+        path = self.folder / "config.json"
+        if not path.is_file():
+            raise FastclozeError(
+                f"{self.name} has no config.json. Give a hub name, a folder written by "
+                "save_pretrained, or a bundle from `fastcloze export`."
+            )
+        with self._reading(path):
+            config = dict(json.loads(path.read_bytes()))
+        if "model_type" not in config:
+            raise FastclozeError(
+                f'The config.json of {self.name} has no "model_type". Add it to a local copy, '
+                'as in "model_type": "bert".'
+            )
+        return config
+
+    @cached_property
+    def config(self) -> Config:
+        """The stated config over its architecture's defaults."""
+        with self._reading(self.folder / "config.json"):
+            full = import_transformers().AutoConfig.from_pretrained(
+                self.folder, trust_remote_code=False
+            )
+        return json.loads(full.to_json_string(use_diff=False)) | self.stated_config
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def tensor(self, name: str, *shape: int) -> np.ndarray:
+        import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
+        from safetensors import safe_open
+
+        if name not in self._tensors:
+            raise FastclozeError(f"{self.name} lacks the weight {name}. Use a whole checkpoint.")
+        path, key = self._tensors[name]
+        # Opened for each tensor, because pages of an open mapping count as memory in use.
+        with self._reading(path), safe_open(path, "numpy") as file:
+            array = file.get_tensor(key)
+        if array.shape != shape or array.dtype.kind in "iub":
+            raise FastclozeError(
+                f"{self.name}: {key} is {array.dtype} {array.shape}, but the config calls for "
+                f"floats of shape {shape}. Use the config that was saved with unquantized weights."
+            )
+        if not np.isfinite(array).all():
+            raise FastclozeError(f"{self.name}: {key} holds NaN or infinity. Use a sound copy.")
+        return array.astype(np.float32, copy=False)
+
+    @cached_property
+    def _tensors(self) -> dict[str, tuple[Path, str]]:
+        from safetensors import safe_open
+
+        tensors = {}
+        for path in self._weight_files():
+            with self._reading(path), safe_open(path, "numpy") as file:
+                for key in file.keys():  # noqa: SIM118  Not a dict.
+                    name = key.replace("Norm.gamma", "Norm.weight")
+                    tensors[name.replace("Norm.beta", "Norm.bias")] = path, key
+        return tensors
+
+    def _weight_files(self) -> list[Path]:
+        folder = self.fetch([*_WEIGHT_FILES, "model.safetensors.index.json"])
+        if (single := folder / "model.safetensors").is_file():
+            return [single]
+        if (index := folder / "model.safetensors.index.json").is_file():
+            with self._reading(index):
+                names = json.loads(index.read_bytes())["weight_map"].values()
+            return sorted({folder / name for name in names})
+        raise FastclozeError(
+            f"{self.name} has no model.safetensors. Load it with transformers and write it "
+            "again with save_pretrained."
+        )
+
+    @contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise FastclozeError(
+                f"Cannot read {path.name} of {self.name}: {first_line(error)}. "
+                "Download or save the checkpoint again."
+            ) from error
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from tqdm.auto import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            kwargs.pop("name", None)
+            super().__init__(*args, **kwargs | {"disable": True})
+
+    worth_a_bar = "model.safetensors" in patterns and sys.stderr.isatty()
+    try:
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            tqdm_class=None if worth_a_bar else Silent,
+        )
+        return Path(folder)
+    except Exception as error:
+        raise FastclozeError(
+            f"{name} is not a folder, and it could not be fetched from the Hugging Face hub "
+            f"({first_line(error)}). Check the name, the revision and the connection. For an "
+            "offline machine, run `fastcloze export MODEL --out DIR` elsewhere and copy DIR."
+        ) from error

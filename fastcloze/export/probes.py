@@ -1,0 +1,49 @@
+"""The self-check's sentences, and their fp32 CPU results, which a bundle stores."""
+
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from fastcloze.export.architectures.base import Architecture
+from fastcloze.export.graph import Graph, Readouts, Wanted
+from fastcloze.export.session import Results, Session
+from fastcloze.export.weights import Weights
+
+_SENTENCES = [
+    "The farmer opened the gate and led the horse into the field.",
+    "Nobody knew why the last train had left so early that night, or who was on it.",
+    "Rain fell on the town all week, and the river rose until it reached the old stone bridge. "
+    * 14,
+]
+
+
+def write_probes(
+    path: Path, architecture: Architecture, weights: Weights, tokenizer: Tokenizer, mask: int
+) -> None:
+    sizes = architecture.sizes
+    wanted = Wanted(log_prob=True, top_k=1, layers=tuple(range(sizes.n_layers + 1)))
+    session = Session(Graph(architecture, weights, wanted))
+    arrays = {}
+    for number, sentence in enumerate(_SENTENCES):
+        tokens = np.array(tokenizer.encode(sentence).ids, np.int32)
+        tokens = np.append(tokens[:-1][: sizes.max_tokens - 1], tokens[-1])
+        # Two sequences, each read at its mask, and the second also over two tokens.
+        length = len(tokens)
+        early, late = length // 3, 2 * length // 3
+        ids = np.stack([tokens, tokens])
+        ids[0, early] = ids[1, late] = mask
+        cell = np.array([early, length + late - 1, length + late])
+        batch = Readouts(ids, cell, np.array([1, 2, 1]), tokens[cell % length])
+        arrays |= {f"{number}/in/{name}": array for name, array in vars(batch).items()}
+        arrays |= {f"{number}/out/{name}": array for name, array in session.run(batch).items()}
+    np.savez(path, allow_pickle=False, **arrays)
+
+
+def read_probes(path: Path) -> list[tuple[Readouts, Results]]:
+    probes: dict[str, dict[str, Results]] = {}
+    with np.load(path) as arrays:
+        for key, array in arrays.items():
+            number, side, name = key.split("/")
+            probes.setdefault(number, {"in": {}, "out": {}})[side][name] = array
+    return [(Readouts(**probe["in"]), probe["out"]) for probe in probes.values()]

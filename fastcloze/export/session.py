@@ -1,0 +1,56 @@
+"""Open a graph in ONNX Runtime, on exactly the device that was asked for."""
+
+import os
+
+import numpy as np
+import onnxruntime as ort
+
+from fastcloze.export.graph import Graph, Readouts
+
+Results = dict[str, np.ndarray]
+
+_LOG_ONLY_FATAL = 4  # Errors reach us as exceptions, and some (out of memory) are handled.
+
+
+class Session:
+    def __init__(self, graph: Graph, *, gpu: int | None = None, threads: int | None = None) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = _LOG_ONLY_FATAL
+        # The graph is written fused, and the one that tests check should be the one that runs.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_pattern = False  # Batch shapes hardly ever repeat.
+        options.intra_op_num_threads = 1 if gpu is not None else threads or _allotted_cores()
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(graph.weights.path.parent)
+        )
+        provider: tuple[str, dict[str, str]] = "CPUExecutionProvider", {}
+        if gpu is not None:
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+            provider = "CUDAExecutionProvider", _cuda_options(gpu)
+        self.graph = graph
+        self._session = ort.InferenceSession(
+            graph.serialize(), options, providers=[provider], enable_fallback=False
+        )
+        if provider[0] not in self._session.get_providers():
+            raise RuntimeError(f"ONNX Runtime could not load its {provider[0]}")
+        self._names = [output.name for output in self._session.get_outputs()]
+        self._run_options = ort.RunOptions()
+        self._run_options.log_severity_level = _LOG_ONLY_FATAL
+
+    def run(self, batch: Readouts) -> Results:
+        arrays = self._session.run(self._names, self.graph.feed(batch), self._run_options)
+        return dict(zip(self._names, arrays, strict=True))
+
+
+def _cuda_options(gpu: int) -> dict[str, str]:
+    options = {"device_id": str(gpu), "use_tf32": "0"}  # TF32 is no more exact than fp16.
+    if tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32):
+        options["enable_cudnn"] = "0"  # No node needs it.
+    return options
+
+
+def _allotted_cores() -> int:
+    """The cores that a scheduler gave this process, or 0 (every physical core) if it has all."""
+    if hasattr(os, "sched_getaffinity") and len(cores := os.sched_getaffinity(0)) != os.cpu_count():
+        return len(cores)
+    return 0

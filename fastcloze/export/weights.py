@@ -1,0 +1,101 @@
+"""One file of raw tensors for each precision, which graphs refer to as ONNX external data."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from fastcloze.errors import FastclozeError
+from fastcloze.files import atomic, checksum
+
+NamedTensors = Iterable[tuple[str, np.ndarray]]
+
+_ALIGNMENT_BYTES = 64
+_ALWAYS_FP32 = {"decoder.bias"}  # Added to the logits after they are widened.
+
+
+class DamagedError(FastclozeError):
+    """A bundle's file is missing or differs from what was written."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    offset: int
+    dtype: str
+    shape: list[int]
+
+
+@dataclass(frozen=True)
+class Weights:
+    path: Path
+    precision: str
+    checksum: str
+    slots: dict[str, Slot]
+
+    def read(self, name: str) -> np.ndarray:
+        slot = self.slots[name]
+        count = int(np.prod(slot.shape))
+        return np.fromfile(self.path, slot.dtype, count, offset=slot.offset).reshape(slot.shape)
+
+
+def weight_files(folder: Path, precision: str) -> tuple[Path, Path]:
+    """The data and its index. The index is written last, so it vouches for the data."""
+    return folder / f"weights.{precision}.bin", folder / f"weights.{precision}.json"
+
+
+def write_weights(folder: Path, precision: str, tensors: NamedTensors) -> Weights:
+    """Stream tensors to disk. Equal ones, such as a tied decoder, are stored once."""
+    path, index = weight_files(folder, precision)
+    slots: dict[str, Slot] = {}
+    offsets: dict[bytes, int] = {}
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        for name, tensor in tensors:
+            data = tensor.ravel().data
+            digest = xxhash.xxh3_128_digest(data)
+            if digest not in offsets:
+                file.write(bytes(-file.tell() % _ALIGNMENT_BYTES))
+                offsets[digest] = file.tell()
+                file.write(data)
+            slots[name] = Slot(offsets[digest], tensor.dtype.name, list(tensor.shape))
+    weights = Weights(path, precision, checksum(path), slots)
+    record = {"checksum": weights.checksum, "slots": {n: asdict(s) for n, s in slots.items()}}
+    with atomic(index) as temporary:
+        temporary.write_text(json.dumps(record))
+    return weights
+
+
+def open_weights(folder: Path, precision: str) -> Weights:
+    path, index = weight_files(folder, precision)
+    try:
+        record = json.loads(index.read_bytes())
+        slots = {name: Slot(**slot) for name, slot in record["slots"].items()}
+        weights = Weights(path, precision, record["checksum"], slots)
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise damaged(index) from error
+    verify(path, weights.checksum)
+    return weights
+
+
+def verify(path: Path, expected_checksum: str) -> None:
+    if not path.is_file() or checksum(path) != expected_checksum:
+        raise damaged(path)
+
+
+def damaged(path: Path) -> DamagedError:
+    return DamagedError(
+        f"{path} is missing or damaged. Copy the bundle again, or make it anew with "
+        "`fastcloze export MODEL --out DIR --overwrite`."
+    )
+
+
+def to_fp16(weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
+    for name in weights.slots:
+        tensor = weights.read(name)
+        if name not in _ALWAYS_FP32 and tensor.dtype == np.float32:
+            if np.abs(tensor).max() > np.finfo(np.float16).max:
+                raise FastclozeError(f"The weight {name} overflows fp16. Use --precision fp32.")
+            tensor = tensor.astype(np.float16)
+        yield name, tensor
