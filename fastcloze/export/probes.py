@@ -24,7 +24,7 @@ def write_probes(
     sizes = architecture.sizes
     wanted = Wanted(log_prob=True, top_k=1, layers=tuple(range(sizes.n_layers + 1)))
     session = Session(Graph(architecture, weights, wanted))
-    arrays = {}
+    arrays: Results = {}
     for number, sentence in enumerate(_SENTENCES):
         tokens = np.array(tokenizer.encode(sentence).ids, np.int32)
         tokens = np.append(tokens[:-1][: sizes.max_tokens - 1], tokens[-1])

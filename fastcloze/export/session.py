@@ -9,13 +9,13 @@ from fastcloze.export.graph import Graph, Readouts
 
 Results = dict[str, np.ndarray]
 
-_LOG_ONLY_FATAL = 4  # Errors reach us as exceptions, and some (out of memory) are handled.
+LOG_ONLY_FATAL = 4  # Errors reach us as exceptions, and some (out of memory) are handled.
 
 
 class Session:
     def __init__(self, graph: Graph, *, gpu: int | None = None, threads: int | None = None) -> None:
         options = ort.SessionOptions()
-        options.log_severity_level = _LOG_ONLY_FATAL
+        options.log_severity_level = LOG_ONLY_FATAL
         # The graph is written fused, and the one that tests check should be the one that runs.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_mem_pattern = False  # Batch shapes hardly ever repeat.
@@ -35,7 +35,7 @@ class Session:
             raise RuntimeError(f"ONNX Runtime could not load its {provider[0]}")
         self._names = [output.name for output in self._session.get_outputs()]
         self._run_options = ort.RunOptions()
-        self._run_options.log_severity_level = _LOG_ONLY_FATAL
+        self._run_options.log_severity_level = LOG_ONLY_FATAL
 
     def run(self, batch: Readouts) -> Results:
         arrays = self._session.run(self._names, self.graph.feed(batch), self._run_options)

@@ -49,12 +49,11 @@ class Dialect:
 
     def records(self) -> Any:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-        quoting = csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE
         return csv.reader(
             self.lines(),
             delimiter=self.separator,
             quotechar=self.quote,
-            quoting=quoting,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
             strict=True,
         )
 

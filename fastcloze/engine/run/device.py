@@ -11,6 +11,7 @@ from functools import cache
 import onnxruntime as ort
 
 from fastcloze.errors import FastclozeError
+from fastcloze.export.session import LOG_ONLY_FATAL
 
 CUDA_CURE = (
     "It needs an NVIDIA driver (see nvidia-smi) and the CUDA libraries. In the fastcloze checkout, "
@@ -74,6 +75,7 @@ def prepare_cuda() -> str:
 
 @cache
 def _preload() -> str:
+    ort.set_default_logger_severity(LOG_ONLY_FATAL)
     with redirect_stdout(io.StringIO()) as printed:
         ort.preload_dlls()
     return " ".join(re.findall(r"Failed to load [^:\s]+", printed.getvalue()))

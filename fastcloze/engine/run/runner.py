@@ -5,8 +5,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
 from fastcloze.engine.encode.buckets import Work
 from fastcloze.engine.run.batching import MAX_ELEMENTS, Limits, batches
 from fastcloze.engine.run.device import CUDA_CURE, CudaError, Device, prepare_cuda
@@ -105,6 +103,11 @@ def _open_session(graph: Graph, device: Device, threads: int | None) -> Session:
             raise CudaError(
                 f"The model does not fit in the free memory of {device}. Free some, or use a "
                 "smaller model or another --device."
+            ) from error
+        if "Invalid device" in str(error):
+            raise CudaError(
+                f"There is no {device}. GPUs count from 0 among those that CUDA_VISIBLE_DEVICES "
+                "shows: see nvidia-smi -L."
             ) from error
         found = re.search(r"CUDA failure \d+: [^;]+", str(error))
         cause = found[0].strip() if found else complaints or first_line(error)

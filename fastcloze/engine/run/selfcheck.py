@@ -48,7 +48,8 @@ def _vector_fault(found: Results, expected: Results, wanted: Wanted) -> str | No
     vectors = {f"layer_{n}": expected[f"layer_{n}"] for n in wanted.layers}
     if wanted.combine:
         layers = list(vectors.values())
-        vectors = {"vector": np.hstack(layers) if wanted.combine == "concat" else sum(layers)}
+        is_concat = wanted.combine == "concat"
+        vectors = {"vector": np.hstack(layers) if is_concat else np.sum(layers, axis=0)}
     for name, right in vectors.items():
         norms = np.linalg.norm(found[name], axis=1) * np.linalg.norm(right, axis=1)
         cosine = ((found[name] * right).sum(axis=1) / np.maximum(norms, 1e-30)).min()

@@ -1,0 +1,166 @@
+"""What the real CUDA provider does with our graphs. No number and no speed is checked here."""
+
+import subprocess
+import sys
+
+import pytest
+
+from fastcloze import provenance, scan
+from tests.support.checkpoints import KINDS, LAYERS
+from tests.support.dry_run import (
+    copied_back_bytes,
+    dry_run,
+    events,
+    is_attention,
+    needs_dry_run,
+    number,
+)
+from tests.support.helpers import ROOT, cloze_rows, fastcloze
+
+pytestmark = needs_dry_run
+
+ONE_BATCH = {"context": [f"the {a} {b} saw a ___ ." for a in "abcde" for b in "fghi"]}
+ONE_BATCH["target"] = ["dog"] * 20
+
+
+@pytest.fixture(scope="module", params=[75, 80, 90])
+def sm(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def traces(sm, trace, checkpoint):
+    runs = {
+        f"{kind} {precision}": [
+            checkpoint(kind),
+            {"precision": precision},
+            "score",
+            ONE_BATCH,
+            {"top_k": 2},
+        ]
+        for kind in KINDS
+        for precision in ("fp16", "fp32")
+    }
+    return trace(sm, runs)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_attention_is_fused_and_flash_from_sm_80(traces, sm, kind):
+    attention = list(filter(is_attention, traces[f"{kind} fp16"]))
+    assert ["flash" in event for event in attention] == [sm >= 80] * LAYERS
+    assert len(list(filter(is_attention, traces[f"{kind} fp32"]))) == LAYERS
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_full_layer_is_six_gemms_and_five_kernels(traces, kind):
+    log = traces[f"{kind} fp16"]
+    first, second = [at for at, event in enumerate(log) if is_attention(event)][:2]
+    layer = [event for event in log[first:second] if not event.startswith("malloc")]
+    gemms = [event for event in layer if event.startswith("gemm")]
+    assert len(gemms) <= 6
+    assert len(layer) - len(gemms) <= 5
+    assert all(event.endswith("f16") for event in gemms)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_reductions_come_back_and_only_at_the_end(traces, kind, precision):
+    log = traces[f"{kind} {precision}"]
+    assert copied_back_bytes(log) == 20 * (3 * 4 + 2 * (4 + 8))
+    last_kernel = max(at for at, event in enumerate(log) if event.startswith("kernel"))
+    assert not copied_back_bytes(log[:last_kernel])
+    assert not [event for event in log if event.startswith("call cudnn")]
+    assert number([event for event in log if event.startswith("gemm")][-1], "m") == 20
+
+
+def run_script(code, *arguments, options):
+    command = [*dry_run(*options), sys.executable, "-c", code, *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+REFUSALS = """
+import sys
+from fastcloze import Engine, FastclozeError
+for model in sys.argv[1:]:
+    try:
+        Engine(model, device="cuda").score({"context": ["a ___ ."], "target": ["dog"]})
+    except FastclozeError as error:
+        print(error)
+"""
+
+
+def test_the_self_check_refuses_zeros(sm, checkpoint):
+    printed = run_script(REFUSALS, *map(checkpoint, KINDS), options=["--sm", sm])
+    assert ["failed the self-check" in line for line in printed] == [True] * len(KINDS)
+
+
+UNDER_A_CAP = """
+import sys
+from fastcloze import Engine
+rows = [{"context": f"{n:04d} " + "a " * 20 + "___ .", "target": "dog"} for n in range(1500)]
+for model in sys.argv[1:]:
+    engine = Engine(model, device="cuda", self_check=False)
+    print(engine.score(rows)["surprisal_bits"].count(), engine._runner.limits.tokens)
+    del engine
+"""
+
+
+def test_a_run_completes_under_a_cap_that_its_first_batch_exceeds(sm, checkpoint, tmp_path):
+    options = ["--sm", sm, "--memory-mb", 24, "--log", tmp_path / "log"]
+    printed = [
+        line.split() for line in run_script(UNDER_A_CAP, *map(checkpoint, KINDS), options=options)
+    ]
+    assert [int(count) for count, _ in printed] == [1500] * len(KINDS)
+    assert all(int(tokens) < 16_384 for _, tokens in printed)
+    assert any(event.startswith("oom") for event in events(tmp_path / "log"))
+
+
+def test_a_node_that_cuda_lacks_is_an_error_and_not_a_fallback(tiny_model):
+    on_the_cpu = """
+from fastcloze.export.builder import Builder
+norm = Builder.norm
+Builder.norm = lambda g, *rest: g.cast(g.op("Hardmax", g.widen(norm(g, *rest))), "f2")
+"""
+    (printed,) = run_script(on_the_cpu + REFUSALS, tiny_model, options=[])
+    assert "CUDA cannot be used" in printed
+    assert "CPU EP" in printed
+
+
+@pytest.fixture
+def score(tiny_model, tmp_path):
+    cloze_rows(30).write_csv(tmp_path / "rows.csv")
+    return ["score", tmp_path / "rows.csv", "-m", tiny_model, "-o", tmp_path / "out"]
+
+
+def test_shards_record_the_gpu_and_a_skipped_check(score, tmp_path):
+    before = dry_run("--devices", 2, "--log", tmp_path / "log")
+    fastcloze(*score, "--device", "cuda:1", "--no-self-check", before=before)
+    (footer,) = provenance(tmp_path / "out")
+    assert [footer[key] for key in ("device", "precision", "self_check")] == [
+        "cuda:1",
+        "fp16",
+        "skipped",
+    ]
+    lines = (tmp_path / "log").read_text().splitlines()
+    assert {line.split()[1] for line in lines if " gemm " in line} == {"1"}
+
+
+@pytest.mark.parametrize(("devices", "cause"), [(0, "no CUDA-capable device"), (1, "self-check")])
+def test_auto_warns_of_a_driver_that_it_cannot_use(score, tmp_path, devices, cause):
+    done = fastcloze(*score, before=dry_run("--devices", devices))
+    assert "Warning: There is an NVIDIA driver" in done.stderr
+    assert cause in done.stderr
+    assert provenance(tmp_path / "out")[0]["precision"] == "fp32"
+    assert scan(tmp_path / "out").collect()["surprisal_bits"].min() > 0
+
+
+@pytest.mark.parametrize(
+    ("devices", "device", "cure"),
+    [(0, "cuda", 'pip install ".[cuda]"'), (1, "cuda:3", "no cuda:3")],
+)
+def test_cuda_never_falls_back(score, tmp_path, devices, device, cure):
+    done = fastcloze(*score, "--device", device, before=dry_run("--devices", devices), ok=False)
+    assert cure in done.stderr
+    assert not (tmp_path / "out").exists()

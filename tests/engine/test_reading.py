@@ -1,0 +1,119 @@
+"""Files are read as they were meant, or refused with the line and the cure."""
+
+import gzip
+
+import polars as pl
+import pyarrow as pa
+import pytest
+
+from fastcloze import FastclozeError, ReadOptions
+from fastcloze.engine.read.source import open_source
+
+WANTED = {"context": "--context-column", "target": "--target-column"}
+ROWS = pl.DataFrame(
+    {
+        "context": ['"Stop," said the ___.', "Café; a\tb ___", "two\nlines ___", "2020-01-02"],
+        "target": ["007", "NA", "null", ""],
+    }
+)
+
+
+def read(path, **options):
+    source = open_source(path, WANTED, ReadOptions(**options))
+    table = pl.DataFrame(source.read_all())
+    assert len(table) == source.n_rows
+    return table
+
+
+def text_file(tmp_path, text, name="rows.tsv", encoding="utf-8"):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("a.parquet", pl.DataFrame.write_parquet),
+        ("a.arrow", pl.DataFrame.write_ipc),
+        ("a.arrows", pl.DataFrame.write_ipc_stream),
+        ("a.jsonl", pl.DataFrame.write_ndjson),
+        ("a.csv", pl.DataFrame.write_csv),
+        ("a.tsv", lambda rows, path: rows.write_csv(path, separator="\t")),
+        ("tabs.csv", lambda rows, path: rows.write_csv(path, separator="\t", quote_style="always")),
+        ("semi.csv", lambda rows, path: rows.write_csv(path, separator=";", include_bom=True)),
+        ("crlf.csv", lambda rows, path: rows.write_csv(path, line_terminator="\r\n")),
+        ("wide.csv", lambda rows, path: path.write_bytes(rows.write_csv().encode("utf-16"))),
+        ("old.csv", lambda rows, path: path.write_bytes(rows.write_csv().encode("cp1252"))),
+        ("a.csv.gz", lambda rows, path: path.write_bytes(gzip.compress(rows.write_csv().encode()))),
+        ("title.csv", lambda rows, path: path.write_text(f"Study 1\n\n{rows.write_csv()},\n \n")),
+    ],
+)
+def test_every_format_gives_the_same_text(tmp_path, name, write):
+    write(ROWS, tmp_path / name)
+    assert read(tmp_path / name).equals(ROWS)
+
+
+def test_several_files_are_one_input(tmp_path):
+    ROWS.write_csv(tmp_path / "a.csv")
+    ROWS.select("target", "context").write_parquet(tmp_path / "b.parquet")
+    assert read([tmp_path / "a.csv", tmp_path / "b.parquet"]).equals(pl.concat([ROWS, ROWS]))
+
+
+@pytest.mark.parametrize(
+    "contexts",
+    [
+        ['"Stop," said ___.', "b"],
+        ['"An open ___', "b"],
+        ['He said "___".', '"Go ___."'],
+        ['5" ___', "b"],
+    ],
+)
+def test_quote_marks_in_unquoted_tsv_are_text(tmp_path, contexts):
+    path = text_file(tmp_path, "context\ttarget\n" + "".join(f"{c}\tx\n" for c in contexts))
+    assert read(path)["context"].to_list() == contexts
+
+
+@pytest.mark.parametrize("body", ['"Go ___."\tx\n', '"Go on\tx\nand ___."\ty\n'])
+def test_ambiguous_quote_marks_ask_for_the_option(tmp_path, body):
+    path = text_file(tmp_path, "context\ttarget\n" + body)
+    with pytest.raises(FastclozeError, match=r"line 2.*--quote none"):
+        read(path)
+    assert read(path, quote="none")["context"][0].startswith('"Go')
+    assert read(path, quote='"')["context"][0].startswith("Go")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "context,target\na,b\nwell, ___,c\n", "line 3: 3 cells"),
+        ("a.csv", 'context,target\n"Stop" he ___,b\n', "line 2.*--quote none"),
+        ("a.csv", 'context,target\n"never closed,b\nc,d\n', "line 2.*quote mark"),
+        ("a.csv", "sentence,target\na,b\n", "'sentence', 'target'.*--context-column"),
+        ("a.csv", "context,target,target\na,b,c\n", "Rename one"),
+        ("a.csv", "context,target\n", "no rows"),
+        ("a.csv", "", "is empty"),
+        ("a.parquet", "context,target\na,b\n", "Cannot read"),
+        ("a.jsonl", '{"context": "a", "target": "b"}\n{"context": \n', "line 2"),
+    ],
+)
+def test_a_broken_file_is_refused_with_the_place(tmp_path, name, text, message):
+    with pytest.raises(FastclozeError, match=f"(?s){message}"):
+        read(text_file(tmp_path, text, name))
+
+
+def test_mixed_encodings_are_refused(tmp_path):
+    (tmp_path / "a.csv").write_bytes("context,target\né,b\n".encode() + b"caf\xe9,b\n")
+    with pytest.raises(FastclozeError, match=r"line 3.*--encoding"):
+        read(tmp_path / "a.csv")
+
+
+def test_json_keys_and_types_may_first_appear_late(tmp_path):
+    early = '{"context": "a", "target": 7, "n": 1}\n' * 9000
+    late = '{"context": "b", "target": "x", "n": 1.5, "extra": [1]}\n'
+    table = read(text_file(tmp_path, early + late, "a.jsonl"))
+    assert (table.row(0), table.row(-1)) == (("a", "7", 1.0, None), ("b", "x", 1.5, [1]))
+
+
+def test_a_column_that_is_not_text_is_named(tiny):
+    with pytest.raises(FastclozeError, match="'context' holds list"):
+        tiny.score(pa.table({"context": [["a"]], "target": ["b"]}))

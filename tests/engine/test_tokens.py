@@ -1,0 +1,139 @@
+"""Tokenizing by distinct chunks gives what the tokenizer gives for the whole text."""
+
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+from fastcloze.engine.encode import tokens as tokens_module
+from fastcloze.engine.encode.blanks import Spans
+from fastcloze.engine.encode.chunks import can_cut, cut
+from fastcloze.engine.encode.ragged import Strings
+from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.export.checkpoint import Checkpoint
+from fastcloze.export.tokenizer import load_tokenizer
+from tests.support.helpers import BASE
+
+# Only the tokenizers of these are downloaded.
+MODELS = [
+    BASE,
+    "google-bert/bert-base-multilingual-cased",
+    "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
+    "answerdotai/ModernBERT-base",
+    "albert/albert-base-v2",
+]
+AWKWARD = [
+    *[" "] * 12,
+    *"\t\n\r\x00\x1f\x7f\x85\u00a0\u00ad\u200b\u200d\u2009\u3000\ufeff\ufffd\u0301\u0600\u037a▁Ġ",
+    *[
+        "  ",
+        "'s",
+        "''",
+        "``",
+        ".",
+        "the",
+        "Key",
+        "é",
+        "İ",
+        "ß",
+        "ΑΣ",
+        "東京",
+        "한",
+        "की",
+        "🦩",
+        "ﬁ",
+        "12",
+    ],
+    *["[MASK]", "<mask>", "</s>", "[SEP]", "<pad>"],
+]
+TEXTS = st.lists(st.sampled_from(AWKWARD) | st.characters(codec="utf-8"), max_size=25).map("".join)
+
+
+@functools.cache
+def encoder_and_plain(model):
+    tokenizer, special = load_tokenizer(Checkpoint(model), 300_000)
+    sizes = SimpleNamespace(max_tokens=512, vocabulary=300_000)
+    bundle = SimpleNamespace(
+        load_tokenizer=lambda: Tokenizer.from_str(tokenizer.to_str()),
+        special=special,
+        architecture=SimpleNamespace(sizes=sizes),
+    )
+    return Encoder(bundle), tokenizer
+
+
+def strings(texts):
+    return Strings.from_arrow(pa.array(texts, pa.string()))
+
+
+@pytest.mark.parametrize("model", MODELS)
+@settings(max_examples=60)
+@given(texts=st.lists(TEXTS, min_size=10, max_size=30))
+def test_ids_and_words_are_the_tokenizers_own(model, texts):
+    encoder, plain = encoder_and_plain(model)
+    assert can_cut(plain)
+    tokens = encoder.tokenize(strings(texts))
+    expected = plain.encode_batch(texts, add_special_tokens=False)
+    assert [list(ids) for ids in np.split(tokens.ids, tokens.offsets[1:-1])] == [
+        e.ids for e in expected
+    ]
+    begins = [np.diff(e.word_ids, prepend=-1) != 0 for e in expected]
+    assert list(tokens.begins_word()) == list(np.concatenate(begins))
+
+
+@pytest.mark.parametrize(
+    ("model", "before", "target", "after", "pieces"),
+    [
+        (MODELS[2], "I saw a ", "șarpe", ".", ["Ġ", "È", "Ļ", "ar", "pe"]),
+        (MODELS[2], "I saw a  ", "key", ".", ["Ġkey"]),
+        (MODELS[2], "🦩 é ", "key", " 東", ["Ġkey"]),
+        (MODELS[2], "", "key", "", ["key"]),
+        (MODELS[3], "I saw a ", "flower", ".", ["▁", "flower"]),
+        (MODELS[4], "It is ", "key", ".", ["Ġkey"]),
+        (BASE, "a small ", "cafe\u0301", " here", ["cafe"]),
+    ],
+)
+def test_the_pieces_of_a_span(model, before, target, after, pieces):
+    encoder, plain = encoder_and_plain(model)
+    texts = strings(["an earlier row ", before + target + after])
+    start = texts.starts[1:] + len(before.encode())
+    spans = Spans(np.array([1]), start, start + len(target.encode()), np.zeros(1, np.int8))
+    tokens = encoder.tokenize(texts)
+    found, status = encoder.locate(tokens, spans)
+    ids = tokens.ids[found.first[0] :][: found.count[0]]
+    assert ([plain.id_to_token(i) for i in ids], status[0]) == (pieces, 0)
+
+
+def test_cuts_fall_only_after_solid_characters():
+    chunks = cut(strings(["a b  c\u00a0 é 東 d", "", " e"])).to_arrow().to_pylist()
+    assert chunks == ["a", " b", "  c\u00a0 é", " 東", " d", " e"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t.add_tokens(["new york"]),
+        lambda t: t.add_tokens([AddedToken("zz", rstrip=True)]),
+        lambda t: setattr(t, "normalizer", normalizers.Replace("a b", "c")),
+        lambda t: setattr(t, "normalizer", normalizers.Prepend("x")),
+        lambda t: setattr(t, "pre_tokenizer", None),
+    ],
+)
+def test_a_tokenizer_that_may_reach_across_spaces_takes_the_plain_route(change):
+    tokenizer = Tokenizer.from_str(encoder_and_plain(BASE)[1].to_str())
+    change(tokenizer)
+    assert not can_cut(tokenizer)
+
+
+def test_the_lexicon_stays_bounded(monkeypatch):
+    monkeypatch.setattr(tokens_module, "MAX_BYTES", 20_000)
+    encoder, plain = encoder_and_plain(BASE)
+    for lot in range(20):
+        text = " ".join(f"w{lot}x{i}" for i in range(50))
+        assert list(encoder.tokenize(strings([text])).ids) == plain.encode(text).ids[1:-1]
+        assert encoder.lexicon.nbytes <= 20_000

@@ -1,0 +1,118 @@
+"""Make the stored reference values with plain transformers, one pass at a time, in fp32.
+
+Needs PyTorch. From the project's root: python -m tests.reference.make [scores|vectors|...]
+It shares no code with fastcloze.
+"""
+
+import json
+import math
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForMaskedLM, AutoTokenizer
+
+from tests.support.checkpoints import KINDS, write_checkpoint
+
+HERE = Path(__file__).parent
+SMALL = "google/bert_uncased_L-2_H-128_A-2"
+LARGER = ["google-bert/bert-base-cased", "google-bert/bert-large-uncased"]
+
+FILLER = "the dog ran and we saw a cat . "
+CLOZE = [
+    ("She opened the door with her ___.", "key"),
+    ("She opened the door with her ___.", "dog"),
+    ("___ saw the cat.", "We"),
+    ("We saw a ___ on the door.", "hummingbird"),
+    ("The dog (and the ___) ran!", "cat of the keys"),
+    ("A [PAD] and [SEP] in the ___ .", "door"),
+    (FILLER * 3 + "he saw the ___ . " + FILLER * 2, "bird"),
+    # Longer than any of these models takes: the blank in the middle, early and late.
+    (FILLER * 40 + "he saw a ___ . " + FILLER * 40, "hummingbird"),
+    ("a ___ ran . " + FILLER * 70, "dog"),
+    (FILLER * 70 + "he saw a ___ .", "hummingbird"),
+]
+
+
+class Plain:
+    def __init__(self, name):
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        self.model = AutoModelForMaskedLM.from_pretrained(name).float().eval()
+        config = self.model.config
+        from_padding = hasattr(self.model, "roberta")
+        self.limit = config.max_position_embeddings - from_padding * (config.pad_token_id + 1)
+
+    def split(self, text, start, end):
+        """The ids before a span, of it, and after it, start and end tokens included."""
+        encoded = self.tokenizer(text, return_offsets_mapping=True, verbose=False)
+        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        inside = [i for i, (a, b) in enumerate(offsets) if a < end and b > start]
+        if self.tokenizer.convert_ids_to_tokens(ids[inside[0] - 1]) == "Ġ":
+            inside.insert(0, inside[0] - 1)
+        return ids[: inside[0]], ids[inside[0] : inside[-1] + 1], ids[inside[-1] + 1 :]
+
+    @torch.no_grad()
+    def run(self, before, middle, after):
+        """The model's output, and where the middle begins. The longer side is trimmed to fit."""
+        before, after = list(before), list(after)
+        while len(before) + len(middle) + len(after) > self.limit:
+            before.pop(1) if len(before) >= len(after) else after.pop(-2)
+        ids = torch.tensor([before + middle + after])
+        return self.model(input_ids=ids, output_hidden_states=True), len(before)
+
+    def log_probs(self, before, middle, after, step=0):
+        output, at = self.run(before, middle, after)
+        return output.logits[0, at + step].double().log_softmax(-1) / math.log(2)
+
+    def score(self, context, target):
+        start = context.index("___")
+        text = context.replace("___", target)
+        before, pieces, after = self.split(text, start, start + len(target))
+        mask, count = self.tokenizer.mask_token_id, len(pieces)
+        row = {"context": context, "target": target, "n_pieces": count}
+        for method in "l2r", "original", "joint":
+            row[method] = 0.0
+            for step, piece in enumerate(pieces):
+                masked = {"l2r": range(step, count), "original": [step], "joint": range(count)}
+                middle = [mask if i in masked[method] else p for i, p in enumerate(pieces)]
+                row[method] -= self.log_probs(before, middle, after, step)[piece].item()
+        single = self.log_probs(before, [mask], after)
+        top = single.topk(3)
+        return row | {
+            "rank": int((single > single[pieces[0]]).sum()) + 1 if count == 1 else None,
+            "entropy_bits": -(single.exp2() * single).sum().item(),
+            "top_tokens": [self.tokenizer.decode([i]).strip() for i in top.indices.tolist()],
+            "top_probs": top.values.exp2().tolist(),
+        }
+
+
+def models(real):
+    with tempfile.TemporaryDirectory() as folder:
+        for kind in KINDS:
+            yield kind, Plain(write_checkpoint(Path(folder) / kind, kind))
+    for name in real:
+        yield name, Plain(name)
+
+
+def scores():
+    return {
+        name: [plain.score(*row) for row in (CLOZE[:5] if name in LARGER else CLOZE)]
+        for name, plain in models([SMALL, *LARGER])
+    }
+
+
+def save(name, values):
+    """One line for each case, with the digits that matter."""
+    values = json.loads(json.dumps(values), parse_float=lambda text: round(float(text), 6))
+    groups = [
+        f'"{model}": [\n' + ",\n".join(json.dumps(row, ensure_ascii=False) for row in rows) + "\n]"
+        for model, rows in values.items()
+    ]
+    (HERE / f"{name}.json").write_text("{\n" + ",\n".join(groups) + "\n}\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    makers = {maker.__name__: maker for maker in [scores]}
+    for name in sys.argv[1:] or makers:
+        save(name, makers[name]())

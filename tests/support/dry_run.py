@@ -1,0 +1,38 @@
+"""Run the real CUDA provider against stand-in libraries, and read what it asked of them."""
+
+import re
+import shutil
+import sys
+from importlib.metadata import distributions
+
+import pytest
+
+from tests.support.helpers import ROOT
+
+_INSTALLED = {distribution.name.lower().replace("_", "-") for distribution in distributions()}
+
+needs_dry_run = pytest.mark.skipif(
+    sys.platform != "linux" or "onnxruntime-gpu" not in _INSTALLED or not shutil.which("gcc"),
+    reason="the CUDA dry run needs Linux, onnxruntime-gpu and gcc",
+)
+
+
+def dry_run(*options):
+    """What to put before a command."""
+    return [sys.executable, ROOT / "tests/cuda/dry_run/run", *map(str, options), "--"]
+
+
+def events(log):
+    return [line.split(" ", 2)[2] for line in log.read_text().splitlines()]
+
+
+def number(event, name):
+    return int(re.search(rf"\b{name}=(\d+)", event)[1])
+
+
+def is_attention(event):
+    return event.startswith("kernel") and bool(re.search("flash_fwd|attention_kernel", event))
+
+
+def copied_back_bytes(log):
+    return sum(number(event, "bytes") for event in log if event.startswith("copy d2h"))
