@@ -2,8 +2,11 @@
 
 import logging
 from collections.abc import Collection
+from numbers import Integral
 
 log = logging.getLogger("fastcloze")
+
+RESUME = "Finished shards are kept: to resume, run the same command without --overwrite."
 
 
 class FastclozeError(Exception):
@@ -15,9 +18,9 @@ def require_choice(option: str, value: object, choices: Collection[str]) -> None
         raise FastclozeError(f"{option} cannot be {value!r}. Choose from {', '.join(choices)}.")
 
 
-def require_positive(option: str, value: int | None) -> None:
-    if value is not None and value < 1:
-        raise FastclozeError(f"{option} must be at least 1, not {value}.")
+def require_positive(option: str, value: object) -> None:
+    if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
+        raise FastclozeError(f"{option} must be a whole number from 1 up, not {value!r}.")
 
 
 def first_line(error: BaseException) -> str:

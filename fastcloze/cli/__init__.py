@@ -1,5 +1,6 @@
 """The command line: parse, call, print. Heavy modules are imported inside the commands."""
 
+import io
 import os
 import signal
 import sys
@@ -9,7 +10,7 @@ import typer
 
 from fastcloze.cli import engine_commands
 from fastcloze.cli.display import say, show_notices
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import RESUME, FastclozeError
 from fastcloze.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -43,12 +44,14 @@ def _stop(number: int, frame: object) -> None:
 
 def main() -> None:
     show_notices()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals without Unicode.
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, _stop)
     try:
         app(prog_name="fastcloze")
     except _Stopped as stop:
-        say("Stopped. Finished shards are kept: run the same command to resume.")
+        say(f"Stopped. {RESUME}")
         sys.exit(128 + stop.args[0])
     except FastclozeError as error:
         say(f"Error: {error}")

@@ -24,7 +24,7 @@ from fastcloze.engine.tasks.base import Task, result_bytes
 from fastcloze.engine.write import single
 from fastcloze.engine.write.footer import FORMAT_VERSION, Footer
 from fastcloze.engine.write.shards import Shards, count_values, refuse_to_replace_input
-from fastcloze.errors import FastclozeError, log, require_choice, require_positive
+from fastcloze.errors import RESUME, FastclozeError, log, require_choice, require_positive
 from fastcloze.export.cache import Model
 from fastcloze.export.graph import Graph, Wanted
 from fastcloze.export.weights import Weights
@@ -144,7 +144,7 @@ class Core:
         except OSError as error:
             raise FastclozeError(
                 f"Cannot write to {out}: {os.strerror(error.errno) if error.errno else error}. "
-                "Finished shards are kept: mend that, and run the same command to resume."
+                f"Mend that first. {RESUME}"
             ) from error
         return self._report_shards(list(shards.finished.values()), resumed, started)
 
@@ -175,10 +175,11 @@ class Core:
             "format_version": FORMAT_VERSION,
             "fastcloze_version": __version__,
             "command": task.command,
-            "options": json.loads(json.dumps(task.options())),
+            "options": json.loads(json.dumps(task.options(), default=int)),
             "model": self.bundle.model,
             "revision": self.bundle.revision,
             "model_fingerprint": self.bundle.fingerprint,
+            "model_layers": self.encoder.sizes.n_layers,
             "precision": self.precision,
             "device": str(self.device),
             "self_check": "not_needed" if self.device.gpu is None else checked,

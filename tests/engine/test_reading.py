@@ -2,6 +2,8 @@
 
 import gzip
 
+import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
@@ -91,6 +93,10 @@ def test_ambiguous_quote_marks_ask_for_the_option(tmp_path, body):
         ("a.csv", "sentence,target\na,b\n", "'sentence', 'target'.*--context-column"),
         ("a.csv", "context,target,target\na,b,c\n", "Rename one"),
         ("a.csv", "context,target\n", "no rows"),
+        ("a.csv", "sentence,word,role\na,b,target\n", "It has: 'sentence'"),
+        ("a.tsv", 'context\ttarget\n"a ""b"" c"\tx\n"Stop," she\tx\n', "line 2.*--quote none"),
+        ("a.tsv", 'context\ttarget\n"a"\t"x"\n"b \\" c"\t"x"\n', "line 2.*--quote none"),
+        ("a.jsonl", '{"context": "a", "target": ["b"]}\n', "'target' holds a list"),
         ("a.csv", "", "is empty"),
         ("a.parquet", "context,target\na,b\n", "Cannot read"),
         ("a.jsonl", '{"context": "a", "target": "b"}\n{"context": \n', "line 2"),
@@ -114,6 +120,28 @@ def test_json_keys_and_types_may_first_appear_late(tmp_path):
     assert (table.row(0), table.row(-1)) == (("a", "7", 1.0, None), ("b", "x", 1.5, [1]))
 
 
-def test_a_column_that_is_not_text_is_named(tiny):
-    with pytest.raises(FastclozeError, match="'context' holds list"):
-        tiny.score(pa.table({"context": [["a"]], "target": ["b"]}))
+def test_a_space_after_each_comma_does_not_hide_quoting(tmp_path):
+    path = text_file(tmp_path, 'context, target\n"Well, ___.", "sat"\n', "a.csv")
+    assert read(path).rows() == [("Well, ___.", "sat")]
+
+
+def test_json_targets_keep_their_spelling(tmp_path):
+    lines = [f'{{"context": "č", "target": {t}, "x": [{{}}]}}\n' for t in ("2.50", "3.0", "NaN")]
+    table = read(text_file(tmp_path, "".join(lines), "a.jsonl", "cp1250"), encoding="cp1250")
+    assert table.rows() == [("č", target, "[{}]") for target in ("2.50", "3.0", None)]
+
+
+@pytest.mark.parametrize("cells", [[["a"]], [3.0], [True], pa.array([b"\xe9"]).view(pa.string())])
+def test_a_column_that_is_not_text_is_named(tiny, cells):
+    with pytest.raises(FastclozeError, match="'target' holds"):
+        tiny.score(pa.table({"context": ["a ___"], "target": cells}))
+
+
+def test_pandas_index_bins_and_nan(tiny, tmp_path):
+    frame = pd.DataFrame({"item": [7, 8], "context": "a ___ .", "target": ["dog", float("nan")]})
+    frame = frame.assign(band=pd.cut([1, 9], [0, 5, 10]), mixed=[1, "a"]).set_index("item")
+    found = tiny.score(frame, out=tmp_path, top_k=np.int64(2), shard_rows=np.int64(1)).collect()
+    assert found.select("item", "band", "mixed", "status").rows() == [
+        (7, "(0, 5]", "1", "ok"),
+        (8, "(5, 10]", "a", "missing_value"),
+    ]

@@ -24,6 +24,7 @@ from tests.support.helpers import (
     largest_difference,
 )
 
+DECODER_BIAS = "cls.predictions.decoder.bias"
 ROWS = cloze_rows(8)
 
 
@@ -47,6 +48,7 @@ def drop_head(tensors):
         ({"position_embedding_type": "relative_key"}, "position_embedding_type='relative_key'"),
         ({"edit": drop_head}, "no trained masked-LM head"),
         ({"tie_word_embeddings": False}, "lacks the weight cls.predictions.decoder.weight"),
+        ({"edit": lambda t: t.update({DECODER_BIAS: t["cls.predictions.bias"] + 1})}, "differ"),
         ({"intermediate_size": 64}, "config calls for"),
         ({"vocab_size": 20}, "tokenizer"),
         ({"edit": lambda t: t["cls.predictions.bias"].fill(np.nan)}, "NaN"),

@@ -31,13 +31,23 @@ def require_columns(where: str, names: Sequence[str], wanted: Mapping[str, str])
 
 
 def text_column(table: pa.Table, wanted: str) -> Strings:
+    """Whole numbers count as text. Other types do not, since their spelling is lost."""
     column = table[find_column(table.column_names, wanted)]
-    try:
-        return Strings.from_arrow(column)
-    except pa.ArrowException as error:
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    is_text = pa.types.is_integer(kind) or "string" in str(kind).partition("<")[0]
+    if not is_text and column.null_count < len(column):
         raise FastclozeError(
             f"The column {wanted!r} holds {column.type}, not text. Convert it, or name another."
+        )
+    strings = Strings.from_arrow(column if is_text else pa.nulls(len(column)))
+    try:
+        if strings.data.max(initial=0) >= 0x80:
+            strings.to_arrow().validate(full=True)
+    except pa.ArrowInvalid as error:
+        raise FastclozeError(
+            f"The column {wanted!r} holds bytes that are not UTF-8. Convert it, and save it again."
         ) from error
+    return strings
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

@@ -21,6 +21,7 @@ from fastcloze.errors import FastclozeError
 MAX_LINE_CHARACTERS = 4_000_000
 _SEPARATORS = "\t,;"
 _HEADER_SEARCH_LINES = 50
+_ENCLOSED = re.compile(r'"(?:[^"]|"")*+"')
 
 
 class _BrokenError(FastclozeError):
@@ -34,6 +35,7 @@ class Dialect:
     separator: str
     quote: str | None
     skip_rows: int
+    is_spaced: bool = False  # A space follows each separator, as people type it.
 
     def lines(self) -> Iterator[str]:
         """From the header on."""
@@ -54,6 +56,7 @@ class Dialect:
             delimiter=self.separator,
             quotechar=self.quote,
             quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            skipinitialspace=self.is_spaced,
             strict=True,
         )
 
@@ -105,7 +108,7 @@ def find_dialect(path: Path, options: ReadOptions, wanted: Collection[str]) -> t
 
 
 def _find_header(dialect: Dialect, options: ReadOptions, wanted: Collection[str]) -> Dialect:
-    """The first line that names the most wanted columns, with the separator that shows them."""
+    """The first line that names the wanted columns, with the separator that shows them."""
     first = options.skip_rows or 0
     lines = islice(replace(dialect, skip_rows=first).lines(), _HEADER_SEARCH_LINES)
     filled = [(at, line) for at, line in enumerate(lines, first) if line.strip(" \r\n,;\t")]
@@ -119,10 +122,13 @@ def _find_header(dialect: Dialect, options: ReadOptions, wanted: Collection[str]
     candidates = []
     for at, line in filled[:1] if options.skip_rows is not None else filled:
         for separator in options.separator or _SEPARATORS:
-            cells = [fold(cell).strip(dialect.quote or "") for cell in line.split(separator)]
-            candidates.append((len(names & set(cells)), -at, len(cells), separator))
-    _, at, _, separator = max(candidates, key=lambda candidate: candidate[:3])
-    return replace(dialect, separator=separator, skip_rows=-at)
+            cells = line.split(separator)
+            found = names & {fold(cell).strip(dialect.quote or "") for cell in cells}
+            is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+            merit = found == names, -at, len(found), len(cells)
+            candidates.append((merit, at, separator, is_spaced and separator != "\t"))
+    _, at, separator, is_spaced = max(candidates, key=lambda candidate: candidate[0])
+    return replace(dialect, separator=separator, skip_rows=at, is_spaced=is_spaced)
 
 
 def _settle_quoting(quoted: Dialect) -> tuple[Dialect, int]:
@@ -132,25 +138,23 @@ def _settle_quoting(quoted: Dialect) -> tuple[Dialect, int]:
     opens = (n for n, line in enumerate(quoted.lines(), 1) if '"' in line and opening.search(line))
     if (line := next(opens, None)) is None:
         return plain, plain.count_rows()
-    try:
-        n_quoted = quoted.count_rows()
-    except _BrokenError:
-        if line == 1:
-            raise
-        return plain, plain.count_rows()
+    if line == 1:
+        return quoted, quoted.count_rows()
     try:
         n_plain = plain.count_rows()
     except _BrokenError:
-        return quoted, n_quoted
+        return quoted, quoted.count_rows()
 
-    # Both readings work, so look for what only one kind of writer leaves.
-    if line == 1:
-        return quoted, n_quoted
-    kinds = {_kind(cell, quoted.path) for row in plain.records() for cell in row if '"' in cell}
-    if n_quoted == n_plain and "bare" in kinds and "escaped" not in kinds:
+    # Look for what only one kind of writer leaves.
+    signs = {sign for cells in plain.records() for sign in _signs(cells, quoted.path)}
+    try:
+        same_rows = quoted.count_rows() == n_plain
+    except _BrokenError:
+        same_rows = True
+    if same_rows and "bare" in signs and "quoting" not in signs:
         return plain, n_plain
-    if n_quoted == n_plain and "bare" not in kinds and kinds != {"wrapped"}:
-        return quoted, n_quoted
+    if same_rows and "quoting" in signs and "bare" not in signs:
+        return quoted, n_plain
     raise FastclozeError(
         f"{quoted.path}, line {quoted.skip_rows + line:,}: a cell begins with a quote mark, which "
         "could be part of the text or could enclose it. Give --quote none to keep such marks, or "
@@ -158,9 +162,15 @@ def _settle_quoting(quoted: Dialect) -> tuple[Dialect, int]:
     )
 
 
-def _kind(cell: str, path: Path) -> str:
-    if not cell.startswith('"'):
-        return "bare"
-    # A one-column CSV file is read as tab-separated, and its writer quotes for commas.
-    for_comma = "," in cell and path.name.lower().removesuffix(".gz").endswith(".csv")
-    return "escaped" if '""' in cell[1:-1] or cell == '""' or for_comma else "wrapped"
+def _signs(cells: list[str], path: Path) -> Iterator[str]:
+    marked = [cell for cell in cells if '"' in cell]
+    enclosed = [cell for cell in marked if _ENCLOSED.fullmatch(cell)]
+    if len(enclosed) < len(marked):
+        yield "bare"
+    if len(enclosed) > 1 and all(c in enclosed or not re.search("[a-z]", c) for c in cells):
+        yield "quoting"
+    for cell in enclosed:
+        # A one-column CSV file is read as tab-separated, and its writer quotes for commas.
+        for_comma = "," in cell and len(cells) == 1 and ".csv" in path.name.lower()
+        if '""' in cell or for_comma:
+            yield "quoting"

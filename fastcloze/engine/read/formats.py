@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,8 +12,9 @@ import pyarrow.parquet as pq
 
 from fastcloze.engine.read.columns import distinct_names, find_column
 from fastcloze.engine.read.dialect import MAX_LINE_CHARACTERS, Dialect, find_dialect
+from fastcloze.engine.read.json_lines import json_batches, json_schema
 from fastcloze.engine.read.options import ReadOptions
-from fastcloze.engine.read.text import open_bytes
+from fastcloze.engine.read.text import find_encoding, open_bytes
 from fastcloze.errors import FastclozeError, log
 
 Batches = Iterator[pa.RecordBatch | pa.Table]
@@ -39,7 +41,7 @@ def open_file(path: Path, options: ReadOptions, wanted: Collection[str]) -> Read
     if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")) or suffix in {".arrow", ".feather"}:
         return _ipc(path, is_stream=not head.startswith(b"ARROW1"))
     if head.lstrip().startswith(b'{"') or suffix in {".jsonl", ".ndjson", ".json"}:
-        return _json_lines(path)
+        return _json_lines(path, options, wanted)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise FastclozeError(f"{path} is a workbook or an archive. Save the table as CSV (UTF-8).")
     return _delimited(path, options, wanted)
@@ -75,11 +77,11 @@ def _ipc(path: Path, *, is_stream: bool) -> Reader:
     return Reader(schema, sum(map(len, batches())), batches)
 
 
-def _json_lines(path: Path) -> Reader:
-    from fastcloze.engine.read.json_lines import json_batches, json_schema
-
-    schema, n_rows = json_schema(path)
-    return Reader(schema, n_rows, functools.partial(json_batches, path, schema))
+def _json_lines(path: Path, options: ReadOptions, wanted: Collection[str]) -> Reader:
+    encoding = find_encoding(path, options.encoding)
+    schema, n_rows = json_schema(path, encoding, wanted)
+    batches = functools.partial(json_batches, path, encoding, schema)
+    return Reader(schema, n_rows, batches, encoding)
 
 
 def _delimited(path: Path, options: ReadOptions, wanted: Collection[str]) -> Reader:
@@ -112,6 +114,11 @@ def _delimited(path: Path, options: ReadOptions, wanted: Collection[str]) -> Rea
 def _parse(dialect: Dialect, schema: pa.Schema) -> Batches:
     from pyarrow import csv
 
+    if dialect.is_spaced:  # Arrow would take the quote marks after a space for text.
+        rows = (cells for cells in islice(dialect.records(), 1, None) if len(cells) == len(schema))
+        while lot := list(islice(rows, _BATCH_ROWS)):
+            yield pa.record_batch(list(map(list, zip(*lot, strict=True))), schema=schema)
+        return
     read = csv.ReadOptions(
         use_threads=False,
         block_size=4 * MAX_LINE_CHARACTERS,

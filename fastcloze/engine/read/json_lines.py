@@ -1,33 +1,55 @@
 """JSON Lines. Arrow's reader would turn date-like strings into dates, and refuses mixed types."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from fastcloze.engine.read.text import find_encoding, open_text
+from fastcloze.engine.read.columns import fold
+from fastcloze.engine.read.text import open_text
 from fastcloze.errors import FastclozeError
 
 _BATCH_ROWS = 8192
 _MISFITS = (pa.ArrowException, OverflowError)
 
 
-def json_schema(path: Path) -> tuple[pa.Schema, int]:
-    """Types that hold every row. A key whose values share no type becomes text."""
+class _Number(float):
+    """Remembers how it was written, in case its column turns out to be text."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+_DECODER = json.JSONDecoder(
+    parse_float=_Number,
+    parse_constant=lambda name: None if name == "NaN" else _Number(name),  # pandas' missing value.
+)
+
+
+def json_schema(path: Path, encoding: str, wanted: Collection[str]) -> tuple[pa.Schema, int]:
+    """Types that hold every row. Wanted keys, and keys whose values share no type, are text."""
     types: dict[str, pa.DataType] = {}
     n_rows = 0
-    for rows in _objects(path):
+    for rows in _objects(path, encoding):
         n_rows += len(rows)
         for key in dict.fromkeys(key for row in rows for key in row):
-            types[key] = _widened(types.get(key, pa.null()), [row.get(key) for row in rows])
+            values = [row.get(key) for row in rows]
+            if fold(key) not in map(fold, wanted):
+                types[key] = _widened(types.get(key, pa.null()), values)
+            elif {list, dict} & set(map(type, values)):
+                raise FastclozeError(
+                    f"{path}: {key!r} holds a list or an object. Give one text in each row."
+                )
+            else:
+                types[key] = pa.string()
     return pa.schema({k: pa.string() if t == pa.null() else t for k, t in types.items()}), n_rows
 
 
-def json_batches(path: Path, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    for rows in _objects(path):
+def json_batches(path: Path, encoding: str, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    for rows in _objects(path, encoding):
         columns = []
         for field in schema:
             values = [row.get(field.name) for row in rows]
@@ -38,22 +60,24 @@ def json_batches(path: Path, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
 
 
 def _as_text(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return value.text if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
 
 
 def _widened(known: pa.DataType, values: list[Any]) -> pa.DataType:
     kinds = set(map(type, values)) - {type(None)}
-    if dict in kinds or (len(kinds) > 1 and kinds != {int, float}):
+    if len(kinds) > 1 and kinds != {int, _Number}:
         return pa.string()
     try:
-        schemas = [pa.schema({"": known}), pa.schema({"": pa.array(values).type})]
+        if "struct" in str(found := pa.array(values).type):
+            return pa.string()
+        schemas = [pa.schema({"": known}), pa.schema({"": found})]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except _MISFITS:
         return pa.string()
 
 
-def _objects(path: Path) -> Iterator[list[dict[str, Any]]]:
-    with open_text(path, find_encoding(path, None)) as file:
+def _objects(path: Path, encoding: str) -> Iterator[list[dict[str, Any]]]:
+    with open_text(path, encoding) as file:
         lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
         while batch := list(islice(lines, _BATCH_ROWS)):
             yield [_object(path, number, line) for number, line in batch]
@@ -61,7 +85,7 @@ def _objects(path: Path) -> Iterator[list[dict[str, Any]]]:
 
 def _object(path: Path, number: int, line: str) -> dict[str, Any]:
     try:
-        row = json.loads(line)
+        row = _DECODER.decode(line)
         if not isinstance(row, dict):
             raise ValueError("not an object")
         if "\\ud" in line or "\\uD" in line:

@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ import xxhash
 from fastcloze.engine.read.columns import distinct_names, require_columns
 from fastcloze.engine.read.formats import Batches, Reader, open_file
 from fastcloze.engine.read.options import ReadOptions
-from fastcloze.errors import FastclozeError, first_line
+from fastcloze.errors import FastclozeError, first_line, log
 from fastcloze.files import checksum, text_checksum
 
 Data = Any  # A path, several paths, a polars, pandas or Arrow table, or a dict of columns.
@@ -59,15 +59,36 @@ def _to_arrow(data: Data) -> pa.Table:
         if library == "polars":
             return data.lazy().collect().to_arrow()
         if library == "pandas":
-            return pa.Table.from_pandas(data)
+            return _from_pandas(data)
         if isinstance(data, list):
-            return pa.table({key: [row.get(key) for row in data] for key in _keys(data)})
+            data = {key: [row.get(key) for row in data] for key in _keys(data)}
+        if isinstance(data, dict):
+            return pa.table({key: _column(key, values) for key, values in data.items()})
         return pa.table(data)
     except (pa.ArrowException, TypeError, ValueError, AttributeError) as error:
         raise FastclozeError(
             f"Cannot read this {type(data).__name__} as a table ({first_line(error)}). Give a "
             "path, or a polars, pandas or Arrow table whose columns each hold one type."
         ) from error
+
+
+def _from_pandas(frame: Any) -> pa.Table:
+    if any(name is not None for name in frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    names = [str(name) for name in frame.columns]
+    return pa.table([_column(str(name), values) for name, values in frame.items()], names=names)
+
+
+def _column(name: str, values: Any) -> pa.Array:
+    """NaN is pandas' missing value. What Arrow has no plain type for (pd.cut's) becomes text."""
+    if isinstance(values, str):
+        raise TypeError(f"{name!r} must be a list of values")
+    with suppress(pa.ArrowInvalid, pa.ArrowTypeError):
+        array = pa.array(values, from_pandas=True)
+        if "pandas." not in str(array.type):
+            return array
+    log.warning(f"The column {name!r} has no one plain type, so it is kept as text.")
+    return pa.array([None if v is None or v != v else str(v) for v in values], pa.string())
 
 
 def _keys(rows: list[dict[str, Any]]) -> dict[str, None]:

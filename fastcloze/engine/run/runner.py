@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fastcloze.engine.encode.buckets import Work
 from fastcloze.engine.run.batching import MAX_ELEMENTS, Limits, batches
 from fastcloze.engine.run.device import CUDA_CURE, CudaError, Device, prepare_cuda
-from fastcloze.errors import FastclozeError, first_line, log
+from fastcloze.errors import RESUME, FastclozeError, first_line, log
 from fastcloze.export.graph import Graph, Readouts
 from fastcloze.export.session import Results, Session
 
@@ -77,8 +77,8 @@ class Runner:
     def _shrink(self, tried: Limits, failed: Readouts, error: Exception) -> None:
         if not _OUT_OF_MEMORY.search(str(error)):
             raise FastclozeError(
-                f"ONNX Runtime failed on {self.device}: {first_line(error)}. Finished shards are "
-                "kept: run the same command to resume, or try another --device."
+                f"ONNX Runtime failed on {self.device}: {first_line(error)}. Try another "
+                f"--device. {RESUME}"
             ) from error
         with self._shrinking:
             if self.limits != tried:
@@ -110,5 +110,7 @@ def _open_session(graph: Graph, device: Device, threads: int | None) -> Session:
                 "shows: see nvidia-smi -L."
             ) from error
         found = re.search(r"CUDA failure \d+: [^;]+", str(error))
-        cause = found[0].strip() if found else complaints or first_line(error)
+        cause = found[0].strip() if found else first_line(error)
+        if complaints and "load" in cause:
+            cause = complaints
         raise CudaError(f"CUDA cannot be used on {device}: {cause}. {CUDA_CURE}") from error

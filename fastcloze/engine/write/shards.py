@@ -35,7 +35,7 @@ def refuse_to_replace_input(out: Path, inputs: Sequence[Path]) -> None:
 class Shards:
     def __init__(self, folder: Path, run: Footer, shard_rows: int, *, overwrite: bool) -> None:
         self.folder = folder
-        self.shard_rows = shard_rows
+        self.shard_rows = int(shard_rows)
         self.finished: dict[int, Footer] = {}
         self._run = run
         self._overwrite = overwrite

@@ -11,8 +11,15 @@ from fastcloze.engine.write.footer import Footer, differences, read_footer, shar
 from fastcloze.engine.write.parquet import ParquetFile
 from fastcloze.errors import FastclozeError
 
+_NOT_WRITTEN = {".json", ".jsonl", ".xlsx", ".gz", ".arrow", ".feather", ".txt", ".rds"}
+
 
 def is_single_file(out: Path) -> bool:
+    if out.suffix.lower() in _NOT_WRITTEN and not out.is_dir():
+        raise FastclozeError(
+            f"fastcloze does not write {out.suffix} files. Give --out a folder, or a name that "
+            "ends in .parquet, .csv or .tsv."
+        )
     return out.suffix.lower() in {".parquet", ".csv", ".tsv"}
 
 
@@ -29,7 +36,8 @@ def finished_already(out: Path, run: Footer, *, overwrite: bool) -> Footer | Non
     footer = read_footer(out)
     if footer and not differences(footer, run) and footer["end_row"] == run["input_rows"]:
         return footer
-    raise FastclozeError(f"{out} already exists. Add --overwrite to replace it.")
+    resume = ", or remove it to resume the unfinished run" if staging_folder(out).exists() else ""
+    raise FastclozeError(f"{out} already exists. Add --overwrite to replace it{resume}.")
 
 
 def total(footers: list[Footer], key: str) -> Counter[str]:

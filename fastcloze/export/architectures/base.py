@@ -77,12 +77,29 @@ class Architecture(ABC):
     def embeddings_and_decoder(
         self, checkpoint: Checkpoint, embeddings: str, decoder: str, bias: str, width: int
     ) -> Tensors:
+        """`decoder` names the output layer, whose weight and bias may be tied to the others."""
         size = self.sizes.vocabulary
         padding = -size % _VOCABULARY_MULTIPLE
         tied = self.config.get("tie_word_embeddings", True)
-        if tied and not checkpoint.has(decoder):
-            decoder = embeddings
-        for ours, theirs in ("tokens", embeddings), ("decoder.weight", decoder):
-            yield ours, np.pad(checkpoint.tensor(theirs, size, width), ((0, padding), (0, 0)))
-        offsets = checkpoint.tensor(bias, size)
+
+        def own_or_tied(own: str, other: str, *shape: int) -> np.ndarray:
+            if not checkpoint.has(own) and (tied or other == bias):
+                return checkpoint.tensor(other, *shape)
+            tensor = checkpoint.tensor(own, *shape)
+            if (
+                tied
+                and checkpoint.has(other)
+                and (tensor != checkpoint.tensor(other, *shape)).any()
+            ):
+                raise FastclozeError(  # Versions of transformers disagree on which one counts.
+                    f"The config of {checkpoint.name} ties {own} to {other}, but they differ. "
+                    'Set "tie_word_embeddings": false to use the first, or remove one of them.'
+                )
+            return tensor
+
+        rows = (0, padding), (0, 0)
+        yield "tokens", np.pad(checkpoint.tensor(embeddings, size, width), rows)
+        weight = own_or_tied(f"{decoder}.weight", embeddings, size, width)
+        yield "decoder.weight", np.pad(weight, rows)
+        offsets = own_or_tied(f"{decoder}.bias", bias, size)
         yield "decoder.bias", np.pad(offsets, (0, padding), constant_values=_IMPOSSIBLE_LOGIT)

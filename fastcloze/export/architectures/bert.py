@@ -81,12 +81,11 @@ class Bert(Architecture):
     def convert(self, checkpoint: Checkpoint) -> Tensors:
         names, hidden = self.names, self.sizes.hidden
         self.require_head(checkpoint, f"{names.head}.weight")
-        own_bias = f"{names.decoder}.bias"
         yield from self.embeddings_and_decoder(
             checkpoint,
             embeddings=f"{names.embeddings}.word_embeddings.weight",
-            decoder=f"{names.decoder}.weight",
-            bias=own_bias if checkpoint.has(own_bias) else names.decoder_bias,
+            decoder=names.decoder,
+            bias=names.decoder_bias,
             width=hidden,
         )
         yield "positions", self.position_table(checkpoint, hidden)
