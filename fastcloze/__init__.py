@@ -7,14 +7,29 @@ from fastcloze.errors import FastclozeError
 from fastcloze.version import __version__
 
 if TYPE_CHECKING:
+    from fastcloze.analysis.similarity.metrics import change_metrics, rating_metrics
+    from fastcloze.analysis.similarity.study import similarity
     from fastcloze.engine.api import Engine
     from fastcloze.engine.read.options import ReadOptions
     from fastcloze.engine.write.footer import provenance, scan
 
-__all__ = ["Engine", "FastclozeError", "ReadOptions", "__version__", "provenance", "scan"]
+__all__ = [
+    "Engine",
+    "FastclozeError",
+    "ReadOptions",
+    "__version__",
+    "change_metrics",
+    "provenance",
+    "rating_metrics",
+    "scan",
+    "similarity",
+]
 
 # Imported on first use, so that `fastcloze --help` loads no heavy module.
 _HOMES = {
+    "similarity": "analysis.similarity.study",
+    "change_metrics": "analysis.similarity.metrics",
+    "rating_metrics": "analysis.similarity.metrics",
     "Engine": "engine.api",
     "ReadOptions": "engine.read.options",
     "provenance": "engine.write.footer",

@@ -3,7 +3,11 @@
 from typing import Literal
 
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
+DEFAULT_SPACY_MODEL = "en_core_web_lg"
 
 Precision = Literal["fp32", "fp16"]
 MultiPiece = Literal["l2r", "original", "joint"]
 Combine = Literal["sum", "mean", "concat"]
+Pool = Literal["mean", "first", "last"]
+SpanSource = Literal["auto", "offsets", "tags", "word"]
+SimilarityMethod = Literal["bert", "dce"]

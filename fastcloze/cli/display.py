@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fastcloze.engine.core import Report
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_LIST_ITEMS_SHOWN = 10
+_LIST_ITEMS_SHOWN = 20
 
 
 def visible(text: str) -> str:
@@ -61,8 +61,9 @@ def print_table(columns: Mapping[str, Sequence[object]]) -> None:
 
 def _cell(value: object) -> str:
     if isinstance(value, list):
-        more = f", ... ({len(value)} in all)" if len(value) > _LIST_ITEMS_SHOWN else ""
-        return f"[{', '.join(map(_cell, value[:_LIST_ITEMS_SHOWN]))}{more}]"
+        if len(value) > _LIST_ITEMS_SHOWN:
+            return f"[{', '.join(map(_cell, value[:3]))}, ... ({len(value)} in all)]"
+        return f"[{', '.join(map(_cell, value))}]"
     if isinstance(value, float):
         return f"{value:.4f}" if value == 0 or abs(value) >= 0.001 else f"{value:.2e}"
     return "" if value is None else visible(str(value))

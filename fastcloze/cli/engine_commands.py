@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from fastcloze.choices import DEFAULT_MODEL
+from fastcloze.choices import DEFAULT_MODEL, Pool, SpanSource
 from fastcloze.cli.display import print_report, print_table, say
 from fastcloze.cli.options import (
+    LAYERS_HELP,
     MODEL_HELP,
+    CombineOption,
     Inputs,
     ModelOption,
     MultiPieceOption,
@@ -17,10 +19,12 @@ from fastcloze.cli.options import (
     Revision,
     Running,
     SurprisalOnly,
+    TextColumn,
     TopK,
     Writing,
     with_groups,
 )
+from fastcloze.engine.layers import layer_spec
 from fastcloze.errors import FastclozeError
 
 if TYPE_CHECKING:
@@ -39,6 +43,10 @@ def score(
     multi_piece: MultiPieceOption = "l2r",
     top_k: TopK = None,
     surprisal_only: SurprisalOnly = False,
+    layers: Annotated[
+        str | None, Option(metavar="SPEC", help=f"Add the vector at the mask. {LAYERS_HELP}")
+    ] = None,
+    combine: CombineOption = None,
     out: Out = None,
     writing: Writing,
     running: Running,
@@ -53,6 +61,40 @@ def score(
         multi_piece=multi_piece,
         top_k=top_k,
         surprisal_only=surprisal_only,
+        layers=None if layers is None else layer_spec(layers),
+        combine=combine,
+    )
+    _run(task, inputs, model, out, writing, running, reading)
+
+
+@with_groups
+def embed(
+    inputs: Inputs,
+    *,
+    model: ModelOption = DEFAULT_MODEL,
+    text_column: TextColumn = "text",
+    word_column: Annotated[str, Option(help="The column with the word, if any.")] = "word",
+    spans: Annotated[
+        SpanSource, Option(help="What gives the word. auto tries each in this order.")
+    ] = "auto",
+    layers: Annotated[str, Option(metavar="SPEC", help=LAYERS_HELP)] = "last",
+    combine: CombineOption = None,
+    pool: Annotated[Pool, Option(help="How to pool a word's pieces.")] = "mean",
+    out: Out = None,
+    writing: Writing,
+    running: Running,
+    reading: Reading,
+) -> None:
+    """Write the vectors of words given by start and end columns, <strong> tags or a word column."""
+    from fastcloze.engine.tasks.embed import Embed
+
+    task = Embed(
+        text_column=text_column,
+        word_column=word_column,
+        spans=spans,
+        layers=layer_spec(layers),
+        combine=combine,
+        pool=pool,
     )
     _run(task, inputs, model, out, writing, running, reading)
 
@@ -116,7 +158,4 @@ def _run(
         )
     print_report(report)
     if not report.statuses["ok"]:
-        raise FastclozeError(
-            "No row could be scored. Check the columns and the statuses above: a blank is "
-            "[MASK], <mask> or at least three underscores."
-        )
+        raise FastclozeError(f"No row could be scored: see the statuses above. {task.cure}")

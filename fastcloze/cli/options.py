@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from fastcloze.choices import DEFAULT_MODEL, MultiPiece, Precision
+from fastcloze.choices import DEFAULT_MODEL, Combine, MultiPiece, Precision
 
 if TYPE_CHECKING:
     from fastcloze.engine.core import Core
@@ -24,6 +24,9 @@ def _in(panel: str) -> Callable[..., Any]:
 _device, _output, _input = _in("Device"), _in("Output"), _in("Reading CSV and TSV")
 
 MODEL_HELP = "A hub name, a checkpoint folder or a bundle."
+LAYERS_HELP = "last, lastN, all, 9-12 or 0,8,12. Layer 0 is the embeddings."
+TextColumn = Annotated[str, Option(help="The column with the text.")]
+CombineOption = Annotated[Combine | None, Option(help="Make one vector of the layers.")]
 Inputs = Annotated[
     list[Path], Argument(metavar="INPUT...", help="Parquet, Arrow, CSV, TSV or JSON Lines files.")
 ]
@@ -66,14 +69,18 @@ class Running:
         )
 
 
+ShardRows = Annotated[
+    int | None, _output(min=1, help="By default 4,096 on the CPU and 131,072 on CUDA.")
+]
+Overwrite = Annotated[
+    bool, _output("--overwrite", help="Replace an earlier run instead of resuming it.")
+]
+
+
 @dataclass(frozen=True)
 class Writing:
-    shard_rows: Annotated[
-        int | None, _output(min=1, help="By default 4,096 on the CPU and 131,072 on CUDA.")
-    ] = None
-    overwrite: Annotated[
-        bool, _output("--overwrite", help="Replace an earlier run instead of resuming it.")
-    ] = False
+    shard_rows: ShardRows = None
+    overwrite: Overwrite = False
     no_escape: Annotated[
         bool, _output("--no-escape", help="In CSV and TSV, leave cells that look like formulas.")
     ] = False

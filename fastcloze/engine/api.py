@@ -5,11 +5,13 @@ from pathlib import Path
 
 import polars as pl
 
-from fastcloze.choices import MultiPiece
+from fastcloze.choices import Combine, MultiPiece, Pool, SpanSource
 from fastcloze.engine.core import Core, Report
+from fastcloze.engine.layers import Layers, layer_spec
 from fastcloze.engine.read.options import ReadOptions
 from fastcloze.engine.read.source import Data, open_source
 from fastcloze.engine.tasks.base import Task
+from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.write.footer import scan
 from fastcloze.errors import FastclozeError, log
@@ -36,6 +38,8 @@ class Engine(Core):
         multi_piece: MultiPiece = "l2r",
         top_k: int | None = None,
         surprisal_only: bool = False,
+        layers: Layers | None = None,
+        combine: Combine | None = None,
         read: ReadOptions | None = None,
         out: Out = None,
         shard_rows: int | None = None,
@@ -48,6 +52,34 @@ class Engine(Core):
             multi_piece=multi_piece,
             top_k=top_k,
             surprisal_only=surprisal_only,
+            layers=None if layers is None else layer_spec(layers),
+            combine=combine,
+        )
+        return self._frame(task, data, read, out, shard_rows, overwrite)
+
+    def embed(
+        self,
+        data: Data,
+        *,
+        text_column: str = "text",
+        word_column: str = "word",
+        spans: SpanSource = "auto",
+        layers: Layers = "last",
+        combine: Combine | None = None,
+        pool: Pool = "mean",
+        read: ReadOptions | None = None,
+        out: Out = None,
+        shard_rows: int | None = None,
+        overwrite: bool = False,
+    ) -> pl.DataFrame | pl.LazyFrame:
+        """The vectors of words given by `start` and `end`, <strong> tags or a `word` column."""
+        task = Embed(
+            text_column=text_column,
+            word_column=word_column,
+            spans=spans,
+            layers=layer_spec(layers),
+            combine=combine,
+            pool=pool,
         )
         return self._frame(task, data, read, out, shard_rows, overwrite)
 

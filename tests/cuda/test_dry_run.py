@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fastcloze import provenance, scan
-from tests.support.checkpoints import KINDS, LAYERS
+from tests.support.checkpoints import HIDDEN, KINDS, LAYERS
 from tests.support.dry_run import (
     copied_back_bytes,
     dry_run,
@@ -21,6 +21,13 @@ pytestmark = needs_dry_run
 
 ONE_BATCH = {"context": [f"the {a} {b} saw a ___ ." for a in "abcde" for b in "fghi"]}
 ONE_BATCH["target"] = ["dog"] * 20
+TAGGED = {"text": [f"<strong>{a}</strong> saw a <strong>hummingbird</strong> ." for a in "abcde"]}
+EMBEDDINGS = {
+    "apart": {"layers": "0,2"},
+    "concat": {"layers": "0,2", "combine": "concat", "pool": "last"},
+    "sum": {"layers": "0-2", "combine": "sum", "pool": "first"},
+    "mean": {"layers": "0-2", "combine": "mean"},
+}
 
 
 @pytest.fixture(scope="module", params=[75, 80, 90])
@@ -41,6 +48,17 @@ def traces(sm, trace, checkpoint):
         for kind in KINDS
         for precision in ("fp16", "fp32")
     }
+    for kind in KINDS:
+        model = checkpoint(kind)
+        runs[f"{kind} masks"] = [
+            model,
+            {},
+            "score",
+            ONE_BATCH,
+            {"layers": "1", "surprisal_only": True},
+        ]
+        for name, options in EMBEDDINGS.items():
+            runs[f"{kind} {name}"] = [model, {}, "embed", TAGGED, options]
     return trace(sm, runs)
 
 
@@ -71,6 +89,17 @@ def test_only_reductions_come_back_and_only_at_the_end(traces, kind, precision):
     assert not copied_back_bytes(log[:last_kernel])
     assert not [event for event in log if event.startswith("call cudnn")]
     assert number([event for event in log if event.startswith("gemm")][-1], "m") == 20
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_pooled_vectors_come_back_and_no_higher_layer_runs(traces, kind):
+    for name, options in EMBEDDINGS.items():
+        log = traces[f"{kind} {name}"]
+        n_vectors = 1 if options.get("combine") in {"sum", "mean"} else 2
+        assert copied_back_bytes(log) == 10 * n_vectors * HIDDEN * 4
+        assert len(list(filter(is_attention, log))) == 2
+        assert not [event for event in log if event.startswith("call cudnn")]
+    assert copied_back_bytes(traces[f"{kind} masks"]) == 20 * (1 + HIDDEN) * 4
 
 
 def run_script(code, *arguments, options):

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 from fastcloze import Engine
@@ -30,3 +31,14 @@ def test_scores_match_the_cpu(checkpoint, kind, precision, tolerance_bits):
         assert largest_difference(found[column], expected[column]) < tolerance_bits
     assert (found["top_token"] == expected["top_token"]).mean() > 0.95
     assert (found["rank"] - expected["rank"]).abs().mean() < 0.5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_vectors_match_the_cpu(checkpoint, kind):
+    rows = cloze_rows(2000, longest=90)
+    texts = {"text": [c.replace("[MASK]", f"<strong>{t}</strong>") for c, t in rows.rows()]}
+    engines = (Engine(checkpoint(kind), device=device) for device in ("cpu", "cuda"))
+    a, b = (e.embed(texts, layers="all", combine="concat")["vector"].to_numpy() for e in engines)
+    assert (
+        (a * b).sum(axis=1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+    ).min() > 0.999

@@ -8,10 +8,10 @@ import pytest
 from fastcloze import Engine, FastclozeError
 from tests.support.checkpoints import KINDS
 from tests.support.helpers import (
-    BASE,
     REFERENCE,
     assert_same_rows,
     cloze_rows,
+    large_ones_only_in_full,
     largest_difference,
     reference,
 )
@@ -20,11 +20,6 @@ METHODS = ["l2r", "original", "joint"]
 STORED = reference("scores")
 TRICKY = pl.read_csv(REFERENCE / "cloze.tsv", separator="\t")
 TRICKY = TRICKY.filter(~pl.col("model").str.contains("ModernBERT|albert"))
-
-
-def large_ones_only_in_full(names):
-    quick = [*KINDS, BASE, "google/bert_uncased_L-2_H-128_A-2"]
-    return [pytest.param(n, marks=[] if n in quick else pytest.mark.full) for n in sorted(names)]
 
 
 @pytest.mark.parametrize("model", large_ones_only_in_full(STORED))

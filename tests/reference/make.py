@@ -33,6 +33,22 @@ CLOZE = [
     ("a ___ ran . " + FILLER * 70, "dog"),
     (FILLER * 70 + "he saw a ___ .", "hummingbird"),
 ]
+REAL = [
+    "google-bert/bert-base-uncased",
+    "google-bert/bert-base-multilingual-cased",
+    "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
+    "distilbert/distilbert-base-uncased",
+]
+# The text before a word, the word, and the text after it.
+SPANS = [
+    ("We saw a ", "hummingbird", " on the door."),
+    ("🦩🦩 The cafe\u0301 and the ", "dog", " ran."),
+    ("She saw a ", "cafe\u0301", " 東京."),
+    ("", "Keys", " opened the door."),
+    ("I saw a ", "șarpe", " today."),
+    (FILLER * 40 + "he saw a ", "hummingbird", " . " + FILLER * 40),
+]
 
 
 class Plain:
@@ -86,6 +102,26 @@ class Plain:
             "top_probs": top.values.exp2().tolist(),
         }
 
+    def vectors(self, before, word, after):
+        """Four numbers of each vector: the first, the last, and two means over many."""
+
+        def digest(vector):
+            return [vector[0], vector[-1], vector[::2].mean(), vector[1::3].mean()]
+
+        left, pieces, right = self.split(before + word + after, len(before), len(before + word))
+        output, at = self.run(left, pieces, right)
+        masked, mask_at = self.run(left, [self.tokenizer.mask_token_id], right)
+        top = len(output.hidden_states) - 1
+        row = {"before": before, "word": word, "after": after, "layers": [0, 1, top - 1, top]}
+        states = [output.hidden_states[n][0, at : at + len(pieces)] for n in row["layers"]]
+        pooled = {
+            "mean": [state.mean(0) for state in states],
+            "first": [state[0] for state in states],
+            "last": [state[-1] for state in states],
+            "mask": [masked.hidden_states[n][0, mask_at] for n in row["layers"]],
+        }
+        return row | {k: torch.tensor(list(map(digest, v))).tolist() for k, v in pooled.items()}
+
 
 def models(real):
     with tempfile.TemporaryDirectory() as folder:
@@ -102,6 +138,13 @@ def scores():
     }
 
 
+def vectors():
+    return {
+        name: [plain.vectors(*row) for row in (SPANS[:-1] if name in REAL else SPANS)]
+        for name, plain in models(REAL)
+    }
+
+
 def save(name, values):
     """One line for each case, with the digits that matter."""
     values = json.loads(json.dumps(values), parse_float=lambda text: round(float(text), 6))
@@ -113,6 +156,6 @@ def save(name, values):
 
 
 if __name__ == "__main__":
-    makers = {maker.__name__: maker for maker in [scores]}
+    makers = {maker.__name__: maker for maker in [scores, vectors]}
     for name in sys.argv[1:] or makers:
         save(name, makers[name]())

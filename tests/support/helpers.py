@@ -10,6 +10,8 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from tests.support.checkpoints import KINDS
+
 ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "tests" / "reference"
 EXAMPLES = ROOT / "examples"
@@ -62,3 +64,8 @@ def largest_difference(found, expected):
     found, expected = np.asarray(found, float), np.asarray(expected, float)
     assert found.shape == expected.shape
     return np.abs(found - expected).max()
+
+
+def large_ones_only_in_full(models):
+    quick = [*KINDS, BASE, SMALL]
+    return [pytest.param(m, marks=[] if m in quick else pytest.mark.full) for m in sorted(models)]

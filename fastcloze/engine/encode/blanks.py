@@ -22,6 +22,12 @@ class Spans:
     end: np.ndarray
     status: np.ndarray
 
+    def __getitem__(self, index: np.ndarray | slice) -> "Spans":
+        return Spans(*(array[index] for array in vars(self).values()))
+
+    def flagged(self, where: np.ndarray, reason: Status) -> "Spans":
+        return Spans(self.row, self.start, self.end, flag(self.status, where, reason))
+
 
 def without_markers(texts: Strings) -> tuple[np.ndarray, np.ndarray]:
     """Where each text starts and ends once a written [CLS] and [SEP] are left out."""

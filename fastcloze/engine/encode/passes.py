@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastcloze.choices import MultiPiece
+from fastcloze.choices import MultiPiece, Pool
 from fastcloze.engine.encode.ragged import expand
 from fastcloze.engine.encode.tokens import Pieces
 
@@ -54,6 +54,14 @@ def one_mask(pieces: Pieces, capacity: int) -> Passes:
     one = np.ones_like(pieces.count)
     left, length = _window(pieces, one, capacity)
     return Passes(pieces.first - left, length, left, left + 1, pieces.count - 1, left, one)
+
+
+def unmasked(pieces: Pieces, pool: Pool, capacity: int) -> Passes:
+    """A pass for each span through its text as it stands. Those of one text are one sequence."""
+    left, length = _window(pieces, pieces.count, capacity)
+    position = left + pieces.count - 1 if pool == "last" else left
+    width = pieces.count if pool == "mean" else np.ones_like(left)
+    return Passes(pieces.first - left, length, left, left, np.zeros_like(left), position, width)
 
 
 def _window(pieces: Pieces, width: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:

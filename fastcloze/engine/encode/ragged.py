@@ -91,6 +91,10 @@ class Strings:
         bounds = np.append(np.stack([starts, ends], axis=1).ravel(), len(self.data))
         return Strings(self.data, bounds).to_arrow().take(np.arange(0, 2 * len(starts), 2))
 
+    def gather(self, starts: np.ndarray, ends: np.ndarray) -> "Strings":
+        """Any substrings, at a higher cost than `between`."""
+        return Strings(self.data[ranges(starts, ends - starts)], offsets_of(ends - starts))
+
     def has_at(self, positions: np.ndarray, literal: bytes, ends: np.ndarray) -> np.ndarray:
         """Whether the literal stands at each position, and finishes by the matching end."""
         found = np.flatnonzero((positions >= 0) & (positions + len(literal) <= ends))

@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastcloze.engine.encode.ragged import Strings
 from fastcloze.errors import FastclozeError
+
+_NO_VALUE = ["", "na", "n/a", "nan", "null"]
+_NUMBER = r"^[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d{1,2})?$"  # With a decimal point or comma.
 
 
 def fold(name: str) -> str:
@@ -48,6 +53,20 @@ def text_column(table: pa.Table, wanted: str) -> Strings:
             f"The column {wanted!r} holds bytes that are not UTF-8. Convert it, and save it again."
         ) from error
     return strings
+
+
+def number_column(table: pa.Table, wanted: str) -> tuple[np.ndarray, np.ndarray]:
+    """The values, NaN where there is no number, and which cells are filled in at all."""
+    column = table[find_column(table.column_names, wanted)]
+    if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
+        values = column.cast(pa.float64()).to_numpy()
+        return values, ~np.isnan(values)
+    cells = pc.utf8_trim_whitespace(text_column(table, wanted).to_arrow())
+    cells = pc.replace_substring(cells, "\u2212", "-")
+    is_filled = pc.invert(pc.is_in(pc.utf8_lower(cells), pa.array(_NO_VALUE, cells.type)))
+    numbers = pc.if_else(pc.match_substring_regex(cells, _NUMBER), cells, None)
+    values = pc.replace_substring(numbers, ",", ".").cast(pa.float64())
+    return values.to_numpy(zero_copy_only=False), is_filled.to_numpy(zero_copy_only=False)
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

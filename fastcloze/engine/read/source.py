@@ -111,7 +111,7 @@ def _from_files(paths: list[Path], wanted: Mapping[str, str], options: ReadOptio
     stamps = [_stamp(path) for path in paths]
     readers: list[Reader] = []
     for path in paths:
-        with _reading(path):
+        with reading(path):
             readers.append(open_file(path, options, wanted))
         require_columns(str(path), readers[-1].schema.names, wanted)
     schema = _common_schema(paths, readers)
@@ -120,7 +120,7 @@ def _from_files(paths: list[Path], wanted: Mapping[str, str], options: ReadOptio
 
     def tables() -> Iterator[pa.Table]:
         for path, reader, stamp in zip(paths, readers, stamps, strict=True):
-            with _reading(path):
+            with reading(path):
                 for batch in _unchanged(reader.batches(), path, stamp):
                     yield _conform(pa.table(batch), schema)
 
@@ -153,7 +153,7 @@ def _unchanged(batches: Batches, path: Path, stamp: tuple[int, int]) -> Batches:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, EOFError, UnicodeError, zlib.error) as error:

@@ -34,6 +34,7 @@ class Task(ABC):
     """A task's fields are its options, and so decide whether a run may be resumed."""
 
     command: ClassVar[str]
+    cure: ClassVar[str]  # For an input in which no row can be scored.
 
     @abstractmethod
     def columns(self) -> dict[str, str]:

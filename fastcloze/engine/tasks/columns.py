@@ -3,6 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
+from fastcloze.engine.encode.blanks import Spans
+from fastcloze.engine.encode.ragged import Strings, expand
 from fastcloze.engine.status import Status, flag
 from fastcloze.export.session import Results
 
@@ -33,3 +35,16 @@ def vector_columns(vectors: Results) -> dict[str, pa.Array]:
         name: pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
         for name, matrix in vectors.items()
     }
+
+
+def span_columns(texts: Strings, spans: Spans, index_name: str) -> dict[str, pa.Array]:
+    """Each span's number in its row, its place in characters and its text. Null if it has none."""
+    has_no_place = spans.status != Status.OK
+    _, index = expand(np.bincount(spans.row))
+    edges = np.searchsorted(texts.character_starts, [spans.start, spans.end])
+    start, end = edges - np.searchsorted(texts.character_starts, texts.starts)[spans.row]
+    numbers = {index_name: index, "start": start, "end": end}
+    words = texts.gather(spans.start, spans.end).to_arrow().cast(pa.string())
+    return {
+        name: pa.array(values, pa.int32(), mask=has_no_place) for name, values in numbers.items()
+    } | {"word": words.take(pa.array(np.arange(len(words)), mask=has_no_place))}

@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import get_args
 
 import numpy as np
 import pyarrow as pa
 
-from fastcloze.choices import MultiPiece
+from fastcloze.choices import Combine, MultiPiece
 from fastcloze.engine.encode.blanks import Spans, fill_blanks
 from fastcloze.engine.encode.buckets import bucket
 from fastcloze.engine.encode.passes import one_mask, per_piece
 from fastcloze.engine.encode.ragged import Strings, offsets_of
 from fastcloze.engine.encode.tokens import Encoder, Pieces
+from fastcloze.engine.layers import check_combine, parse_layers
 from fastcloze.engine.read.columns import text_column
 from fastcloze.engine.status import Status, note_column, status_column
 from fastcloze.engine.tasks.base import Columns, Part, Task, part_ranges
-from fastcloze.engine.tasks.columns import flag_non_finite, lists, spread
+from fastcloze.engine.tasks.columns import flag_non_finite, lists, spread, vector_columns
 from fastcloze.errors import FastclozeError, require_choice, require_positive
 from fastcloze.export.architectures.base import Sizes
 from fastcloze.export.graph import Wanted
@@ -57,10 +58,11 @@ class Scoring(Task):
         at_end |= spans.end >= texts.trimmed()[1][spans.row]
         n_passes = (pieces.count + (pieces.count > 1)) * (status == Status.OK)
 
-        for some in part_ranges(n_passes, n_tokens, self.wanted(encoder.sizes), encoder):
+        wanted = self.wanted(encoder.sizes)
+        for some in part_ranges(n_passes, n_tokens, wanted, encoder):
             scored = pieces[some][status[some] == Status.OK]
             passes = per_piece(scored, self.multi_piece, encoder.capacity)
-            if not self.surprisal_only:
+            if wanted.top_k or wanted.layers:
                 passes += one_mask(scored[scored.count > 1], encoder.capacity)
             notes = windowed[some], at_end[some]
             finish = partial(self._columns, encoder, scored, status[some], notes)
@@ -84,6 +86,8 @@ class Scoring(Task):
         masked = {name: array[single_mask] for name, array in results.items()}
         if not self.surprisal_only:
             values |= self._distribution(masked, is_several, encoder)
+        vector_names = self.wanted(encoder.sizes).vector_widths(encoder.sizes.hidden)
+        values |= vector_columns({name: masked[name] for name in vector_names})
 
         final = flag_non_finite(status, [surprisal, *masked.values()])
         labels = {"status": status_column(final), "note": note_column(final, *notes)}
@@ -107,17 +111,25 @@ class Scoring(Task):
 @dataclass(frozen=True, kw_only=True)
 class Score(Scoring):
     command = "score"
+    cure = "A context needs one blank: [MASK], <mask> or at least three underscores."
 
     context_column: str = "context"
     target_column: str = "target"
+    layers: str | None = None
+    combine: Combine | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_combine(self.combine, self.layers)
         if self.context_column == self.target_column:
             raise FastclozeError("--context-column and --target-column must name two columns.")
 
     def columns(self) -> dict[str, str]:
         return {self.context_column: "--context-column", self.target_column: "--target-column"}
+
+    def wanted(self, sizes: Sizes) -> Wanted:
+        layers = () if self.layers is None else parse_layers(self.layers, sizes.n_layers)
+        return replace(super().wanted(sizes), layers=layers, combine=self.combine)
 
     def parts(self, table: pa.Table, encoder: Encoder) -> Iterator[Part]:
         contexts, targets = (text_column(table, name) for name in self.columns())

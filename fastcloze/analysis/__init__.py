@@ -1,0 +1,1 @@
+"""Studies on top of the engine: polars over its output, and figures."""

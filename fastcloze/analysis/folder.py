@@ -1,0 +1,75 @@
+"""A study's output folder. Its tables and figures are remade on each run, but only over its own."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from fastcloze.engine.read.source import Source
+from fastcloze.errors import FastclozeError
+from fastcloze.files import atomic
+from fastcloze.version import __version__
+
+_KEY = "fastcloze_study"
+
+
+class StudyFolder:
+    """`patterns` match all that a study may write, its main parquet table first."""
+
+    def __init__(
+        self, path: Path, patterns: Sequence[str], source: Source, method: str, *, overwrite: bool
+    ) -> None:
+        self.path = path
+        self.scores = path / "scores"
+        self._patterns = patterns
+        self._identity = {"method": method, "input_fingerprint": source.fingerprint}
+        if path.is_file() or path.suffix.lower() in {".csv", ".tsv", ".parquet"}:
+            raise FastclozeError(f"--out {path} names a file, but a study writes a folder.")
+        for old in self._files():
+            if any(old.samefile(given) for given in source.paths):
+                raise FastclozeError(f"The results would replace {old}. Choose another --out.")
+        if (present := self._files()) and not overwrite and not self._holds_this_study():
+            raise FastclozeError(
+                f"{present[0]} is from another input, method or program. Choose another --out, "
+                "or add --overwrite to replace it."
+            )
+
+    def write_table(self, rows: pl.LazyFrame, provenance: dict[str, Any]) -> Path:
+        """Write the main table, and remove what an earlier one led to."""
+        path = self.path / self._patterns[0]
+        self.path.mkdir(parents=True, exist_ok=True)
+        record = {"fastcloze_version": __version__} | self._identity | provenance
+        with atomic(path) as temporary:
+            rows.sink_parquet(temporary, metadata={_KEY: json.dumps(record)})
+        for old in self._files():
+            if old != path:
+                old.unlink()
+        return path
+
+    def _files(self) -> list[Path]:
+        return [path for pattern in self._patterns for path in sorted(self.path.glob(pattern))]
+
+    def _holds_this_study(self) -> bool:
+        try:
+            stored = json.loads(pl.read_parquet_metadata(self.path / self._patterns[0])[_KEY])
+        except (OSError, KeyError, pl.exceptions.PolarsError):
+            return False
+        return self._identity.items() <= stored.items()
+
+
+@contextmanager
+def given_or_temporary(out: str | os.PathLike[str] | None) -> Iterator[Path]:
+    if out is not None:
+        yield Path(out)
+        return
+    with tempfile.TemporaryDirectory(prefix="fastcloze-") as folder:
+        yield Path(folder)
+
+
+def model_record(footer: dict[str, Any]) -> dict[str, Any]:
+    return {key: footer[key] for key in ("model", "revision", "model_fingerprint", "precision")}

@@ -1,0 +1,1 @@
+"""Word similarity in context (SemEval-2020 Task 3), by BERT and by dependencies."""

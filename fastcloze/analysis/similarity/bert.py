@@ -1,0 +1,96 @@
+"""Ratings from a masked language model: ordinary `embed` shards, then cosines shard by shard."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from fastcloze.analysis.similarity.ratings import Ratings, cosines, pair_up
+from fastcloze.engine.core import Core, Report
+from fastcloze.engine.layers import Layers, layer_spec, parse_layers
+from fastcloze.engine.read.columns import fold
+from fastcloze.engine.read.source import Source
+from fastcloze.engine.tasks.embed import Embed
+from fastcloze.engine.write.footer import Footer, finished_shards, read_footer, shard_paths
+from fastcloze.errors import FastclozeError, log
+
+Configs = dict[str, tuple[int, ...]]
+
+_DEFAULT_COUNTS = 1, 2, 4
+
+
+def sweep_name(layer: int) -> str:
+    return f"layer_{layer}"
+
+
+def layer_configs(specs: Sequence[Layers] | None, sweep: bool, top: int) -> Configs:
+    names = [layer_spec(spec) for spec in specs or []]
+    names = names or [f"last{count}" for count in _DEFAULT_COUNTS if count <= top + 1]
+    configs = {name: parse_layers(name, top) for name in names}
+    return configs | {sweep_name(layer): (layer,) for layer in range(top + 1) if sweep}
+
+
+def embed_context(
+    engine: Core,
+    source: Source,
+    context: str,
+    configs: Configs,
+    folder: Path,
+    *,
+    shard_rows: int | None,
+    overwrite: bool,
+) -> Report:
+    """One pass gives every config. Stored layers are used again if they are enough."""
+    layers = set().union(*configs.values())
+    if not overwrite and (stored := _same_run(engine, source, folder)):
+        have = set(parse_layers(stored["options"]["layers"], stored["model_layers"]))
+        if overwrite := not layers <= have:
+            log.info(f"{folder} lacks some of these layers, so it is computed again.")
+        layers |= have
+    task = Embed(text_column=context, spans="tags", layers=layer_spec(sorted(layers)))
+    return engine.write(task, source, folder, shard_rows=shard_rows, overwrite=overwrite)
+
+
+def _same_run(engine: Core, source: Source, folder: Path) -> Footer | None:
+    footer = next(filter(None, map(read_footer, shard_paths(folder))), {})
+    ours = "embed", source.fingerprint, engine.bundle.fingerprint, engine.precision
+    keys = "command", "input_fingerprint", "model_fingerprint", "precision"
+    return footer if tuple(map(footer.get, keys)) == ours else None
+
+
+def stored_footer(folder: Path, source: Source, context: str) -> Footer:
+    """The footer of `embed` shards, once it is sure that they are of this input and context."""
+    footer = next(iter(finished_shards(folder).values()))
+    options = footer["options"]
+    is_ours = footer["command"] == "embed" and footer["input_fingerprint"] == source.fingerprint
+    if not is_ours or fold(options["text_column"]) != context or options["combine"]:
+        raise FastclozeError(
+            f"{folder} does not hold the separate layers of this input's {context}. Make them "
+            f"with: fastcloze embed INPUT --text-column {context} --layers all --out {folder}"
+        )
+    return footer
+
+
+def stored_ratings(folder: Path, configs: Configs) -> Ratings:
+    """Only one shard's needed layers are in memory at a time."""
+    names = {layer: f"layer_{layer}" for layer in set().union(*configs.values())}
+    statuses, parts = [], []
+    for path in finished_shards(folder):
+        shard = pl.scan_parquet(path, glob=False)
+        if missing := set(names.values()) - set(shard.collect_schema()):
+            raise FastclozeError(
+                f"{folder} lacks {', '.join(sorted(missing))}. Ask only for the layers that it has "
+                "with --layers, or embed again with more."
+            )
+        spans = shard.select("row", "status", *names.values()).collect()
+        status, first = pair_up(spans["row"].to_numpy(), spans["status"].to_numpy())
+        both = spans[np.append(first, first + 1)]
+        part = {}
+        for config, layers in configs.items():
+            vectors = np.sum([both[names[layer]].to_numpy() for layer in layers], axis=0)
+            part[config] = cosines(vectors[: len(first)], vectors[len(first) :], status == "ok")
+        statuses.append(status)
+        parts.append(part)
+    joined = {config: np.concatenate([part[config] for part in parts]) for config in configs}
+    return Ratings(np.concatenate(statuses), joined)

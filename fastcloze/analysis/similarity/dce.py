@@ -1,0 +1,128 @@
+"""Dependency-based contextualized embedding (Gamallo, 2020).
+
+A word's vector is the mean of its static vector and those of its head and direct dependents.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastcloze.analysis.similarity.ratings import CONTEXTS, Ratings, cosines, pair_up
+from fastcloze.analysis.similarity.static_vectors import read_vectors
+from fastcloze.engine.status import status_column
+from fastcloze.engine.tasks.columns import span_columns
+from fastcloze.engine.tasks.embed import Embed
+from fastcloze.errors import FastclozeError, first_line
+
+CONFIGS = ["adj", "verb", "noun", "noun+adj", "noun+verb", "noun+verb+adj", "word-only"]
+_CLASSES = {"NOUN": "noun", "PROPN": "noun", "VERB": "verb", "ADJ": "adj"}
+
+_Keys = tuple[str, str]  # The lower-cased lemma, then the surface form.
+
+
+@dataclass(frozen=True)
+class _Word:
+    keys: _Keys
+    neighbours: list[tuple[str, _Keys]]  # Each with its word class.
+
+
+def load_parser(model: str, *, needs_vectors: bool) -> Any:
+    try:
+        import spacy
+    except ImportError as error:
+        raise FastclozeError(
+            '--method dce needs spaCy. In the fastcloze checkout, run: pip install ".[syntax]"'
+        ) from error
+    try:
+        nlp = spacy.load(model, exclude=["ner"])
+    except (OSError, ValueError) as error:
+        raise FastclozeError(
+            f"Cannot load the spaCy model {model} ({first_line(error)[:120]}). Run: python -m "
+            f"spacy download {Path(model).name}, or give --spacy-model an unpacked model's folder."
+        ) from error
+    if not any("token.dep" in nlp.get_pipe_meta(name).assigns for name in nlp.pipe_names):
+        raise FastclozeError(
+            f"The spaCy model {model} has no parser. Run: python -m spacy download en_core_web_lg"
+        )
+    if needs_vectors and not nlp.vocab.vectors.size:
+        raise FastclozeError(
+            f"The spaCy model {model} has no word vectors. Give --vectors FILE, or use a model "
+            "that has them: python -m spacy download en_core_web_lg"
+        )
+    return nlp
+
+
+def dce_ratings(
+    table: pa.Table, nlp: Any, vector_file: Path | None, link_prepositions: bool
+) -> list[Ratings]:
+    parsed = [_parse(table, context, nlp, link_prepositions) for context in CONTEXTS]
+    words = [word for _, pairs in parsed for pair in pairs for word in pair]
+    keys = {key for w in words for keys in (w.keys, *(k for _, k in w.neighbours)) for key in keys}
+    if vector_file is None:
+        vectors = {key: nlp.vocab.get_vector(key) for key in keys if nlp.vocab.has_vector(key)}
+    else:
+        vectors = read_vectors(vector_file, keys)
+    vectors = {key: vector for key, vector in vectors.items() if vector.any()}
+    return [_rate(status, pairs, vectors) for status, pairs in parsed]
+
+
+def _parse(
+    table: pa.Table, context: str, nlp: Any, link_prepositions: bool
+) -> tuple[np.ndarray, list[list[_Word]]]:
+    """Each row's status, and the two words of each row that is ok."""
+    texts, spans = Embed(text_column=context, spans="tags").find_spans(table)
+    places = span_columns(texts, spans, "span_index")
+    starts, ends = places["start"].to_pylist(), places["end"].to_pylist()
+    status, first = pair_up(spans.row, status_column(spans.status).to_numpy(zero_copy_only=False))
+    documents = nlp.pipe(texts.to_arrow().take(spans.row[first]).to_pylist(), batch_size=64)
+    pairs = []
+    for document, at in zip(documents, first, strict=True):
+        marked = [
+            document.char_span(starts[i], ends[i], alignment_mode="expand") for i in (at, at + 1)
+        ]
+        pairs.append([_word(span.root, link_prepositions) for span in marked])
+    return status, pairs
+
+
+def _word(token: Any, link_prepositions: bool) -> _Word:
+    def keys(token: Any) -> _Keys:
+        return token.lemma_.lower(), token.text
+
+    linked = [other for other in _linked(token, link_prepositions) if other.pos_ in _CLASSES]
+    return _Word(keys(token), [(_CLASSES[other.pos_], keys(other)) for other in linked])
+
+
+def _linked(token: Any, link_prepositions: bool) -> Iterator[Any]:
+    head = token.head
+    if link_prepositions and head.pos_ == "ADP":
+        head = head.head
+    if head.i != token.i:
+        yield head
+    for child in token.children:
+        if link_prepositions and child.pos_ == "ADP":
+            yield from child.children
+        else:
+            yield child
+
+
+def _rate(status: np.ndarray, pairs: list[list[_Word]], vectors: dict[str, np.ndarray]) -> Ratings:
+    def look_up(keys: _Keys) -> list[np.ndarray]:
+        return [vectors[key] for key in keys if key in vectors][:1]
+
+    def embed(word: _Word, classes: list[str]) -> np.ndarray:
+        others = [v for kind, keys in word.neighbours if kind in classes for v in look_up(keys)]
+        return np.array(look_up(word.keys) + others, np.float64).mean(axis=0)
+
+    is_known = np.array([all(look_up(word.keys) for word in pair) for pair in pairs], bool)
+    status[np.flatnonzero(status == "ok")[~is_known]] = "no_vector"
+    pairs = [pair for pair, known in zip(pairs, is_known, strict=True) if known]
+    result = {}
+    for config in CONFIGS:
+        embedded = [[embed(word, config.split("+")) for word in pair] for pair in pairs]
+        both = np.array(embedded) if pairs else np.zeros((0, 2, 1))
+        result[config] = cosines(both[:, 0], both[:, 1], status == "ok")
+    return Ratings(status, result)

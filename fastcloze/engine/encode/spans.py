@@ -1,0 +1,108 @@
+"""Find the words to embed: by character offsets, by <strong> tags, or by their spelling."""
+
+import re
+import unicodedata
+
+import numpy as np
+
+from fastcloze.engine.encode.blanks import Spans, without_markers
+from fastcloze.engine.encode.ragged import Strings, expand, offsets_of, ranges
+from fastcloze.engine.status import Status, all_ok, flag
+
+_OPEN, _CLOSE = b"<strong>", b"</strong>"
+# Scripts that are written without spaces: Thai to Myanmar, Khmer, kana and Han.
+_UNSPACED = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
+)
+
+
+def from_tags(tagged: Strings) -> tuple[Strings, Spans]:
+    """The texts without their tags, and a span for each pair of tags."""
+    opens, closes = tagged.find(_OPEN), tagged.find(_CLOSE)
+    at = np.sort(np.concatenate([opens, closes]))
+    is_open = np.isin(at, opens)
+    sizes = np.where(is_open, len(_OPEN), len(_CLOSE))
+    removed = offsets_of(sizes)
+    texts = Strings(
+        np.delete(tagged.data, ranges(at, sizes)),
+        tagged.offsets - removed[np.searchsorted(at, tagged.offsets)],
+    )
+    counts = np.bincount(tagged.row_of(at), minlength=len(tagged))
+    row, place = expand(counts)
+    is_broken = counts % 2 == 1
+    is_broken[row[is_open != (place % 2 == 0)]] = True
+    edges = (at - removed[:-1])[~is_broken[row]]
+    paired = row[~is_broken[row]][::2]
+    found = Spans(paired, edges[::2], edges[1::2], all_ok(len(paired)))
+    return texts, merge([found, failed(np.flatnonzero(is_broken), Status.SPAN_NOT_FOUND)])
+
+
+def from_offsets(texts: Strings, rows: np.ndarray, start: np.ndarray, end: np.ndarray) -> Spans:
+    """`start` and `end` count characters, and may be any floats."""
+    characters = np.searchsorted(texts.character_starts, texts.offsets)
+    fits = (start >= 0) & (start < end) & (end <= np.diff(characters)[rows])
+    fits &= (start == np.floor(start)) & (end == np.floor(end))
+    edges = np.where(fits, [start, end], 0).astype(np.int64) + characters[rows]
+    status = flag(all_ok(len(rows)), ~fits, Status.SPAN_NOT_FOUND)
+    return Spans(rows, texts.character_starts[edges[0]], texts.character_starts[edges[1]], status)
+
+
+def from_words(texts: Strings, rows: np.ndarray, words: list[str]) -> Spans:
+    """Each word must stand in its text exactly once, as a whole word, in any case."""
+    places = list(map(occurrences, texts.to_arrow().take(rows).to_pylist(), words))
+    start = np.array([found[0] if found else -1 for found in places], np.int64)
+    spans = from_offsets(texts, rows, start, start + np.array(list(map(len, words)), np.int64))
+    is_repeated = np.array([len(found) > 1 for found in places], bool)
+    return spans.flagged(is_repeated, Status.AMBIGUOUS_SPAN)
+
+
+def occurrences(text: str, word: str) -> list[int]:
+    text, word = _lower(text), _lower(word)
+    found = []
+    at = text.find(word)
+    while at >= 0:
+        end = at + len(word)
+        if not (_joins(text[at - 1 : at], word[0]) or _joins(text[end : end + 1], word[-1])):
+            found.append(at)
+        at = text.find(word, at + 1)
+    return found
+
+
+def _lower(text: str) -> str:
+    """Keeps every character in its place, which `lower` does not for İ."""
+    return text.replace("İ", "i").lower()
+
+
+def _joins(neighbour: str, edge: str) -> bool:
+    pair = neighbour + edge
+    in_words = all(unicodedata.category(character)[0] in "LNM" for character in pair)
+    return bool(neighbour) and in_words and not _UNSPACED.search(pair)
+
+
+def failed(rows: np.ndarray, reason: Status) -> Spans:
+    nowhere = np.zeros(len(rows), np.int64)
+    return Spans(rows, nowhere, nowhere, np.full(len(rows), reason, np.int8))
+
+
+def merge(groups: list[Spans]) -> Spans:
+    joined = Spans(*map(np.concatenate, zip(*(vars(g).values() for g in groups), strict=True)))
+    return joined[np.argsort(joined.row, kind="stable")]
+
+
+def tightened(texts: Strings, spans: Spans) -> Spans:
+    """White space at a span's edges is not part of it."""
+    words = texts.gather(spans.start, spans.end)
+    first, last = words.trimmed()
+    shift = spans.start - words.starts
+    tight = Spans(spans.row, first + shift, np.maximum(first, last) + shift, spans.status)
+    return tight.flagged(first >= last, Status.SPAN_NOT_FOUND)
+
+
+def drop_markers(texts: Strings, spans: Spans) -> tuple[Strings, Spans]:
+    """The texts without a written [CLS] and [SEP], and the spans' places in them."""
+    starts, ends = without_markers(texts)
+    bare = Strings.from_arrow(texts.between(starts, ends))
+    outside = (spans.start < starts[spans.row]) | (spans.end > ends[spans.row])
+    shift = (bare.starts - starts)[spans.row]
+    moved = Spans(spans.row, spans.start + shift, spans.end + shift, spans.status)
+    return bare, moved.flagged(outside, Status.SPAN_NOT_FOUND)

@@ -1,0 +1,136 @@
+"""Contextual vectors of words in unmasked text."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import get_args
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastcloze.choices import Combine, Pool, SpanSource
+from fastcloze.engine.encode import spans as find
+from fastcloze.engine.encode.blanks import Spans
+from fastcloze.engine.encode.buckets import bucket
+from fastcloze.engine.encode.passes import unmasked
+from fastcloze.engine.encode.ragged import Strings
+from fastcloze.engine.encode.tokens import Encoder, Pieces
+from fastcloze.engine.layers import check_combine, parse_layers
+from fastcloze.engine.read.columns import find_column, number_column, text_column
+from fastcloze.engine.status import Status, note_column, status_column
+from fastcloze.engine.tasks.base import Columns, Part, Task, part_ranges
+from fastcloze.engine.tasks.columns import flag_non_finite, span_columns, spread, vector_columns
+from fastcloze.errors import log, require_choice
+from fastcloze.export.architectures.base import Sizes
+from fastcloze.export.graph import Wanted
+from fastcloze.export.session import Results
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embed(Task):
+    command = "embed"
+    cure = (
+        "Mark each word with <strong> tags, or give it in a word column, or in start and end "
+        "columns that count characters from 0."
+    )
+
+    text_column: str = "text"
+    word_column: str = "word"
+    spans: SpanSource = "auto"
+    layers: str = "last"
+    combine: Combine | None = None
+    pool: Pool = "mean"
+
+    def __post_init__(self) -> None:
+        require_choice("--spans", self.spans, get_args(SpanSource))
+        require_choice("--pool", self.pool, get_args(Pool))
+        check_combine(self.combine, self.layers)
+
+    def columns(self) -> dict[str, str]:
+        needed = {self.text_column: "--text-column"}
+        if self.spans == "offsets":
+            needed |= {"start": "", "end": ""}
+        if self.spans == "word" or self.word_column != "word":
+            needed[self.word_column] = "--word-column"
+        return needed
+
+    def unrepeated_columns(self) -> list[str]:
+        return [self.text_column]
+
+    def wanted(self, sizes: Sizes) -> Wanted:
+        return Wanted(layers=parse_layers(self.layers, sizes.n_layers), combine=self.combine)
+
+    def parts(self, table: pa.Table, encoder: Encoder) -> Iterator[Part]:
+        texts, spans = self.find_spans(table)
+        labels = span_columns(texts, spans, "span_index")
+        self._warn_of_other_words(table, spans, labels["word"])
+        texts, spans = find.drop_markers(texts, spans)
+        tokens = encoder.tokenize(texts)
+        pieces, status = encoder.locate(tokens, spans)
+        n_tokens = pieces.text_end - pieces.text_start
+        for some in part_ranges(
+            np.ones_like(n_tokens), n_tokens, self.wanted(encoder.sizes), encoder
+        ):
+            located = pieces[some][status[some] == Status.OK]
+            work = bucket(
+                tokens.ids, unmasked(located, self.pool, encoder.capacity), encoder.special
+            )
+            own_labels = {name: column[some] for name, column in labels.items()}
+            windowed = n_tokens[some] > encoder.capacity
+            finish = partial(_columns, own_labels, located, status[some], windowed)
+            yield Part(spans.row[some], work, finish)
+
+    def find_spans(self, table: pa.Table) -> tuple[Strings, Spans]:
+        """The texts without tags, and at least one span, if only a failed one, for each."""
+        texts, tagged = find.from_tags(text_column(table, self.text_column))
+        is_open = np.less(*texts.trimmed())
+        groups = [find.failed(np.flatnonzero(~is_open), Status.MISSING_VALUE)]
+
+        def settle(spans: Spans) -> None:
+            groups.append(spans)
+            is_open[spans.row] = False
+
+        has_offsets = self._uses("offsets", table, "start", "end")
+        if has_offsets:
+            (start, has_start), (end, has_end) = (number_column(table, n) for n in ("start", "end"))
+            rows = np.flatnonzero(is_open & (has_start | has_end))
+            settle(find.from_offsets(texts, rows, start[rows], end[rows]))
+        if self._uses("tags", table):
+            settle(tagged[is_open[tagged.row]])
+        if has_words := self._uses("word", table, self.word_column):
+            words = self._words(table)
+            rows = np.flatnonzero(is_open & (pc.binary_length(words).to_numpy() > 0))
+            settle(find.from_words(texts, rows, words.take(rows).to_pylist()))
+        reason = Status.MISSING_VALUE if has_offsets or has_words else Status.SPAN_NOT_FOUND
+        settle(find.failed(np.flatnonzero(is_open), reason))
+        return texts, find.tightened(texts, find.merge(groups))
+
+    def _uses(self, source: str, table: pa.Table, *columns: str) -> bool:
+        is_there = all(find_column(table.column_names, name) for name in columns)
+        return self.spans in {"auto", source} and is_there
+
+    def _words(self, table: pa.Table) -> pa.Array:
+        return pc.utf8_trim_whitespace(text_column(table, self.word_column).to_arrow())
+
+    def _warn_of_other_words(self, table: pa.Table, spans: Spans, found: pa.Array) -> None:
+        """Offsets that count bytes, or count from 1, can land on another word."""
+        if self._uses("offsets", table, "start", "end", self.word_column):
+            given = self._words(table).take(spans.row)
+            differs = pc.not_equal(pc.utf8_lower(given), pc.utf8_lower(found))
+            if len(odd := pc.indices_nonzero(pc.and_(differs, pc.not_equal(given, "")))):
+                log.warning(
+                    f"In {len(odd):,} rows, start and end do not give the word in the word column "
+                    f"({found[odd[0].as_py()].as_py()!r}, not {given[odd[0].as_py()].as_py()!r}). "
+                    "They count characters from 0, and end is one past the last. The offsets are "
+                    "used: --spans word uses the words."
+                )
+
+
+def _columns(
+    labels: Columns, located: Pieces, status: np.ndarray, windowed: np.ndarray, results: Results
+) -> Columns:
+    final = flag_non_finite(status, list(results.values()))
+    values = {"n_pieces": pa.array(located.count, pa.int32())} | vector_columns(results)
+    verdict = {"status": status_column(final), "note": note_column(final, windowed, False)}
+    return labels | verdict | spread(values, status == Status.OK, final == Status.OK)
