@@ -11,7 +11,7 @@ from typing import Any
 import polars as pl
 
 from fastcloze.engine.read.source import Source
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, log
 from fastcloze.files import atomic
 from fastcloze.version import __version__
 
@@ -46,6 +46,8 @@ class StudyFolder:
         record = {"fastcloze_version": __version__} | self._identity | provenance
         with atomic(path) as temporary:
             rows.sink_parquet(temporary, metadata={_KEY: json.dumps(record)})
+        if len(self._files()) > 1:
+            log.info(f"The tables and figures of the earlier run in {self.path} are replaced.")
         for old in self._files():
             if old != path:
                 old.unlink()

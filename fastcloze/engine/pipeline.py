@@ -1,6 +1,7 @@
 """The data path: read -> encode -> bucket -> run -> write, with the stages overlapped."""
 
-from collections.abc import Callable, Iterable, Iterator
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,8 +84,13 @@ class _Layout:
         return pa.table({"row": rows + job.piece.first_row} | columns | results)
 
 
-def keep_names(given: list[str], results: list[str]) -> dict[str, str]:
-    """The output name of each of the user's columns. DuckDB ignores case, so clashes do too."""
+def keep_names(
+    given: list[str], results: list[str], *, expected: Collection[str] = ()
+) -> dict[str, str]:
+    """The output name of each of the user's columns. DuckDB ignores case, so clashes do too.
+
+    `expected` clashes are part of a command's input format, and draw no warning.
+    """
     reserved = set(map(fold, results))
     taken = reserved | set(map(fold, given))
     names = {}
@@ -94,5 +100,6 @@ def keep_names(given: list[str], results: list[str]) -> dict[str, str]:
             while fold(names[name]) in taken:
                 names[name] = f"input_{names[name]}"
             taken.add(fold(names[name]))
-            log.warning(f"Your column {name!r} has a result's name. It is kept as {names[name]!r}.")
+            level = logging.INFO if fold(name) in expected else logging.WARNING
+            log.log(level, f"Your column {name!r} has a result's name: it is now {names[name]!r}.")
     return names

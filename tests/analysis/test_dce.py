@@ -67,6 +67,19 @@ def test_each_config_averages_the_right_neighbours(model, tmp_path):
     assert linked.filter(config="noun+verb+adj")["sim1"].item() == pytest.approx(1 / 12**0.5)
 
 
+def test_the_tagged_words_are_the_ones_rated(model, tmp_path):
+    (tmp_path / "axes.txt").write_bytes(as_text(dict(zip(WORDS, np.eye(6), strict=True))))
+    rows = [
+        ROW | {"context1": "A <strong>farm dog</strong> saw a <strong>dog</strong>."},
+        ROW | {"context1": "A <strong>dog</strong>house hid a <strong>cat</strong>."},
+    ]
+    found = similarity(rows, method="dce", spacy_model=model, vectors=tmp_path / "axes.txt").pairs
+    assert found.filter(config="word-only")["sim1", "status"].rows() == [
+        (pytest.approx(0.5**0.5), "ok"),
+        (None, "target_not_aligned"),
+    ]
+
+
 def test_the_command_uses_the_models_own_vectors(model, tmp_path):
     done = fastcloze(
         "similarity",

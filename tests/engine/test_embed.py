@@ -88,6 +88,8 @@ def test_every_way_to_give_a_word_gives_the_same_vector(tiny):
     [
         ({"text": "the dog saw the dog", "word": "dog"}, "ambiguous_span"),
         ({"text": "Dog saw the dog", "word": "dog"}, "ambiguous_span"),
+        ({"text": "café cafe\u0301", "word": "café"}, "ambiguous_span"),
+        ({"text": "he won't", "word": "won"}, "span_not_found"),
         ({"text": "the dogs", "word": "dog"}, "span_not_found"),
         ({"text": "cafe\u0301 a", "word": "cafe"}, "span_not_found"),
         ({"text": "the dog", "word": ""}, "missing_value"),
@@ -116,9 +118,18 @@ def test_a_word_that_cannot_be_placed_gets_a_status_and_leaves_other_rows_alone(
     ]
 
 
-def test_offsets_that_miss_the_given_word_draw_a_warning(tiny, caplog):
-    tiny.embed({"text": ["é a dog"], "start": [2], "end": [3], "word": ["dog"]})
-    assert "'a', not 'dog'" in caplog.text
+@pytest.mark.parametrize(
+    ("row", "warns"),
+    [
+        ({"text": "é a dog", "start": 2, "end": 3, "word": "dog"}, True),
+        ({"text": "é a <strong>dog</strong>", "start": 2, "end": 3}, True),
+        ({"text": "é <strong>a</strong> dog", "word": "dog"}, True),
+        ({"text": "<strong>a</strong> <strong>dog</strong>", "word": "Dog"}, False),
+    ],
+)
+def test_ways_to_give_a_word_that_disagree_draw_a_warning(tiny, caplog, row, warns):
+    tiny.embed([row])
+    assert ("'a', not 'dog'" in caplog.text) == warns
 
 
 @pytest.mark.parametrize("layers", ["4", "last5", "last0", "2-1", "-1", "top", ""])

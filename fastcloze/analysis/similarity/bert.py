@@ -63,13 +63,18 @@ def stored_footer(folder: Path, source: Source, context: str) -> Footer:
     """The footer of `embed` shards, once it is sure that they are of this input and context."""
     footer = next(iter(finished_shards(folder).values()))
     options = footer["options"]
-    is_ours = footer["command"] == "embed" and footer["input_fingerprint"] == source.fingerprint
-    if not is_ours or fold(options["text_column"]) != context or options["combine"]:
-        raise FastclozeError(
-            f"{folder} does not hold the separate layers of this input's {context}. Make them "
-            f"with: fastcloze embed INPUT --text-column {context} --layers all --out {folder}"
-        )
-    return footer
+    if footer["input_fingerprint"] != source.fingerprint:
+        cause = "was not made from this input, or the input has changed since"
+    elif footer["command"] != "embed" or fold(options["text_column"]) != context:
+        cause = f"does not hold the vectors of {context}"
+    elif options["combine"]:
+        cause = "holds combined layers, not separate ones"
+    else:
+        return footer
+    raise FastclozeError(
+        f"{folder} {cause}. Drop --from-shards, or fill a new folder with: fastcloze embed INPUT "
+        f"--text-column {context} --layers all --out DIR/{context}"
+    )
 
 
 def stored_ratings(folder: Path, configs: Configs) -> Ratings:

@@ -26,7 +26,7 @@ _Keys = tuple[str, str]  # The lower-cased lemma, then the surface form.
 
 @dataclass(frozen=True)
 class _Word:
-    keys: _Keys
+    tokens: list[_Keys]
     neighbours: list[tuple[str, _Keys]]  # Each with its word class.
 
 
@@ -61,7 +61,8 @@ def dce_ratings(
 ) -> list[Ratings]:
     parsed = [_parse(table, context, nlp, link_prepositions) for context in CONTEXTS]
     words = [word for _, pairs in parsed for pair in pairs for word in pair]
-    keys = {key for w in words for keys in (w.keys, *(k for _, k in w.neighbours)) for key in keys}
+    tokens = [keys for word in words for keys in (*word.tokens, *(k for _, k in word.neighbours))]
+    keys = {key for keys in tokens for key in keys}
     if vector_file is None:
         vectors = {key: nlp.vocab.get_vector(key) for key in keys if nlp.vocab.has_vector(key)}
     else:
@@ -81,19 +82,32 @@ def _parse(
     documents = nlp.pipe(texts.to_arrow().take(spans.row[first]).to_pylist(), batch_size=64)
     pairs = []
     for document, at in zip(documents, first, strict=True):
-        marked = [
-            document.char_span(starts[i], ends[i], alignment_mode="expand") for i in (at, at + 1)
-        ]
-        pairs.append([_word(span.root, link_prepositions) for span in marked])
+        pair = [_word(document, starts[i], ends[i], link_prepositions) for i in (at, at + 1)]
+        if all(pair):
+            pairs.append(list(filter(None, pair)))
+        else:
+            status[spans.row[at]] = "target_not_aligned"
     return status, pairs
 
 
-def _word(token: Any, link_prepositions: bool) -> _Word:
+def _word(document: Any, start: int, end: int, link_prepositions: bool) -> _Word | None:
+    """None if the tags cut a word of the parser's, whose vector would be another word's."""
+
     def keys(token: Any) -> _Keys:
         return token.lemma_.lower(), token.text
 
-    linked = [other for other in _linked(token, link_prepositions) if other.pos_ in _CLASSES]
-    return _Word(keys(token), [(_CLASSES[other.pos_], keys(other)) for other in linked])
+    span = document.char_span(start, end, alignment_mode="expand")
+    untagged = span.text[: start - span.start_char] + span.text[end - span.start_char :]
+    if any(map(str.isalpha, untagged)):
+        return None
+    own = [token for token in span if not (token.is_punct or token.is_space)] or list(span)
+    linked = [
+        (_CLASSES[other.pos_], keys(other))
+        for token in span
+        for other in _linked(token, link_prepositions)
+        if other.pos_ in _CLASSES and not span.start <= other.i < span.end
+    ]
+    return _Word(list(map(keys, own)), linked)
 
 
 def _linked(token: Any, link_prepositions: bool) -> Iterator[Any]:
@@ -115,9 +129,10 @@ def _rate(status: np.ndarray, pairs: list[list[_Word]], vectors: dict[str, np.nd
 
     def embed(word: _Word, classes: list[str]) -> np.ndarray:
         others = [v for kind, keys in word.neighbours if kind in classes for v in look_up(keys)]
-        return np.array(look_up(word.keys) + others, np.float64).mean(axis=0)
+        own = np.mean([look_up(keys)[0] for keys in word.tokens], axis=0)
+        return np.array([own, *others], np.float64).mean(axis=0)
 
-    is_known = np.array([all(look_up(word.keys) for word in pair) for pair in pairs], bool)
+    is_known = np.array([all(map(look_up, a.tokens + b.tokens)) for a, b in pairs], bool)
     status[np.flatnonzero(status == "ok")[~is_known]] = "no_vector"
     pairs = [pair for pair, known in zip(pairs, is_known, strict=True) if known]
     result = {}

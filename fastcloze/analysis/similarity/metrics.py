@@ -63,7 +63,7 @@ def _with_intervals(x: np.ndarray, y: np.ndarray, seed: int) -> dict[str, float]
         samples = np.array([statistics(counts.astype(float)) for counts in draws])
         estimates[0] = statistics(np.ones(count))
         for column, values in enumerate(samples.T):
-            if len(defined := values[np.isfinite(values)]):
+            if np.isfinite(estimates[0, column]) and len(defined := values[np.isfinite(values)]):
                 estimates[1:, column] = np.percentile(defined, [2.5, 97.5])
     names = [f"{metric}{end}" for metric in METRICS for end in ("", "_low", "_high")]
     return dict(zip(names, estimates.T.ravel().tolist(), strict=True))

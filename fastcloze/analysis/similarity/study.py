@@ -71,7 +71,8 @@ def similarity(
     `model` is a name or an Engine. Files are written only if `out` is given.
     """
     require_choice("--method", method, get_args(SimilarityMethod))
-    of_bert = {"--layers": layers, "--sweep": sweep, "--from-shards": from_shards}
+    specs = [layers] if isinstance(layers, str | int) else None if layers is None else list(layers)
+    of_bert = {"--layers": specs, "--sweep": sweep, "--from-shards": from_shards}
     of_dce = {"--vectors": vectors, "--link-prepositions": link_prepositions}
     of_dce["--spacy-model"] = spacy_model != DEFAULT_SPACY_MODEL
     of_bert["--model"] = model != DEFAULT_MODEL and not callable(model)
@@ -81,7 +82,6 @@ def similarity(
     source = open_source(data, dict.fromkeys(CONTEXTS, ""), read)
     table = source.read_all()
     human = _human_ratings(table)
-    specs = [layers] if isinstance(layers, str | int) else layers
     reports = []
 
     with given_or_temporary(out) as path:
@@ -123,7 +123,7 @@ def similarity(
 def _from_shards(
     scores: Path, source: Source, specs: Sequence[Layers] | None, sweep: bool
 ) -> _Rated:
-    if (scores / "scores").is_dir():
+    if (scores / "scores").is_dir() and not (scores / CONTEXTS[0]).exists():
         scores /= "scores"
     first, second = (bert.stored_footer(scores / name, source, name) for name in CONTEXTS)
     made = [(f["model_fingerprint"], f["precision"], f["options"]["pool"]) for f in (first, second)]
@@ -132,6 +132,7 @@ def _from_shards(
             f"The two contexts in {scores} differ in model, precision or --pool. Embed them alike."
         )
     top = first["model_layers"]
+    log.info(f"The vectors are {first['model']}'s, from {scores}.")
     configs = bert.layer_configs(specs, sweep, top)
     ratings = [bert.stored_ratings(scores / name, configs) for name in CONTEXTS]
     swept = [bert.sweep_name(layer) for layer in range(top + 1) if sweep]
@@ -166,6 +167,7 @@ def _human_ratings(table: pa.Table) -> np.ndarray | None:
             )
         columns.append(values)
     if not columns or np.isnan(columns).all():
+        log.info("There are no gold ratings (sim1 and sim2), so there are no metrics.")
         return None
     if n_unrated := np.isnan(columns).any(axis=0).sum():
         log.warning(f"{n_unrated:,} pairs lack a gold rating, and are left out of the metrics.")
@@ -173,7 +175,7 @@ def _human_ratings(table: pa.Table) -> np.ndarray | None:
 
 
 def _with_user_columns(pairs: pl.DataFrame, table: pa.Table) -> pl.DataFrame:
-    names = keep_names(table.column_names, pairs.columns)
+    names = keep_names(table.column_names, pairs.columns, expected=_GOLD)
     return pairs.hstack(pl.DataFrame(table).rename(names)[pairs["row"]])
 
 

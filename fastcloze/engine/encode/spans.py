@@ -10,6 +10,7 @@ from fastcloze.engine.encode.ragged import Strings, expand, offsets_of, ranges
 from fastcloze.engine.status import Status, all_ok, flag
 
 _OPEN, _CLOSE = b"<strong>", b"</strong>"
+_NEGATED = re.compile(r"n['’]t\b")  # There is no `won` in `won't`.
 # Scripts that are written without spaces: Thai to Myanmar, Khmer, kana and Han.
 _UNSPACED = re.compile(
     "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
@@ -49,11 +50,19 @@ def from_offsets(texts: Strings, rows: np.ndarray, start: np.ndarray, end: np.nd
 
 def from_words(texts: Strings, rows: np.ndarray, words: list[str]) -> Spans:
     """Each word must stand in its text exactly once, as a whole word, in any case."""
-    places = list(map(occurrences, texts.to_arrow().take(rows).to_pylist(), words))
+    chosen = texts.to_arrow().take(rows).to_pylist()
+    places = list(map(occurrences, chosen, words))
     start = np.array([found[0] if found else -1 for found in places], np.int64)
     spans = from_offsets(texts, rows, start, start + np.array(list(map(len, words)), np.int64))
-    is_repeated = np.array([len(found) > 1 for found in places], bool)
+    is_repeated = np.array(list(map(_is_repeated, places, chosen, words)), bool)
     return spans.flagged(is_repeated, Status.AMBIGUOUS_SPAN)
+
+
+def _is_repeated(found: list[int], text: str, word: str) -> bool:
+    """An accent may be composed in one place and not in another."""
+    if not word.isascii():
+        found = occurrences(*(unicodedata.normalize("NFC", part) for part in (text, word)))
+    return len(found) > 1
 
 
 def occurrences(text: str, word: str) -> list[int]:
@@ -62,7 +71,8 @@ def occurrences(text: str, word: str) -> list[int]:
     at = text.find(word)
     while at >= 0:
         end = at + len(word)
-        if not (_joins(text[at - 1 : at], word[0]) or _joins(text[end : end + 1], word[-1])):
+        is_part = _joins(text[at - 1 : at], word[0]) or _joins(text[end : end + 1], word[-1])
+        if not (is_part or _NEGATED.match(text, end - 1)):
             found.append(at)
         at = text.find(word, at + 1)
     return found

@@ -6,6 +6,7 @@ from functools import partial
 from typing import get_args
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -64,7 +65,7 @@ class Embed(Task):
     def parts(self, table: pa.Table, encoder: Encoder) -> Iterator[Part]:
         texts, spans = self.find_spans(table)
         labels = span_columns(texts, spans, "span_index")
-        self._warn_of_other_words(table, spans, labels["word"])
+        self._warn_of_other_words(table, spans.row, labels["word"])
         texts, spans = find.drop_markers(texts, spans)
         tokens = encoder.tokenize(texts)
         pieces, status = encoder.locate(tokens, spans)
@@ -113,17 +114,27 @@ class Embed(Task):
     def _words(self, table: pa.Table) -> pa.Array:
         return pc.utf8_trim_whitespace(text_column(table, self.word_column).to_arrow())
 
-    def _warn_of_other_words(self, table: pa.Table, spans: Spans, found: pa.Array) -> None:
-        """Offsets that count bytes, or count from 1, can land on another word."""
-        if self._uses("offsets", table, "start", "end", self.word_column):
-            given = self._words(table).take(spans.row)
-            differs = pc.not_equal(pc.utf8_lower(given), pc.utf8_lower(found))
-            if len(odd := pc.indices_nonzero(pc.and_(differs, pc.not_equal(given, "")))):
+    def _warn_of_other_words(self, table: pa.Table, rows: np.ndarray, found: pa.Array) -> None:
+        """Offsets that count bytes or tags, or count from 1, can land on another word."""
+        if self.spans != "auto":
+            return
+        used = pl.DataFrame({"row": rows, "word": found}).drop_nulls()
+        claims = []
+        if self._uses("word", table, self.word_column):
+            claims.append({"row": np.arange(len(table)), "word": self._words(table)})
+        if self._uses("offsets", table, "start", "end"):
+            texts, tagged = find.from_tags(text_column(table, self.text_column))
+            claims.append({"row": tagged.row, "word": span_columns(texts, tagged, "")["word"]})
+        folded = pl.col("word").str.strip_chars().str.to_lowercase()
+        for claim in claims:
+            both = used.join(pl.DataFrame(claim).filter(folded != ""), "row", maintain_order="left")
+            agrees = folded == pl.col("word_right").str.strip_chars().str.to_lowercase()
+            if len(odd := both.filter(~agrees.any().over("row"))):
                 log.warning(
-                    f"In {len(odd):,} rows, start and end do not give the word in the word column "
-                    f"({found[odd[0].as_py()].as_py()!r}, not {given[odd[0].as_py()].as_py()!r}). "
-                    "They count characters from 0, and end is one past the last. The offsets are "
-                    "used: --spans word uses the words."
+                    f"In {odd['row'].n_unique():,} rows, offsets, tags and the word column do not "
+                    f"agree, and the first of them is used ({odd['word'][0]!r}, not "
+                    f"{odd['word_right'][0]!r}). Offsets count characters from 0 without the tags, "
+                    "and end is one past the last. Choose with --spans."
                 )
 
 
