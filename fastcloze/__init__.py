@@ -7,6 +7,8 @@ from fastcloze.errors import FastclozeError
 from fastcloze.version import __version__
 
 if TYPE_CHECKING:
+    from fastcloze.analysis.priming.stimuli import stimuli
+    from fastcloze.analysis.priming.study import prime
     from fastcloze.analysis.similarity.metrics import change_metrics, rating_metrics
     from fastcloze.analysis.similarity.study import similarity
     from fastcloze.engine.api import Engine
@@ -19,14 +21,18 @@ __all__ = [
     "ReadOptions",
     "__version__",
     "change_metrics",
+    "prime",
     "provenance",
     "rating_metrics",
     "scan",
     "similarity",
+    "stimuli",
 ]
 
 # Imported on first use, so that `fastcloze --help` loads no heavy module.
 _HOMES = {
+    "prime": "analysis.priming.study",
+    "stimuli": "analysis.priming.stimuli",
     "similarity": "analysis.similarity.study",
     "change_metrics": "analysis.similarity.metrics",
     "rating_metrics": "analysis.similarity.metrics",

@@ -4,6 +4,8 @@ from typing import Literal
 
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 DEFAULT_SPACY_MODEL = "en_core_web_lg"
+DEFAULT_MAX_CANDIDATES = 200
+NEUTRAL_CONTEXT = "the last word of this sentence is [MASK] ."
 
 Precision = Literal["fp32", "fp16"]
 MultiPiece = Literal["l2r", "original", "joint"]
@@ -11,3 +13,4 @@ Combine = Literal["sum", "mean", "concat"]
 Pool = Literal["mean", "first", "last"]
 SpanSource = Literal["auto", "offsets", "tags", "word"]
 SimilarityMethod = Literal["bert", "dce"]
+Scenario = Literal["word", "sentence"]

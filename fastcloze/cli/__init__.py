@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fastcloze.cli import analysis_commands, engine_commands
+from fastcloze.cli import engine_commands, priming_commands, similarity_command
 from fastcloze.cli.display import say, show_notices
 from fastcloze.errors import RESUME, FastclozeError
 from fastcloze.version import __version__
@@ -16,7 +16,10 @@ from fastcloze.version import __version__
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(engine_commands.score)
 app.command()(engine_commands.embed)
-app.command()(analysis_commands.similarity)
+app.command()(engine_commands.words)
+app.command()(priming_commands.prime)
+app.command()(priming_commands.stimuli)
+app.command()(similarity_command.similarity)
 app.command()(engine_commands.export)
 
 

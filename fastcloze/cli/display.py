@@ -73,14 +73,20 @@ def counts(counter: Counter[str]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counter.most_common())
 
 
+def print_rate(reports: Sequence["Report"], unit: str = "rows") -> None:
+    resumed = sum(report.resumed_rows for report in reports)
+    if not (computed := sum(report.rows for report in reports) - resumed):
+        say(f"All {resumed:,} {unit} were already done.")
+        return
+    seconds = sum(report.seconds for report in reports)
+    where = ", ".join(sorted({f"{report.device} ({report.precision})" for report in reports}))
+    earlier = f", after {resumed:,} done earlier" if resumed else ""
+    rate = f"{computed / seconds:,.0f} {unit}/s"
+    say(f"{computed:,} {unit} in {seconds:.1f} s, {rate} on {where}{earlier}.")
+
+
 def print_report(report: "Report") -> None:
-    where = f"{report.device} ({report.precision})"
-    if computed := report.rows - report.resumed_rows:
-        rate = computed / report.seconds
-        earlier = f", after {report.resumed_rows:,} done earlier" if report.resumed_rows else ""
-        say(f"{computed:,} rows in {report.seconds:.1f} s, {rate:,.0f} rows/s on {where}{earlier}.")
-    else:
-        say(f"All {report.rows:,} rows were already done.")
+    print_rate([report])
     say(f"Status: {counts(report.statuses)}.")
     if report.notes:
         say(f"Notes: {counts(report.notes)}.")

@@ -99,6 +99,43 @@ def embed(
     _run(task, inputs, model, out, writing, running, reading)
 
 
+@with_groups
+def words(
+    inputs: Inputs,
+    *,
+    model: ModelOption = DEFAULT_MODEL,
+    text_column: TextColumn = "text",
+    per_text: Annotated[
+        bool, Option("--per-text", help="Give each text's pseudo-log-likelihood instead.")
+    ] = False,
+    words_column: Annotated[
+        str | None, Option(help="Your own words: a list, or text split at | or white space.")
+    ] = None,
+    word_pattern: Annotated[
+        str | None, Option(metavar="REGEX", help="Your own words: each match is one.")
+    ] = None,
+    multi_piece: MultiPieceOption = "l2r",
+    top_k: TopK = None,
+    surprisal_only: SurprisalOnly = False,
+    out: Out = None,
+    writing: Writing,
+    running: Running,
+    reading: Reading,
+) -> None:
+    """Score each word of each text, as score would in a blank."""
+    from fastcloze.engine.tasks.words import Words
+
+    task = Words(
+        text_column=text_column,
+        words_column=words_column,
+        word_pattern=word_pattern,
+        multi_piece=multi_piece,
+        top_k=top_k,
+        surprisal_only=surprisal_only,
+    )
+    _run(task.per_text() if per_text else task, inputs, model, out, writing, running, reading)
+
+
 def export(
     model: Annotated[str, Argument(help=MODEL_HELP)],
     out: Annotated[

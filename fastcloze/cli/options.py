@@ -75,15 +75,17 @@ ShardRows = Annotated[
 Overwrite = Annotated[
     bool, _output("--overwrite", help="Replace an earlier run instead of resuming it.")
 ]
+NoEscape = Annotated[
+    bool, _output("--no-escape", help="In CSV and TSV, leave cells that look like formulas.")
+]
+StudyOut = Annotated[Path, _output("--out", "-o", help="The folder for tables and figures.")]
 
 
 @dataclass(frozen=True)
 class Writing:
     shard_rows: ShardRows = None
     overwrite: Overwrite = False
-    no_escape: Annotated[
-        bool, _output("--no-escape", help="In CSV and TSV, leave cells that look like formulas.")
-    ] = False
+    no_escape: NoEscape = False
 
 
 Out = Annotated[

@@ -13,6 +13,7 @@ from fastcloze.engine.read.source import Data, open_source
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.score import Score
+from fastcloze.engine.tasks.words import Words
 from fastcloze.engine.write.footer import scan
 from fastcloze.errors import FastclozeError, log
 
@@ -82,6 +83,34 @@ class Engine(Core):
             pool=pool,
         )
         return self._frame(task, data, read, out, shard_rows, overwrite)
+
+    def words(
+        self,
+        data: Data,
+        *,
+        text_column: str = "text",
+        per_text: bool = False,
+        words_column: str | None = None,
+        word_pattern: str | None = None,
+        multi_piece: MultiPiece = "l2r",
+        top_k: int | None = None,
+        surprisal_only: bool = False,
+        read: ReadOptions | None = None,
+        out: Out = None,
+        shard_rows: int | None = None,
+        overwrite: bool = False,
+    ) -> pl.DataFrame | pl.LazyFrame:
+        """The surprisal of each word of each text, or each text's pseudo-log-likelihood."""
+        task = Words(
+            text_column=text_column,
+            words_column=words_column,
+            word_pattern=word_pattern,
+            multi_piece=multi_piece,
+            top_k=top_k,
+            surprisal_only=surprisal_only,
+        )
+        chosen = task.per_text() if per_text else task
+        return self._frame(chosen, data, read, out, shard_rows, overwrite)
 
     def _frame(
         self,

@@ -96,6 +96,10 @@ class Core:
             self._may_fall_back = False  # One engine's results never mix devices or precisions.
         return self._runner
 
+    def unload(self) -> None:
+        """Free the device's memory. The next run loads the model again."""
+        self._runner = None
+
     def collect(self, task: Task, source: Source) -> tuple[pa.Table, Report]:
         """Run a task, and keep its output in memory."""
         runner = self.runner(task.wanted(self.encoder.sizes))

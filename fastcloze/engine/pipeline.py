@@ -40,15 +40,18 @@ def stream(
         jobs = overlap.ahead(job for piece in pieces for job in _encode(piece, task, encoder))
         done = overlap.ahead((job, _run(job, runner, overlap, advance)) for job in jobs)
         for job, results in done:
-            write(layout.table(job, job.part.finish(results)), job.ends_shard)
+            table = layout.table(job, job.part.finish(results))
+            if len(table) or job.ends_shard:
+                write(table, job.ends_shard)
 
 
 def _encode(piece: Piece, task: Task, encoder: Encoder) -> Iterator[_Job]:
     parts = task.parts(piece.table, encoder)
     part, reached = next(parts), 0
     for following in parts:
-        yield _Job(piece, part, int(following.rows[0]) - reached, False)
-        part, reached = following, int(following.rows[0])
+        begins = int(following.rows[0]) if len(following.rows) else reached
+        yield _Job(piece, part, begins - reached, False)
+        part, reached = following, begins
     yield _Job(piece, part, len(piece.table) - reached, piece.ends_shard)
 
 
@@ -72,7 +75,8 @@ class _Layout:
     def table(self, job: _Job, results: Columns) -> pa.Table:
         given, rows = job.piece.table, job.part.rows
         if self._names is None:
-            left_out = [find_column(given.column_names, n) for n in self._task.unrepeated_columns()]
+            unrepeated = self._task.unrepeated_columns(given.column_names)
+            left_out = [find_column(given.column_names, name) for name in unrepeated]
             kept = [name for name in given.column_names if name not in left_out]
             self._names = keep_names(kept, ["row", *results])
         given = given.select(list(self._names))

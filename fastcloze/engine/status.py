@@ -17,6 +17,7 @@ class Status(IntEnum):
     SPAN_NOT_FOUND = 7
     AMBIGUOUS_SPAN = 8
     NON_FINITE = 9
+    UNKNOWN_PRIME = 10
 
 
 _STATUS_NAMES = pa.array([status.name.lower() for status in Status])

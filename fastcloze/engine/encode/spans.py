@@ -5,16 +5,15 @@ import unicodedata
 
 import numpy as np
 
-from fastcloze.engine.encode.blanks import Spans, without_markers
+from fastcloze.engine.encode.blanks import Spans, find_blanks, without_markers
 from fastcloze.engine.encode.ragged import Strings, expand, offsets_of, ranges
 from fastcloze.engine.status import Status, all_ok, flag
 
 _OPEN, _CLOSE = b"<strong>", b"</strong>"
 _NEGATED = re.compile(r"n['’]t\b")  # There is no `won` in `won't`.
 # Scripts that are written without spaces: Thai to Myanmar, Khmer, kana and Han.
-_UNSPACED = re.compile(
-    "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
-)
+UNSPACED = "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
+_IS_UNSPACED = re.compile(UNSPACED)
 
 
 def from_tags(tagged: Strings) -> tuple[Strings, Spans]:
@@ -86,7 +85,14 @@ def _lower(text: str) -> str:
 def _joins(neighbour: str, edge: str) -> bool:
     pair = neighbour + edge
     in_words = all(unicodedata.category(character)[0] in "LNM" for character in pair)
-    return bool(neighbour) and in_words and not _UNSPACED.search(pair)
+    return bool(neighbour) and in_words and not _IS_UNSPACED.search(pair)
+
+
+def text_status(texts: Strings) -> np.ndarray:
+    """Of running text. A blank in it would be one too many beside the word being scored."""
+    status = flag(all_ok(len(texts)), np.greater_equal(*texts.trimmed()), Status.MISSING_VALUE)
+    n_blanks = np.bincount(texts.row_of(find_blanks(texts)[0]), minlength=len(texts))
+    return flag(status, n_blanks > 0, Status.MULTIPLE_BLANKS)
 
 
 def failed(rows: np.ndarray, reason: Status) -> Spans:

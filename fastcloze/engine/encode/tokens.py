@@ -92,6 +92,11 @@ class Encoder:
         first[ok], count[ok], status[ok] = index[low], high - low, verdict
         return Pieces(first, count, text_start, text_end), status
 
+    def is_unscorable(self, tokens: Tokens) -> np.ndarray:
+        """Whether each text has an unknown or special token, or no token at all."""
+        n_unscorable = np.diff(offsets_of(self._unscorable[tokens.ids])[tokens.offsets])
+        return (n_unscorable > 0) | (np.diff(tokens.offsets) == 0)
+
     def spell(self, ids: np.ndarray) -> pa.Array:
         """Tokens as text, without the space that begins a word."""
         coded = pa.array(ids).dictionary_encode()

@@ -55,6 +55,15 @@ def text_column(table: pa.Table, wanted: str) -> Strings:
     return strings
 
 
+def list_column(table: pa.Table, wanted: str) -> list[list[str | None] | None]:
+    """Lists of text, or cells to split: at | if they have one, and otherwise at white space."""
+    column = table[find_column(table.column_names, wanted)]
+    if "list" in str(column.type).partition("<")[0] and "string" in str(column.type):
+        return list(column.to_pylist())
+    cells = text_column(table, wanted).to_arrow().to_pylist()
+    return [cell.split("|" if "|" in cell else None) for cell in cells]
+
+
 def number_column(table: pa.Table, wanted: str) -> tuple[np.ndarray, np.ndarray]:
     """The values, NaN where there is no number, and which cells are filled in at all."""
     column = table[find_column(table.column_names, wanted)]

@@ -47,8 +47,8 @@ class Task(ABC):
     def parts(self, table: pa.Table, encoder: Encoder) -> Iterator[Part]:
         """At least one part, and at least one output row for each input row, in order."""
 
-    def unrepeated_columns(self) -> list[str]:
-        """Input columns that the output leaves out."""
+    def unrepeated_columns(self, names: list[str]) -> list[str]:
+        """Of the input's columns, those that the output leaves out."""
         return []
 
     def options(self) -> dict[str, object]:

@@ -56,7 +56,7 @@ class Embed(Task):
             needed[self.word_column] = "--word-column"
         return needed
 
-    def unrepeated_columns(self) -> list[str]:
+    def unrepeated_columns(self, names: list[str]) -> list[str]:
         return [self.text_column]
 
     def wanted(self, sizes: Sizes) -> Wanted:

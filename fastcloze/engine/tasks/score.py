@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import get_args
+from typing import ClassVar, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from fastcloze.engine.encode.ragged import Strings, offsets_of
 from fastcloze.engine.encode.tokens import Encoder, Pieces
 from fastcloze.engine.layers import check_combine, parse_layers
 from fastcloze.engine.read.columns import text_column
-from fastcloze.engine.status import Status, note_column, status_column
+from fastcloze.engine.status import Status, flag, note_column, status_column
 from fastcloze.engine.tasks.base import Columns, Part, Task, part_ranges
 from fastcloze.engine.tasks.columns import flag_non_finite, lists, spread, vector_columns
 from fastcloze.errors import FastclozeError, require_choice, require_positive
@@ -31,6 +31,8 @@ BITS_PER_NAT = 1 / math.log(2)
 @dataclass(frozen=True, kw_only=True)
 class Scoring(Task):
     """Scores spans of texts as targets. Subclasses say where the spans are."""
+
+    may_window: ClassVar[bool] = True
 
     multi_piece: MultiPiece = "l2r"
     top_k: int | None = None
@@ -54,6 +56,7 @@ class Scoring(Task):
         pieces, status = encoder.locate(tokens, spans)
         n_tokens = pieces.text_end - pieces.text_start
         windowed = n_tokens > encoder.capacity
+        status = flag(status, windowed & (not self.may_window), Status.TOO_LONG)
         at_end = pieces.first + pieces.count == pieces.text_end
         at_end |= spans.end >= texts.trimmed()[1][spans.row]
         n_passes = (pieces.count + (pieces.count > 1)) * (status == Status.OK)

@@ -1,4 +1,4 @@
-"""The commands that run a study."""
+"""The command of the similarity study."""
 
 from functools import partial
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from fastcloze.choices import DEFAULT_MODEL, DEFAULT_SPACY_MODEL, SimilarityMethod
-from fastcloze.cli.display import counts, print_report, print_table, say
+from fastcloze.cli.display import counts, print_rate, print_table, say
 from fastcloze.cli.options import (
     LAYERS_HELP,
     Inputs,
@@ -16,11 +16,11 @@ from fastcloze.cli.options import (
     Reading,
     Running,
     ShardRows,
+    StudyOut,
     with_groups,
 )
 from fastcloze.errors import FastclozeError
 
-StudyOut = Annotated[Path, Option("--out", "-o", help="The folder for tables and figures.")]
 _bert, _dce = (partial(Option, rich_help_panel=f"--method {name}") for name in ("bert", "dce"))
 
 
@@ -75,8 +75,8 @@ def similarity(
         shard_rows=shard_rows,
         overwrite=overwrite,
     )
-    for report in result.reports:
-        print_report(report)
+    if result.reports:
+        print_rate(result.reports, "contexts")
     if result.metrics is not None:
         rows = result.metrics.rows(named=True)
         labels = result.metrics.select("config", "n").to_dict(as_series=False)

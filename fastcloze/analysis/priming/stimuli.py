@@ -1,0 +1,128 @@
+"""Build priming stimuli: for each target, one corpus sentence in each bin of constraint."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from fastcloze.analysis.engines import ModelLike, folder_name, load_engines
+from fastcloze.analysis.folder import given_or_temporary
+from fastcloze.analysis.priming.corpus import candidates
+from fastcloze.analysis.priming.scenarios import TRIPLE, Condition
+from fastcloze.analysis.priming.trials import N_BINS, bin_of
+from fastcloze.choices import DEFAULT_MAX_CANDIDATES, DEFAULT_MODEL
+from fastcloze.engine.core import Core, Report
+from fastcloze.engine.pipeline import keep_names
+from fastcloze.engine.read.columns import text_column
+from fastcloze.engine.read.options import ReadOptions
+from fastcloze.engine.read.source import Data, open_source
+from fastcloze.engine.write.delimited import write_delimited
+from fastcloze.engine.write.footer import scan
+from fastcloze.errors import FastclozeError, log, require_positive
+from fastcloze.files import atomic
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Stimuli:
+    rows: pl.DataFrame
+    unfilled: pl.DataFrame  # `target`, its usable `candidates`, and the `bins` that none fell in.
+    reports: list[Report]
+
+
+def stimuli(
+    triples: Data,
+    corpus: PathLike,
+    out: PathLike | None = None,
+    *,
+    models: ModelLike | Sequence[ModelLike] = DEFAULT_MODEL,
+    seed: int = 0,
+    max_candidates: int = DEFAULT_MAX_CANDIDATES,
+    read: ReadOptions | None = None,
+    corpus_encoding: str | None = None,
+    overwrite: bool = False,
+    escape: bool = True,
+) -> Stimuli:
+    """Give each triple a context in each bin, from a corpus with one sentence a line."""
+    require_positive("--max-candidates", max_candidates)
+    encoding = ReadOptions(encoding=corpus_encoding).encoding
+    source = open_source(triples, dict.fromkeys(TRIPLE, ""), read)
+    file = None if out is None else Path(out)
+    if file:
+        _require_writable(file, [*source.paths, Path(corpus)], overwrite)
+    table = source.read_all()
+    targets = pl.Series("target", text_column(table, "target").to_arrow()).str.strip_chars()
+    distinct = targets.unique(maintain_order=True)
+    sample = candidates(Path(corpus), distinct.to_list(), max_candidates, seed, encoding)
+    if sample.is_empty():
+        raise FastclozeError(
+            f"No line of {corpus} holds a target exactly once as a whole word. Give a text file "
+            "with one sentence a line."
+        )
+    log.info(f"{len(sample):,} candidate sentences for {len(distinct):,} targets.")
+
+    staging = file and file.with_name(f"{file.name}.shards")
+    with given_or_temporary(staging) as folder:
+        scored, reports = _with_constraint(sample, load_engines(models), folder, overwrite)
+    chosen = scored.sort("draw").unique(["target", "bin"], keep="first").sort("bin")
+    results = ["context", "sampled_constraint", "sampled_bin"]
+    given = pl.DataFrame(table).rename(keep_names(table.column_names, results))
+    pairs = targets.to_frame().with_row_index().join(chosen, "target").sort("index", "bin")
+    rows = given[pairs["index"]].hstack(
+        pairs.select("context", sampled_constraint="constraint", sampled_bin="bin")
+    )
+    if file and staging:
+        _write(file, rows, escape)
+        shutil.rmtree(staging / "stimuli")
+        if not any(staging.iterdir()):
+            staging.rmdir()
+    return Stimuli(rows, _unfilled(distinct, scored), reports)
+
+
+def _require_writable(file: Path, inputs: list[Path], overwrite: bool) -> None:
+    if file.suffix.lower() not in {".csv", ".tsv", ".parquet"} or file.is_dir():
+        raise FastclozeError(f"--out {file} must be a .csv, .tsv or .parquet file.")
+    if file.exists() and any(given.exists() and file.samefile(given) for given in inputs):
+        raise FastclozeError(f"--out {file} is an input. Choose another.")
+    if file.exists() and not overwrite:
+        raise FastclozeError(f"{file} already exists. Add --overwrite to replace it.")
+
+
+def _with_constraint(
+    sample: pl.DataFrame, engines: dict[str, Core], folder: Path, overwrite: bool
+) -> tuple[pl.DataFrame, list[Report]]:
+    """The sentences that every model can score, and that do not end at the blank."""
+    source, tops, reports = open_source(sample, {}), [], []
+    for engine in engines.values():
+        shards = folder / "stimuli" / folder_name(engine)
+        reports.append(engine.write(Condition(), source, shards, overwrite=overwrite))
+        engine.unload()
+        top = pl.when(pl.col("note").is_null()).then("top_prob")
+        tops.append(scan(shards).select(top).collect().to_series())
+    scored = sample.with_columns(constraint=sum(tops) / len(tops)).drop_nulls()
+    if n_unusable := len(sample) - len(scored):
+        log.warning(f"{n_unusable:,} candidates cannot be scored or end at the blank: left out.")
+    return scored.with_columns(bin=bin_of(pl.col("constraint"))), reports
+
+
+def _unfilled(targets: pl.Series, scored: pl.DataFrame) -> pl.DataFrame:
+    filled = dict(scored.group_by("target").agg("bin").rows())
+    rows = [
+        (target, len(found), bins)
+        for target, found in ((target, filled.get(target, [])) for target in targets)
+        if (bins := sorted(set(range(1, N_BINS + 1)) - set(found)))
+    ]
+    schema = {"target": pl.String(), "candidates": pl.Int64(), "bins": pl.List(pl.Int32)}
+    return pl.DataFrame(rows, schema, orient="row")
+
+
+def _write(file: Path, rows: pl.DataFrame, escape: bool) -> None:
+    if file.suffix.lower() != ".parquet":
+        write_delimited(file, [rows], escape=escape)
+        return
+    with atomic(file) as temporary:
+        rows.write_parquet(temporary)

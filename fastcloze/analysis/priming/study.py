@@ -1,0 +1,168 @@
+"""The priming study from stimuli to tables and figures."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fastcloze.analysis.engines import ModelLike, as_list, folder_name, load_engines
+from fastcloze.analysis.folder import StudyFolder, given_or_temporary, model_record
+from fastcloze.analysis.priming import figures
+from fastcloze.analysis.priming.neutral import missing_neutral_rows
+from fastcloze.analysis.priming.scenarios import PRIMES, Condition, templates_by_name
+from fastcloze.analysis.priming.summary import summarise
+from fastcloze.analysis.priming.trials import RESULTS, ModelScores, trials
+from fastcloze.choices import DEFAULT_MODEL, NEUTRAL_CONTEXT, MultiPiece
+from fastcloze.engine.core import Core, Report
+from fastcloze.engine.encode.blanks import find_blanks
+from fastcloze.engine.encode.ragged import Strings
+from fastcloze.engine.pipeline import keep_names
+from fastcloze.engine.read.columns import find_column, fold, require_columns, text_column
+from fastcloze.engine.read.options import ReadOptions
+from fastcloze.engine.read.source import Data, Source, open_source
+from fastcloze.engine.write.delimited import write_delimited
+from fastcloze.engine.write.footer import provenance, scan
+from fastcloze.errors import FastclozeError, log
+from fastcloze.files import atomic, text_checksum
+
+_FILES = ["trials.parquet", "summary.csv"]
+_FILES += [f"{stem}.{kind}" for stem in ("facilitation", "primed") for kind in ("png", "svg")]
+_MADE_FROM = b"fastcloze_stimuli"
+
+
+@dataclass(frozen=True)
+class Priming:
+    trials: pl.LazyFrame
+    summary: pl.DataFrame
+    statuses: Counter[str]  # Of trials.
+    reports: list[Report]
+
+
+def prime(
+    data: Data,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    models: ModelLike | Sequence[ModelLike] = DEFAULT_MODEL,
+    scenarios: str | Sequence[str] | None = None,
+    templates: str | Sequence[str] = (),
+    by: str | Sequence[str] = (),
+    neutral: str = NEUTRAL_CONTEXT,
+    add_neutral: bool = True,
+    multi_piece: MultiPiece = "l2r",
+    read: ReadOptions | None = None,
+    shard_rows: int | None = None,
+    overwrite: bool = False,
+    escape: bool = True,
+) -> Priming:
+    """How much `related` lowers the surprisal of `target` in `context`, against `unrelated`.
+
+    Each model is a name or an Engine. Files are kept only if `out` is given.
+    """
+    chosen = templates_by_name(
+        None if scenarios is None else as_list(scenarios), as_list(templates)
+    )
+    if len(find_blanks(Strings.from_arrow(pa.array([neutral])))[0]) != 1:
+        raise FastclozeError(f"--neutral needs exactly one blank, as in {NEUTRAL_CONTEXT!r}.")
+    unprimed = Condition(multi_piece=multi_piece)
+    source = open_source(data, unprimed.columns(), read)
+    names = keep_names(source.schema.names, RESULTS)
+    groups = _groups(as_list(by), ["model", *names.values()])
+    engines = load_engines(models)
+    reports: list[Report] = []
+
+    with given_or_temporary(out) as path:
+        folder = StudyFolder(path, _FILES, source, "prime", overwrite=overwrite)
+        file = folder.scores / "stimuli.parquet"
+        stimuli = _stimuli(source, file, neutral if add_neutral else None, overwrite)
+
+        def run(engine: Core, name: str, task: Condition) -> pl.LazyFrame:
+            shards = folder.scores / folder_name(engine) / name
+            log.info(f"{engine.bundle.model}: {name}")
+            reports.append(
+                engine.write(task, stimuli, shards, shard_rows=shard_rows, overwrite=overwrite)
+            )
+            return scan(shards)
+
+        def run_primed(engine: Core, scenario: str, column: str) -> pl.LazyFrame:
+            task = replace(unprimed, template=chosen[scenario], prime_column=column)
+            name = scenario if scenario.isalpha() else f"template-{text_checksum(scenario)[:8]}"
+            return run(engine, f"{name}-{column}", task)
+
+        scores, records = {}, {}
+        for model, engine in engines.items():
+            scores[model] = ModelScores(
+                run(engine, "unprimed", unprimed),
+                {name: [run_primed(engine, name, column) for column in PRIMES] for name in chosen},
+            )
+            engine.unload()
+            records[model] = model_record(
+                provenance(folder.scores / folder_name(engine) / "unprimed")[0]
+            )
+
+        given = pl.scan_parquet(file, glob=False, hive_partitioning=False).rename(names)
+        record = {"models": records, "scenarios": chosen, "multi_piece": multi_piece}
+        written = folder.write_table(trials(given, source.n_rows, scores, neutral), record)
+        table = pl.scan_parquet(written, glob=False, hive_partitioning=False)
+        statuses = _count(table)
+        summary = summarise(table, groups)
+        if out is None:
+            return Priming(table.collect().lazy(), summary, statuses, reports)
+        write_delimited(path / "summary.csv", [summary], escape=escape)
+        if statuses["ok"]:
+            pooled = summarise(table) if groups else summary
+            figures.draw(path, pooled, figures.panels(table), list(chosen))
+    return Priming(table, summary, statuses, reports)
+
+
+def _groups(by: list[str], names: list[str]) -> list[str]:
+    by = [name for name in by if fold(name) not in {"relation", "scenario", "bin"}]  # Always are.
+    require_columns("The table of trials", names, dict.fromkeys(by, "--by"))
+    return list(dict.fromkeys(find_column(names, name) or "" for name in by))
+
+
+def _stimuli(source: Source, file: Path, neutral: str | None, overwrite: bool) -> Source:
+    """The input with the added neutral rows, as the one file that every condition reads."""
+    identity = text_checksum(source.fingerprint, neutral)
+    try:
+        stored = (pq.read_metadata(file).metadata or {}).get(_MADE_FROM, b"").decode()
+    except (OSError, pa.ArrowException):
+        stored = None
+    if any(file.exists() and file.samefile(given) for given in source.paths):
+        raise FastclozeError(f"The results would replace {file}. Choose another --out.")
+    if stored not in {None, identity} and not overwrite:
+        raise FastclozeError(
+            f"{file.parent} holds the scores of another input or neutral context. Choose another "
+            "--out, or add --overwrite to replace them."
+        )
+    if stored != identity:
+        for name in Condition().columns():  # A column of the wrong type is refused before polars.
+            text_column(next(source.tables(), source.schema.empty_table()), name)
+        added = [missing_neutral_rows(source.tables(), source.schema, neutral)] if neutral else []
+        if added and len(added[0]):
+            log.info(f"The neutral context is added for {len(added[0]):,} triples that lack it.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(file) as temporary, pq.ParquetWriter(temporary, source.schema) as writer:
+            for table in filter(len, chain(source.tables(), added)):
+                writer.write_table(table)
+            writer.add_key_value_metadata({_MADE_FROM: identity})
+    return replace(open_source(file, {}), identify=lambda: identity)
+
+
+def _count(table: pl.LazyFrame) -> Counter[str]:
+    counts = table.group_by("status", "note").len().collect(engine="streaming")
+    statuses = Counter(dict(counts.group_by("status").agg(pl.col("len").sum()).rows()))
+    if excluded := [f"{n:,} {status}" for status, n in statuses.most_common() if status != "ok"]:
+        log.warning(f"Trials excluded (see the status column): {', '.join(excluded)}.")
+    for note, meaning in {
+        "blank_at_end": "end at the blank, where a model mostly predicts a full stop",
+        "partial_constraint": "take their constraint from only the models that could score them",
+    }.items():
+        if count := counts.filter(pl.col("note").str.contains(note))["len"].sum():
+            log.warning(f"{count:,} trials {meaning} (note {note}).")
+    return statuses

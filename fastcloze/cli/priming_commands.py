@@ -1,0 +1,127 @@
+"""The commands of the priming study."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fastcloze.choices import DEFAULT_MAX_CANDIDATES, DEFAULT_MODEL, NEUTRAL_CONTEXT
+from fastcloze.cli.display import counts, print_rate, print_table, say
+from fastcloze.cli.options import (
+    MODEL_HELP,
+    Inputs,
+    MultiPieceOption,
+    NoEscape,
+    Overwrite,
+    Reading,
+    Running,
+    StudyOut,
+    Writing,
+    with_groups,
+)
+from fastcloze.errors import FastclozeError
+
+Models = Annotated[list[str] | None, Option("--model", "-m", help=f"{MODEL_HELP} Repeatable.")]
+
+
+@with_groups
+def prime(
+    inputs: Inputs,
+    *,
+    out: StudyOut,
+    models: Models = None,
+    scenario: Annotated[
+        list[str] | None, Option(help="word or sentence; repeatable. By default, both.")
+    ] = None,
+    template: Annotated[
+        list[str] | None, Option(help="Add a scenario, such as 'I thought of {prime}.'")
+    ] = None,
+    by: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Also group by model, or by your column.")
+    ] = None,
+    neutral: Annotated[
+        str, Option(help="The neutral context. By default, the study's.", show_default=False)
+    ] = NEUTRAL_CONTEXT,
+    no_add_neutral: Annotated[
+        bool, Option("--no-add-neutral", help="Do not add it for triples that lack it.")
+    ] = False,
+    multi_piece: MultiPieceOption = "l2r",
+    writing: Writing,
+    running: Running,
+    reading: Reading,
+) -> None:
+    """Measure how much a related prime lowers a target's surprisal, by constraint."""
+    import polars as pl
+
+    from fastcloze.analysis.priming import study
+    from fastcloze.analysis.priming.scenarios import Condition
+
+    result = study.prime(
+        inputs,
+        out,
+        models=[partial(running.engine, model) for model in models or [DEFAULT_MODEL]],
+        scenarios=scenario,
+        templates=template or [],
+        by=by or [],
+        neutral=neutral,
+        add_neutral=not no_add_neutral,
+        multi_piece=multi_piece,
+        read=reading.options(),
+        shard_rows=writing.shard_rows,
+        overwrite=writing.overwrite,
+        escape=not writing.no_escape,
+    )
+    print_rate(result.reports, "contexts")
+    if not result.statuses["ok"]:
+        raise FastclozeError(f"No trial could be scored: see the statuses above. {Condition.cure}")
+    n = pl.col("n")
+    pooled = (
+        result.summary.filter(relation="all")
+        .group_by("scenario", "bin")
+        .agg(n.sum(), (pl.col("facilitation_bits", "primed") * n).sum() / n.sum())
+    )
+    print_table(pooled.sort("scenario", "bin").to_dict(as_series=False))
+    say(f"Trials: {counts(result.statuses)}. The results are in {out}.")
+
+
+@with_groups
+def stimuli(
+    triples: Annotated[Path, Argument(help="A table with target, related and unrelated.")],
+    corpus: Annotated[Path, Argument(help="A text file with one sentence a line.")],
+    *,
+    out: Annotated[Path, Option("--out", "-o", help="A .csv, .tsv or .parquet file.")],
+    models: Models = None,
+    seed: Annotated[int, Option(min=0, help="Of the sample.")] = 0,
+    max_candidates: Annotated[
+        int, Option(min=1, help="The most sentences to score for a target.")
+    ] = DEFAULT_MAX_CANDIDATES,
+    corpus_encoding: Annotated[str | None, Option(help="As --encoding, for the corpus.")] = None,
+    overwrite: Overwrite = False,
+    no_escape: NoEscape = False,
+    running: Running,
+    reading: Reading,
+) -> None:
+    """Build the input of prime: for each target, a corpus sentence in each bin of constraint."""
+    from fastcloze.analysis.priming import stimuli as building
+
+    result = building.stimuli(
+        triples,
+        corpus,
+        out,
+        models=[partial(running.engine, model) for model in models or [DEFAULT_MODEL]],
+        seed=seed,
+        max_candidates=max_candidates,
+        read=reading.options(),
+        corpus_encoding=corpus_encoding,
+        overwrite=overwrite,
+        escape=not no_escape,
+    )
+    print_rate(result.reports, "contexts")
+    if len(unfilled := result.unfilled):
+        print_table(unfilled.rename({"bins": "unfilled_bins"}).to_dict(as_series=False))
+        say(
+            f"Warning: {unfilled['bins'].list.len().sum():,} bins of {len(unfilled):,} targets "
+            "could not be filled. A larger corpus or --max-candidates may fill them."
+        )
+    say(f"{len(result.rows):,} stimuli are in {out}.")

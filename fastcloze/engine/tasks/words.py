@@ -1,0 +1,90 @@
+"""The surprisal of each word of running text."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from fastcloze.engine.encode import words as segment
+from fastcloze.engine.encode.blanks import Spans, without_markers
+from fastcloze.engine.encode.ragged import Strings
+from fastcloze.engine.encode.spans import merge, text_status
+from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.read.columns import list_column, text_column
+from fastcloze.engine.status import Status
+from fastcloze.engine.tasks.base import Columns, Part
+from fastcloze.engine.tasks.columns import span_columns
+from fastcloze.engine.tasks.per_text import PerText
+from fastcloze.engine.tasks.score import Scoring
+from fastcloze.errors import FastclozeError
+from fastcloze.export.session import Results
+
+
+@dataclass(frozen=True, kw_only=True)
+class Words(Scoring):
+    command = "words"
+    cure = "A text needs words and no blank. A --words-column must list all of them, in order."
+
+    text_column: str = "text"
+    words_column: str | None = None
+    word_pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.words_column and self.word_pattern:
+            raise FastclozeError("Give --words-column or --word-pattern, not both.")
+        try:
+            re.compile(self.word_pattern or "")
+        except re.error as error:
+            raise FastclozeError(
+                f"--word-pattern is not a regular expression ({error}). Try \\S+ or \\w+."
+            ) from None
+
+    def per_text(self) -> PerText:
+        if self.words_column or self.word_pattern or self.top_k:
+            raise FastclozeError(
+                "--per-text scores every token, so --words-column, --word-pattern and --top-k "
+                "have no meaning with it. Drop them."
+            )
+        return PerText(text_column=self.text_column, multi_piece=self.multi_piece)
+
+    def columns(self) -> dict[str, str]:
+        listed = {self.words_column: "--words-column"} if self.words_column else {}
+        return {self.text_column: "--text-column"} | listed
+
+    def unrepeated_columns(self, names: list[str]) -> list[str]:
+        return list(self.columns())
+
+    def parts(self, table: pa.Table, encoder: Encoder) -> Iterator[Part]:
+        given = text_column(table, self.text_column)
+        starts, ends = without_markers(given)
+        texts = Strings.from_arrow(given.between(starts, ends))
+        spans = self._words(table, texts)
+        shift = (starts - texts.starts)[spans.row] * (spans.status == Status.OK)
+        as_given = Spans(spans.row, spans.start + shift, spans.end + shift, spans.status)
+        labels = span_columns(given, as_given, "word_index")
+        for some, part in self.score_spans(texts, spans, encoder):
+            own_labels = {name: column[some] for name, column in labels.items()}
+            yield Part(part.rows, part.work, partial(_labelled, own_labels, part))
+
+    def _words(self, table: pa.Table, texts: Strings) -> Spans:
+        """At least one span, if only a failed one, for each text."""
+        if self.words_column:
+            found = segment.as_listed(texts, list_column(table, self.words_column))
+        elif self.word_pattern:
+            found = segment.by_pattern(texts, self.word_pattern)
+        else:
+            found = segment.at_white_space(texts)
+        status = text_status(texts)
+        found = found[status[found.row] == Status.OK]
+        wordless = np.flatnonzero(np.bincount(found.row, minlength=len(texts)) == 0)
+        nowhere = np.zeros_like(wordless)
+        without = Spans(wordless, nowhere, nowhere, status[wordless])
+        return merge([found, without.flagged(nowhere == 0, Status.SPAN_NOT_FOUND)])
+
+
+def _labelled(labels: Columns, part: Part, results: Results) -> Columns:
+    return labels | part.finish(results)
