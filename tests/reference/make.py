@@ -1,6 +1,7 @@
 """Make the stored reference values with plain transformers, one pass at a time, in fp32.
 
-Needs PyTorch. From the project's root: python -m tests.reference.make [scores|vectors|...]
+Needs PyTorch, and minicons for per_text.
+From the project's root: python -m tests.reference.make [scores|vectors|...]
 It shares no code with fastcloze.
 """
 
@@ -48,6 +49,11 @@ SPANS = [
     ("", "Keys", " opened the door."),
     ("I saw a ", "șarpe", " today."),
     (FILLER * 40 + "he saw a ", "hummingbird", " . " + FILLER * 40),
+]
+TEXTS = [
+    "We watched a hummingbird at the feeder.",
+    "The traveler's souvenir (a well-worn kaleidoscope) wasn't lost!",
+    "Café prices rose 12.5%, naïvely.",
 ]
 
 
@@ -145,6 +151,22 @@ def vectors():
     }
 
 
+def per_text():
+    from minicons.scorer import MaskedLMScorer
+
+    found = {}
+    for name in SMALL, "google-bert/bert-base-uncased", "FacebookAI/roberta-base":
+        scorer = MaskedLMScorer(name, "cpu")
+        found[name] = []
+        for text in TEXTS:
+            row = {"text": text}
+            for ours, theirs in ("original", "original"), ("l2r", "within_word_l2r"):
+                (tokens,) = scorer.token_score([text], PLL_metric=theirs)
+                row |= {"n_pieces": len(tokens), ours: sum(score for _, score in tokens)}
+            found[name].append(row)
+    return found
+
+
 def save(name, values):
     """One line for each case, with the digits that matter."""
     values = json.loads(json.dumps(values), parse_float=lambda text: round(float(text), 6))
@@ -156,6 +178,6 @@ def save(name, values):
 
 
 if __name__ == "__main__":
-    makers = {maker.__name__: maker for maker in [scores, vectors]}
+    makers = {maker.__name__: maker for maker in [scores, vectors, per_text]}
     for name in sys.argv[1:] or makers:
         save(name, makers[name]())

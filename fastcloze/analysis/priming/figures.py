@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -55,6 +56,13 @@ def draw(
                 axes.axhline(no_effect, color="0.6", linewidth=0.6, zorder=0)
                 triples = f"{count:,} triple{'s' * (count != 1)}"
                 axes.set_title(f"{label(relation, 28)}\n({triples})")
+            # The band of two or three targets is so wide that it would flatten the lines.
+            means = np.append(
+                summary.filter(pl.col("relation").is_in([*counts]))[measure], no_effect
+            )
+            room = max(0.6 * np.ptp(means), 0.5)
+            low, high = grid[0, 0].get_ylim()
+            grid[0, 0].set_ylim(max(low, means.min() - room), min(high, means.max() + room))
             for unused in grid.flat[len(counts) :]:
                 unused.remove()
             drawing.supxlabel("Constraint of the context", fontsize=10)

@@ -1,0 +1,60 @@
+"""The memory that the priming study's aggregation takes."""
+
+import subprocess
+import sys
+
+import numpy as np
+import polars as pl
+
+from tests.support.helpers import ROOT
+
+N_ROWS, SHARD_ROWS = 5_000_000, 125_000
+RUNS = ["unprimed", "word0", "word1", "sentence0", "sentence1"]
+
+AGGREGATE = """
+import re, sys, polars as pl
+from pathlib import Path
+from fastcloze.analysis.priming import figures, summary, trials
+folder = Path(sys.argv[1])
+scan = lambda name: pl.scan_parquet(folder / name)
+primed = {name: [scan(f"{name}{n}") for n in "01"] for name in ("word", "sentence")}
+models = {"model": trials.ModelScores(scan("unprimed"), primed)}
+trials.trials(scan("stimuli"), 10**9, models, "___").sink_parquet(folder / "trials.parquet")
+table = summary.summarise(scan("trials.parquet"))
+figures.draw(folder, table, figures.panels(scan("trials.parquet")), list(primed))
+peak_kb = re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]
+print(table.filter(relation="all")["n"].sum(), peak_kb)
+"""
+
+
+def write_shard(folder, first, random):
+    def words(count):
+        return "word" + pl.Series(random.integers(count, size=SHARD_ROWS)).cast(pl.String)
+
+    frames = {"stimuli": {name: words(10**6) for name in ("target", "related", "unrelated")}}
+    frames["stimuli"] |= {"relation": words(15), "context": words(10**9) + " ___ and so on" * 4}
+    for name in RUNS:
+        frames[name] = {
+            "row": np.arange(first, first + SHARD_ROWS),
+            "status": "ok",
+            "note": pl.Series([None] * SHARD_ROWS, dtype=pl.String),
+            "surprisal_bits": random.exponential(8, SHARD_ROWS),
+            "n_pieces": 1,
+            "rank": random.integers(1, 1000, SHARD_ROWS),
+            "top_prob": random.random(SHARD_ROWS),
+        }
+    for name, columns in frames.items():
+        pl.DataFrame(columns).write_parquet(folder / name / f"{first:09d}.parquet", mkdir=True)
+
+
+def test_ten_million_trials(benchmark, tmp_path):
+    """Nearly every triple is distinct, which is the worst case."""
+    random = np.random.default_rng(0)
+    for first in range(0, N_ROWS, SHARD_ROWS):
+        write_shard(tmp_path, first, random)
+    command = [sys.executable, "-c", AGGREGATE, tmp_path]
+    printed = benchmark.pedantic(subprocess.check_output, [command], {"cwd": ROOT})
+    n_trials, peak_kb = map(int, printed.split())
+    print(f"\n{n_trials:,} trials aggregate in {peak_kb / 2**20:.2f} GB")
+    assert n_trials == 2 * N_ROWS
+    assert peak_kb < 2e6

@@ -1,0 +1,121 @@
+"""Per-word surprisal, and the pseudo-log-likelihood of whole texts."""
+
+import math
+import unicodedata
+
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastcloze import Engine, FastclozeError, scan
+from fastcloze.engine.encode.ragged import Strings
+from fastcloze.engine.encode.words import at_white_space
+from fastcloze.engine.tasks import base as task_base
+from tests.support.helpers import (
+    EXAMPLES,
+    assert_same_rows,
+    fastcloze,
+    large_ones_only_in_full,
+    largest_difference,
+    reference,
+)
+
+PASSAGE = "the dog saw a hummingbird, and we ran. " * 20
+
+
+def test_the_hummingbird_sentence(base):
+    found = base.words({"text": ["We watched a hummingbird at the feeder."]})
+    expected = [5.4847, 5.2792, 2.1240, 18.2436, 5.6220, 0.3879, 14.2506]
+    assert largest_difference(found["surprisal_bits"], expected) < 0.001
+
+
+@pytest.mark.parametrize("method", ["l2r", "original", "joint"])
+def test_each_word_is_scored_as_in_a_blank(tiny, method):
+    texts = ['"We (saw) a dog\'s hummingbird-key," - she', "[CLS] é 🦩 cat [SEP]", PASSAGE]
+    found = tiny.words({"text": texts}, multi_piece=method, top_k=2)
+    assert found["word"][:6].to_list() == ["We", "saw", "a", "dog's", "hummingbird-key", "she"]
+    places = found["row", "start", "end"].rows()
+    cloze = {
+        "context": [f"{texts[row][:start]}___{texts[row][end:]}" for row, start, end in places],
+        "target": [texts[row][start:end] for row, start, end in places],
+    }
+    expected = tiny.score(cloze, multi_piece=method, top_k=2).drop("row", "context", "target")
+    assert set(expected["note"]) == {None, "windowed", "blank_at_end"}
+    assert_same_rows(found[expected.columns], expected, 1e-4)
+
+
+@given(st.lists(st.text("ab é.,'“ \n\u00a0東$", max_size=12), min_size=1, max_size=5))
+def test_words_are_split_at_white_space_and_lose_their_edge_punctuation(texts):
+    marks = "".join(c for c in set("".join(texts)) if unicodedata.category(c)[0] == "P")
+    expected = [(n, w.strip(marks)) for n, text in enumerate(texts) for w in text.split()]
+    strings = Strings.from_arrow(pl.Series(texts).to_arrow())
+    spans = at_white_space(strings)
+    words = strings.gather(spans.start, spans.end).to_arrow().to_pylist()
+    assert list(zip(spans.row, words, strict=True)) == [pair for pair in expected if pair[1]]
+
+
+def test_a_text_with_nothing_to_score_still_gets_a_row(tiny):
+    texts = {"text": [None, "...", "a ___ ran", "dog ran", " "]}
+    assert tiny.words(texts)["row", "word", "status"].rows() == [
+        (0, None, "missing_value"),
+        (1, None, "span_not_found"),
+        (2, None, "multiple_blanks"),
+        (3, "dog", "ok"),
+        (3, "ran", "ok"),
+        (4, None, "missing_value"),
+    ]
+    texts["text"].append("a 🦩")
+    statuses = ["missing_value", "ok", "multiple_blanks", "ok", "missing_value", "unknown_target"]
+    assert tiny.words(texts, per_text=True)["status"].to_list() == statuses
+
+
+@pytest.mark.parametrize(
+    ("words", "starts"),
+    [
+        ("saw a|dog.", [0, 6]),
+        ("saw a dog", [0, 4, 6]),
+        (["saw", "a dog", "."], [0, 4, 9]),
+        ("a dog", [None]),  # Which `a`, if words could be skipped?
+        ("saw a", [None]),
+    ],
+)
+def test_the_users_own_words(tiny, words, starts):
+    found = tiny.words({"text": ["saw a dog."], "mine": [words]}, words_column="mine")
+    assert found["start"].to_list() == starts
+
+
+def test_a_pattern_gives_the_words(tiny):
+    found = tiny.words({"text": ["é, a dog."]}, word_pattern=r"\S*")
+    assert found["word"].to_list() == ["é,", "a", "dog."]
+    with pytest.raises(FastclozeError, match="regular expression"):
+        tiny.words({"text": ["a"]}, word_pattern="(")
+
+
+@pytest.mark.parametrize("model", large_ones_only_in_full(reference("per_text")))
+def test_per_text_agrees_with_minicons(model):
+    engine, rows = Engine(model, device="cpu"), pl.DataFrame(reference("per_text")[model])
+    for method in "original", "l2r":
+        found = engine.words(rows["text"].to_frame(), per_text=True, multi_piece=method)
+        assert found["n_pieces"].to_list() == rows["n_pieces"].to_list()
+        assert largest_difference(found["pll_nats"], rows[method]) < 0.001
+        assert largest_difference(found["surprisal_bits"], rows[method] / -math.log(2)) < 0.001
+
+
+@pytest.mark.parametrize("per_text", [False, True])
+def test_a_long_passage_streams_within_the_budget(
+    tiny, tiny_model, per_text, tmp_path, monkeypatch, sequences_run
+):
+    texts = {"text": ["", PASSAGE, "a dog", PASSAGE[4:], None]}
+    expected = tiny.words(texts, per_text=per_text)
+    monkeypatch.setattr(task_base, "PART_BYTES", 9000)
+    sequences_run.clear()
+    engine = Engine(tiny_model, device="cpu", max_batch_tokens=200)
+    found = engine.words(texts, per_text=per_text, out=tmp_path, shard_rows=2)
+    assert_same_rows(found, expected)
+    assert max(ids.size for ids in sequences_run) <= 200
+
+
+def test_the_command_writes_what_python_gives(tiny, tiny_model, tmp_path):
+    fastcloze("words", EXAMPLES / "texts.csv", "-m", tiny_model, "-o", tmp_path, "--device", "cpu")
+    assert_same_rows(scan(tmp_path), tiny.words(EXAMPLES / "texts.csv"))
