@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 from scipy import stats
@@ -71,10 +72,14 @@ def test_bins_are_closed_on_the_right():
 def test_the_neutral_context_is_recognised_and_added_where_it_lacks(tiny):
     rows = [
         ROW | {"context": "The last word of this sentence is ____.", "id": 1, "band": "high"},
-        ROW | {"id": 2, "band": "high"},
+        ROW | {"id": 2, "band": "high", "target": "dog "},
         ROW | {"related": "bird", "id": 3, "band": "low"},
     ]
+    rows = pd.DataFrame(rows).assign(list=pd.Categorical([1, 1, 2]))
+    alone = prime(rows[2:], models=tiny, scenarios="word").trials.collect()
+    assert alone["band"].to_list() == ["low", None]
     found = prime(rows, models=tiny, scenarios="word").trials.collect()
+    assert found["list"].to_list() == [1, 1, 2, 2]
     assert found.select("related", "id", "band", "added", pl.col("bin") == 0).rows() == [
         ("cat", 1, "high", False, True),
         ("cat", 2, "high", False, False),
@@ -124,10 +129,10 @@ def test_another_grouping_does_not_run_the_model(tiny, tmp_path, sequences_run):
     rows = [ROW | {"relation": r, "n": n, "bin": 3} for r, n in [("$a_b$", "x"), ("NA", "y")]]
     first = prime(rows, tmp_path, models=tiny).trials.collect()
     sequences_run.clear()
-    again = prime(rows, tmp_path, models=tiny, by=["n"])
+    again = prime(rows, tmp_path, models=tiny, by=["n", "bin"])
     assert not sequences_run
     assert_same_rows(again.trials, first, 0)
-    assert set(first["input_bin"]) == {3}
+    assert set(again.summary.filter(pl.col("bin") > 0)["input_bin"]) == {3}
     written = pl.read_csv(tmp_path / "summary.csv")
     assert set(written["relation", "input_n"].rows()) == {
         *(("all", "x"), ("all", "y"), ("$a_b$", "x"), ("NA", "y"))
@@ -144,6 +149,7 @@ def test_another_grouping_does_not_run_the_model(tiny, tmp_path, sequences_run):
     ("options", "message"),
     [
         ({"templates": "no prime"}, "needs {prime}"),
+        ({"templates": "{prime} {target}."}, "no other placeholder"),
         ({"scenarios": "phrase"}, "--scenario"),
         ({"by": "age"}, "no column 'age'"),
         ({"neutral": "no blank"}, "one blank"),

@@ -62,3 +62,9 @@ def test_stimuli_and_then_prime_run_from_the_examples(tmp_path):
     assert (tmp_path / "out" / "primed.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(FastclozeError, match="--overwrite"):
         stimuli(*inputs, file, models=SMALL)
+
+
+def test_no_context_is_changed_by_spreadsheet_escaping(tiny, tmp_path):
+    (tmp_path / "corpus.txt").write_text("- a dog ran.\nthe dog ran.\n")
+    stimuli(EXAMPLES / "triples.csv", tmp_path / "corpus.txt", tmp_path / "s.csv", models=tiny)
+    assert set(pl.read_csv(tmp_path / "s.csv")["context"]) == {"the [MASK] ran."}

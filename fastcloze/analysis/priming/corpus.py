@@ -17,7 +17,7 @@ from fastcloze.errors import FastclozeError
 
 _BLOCK_CHARACTERS = 4 << 20
 _BLANK = r"\[MASK\]|<mask>|___"
-_JOINED_BEFORE, _JOINED_AFTER = re.compile(r"(\w['’-]|_)$"), re.compile(r"['’-]\w|_")
+_JOINED_BEFORE, _JOINED_AFTER = re.compile(r"(\w['’.@-]|_)$"), re.compile(r"['’.@-]\w|_")
 
 
 def candidates(

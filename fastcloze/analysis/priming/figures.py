@@ -85,7 +85,7 @@ def _panel(axes: Axes, rows: pl.DataFrame, measure: str, scenarios: Sequence[str
         y, low, high = (own[measure + end].to_numpy() for end in ("", "_low", "_high"))
         look = series(number)
         colour = look["color"]
-        axes.plot(x[1:], y[1:], markersize=3, linewidth=1.2, **look)
+        axes.plot(x[1:], y[1:], markersize=2.6 if number else 4, linewidth=1.2, **look)
         axes.fill_between(x[1:], low[1:], high[1:], color=colour, alpha=0.18, linewidth=0)
         has_band = own[f"{measure}_low"].is_not_null() & (own["bin"] > 0)
         is_alone = has_band & ~has_band.shift(1, fill_value=False)

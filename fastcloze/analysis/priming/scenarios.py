@@ -1,5 +1,6 @@
 """Where a prime goes, and the engine's task for a primed or unprimed context."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import get_args
@@ -34,11 +35,11 @@ def templates_by_name(scenarios: Sequence[str] | None, templates: Sequence[str])
     for template in templates:
         whole = template if _CONTEXT in template else f"{template.rstrip(' ')} {_CONTEXT}"
         has_blank = len(find_blanks(Strings.from_arrow(pa.array([whole])))[0])
-        has_marker = any(marker in whole for marker in ("[CLS]", "[SEP]", "<s>", "</s>"))
+        has_marker = re.search(r"\[CLS]|\[SEP]|</?s>|\{(?!prime}|context})\w*}", whole)
         if _PRIME not in whole or whole.count(_CONTEXT) > 1 or has_blank or has_marker:
             raise FastclozeError(
                 f"--template {template!r} needs {_PRIME}, may have one {_CONTEXT}, and takes no "
-                f"blank, [CLS] or [SEP]. For example: 'I thought of {_PRIME}.'"
+                f"other placeholder, blank, [CLS] or [SEP]. For example: 'I thought of {_PRIME}.'"
             )
         found[template.strip()] = whole
     if not found:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
+import pyarrow as pa
 
 from fastcloze.analysis.engines import ModelLike, folder_name, load_engines
 from fastcloze.analysis.folder import given_or_temporary
@@ -19,7 +20,7 @@ from fastcloze.engine.pipeline import keep_names
 from fastcloze.engine.read.columns import text_column
 from fastcloze.engine.read.options import ReadOptions
 from fastcloze.engine.read.source import Data, open_source
-from fastcloze.engine.write.delimited import write_delimited
+from fastcloze.engine.write.delimited import is_formula, write_delimited
 from fastcloze.engine.write.footer import scan
 from fastcloze.errors import FastclozeError, log, require_positive
 from fastcloze.files import atomic
@@ -58,6 +59,8 @@ def stimuli(
     targets = pl.Series("target", text_column(table, "target").to_arrow()).str.strip_chars()
     distinct = targets.unique(maintain_order=True)
     sample = candidates(Path(corpus), distinct.to_list(), max_candidates, seed, encoding)
+    if file and escape and file.suffix.lower() != ".parquet":
+        sample = _safe_from_escaping(sample, table)
     if sample.is_empty():
         raise FastclozeError(
             f"No line of {corpus} holds a target exactly once as a whole word. Give a text file "
@@ -68,6 +71,11 @@ def stimuli(
     staging = file and file.with_name(f"{file.name}.shards")
     with given_or_temporary(staging) as folder:
         scored, reports = _with_constraint(sample, load_engines(models), folder, overwrite)
+        if scored.is_empty():
+            raise FastclozeError(
+                f"No sentence of {corpus} can be used. Each needs its final punctuation, and the "
+                "model must know its target."
+            )
     chosen = scored.sort("draw").unique(["target", "bin"], keep="first").sort("bin")
     results = ["context", "sampled_constraint", "sampled_bin"]
     given = pl.DataFrame(table).rename(keep_names(table.column_names, results))
@@ -90,6 +98,17 @@ def _require_writable(file: Path, inputs: list[Path], overwrite: bool) -> None:
         raise FastclozeError(f"--out {file} is an input. Choose another.")
     if file.exists() and not overwrite:
         raise FastclozeError(f"{file} already exists. Add --overwrite to replace it.")
+
+
+def _safe_from_escaping(sample: pl.DataFrame, triples: pa.Table) -> pl.DataFrame:
+    """`prime` would score the apostrophe that CSV output puts before a seeming formula."""
+    cure = "would look like formulas in a spreadsheet. Write .parquet, or add --no-escape"
+    if any(is_formula(pl.Series(text_column(triples, name).to_arrow())).any() for name in TRIPLE):
+        raise FastclozeError(f"Some targets or primes {cure}.")
+    safe = sample.filter(~is_formula(sample["context"]))
+    if len(safe) < len(sample):
+        log.warning(f"{len(sample) - len(safe):,} candidates are left out: they {cure}.")
+    return safe
 
 
 def _with_constraint(

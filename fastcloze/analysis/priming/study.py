@@ -71,8 +71,10 @@ def prime(
         raise FastclozeError(f"--neutral needs exactly one blank, as in {NEUTRAL_CONTEXT!r}.")
     unprimed = Condition(multi_piece=multi_piece)
     source = open_source(data, unprimed.columns(), read)
+    if not source.n_rows:
+        raise FastclozeError("The table has no rows. Give at least one stimulus.")
     names = keep_names(source.schema.names, RESULTS)
-    groups = _groups(as_list(by), ["model", *names.values()])
+    groups = _groups(as_list(by), names)
     engines = load_engines(models)
     reports: list[Report] = []
 
@@ -120,10 +122,13 @@ def prime(
     return Priming(table, summary, statuses, reports)
 
 
-def _groups(by: list[str], names: list[str]) -> list[str]:
-    by = [name for name in by if fold(name) not in {"relation", "scenario", "bin"}]  # Always are.
-    require_columns("The table of trials", names, dict.fromkeys(by, "--by"))
-    return list(dict.fromkeys(find_column(names, name) or "" for name in by))
+def _groups(by: list[str], names: dict[str, str]) -> list[str]:
+    """`names` gives each of the user's columns its name among the trials."""
+    options = {name: name for name in names.values()} | names | {"model": "model"}
+    always = {"relation"} | ({"scenario", "bin"} - set(map(fold, options)))
+    by = [name for name in by if fold(name) not in always]
+    require_columns("The table of trials", list(options), dict.fromkeys(by, "--by"))
+    return list(dict.fromkeys(options[find_column(list(options), name) or ""] for name in by))
 
 
 def _stimuli(source: Source, file: Path, neutral: str | None, overwrite: bool) -> Source:
@@ -145,7 +150,7 @@ def _stimuli(source: Source, file: Path, neutral: str | None, overwrite: bool) -
             text_column(next(source.tables(), source.schema.empty_table()), name)
         added = [missing_neutral_rows(source.tables(), source.schema, neutral)] if neutral else []
         if added and len(added[0]):
-            log.info(f"The neutral context is added for {len(added[0]):,} triples that lack it.")
+            log.info(f"The neutral context is added where a triple lacks it: {len(added[0]):,}.")
         file.parent.mkdir(parents=True, exist_ok=True)
         with atomic(file) as temporary, pq.ParquetWriter(temporary, source.schema) as writer:
             for table in filter(len, chain(source.tables(), added)):

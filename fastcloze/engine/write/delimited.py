@@ -47,15 +47,15 @@ def _flat(column: pl.Series) -> pl.Series:
     return column.cast(pl.String) if column.dtype in (pl.Categorical, pl.Enum) else column
 
 
-def _is_formula(column: pl.Series) -> pl.Series:
+def is_formula(column: pl.Series) -> pl.Series:
     return (column.str.contains(_FORMULA) & ~column.str.contains(_NUMBER)).fill_null(False)
 
 
 def _count_formulas(columns: list[pl.Series]) -> int:
-    return sum(int(_is_formula(column).sum()) for column in columns if column.dtype == pl.String)
+    return sum(int(is_formula(column).sum()) for column in columns if column.dtype == pl.String)
 
 
 def _escaped(column: pl.Series) -> pl.Series:
     if column.dtype != pl.String:
         return column
-    return ("'" + column).zip_with(_is_formula(column), column)
+    return ("'" + column).zip_with(is_formula(column), column)
