@@ -1,4 +1,4 @@
-"""Checksums, and writes that either happen whole or not at all."""
+"""The cache's place, checksums, and writes that either happen whole or not at all."""
 
 import os
 import uuid
@@ -9,6 +9,12 @@ from pathlib import Path
 import xxhash
 
 TEMPORARY_SUFFIX = ".fastcloze-tmp"
+
+
+def cache_folder() -> Path:
+    if moved := os.environ.get("FASTCLOZE_CACHE"):
+        return Path(moved).expanduser().resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastcloze"
 
 
 def checksum(path: Path) -> str:

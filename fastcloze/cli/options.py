@@ -37,22 +37,27 @@ TopK = Annotated[int | None, Option(min=1, help="Add the K most probable tokens.
 SurprisalOnly = Annotated[
     bool, Option("--surprisal-only", help="Skip rank, the one-mask columns and their extra pass.")
 ]
+ContextColumn = Annotated[str, Option(help="The column with the blank.")]
+TargetColumn = Annotated[str, Option(help="The column with the word to score.")]
+DeviceOption = Annotated[str, _device(help="auto, cpu, cuda or cuda:N.")]
+Threads = Annotated[int | None, _device(min=1, help="CPU threads. By default, all.")]
+NoSelfCheck = Annotated[
+    bool, _device("--no-self-check", help="Do not test the GPU against stored CPU results.")
+]
 
 
 @dataclass(frozen=True)
 class Running:
     revision: Revision = None
-    device: Annotated[str, _device(help="auto, cpu, cuda or cuda:N.")] = "auto"
+    device: DeviceOption = "auto"
     precision: Annotated[
         Precision | None, _device(help="By default fp16 on CUDA and fp32 on the CPU.")
     ] = None
     max_batch_tokens: Annotated[
         int | None, _device(min=1, help="By default 32,768 on CUDA and 2,048 on the CPU.")
     ] = None
-    threads: Annotated[int | None, _device(min=1, help="CPU threads. By default, all.")] = None
-    no_self_check: Annotated[
-        bool, _device("--no-self-check", help="Do not test the GPU against stored CPU results.")
-    ] = False
+    threads: Threads = None
+    no_self_check: NoSelfCheck = False
 
     def engine(self, model: str = DEFAULT_MODEL) -> "Core":
         from fastcloze.engine.core import Core

@@ -5,7 +5,7 @@ import os
 import time
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import get_args
 
@@ -18,7 +18,7 @@ from fastcloze.engine.progress import progress_bar
 from fastcloze.engine.read.pieces import pieces
 from fastcloze.engine.read.source import Source
 from fastcloze.engine.run.device import CudaError, Device, parse_device
-from fastcloze.engine.run.runner import Runner
+from fastcloze.engine.run.runner import Runner, session_on
 from fastcloze.engine.run.selfcheck import self_check
 from fastcloze.engine.tasks.base import Task, result_bytes
 from fastcloze.engine.write import single
@@ -42,6 +42,7 @@ class Report:
     precision: str
     statuses: Counter[str]
     notes: Counter[str]
+    stage_seconds: dict[str, float] = field(default_factory=dict)  # The stages overlap.
 
 
 class Core:
@@ -64,7 +65,7 @@ class Core:
         self.device = parse_device(device)
         self._may_fall_back = device == "auto"
         self._precision = precision
-        self._max_batch_tokens = max_batch_tokens
+        self.max_batch_tokens = max_batch_tokens
         self._threads = threads
         self._self_check = self_check
         self._progress = progress
@@ -135,12 +136,9 @@ class Core:
             return self._report_shards([footer], source.n_rows, started)
         folder = single.staging_folder(out) if is_single else out
         try:
-            shards = Shards(
-                folder, run, shard_rows or self._shard_rows(runner), overwrite=overwrite
-            )
+            shards = Shards(folder, run, shard_rows or self.shard_rows(runner), overwrite=overwrite)
             resumed = shards.finished_rows
-            if not shards.is_complete:
-                self._fill(shards, task, source, runner)
+            stages = {} if shards.is_complete else self._fill(shards, task, source, runner)
             if is_single:
                 single.merge(out, shards.finished, escape=escape)
                 with suppress(OSError):
@@ -150,26 +148,31 @@ class Core:
                 f"Cannot write to {out}: {os.strerror(error.errno) if error.errno else error}. "
                 f"Mend that first. {RESUME}"
             ) from error
-        return self._report_shards(list(shards.finished.values()), resumed, started)
+        report = self._report_shards(list(shards.finished.values()), resumed, started)
+        return replace(report, stage_seconds=stages)
 
-    def _fill(self, shards: Shards, task: Task, source: Source, runner: Runner) -> None:
+    def _fill(self, shards: Shards, task: Task, source: Source, runner: Runner) -> dict[str, float]:
         with shards.writing():
             if done := shards.finished_rows:
                 log.info(f"Resuming: {done:,} of {source.n_rows:,} rows are already done.")
             todo = pieces(source, shards.shard_rows, set(shards.finished))
             with progress_bar(source.n_rows, done, show=self._progress) as advance:
-                stream(todo, task, self.encoder, runner, shards.write, advance)
+                return stream(todo, task, self.encoder, runner, shards.write, advance)
 
-    def _load(self, wanted: Wanted) -> Runner:
+    def graph(self, wanted: Wanted) -> Graph:
         if (precision := self.precision) not in self._weights:
             self._weights[precision] = self._model.weights(self.bundle, precision)
-        graph = Graph(self.bundle.architecture, self._weights[precision], wanted)
-        runner = Runner(graph, self.device, self._max_batch_tokens, self._threads)
+        return Graph(self.bundle.architecture, self._weights[precision], wanted)
+
+    def _load(self, wanted: Wanted) -> Runner:
+        graph = self.graph(wanted)
+        session = session_on(graph, self.device, self._threads)
+        runner = Runner(session, self.device, self.max_batch_tokens)
         if self.device.gpu is not None and self._self_check:
             self_check(self.bundle, graph, runner.run_batch)
         return runner
 
-    def _shard_rows(self, runner: Runner) -> int:
+    def shard_rows(self, runner: Runner) -> int:
         row_bytes = max(result_bytes(runner.graph.wanted, self.encoder.sizes), 1)
         return max(min(self.device.shard_rows, _SHARD_RESULT_BYTES // row_bytes), 1)
 

@@ -21,13 +21,15 @@ class Overlap:
 
     def __init__(self) -> None:
         self._stopping = threading.Event()
+        self._starting = threading.Lock()
         self._threads: list[threading.Thread] = []
 
     def __enter__(self) -> "Overlap":
         return self
 
     def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
-        self._stopping.set()
+        with self._starting:
+            self._stopping.set()
         for thread in self._threads:
             thread.join()
 
@@ -40,8 +42,10 @@ class Overlap:
         """One finished item waits, and items are bounded in bytes, so memory is too."""
         channel: queue.Queue[Any] = queue.Queue(1)
         thread = threading.Thread(target=self._produce, args=(items, channel), daemon=True)
-        self._threads.append(thread)
-        thread.start()
+        with self._starting:  # A stage may start another.
+            self.check()
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+            thread.start()
         return self._consume(channel)
 
     def _produce(self, items: Iterable[T], channel: queue.Queue[Any]) -> None:

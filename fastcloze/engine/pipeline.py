@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from fastcloze.engine.overlap import Overlap
 from fastcloze.engine.read.columns import find_column, fold
 from fastcloze.engine.read.pieces import Piece
 from fastcloze.engine.run.runner import Runner
+from fastcloze.engine.stopwatch import Stopwatch
 from fastcloze.engine.tasks.base import Columns, Part, Task
 from fastcloze.errors import log
 from fastcloze.export.session import Results
@@ -34,15 +36,21 @@ def stream(
     runner: Runner,
     write: Write,
     advance: Callable[[float], None],
-) -> None:
-    layout = _Layout(task)
+) -> dict[str, float]:
+    """Returns the seconds that the host's stages took."""
+    layout, watch = _Layout(task), Stopwatch()
     with Overlap() as overlap:
-        jobs = overlap.ahead(job for piece in pieces for job in _encode(piece, task, encoder))
+        read = watch.each("read", pieces)
+        encoded = (watch.each("encode", _encode(piece, task, encoder)) for piece in read)
+        # Encoding is the host's slowest stage, so each piece has a thread: three at the most.
+        jobs = chain.from_iterable(overlap.ahead(map(overlap.ahead, encoded)))
         done = overlap.ahead((job, _run(job, runner, overlap, advance)) for job in jobs)
         for job, results in done:
-            table = layout.table(job, job.part.finish(results))
-            if len(table) or job.ends_shard:
-                write(table, job.ends_shard)
+            with watch.timing("write"):
+                table = layout.table(job, job.part.finish(results))
+                if len(table) or job.ends_shard:
+                    write(table, job.ends_shard)
+    return watch.seconds
 
 
 def _encode(piece: Piece, task: Task, encoder: Encoder) -> Iterator[_Job]:

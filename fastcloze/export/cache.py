@@ -1,6 +1,5 @@
 """From a model's name to a bundle: exported on first use, safely beside other processes."""
 
-import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -26,13 +25,7 @@ from fastcloze.export.bundle import (
 )
 from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.export.weights import DamagedError, Weights, open_weights, weight_files
-from fastcloze.files import TEMPORARY_SUFFIX, text_checksum
-
-
-def cache_folder() -> Path:
-    if moved := os.environ.get("FASTCLOZE_CACHE"):
-        return Path(moved).expanduser().resolve()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastcloze"
+from fastcloze.files import TEMPORARY_SUFFIX, cache_folder, text_checksum
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,21 @@ Every graph takes the same kind of request, a set of *readouts*. A readout is a 
 one sequence: its vector is their mean, and its score is that of a target at its first token.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fastcloze.choices import Combine
 from fastcloze.export.architectures.base import Architecture
-from fastcloze.export.builder import Builder, Value
 from fastcloze.export.weights import Weights
 
-_Outputs = dict[str, tuple[Value, Any]]
+if TYPE_CHECKING:
+    from fastcloze.export.builder import Builder, Value
+
+_Outputs = dict[str, tuple["Value", Any]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Readouts:
     def __len__(self) -> int:
         return len(self.cell)
 
-    def slice(self, start: int, stop: int) -> "Readouts":
+    def slice(self, start: int, stop: int) -> Readouts:
         """Some of the readouts, with only the sequences that they need."""
         length = self.ids.shape[1]
         cell = self.cell[start:stop]
@@ -63,7 +67,22 @@ class Graph:
     def n_logits(self) -> int:
         return self.weights.slots["decoder.bias"].shape[0]
 
+    @property
+    def depth(self) -> int:
+        return self.architecture.sizes.n_layers if self.wanted.log_prob else max(self.wanted.layers)
+
+    def flops(self, batch: Readouts) -> int:
+        """Of the matrix products that run. Rows that the last layer skips are not counted."""
+        n_rows = len(self.feed(batch)["cells"])
+        hidden = self.architecture.sizes.hidden
+        head = (
+            n_rows * hidden * (hidden + self.architecture.sizes.vocabulary) * self.wanted.log_prob
+        )
+        return 2 * (self.architecture.products(*batch.ids.shape, n_rows, self.depth) + head)
+
     def serialize(self) -> bytes:
+        from fastcloze.export.builder import Builder  # Slow to import, and graphs are cached.
+
         model, wanted, g = self.architecture, self.wanted, Builder(self.weights)
         ids = g.input("input_ids", np.int32, ["batch", "length"])
         positions = g.input("position_ids", np.int32, ["one_or_batch", "length"])
@@ -72,7 +91,7 @@ class Graph:
         def pick(x: Value) -> Value:
             return g.op("Gather", g.reshape(x, -1, model.sizes.hidden), cells)
 
-        depth = model.sizes.n_layers if wanted.log_prob else max(wanted.layers)
+        depth = self.depth
         states = model.hidden_states(g, ids, positions, depth, pick)
         outputs: _Outputs = {}
         if wanted.log_prob:

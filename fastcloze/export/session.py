@@ -1,38 +1,46 @@
 """Open a graph in ONNX Runtime, on exactly the device that was asked for."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 
 from fastcloze.export.graph import Graph, Readouts
+from fastcloze.export.graph_cache import serialized
 
 Results = dict[str, np.ndarray]
 
 LOG_ONLY_FATAL = 4  # Errors reach us as exceptions, and some (out of memory) are handled.
 
 
+def open_session(
+    graph: bytes, weights_folder: Path, *, gpu: int | None, threads: int | None
+) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.log_severity_level = LOG_ONLY_FATAL
+    # The graph is written fused, and the one that tests check should be the one that runs.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = False  # Batch shapes hardly ever repeat.
+    options.intra_op_num_threads = 1 if gpu is not None else threads or _allotted_cores()
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(weights_folder)
+    )
+    provider: tuple[str, dict[str, str]] = "CPUExecutionProvider", {}
+    if gpu is not None:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        provider = "CUDAExecutionProvider", _cuda_options(gpu)
+    session = ort.InferenceSession(graph, options, providers=[provider], enable_fallback=False)
+    if provider[0] not in session.get_providers():
+        raise RuntimeError(f"ONNX Runtime could not load its {provider[0]}")
+    return session
+
+
 class Session:
     def __init__(self, graph: Graph, *, gpu: int | None = None, threads: int | None = None) -> None:
-        options = ort.SessionOptions()
-        options.log_severity_level = LOG_ONLY_FATAL
-        # The graph is written fused, and the one that tests check should be the one that runs.
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_mem_pattern = False  # Batch shapes hardly ever repeat.
-        options.intra_op_num_threads = 1 if gpu is not None else threads or _allotted_cores()
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(graph.weights.path.parent)
-        )
-        provider: tuple[str, dict[str, str]] = "CPUExecutionProvider", {}
-        if gpu is not None:
-            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-            provider = "CUDAExecutionProvider", _cuda_options(gpu)
         self.graph = graph
-        self._session = ort.InferenceSession(
-            graph.serialize(), options, providers=[provider], enable_fallback=False
-        )
-        if provider[0] not in self._session.get_providers():
-            raise RuntimeError(f"ONNX Runtime could not load its {provider[0]}")
+        folder = graph.weights.path.parent
+        self._session = open_session(serialized(graph), folder, gpu=gpu, threads=threads)
         self._names = [output.name for output in self._session.get_outputs()]
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = LOG_ONLY_FATAL

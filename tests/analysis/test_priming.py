@@ -126,14 +126,15 @@ def test_intervals_are_clustered_by_target(monkeypatch):
 
 
 def test_another_grouping_does_not_run_the_model(tiny, tmp_path, sequences_run):
-    rows = [ROW | {"relation": r, "n": n, "bin": 3} for r, n in [("$a_b$", "x"), ("NA", "y")]]
+    labels = [("$a_b$", "x"), ("NA", "y")]
+    rows = [ROW | {"relation": r, "related": n, "n": n, "bin": 3} for r, n in labels]
     first = prime(rows, tmp_path, models=tiny).trials.collect()
     sequences_run.clear()
     again = prime(rows, tmp_path, models=tiny, by=["n", "bin"])
     assert not sequences_run
     assert_same_rows(again.trials, first, 0)
     assert set(again.summary.filter(pl.col("bin") > 0)["input_bin"]) == {3}
-    written = pl.read_csv(tmp_path / "summary.csv")
+    written = pl.read_csv(tmp_path / "summary.csv").filter(pl.col("bin") > 0)
     assert set(written["relation", "input_n"].rows()) == {
         *(("all", "x"), ("all", "y"), ("$a_b$", "x"), ("NA", "y"))
     }

@@ -47,7 +47,7 @@ def write_shard(folder, first, random):
         pl.DataFrame(columns).write_parquet(folder / name / f"{first:09d}.parquet", mkdir=True)
 
 
-def test_ten_million_trials(benchmark, tmp_path):
+def test_ten_million_trials(benchmark, record, tmp_path):
     """Nearly every triple is distinct, which is the worst case."""
     random = np.random.default_rng(0)
     for first in range(0, N_ROWS, SHARD_ROWS):
@@ -55,6 +55,6 @@ def test_ten_million_trials(benchmark, tmp_path):
     command = [sys.executable, "-c", AGGREGATE, tmp_path]
     printed = benchmark.pedantic(subprocess.check_output, [command], {"cwd": ROOT})
     n_trials, peak_kb = map(int, printed.split())
-    print(f"\n{n_trials:,} trials aggregate in {peak_kb / 2**20:.2f} GB")
+    record({"peak_gb": peak_kb / 2**20})
     assert n_trials == 2 * N_ROWS
     assert peak_kb < 2e6

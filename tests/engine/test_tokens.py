@@ -83,7 +83,7 @@ def test_ids_and_words_are_the_tokenizers_own(model, texts):
         e.ids for e in expected
     ]
     begins = [np.diff(e.word_ids, prepend=-1) != 0 for e in expected]
-    assert list(tokens.begins_word()) == list(np.concatenate(begins))
+    assert list(encoder.begins_word(tokens)) == list(np.concatenate(begins))
 
 
 @pytest.mark.parametrize(

@@ -179,3 +179,13 @@ def test_a_cached_hub_model_needs_no_hub(small, tmp_path):
     refused = fastcloze("export", "google-bert/bert-base-german-cased", env=offline, ok=False)
     assert "offline machine" in refused.stderr
     assert len(small.bundle.revision) == 40
+
+
+def test_a_warm_run_imports_no_onnx_library_and_a_damaged_graph_is_rebuilt(tiny_model, tmp_path):
+    env = os.environ | {"FASTCLOZE_CACHE": str(tmp_path), "PYTHONPROFILEIMPORTTIME": "1"}
+    command = "score", EXAMPLES / "cloze.csv", "-m", tiny_model
+    cold, warm = fastcloze(*command, env=env), fastcloze(*command, env=env)
+    assert ["onnx_ir" in done.stderr for done in (cold, warm)] == [True, False]
+    for path in (tmp_path / "graphs").iterdir():
+        path.write_bytes(path.read_bytes().replace(b"Neg", b"Abs"))
+    assert fastcloze(*command, env=env).stdout == cold.stdout == warm.stdout

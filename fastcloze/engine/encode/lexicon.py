@@ -13,6 +13,7 @@ from fastcloze.engine.encode.ragged import Strings, offsets_of
 
 MAX_BYTES = 32 << 20
 _CHUNKS_A_CALL = 8192  # The tokenizer's own result objects are large.
+_CHUNKS_A_TEXT = 64
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,15 @@ class Lexicon:
     offsets: np.ndarray  # [chunks + 1]
     ids: np.ndarray
     places: np.ndarray  # [tokens, 4]: start and end, then both without white space
-    begins_word: np.ndarray
 
     @classmethod
     def empty(cls) -> "Lexicon":
-        tokens = np.zeros(0, np.int32), np.zeros((0, 4), np.int32), np.zeros(0, bool)
+        tokens = np.zeros(0, np.int32), np.zeros((0, 4), np.int32)
         return cls(pa.array([], pa.large_string()), np.zeros(1, np.int64), *tokens)
 
     @property
     def nbytes(self) -> int:
-        arrays = self.chunks, self.offsets, self.ids, self.places, self.begins_word
+        arrays = self.chunks, self.offsets, self.ids, self.places
         return sum(array.nbytes for array in arrays)
 
     def covering(self, distinct: pa.Array, tokenizer: Tokenizer) -> tuple["Lexicon", np.ndarray]:
@@ -49,15 +49,18 @@ class Lexicon:
             offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
             np.concatenate([part.ids for part in parts]),
             np.concatenate([part.places for part in parts]),
-            np.concatenate([part.begins_word for part in parts]),
         ), entries
 
 
 def _tokenize(chunks: pa.Array, tokenizer: Tokenizer) -> Lexicon:
-    encodings = tokenizer.encode_batch(chunks.to_pylist(), add_special_tokens=False)
-    counts = np.fromiter(map(len, encodings), np.int64)
+    # Each "word" of a pre-tokenized text is tokenized on its own, and a result for each chunk
+    # would cost several times the tokenizing.
+    texts, firsts = chunks.to_pylist(), range(0, len(chunks), _CHUNKS_A_TEXT)
+    lots = [texts[first : first + _CHUNKS_A_TEXT] for first in firsts]
+    encodings = tokenizer.encode_batch(lots, is_pretokenized=True, add_special_tokens=False)
     ids = np.fromiter(chain.from_iterable(e.ids for e in encodings), np.int32)
-    words = np.fromiter(chain.from_iterable(e.word_ids for e in encodings), np.int32)
+    owner = np.fromiter(chain.from_iterable(e.word_ids for e in encodings), np.int64)
+    counts = np.bincount(owner + np.repeat(firsts, list(map(len, encodings))), minlength=len(texts))
     pairs = chain.from_iterable(e.offsets for e in encodings)
     characters = np.fromiter(chain.from_iterable(pairs), np.int64).reshape(-1, 2)
 
@@ -68,6 +71,5 @@ def _tokenize(chunks: pa.Array, tokenizer: Tokenizer) -> Lexicon:
     inner_start = np.minimum(next_true(solid)[start], end)
     inner_end = np.maximum(past_previous_true(solid)[end], start)
     places = strings.character_starts[np.stack([start, end, inner_start, inner_end], axis=1)]
-    begins_word = (np.diff(words, prepend=-1) != 0) | (np.diff(origin, prepend=-1) != 0)
     places = (places - origin[:, None]).astype(np.int32)
-    return Lexicon(chunks, offsets_of(counts), ids, places, begins_word)
+    return Lexicon(chunks, offsets_of(counts), ids, places)

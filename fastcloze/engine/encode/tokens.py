@@ -1,9 +1,12 @@
 """Tokenize a batch of texts, and find the tokens of spans in them."""
 
+import threading
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.chunks import can_cut, cut
@@ -23,11 +26,6 @@ class Tokens:
     chunk_offsets: np.ndarray  # [chunks + 1], into ids
     entries: np.ndarray  # [chunks], into the lexicon
     lexicon: Lexicon
-
-    def begins_word(self) -> np.ndarray:
-        """By the tokenizer's own idea of a word."""
-        in_lexicon = ranges(self.lexicon.offsets[self.entries], np.diff(self.chunk_offsets))
-        return self.lexicon.begins_word[in_lexicon]
 
 
 @dataclass(frozen=True)
@@ -51,15 +49,17 @@ class Encoder:
         self.special = bundle.special
         self.sizes = bundle.architecture.sizes
         self.capacity = self.sizes.max_tokens - len(self.special.before + self.special.after)
-        self.lexicon = Lexicon.empty()
+        self.forget()
+        self._learning = threading.Lock()
         self._can_cut = can_cut(self.tokenizer)
         self._unscorable = np.isin(np.arange(self.sizes.vocabulary), self.special.unscorable)
 
     def tokenize(self, texts: Strings) -> Tokens:
         chunks = cut(texts) if self._can_cut else texts
         coded = chunks.to_arrow().dictionary_encode()
-        lexicon, entries = self.lexicon.covering(coded.dictionary, self.tokenizer)
-        self.lexicon = lexicon if lexicon.nbytes <= MAX_BYTES else Lexicon.empty()
+        with self._learning:  # Or each thread would tokenize the common words for itself.
+            lexicon, entries = self.lexicon.covering(coded.dictionary, self.tokenizer)
+            self.lexicon = lexicon if lexicon.nbytes <= MAX_BYTES else Lexicon.empty()
         entries = entries.take(coded.indices.to_numpy())
         gathered = pa.LargeListArray.from_arrays(lexicon.offsets, lexicon.ids).take(entries)
         chunk_offsets = gathered.offsets.to_numpy()
@@ -92,6 +92,16 @@ class Encoder:
         first[ok], count[ok], status[ok] = index[low], high - low, verdict
         return Pieces(first, count, text_start, text_end), status
 
+    def begins_word(self, tokens: Tokens) -> np.ndarray:
+        """For each token, by the tokenizer's own idea of a word."""
+        distinct, place = np.unique(tokens.entries, return_inverse=True)
+        begins = []
+        for chunk in tokens.lexicon.chunks.take(distinct).to_pylist():
+            words = self.tokenizer.encode(chunk, add_special_tokens=False).word_ids
+            begins.append([a != b for a, b in pairwise([None, *words])])
+        gathered = pa.array(begins, pa.large_list(pa.bool_())).take(place)
+        return gathered.flatten().to_numpy(zero_copy_only=False)
+
     def is_unscorable(self, tokens: Tokens) -> np.ndarray:
         """Whether each text has an unknown or special token, or no token at all."""
         n_unscorable = np.diff(offsets_of(self._unscorable[tokens.ids])[tokens.offsets])
@@ -99,11 +109,20 @@ class Encoder:
 
     def spell(self, ids: np.ndarray) -> pa.Array:
         """Tokens as text, without the space that begins a word."""
-        coded = pa.array(ids).dictionary_encode()
-        singles = [[i] for i in coded.dictionary.to_pylist()]
-        texts = self.tokenizer.decode_batch(singles, skip_special_tokens=False)
-        names = [text.strip(" ") or text or " " for text in texts]
-        return pa.array(names, pa.string()).take(coded.indices)
+        spelled = self._spelled
+        place = pc.index_in(ids, spelled["id"])
+        if place.null_count:
+            new = np.unique(ids[place.is_null().to_numpy(zero_copy_only=False)]).astype(np.int64)
+            texts = self.tokenizer.decode_batch(new[:, None].tolist(), skip_special_tokens=False)
+            names = pa.array([text.strip(" ") or text or " " for text in texts], pa.string())
+            spelled = pa.concat_batches([spelled, pa.record_batch({"id": new, "text": names})])
+            self._spelled, place = spelled, pc.index_in(ids, spelled["id"])
+        return spelled["text"].take(place)
+
+    def forget(self) -> None:
+        """Empty the caches, which the vocabulary and `MAX_BYTES` bound."""
+        self.lexicon = Lexicon.empty()
+        self._spelled = pa.record_batch([[], []], pa.schema({"id": "int64", "text": "string"}))
 
 
 def _tokens_near(

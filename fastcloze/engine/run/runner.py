@@ -19,12 +19,10 @@ _LOGITS_PER_TOKEN = 8192  # The head's share of memory: 1 GiB a tensor at CUDA's
 
 
 class Runner:
-    def __init__(
-        self, graph: Graph, device: Device, max_batch_tokens: int | None, threads: int | None
-    ) -> None:
-        self.graph = graph
+    def __init__(self, session: Session, device: Device, max_batch_tokens: int | None) -> None:
+        self.session = session
+        self.graph = graph = session.graph
         self.device = device
-        self.session = _open_session(graph, device, threads)
         sizes = graph.architecture.sizes
         widest = max(2 * sizes.intermediate, 4 * sizes.hidden * len(graph.wanted.layers))
         tokens = min(max_batch_tokens or device.max_batch_tokens, MAX_ELEMENTS // widest)
@@ -92,7 +90,7 @@ class Runner:
             log.warning(f"Out of memory: going on with batches of {self.limits.tokens:,} tokens.")
 
 
-def _open_session(graph: Graph, device: Device, threads: int | None) -> Session:
+def session_on(graph: Graph, device: Device, threads: int | None) -> Session:
     if device.gpu is None:
         return Session(graph, threads=threads)
     complaints = prepare_cuda()

@@ -47,7 +47,7 @@ class PerText(Task):
         given = text_column(table, self.text_column)
         texts = Strings.from_arrow(given.between(*without_markers(given)))
         tokens = encoder.tokenize(texts)
-        first = np.flatnonzero(tokens.begins_word())
+        first = np.flatnonzero(encoder.begins_word(tokens))
         row = np.searchsorted(tokens.offsets, first, "right") - 1
         count = np.diff(first, append=len(tokens.ids))
         words = Pieces(first, count, tokens.offsets[row], tokens.offsets[row + 1])

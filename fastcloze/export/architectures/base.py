@@ -1,17 +1,22 @@
 """What an architecture supplies: its sizes, its weights and its forward pass."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fastcloze.errors import FastclozeError
-from fastcloze.export.builder import Builder, Value
 from fastcloze.export.checkpoint import Checkpoint, Config
 
+if TYPE_CHECKING:
+    from fastcloze.export.builder import Builder, Value
+
 Tensors = Iterator[tuple[str, np.ndarray]]
-Pick = Callable[[Value], Value]  # [batch, length, hidden] -> [wanted rows, hidden]
+Pick = Callable[["Value"], "Value"]  # [batch, length, hidden] -> [wanted rows, hidden]
 
 # Tensor cores need aligned matrix sizes, and BERT's 30,522 is not even a multiple of 8.
 _VOCABULARY_MULTIPLE = 64
@@ -29,6 +34,8 @@ class Sizes:
 
 
 class Architecture(ABC):
+    n_wide_matrices = 2  # In a feed-forward block.
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.sizes = self.read_sizes()
@@ -57,6 +64,13 @@ class Architecture(ABC):
     def positions(self, ids: np.ndarray) -> np.ndarray:
         """Position ids, [1 or batch, length]. Made on the host: Shape would leave the GPU."""
         return np.arange(ids.shape[1], dtype=np.int32)[None]
+
+    def products(self, n_sequences: int, length: int, n_picked: int, depth: int) -> int:
+        """The multiplications in `hidden_states`."""
+        hidden, n_tokens = self.sizes.hidden, n_sequences * length
+        attend = hidden * (3 * hidden + 2 * length)
+        rest = hidden * (hidden + self.n_wide_matrices * self.sizes.intermediate)
+        return depth and depth * n_tokens * attend + ((depth - 1) * n_tokens + n_picked) * rest
 
     def identity(self) -> tuple[object, ...]:
         """The settings that, with the weights, decide the results."""

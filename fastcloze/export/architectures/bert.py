@@ -1,12 +1,17 @@
 """BERT, and the forward pass that its relatives share under other weight names."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fastcloze.export.architectures.base import Architecture, Pick, Sizes, Tensors
-from fastcloze.export.builder import Builder, Value
 from fastcloze.export.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from fastcloze.export.builder import Builder, Value
 
 
 @dataclass(frozen=True)

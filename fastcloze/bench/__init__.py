@@ -1,0 +1,1 @@
+"""Workloads, measurement and peers, for `fastcloze bench` and tests/benchmarks."""

@@ -1,0 +1,124 @@
+"""Time one workload on one engine: from file to shards, the model alone, and the host alone."""
+
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fastcloze.bench.idle import Idle
+from fastcloze.bench.machine import gpu_memory_bytes, memory_samples
+from fastcloze.bench.workloads import Workload
+from fastcloze.engine.core import Core, Report
+from fastcloze.engine.encode.buckets import Work
+from fastcloze.engine.read.pieces import pieces
+from fastcloze.engine.read.source import open_source
+from fastcloze.engine.tasks.base import Task
+from fastcloze.errors import FastclozeError
+from fastcloze.export.graph import Graph
+
+Record = dict[str, Any]
+
+_FIRST_ROWS = 4
+
+
+def file_to_shards(engine: Core, task: Task, file: Path) -> tuple[float, Report]:
+    """All that a command does once its model is loaded. No token is remembered from before."""
+    engine.runner(task.wanted(engine.encoder.sizes))
+    engine.encoder.forget()
+    out = file.with_name("shards")
+    shutil.rmtree(out, ignore_errors=True)
+    started = time.perf_counter()
+    report = engine.write(task, open_source(file, task.columns()), out)
+    return time.perf_counter() - started, report
+
+
+def fitting_rows(engine: Core, workload: Workload, file: Path, seconds: float) -> int:
+    """About as many rows as take that long. Finding out is part of the warm-up."""
+    count = min(_FIRST_ROWS, workload.most_rows)
+    while True:
+        workload.write(file, count)
+        taken, _ = file_to_shards(engine, workload.task, file)
+        if taken > seconds / 3 or count == workload.most_rows:
+            return min(max(int(count * seconds / taken), count), workload.most_rows)
+        count = min(int(count * min(seconds / 2 / taken, 10)) + 1, workload.most_rows)
+
+
+def measure(
+    engine: Core, task: Task, file: Path, repeats: int, matrix_rate: Callable[[], float]
+) -> Record:
+    runner, idle = engine.runner(task.wanted(engine.encoder.sizes)), Idle(engine)
+    with memory_samples() as samples:  # The warm-up, before the benchmark holds anything itself.
+        _, report = file_to_shards(engine, task, file)
+    if not report.statuses["ok"]:
+        raise FastclozeError(f"No row could be scored, so there is nothing to time. {task.cure}")
+    read = pieces(open_source(file, {}), engine.shard_rows(runner))
+    works = [part.work for piece in read for part in task.parts(piece.table, engine.encoder)]
+    counts = count_work(works, runner.graph)
+
+    whole, model, host, matrix = [], [], [], []
+    for _ in range(repeats):  # Interleaved, so that a slow spell touches all alike.
+        whole.append(file_to_shards(engine, task, file)[0])
+        started = time.perf_counter()
+        for work in works:
+            runner.run(work, lambda share: None)
+        model.append(time.perf_counter() - started)
+        host.append(file_to_shards(idle, task, file))
+        matrix.append(matrix_rate())
+    host_seconds = [seconds for seconds, _ in host]
+    stages = {s: median(r.stage_seconds[s] for _, r in host) for s in ("read", "encode", "write")}
+
+    def rates(seconds: Sequence[float]) -> Record:
+        amounts = {"rows_per_second": report.rows, "tokens_per_second": counts["tokens_computed"]}
+        return {name: spread([n / s for s in seconds]) for name, n in amounts.items()}
+
+    return {
+        "precision": engine.precision,
+        "max_batch_tokens": runner.limits.tokens,
+        "rows": report.rows,
+        "statuses": dict(report.statuses),
+        **counts,
+        "file_to_shards": rates(whole),
+        "model_alone": rates(model),
+        "host_alone": rates(host_seconds),
+        "stage_seconds": stages | {"model": median(model)},
+        "limit": "host" if median(host_seconds) > median(model) else "device",
+        "flops_per_second": counts["flops"] / median(model),
+        "matrix_flops_per_second": spread(matrix),
+        "share_of_matrix_rate": counts["flops"] / median(model) / median(matrix),
+        "peak_memory_bytes": max(samples),
+        "gpu_memory_bytes": gpu_memory_bytes(engine.device),
+    }
+
+
+def spread(values: Sequence[float]) -> dict[str, float]:
+    return {"median": median(values), "min": min(values), "max": max(values)}
+
+
+def count_work(works: Sequence[Work], graph: Graph) -> dict[str, int]:
+    """Only what reaches the model counts. A pass that shares another's sequence is saved."""
+    buckets = [bucket for work in works for bucket in work.buckets]
+    n_sequences = sum(len(bucket.ids) for bucket in buckets)
+    return {
+        "sequences_computed": n_sequences,
+        "saved_by_deduplication": sum(len(work.order) for work in works) - n_sequences,
+        "tokens_computed": sum(bucket.ids.size for bucket in buckets),
+        "flops": sum(map(graph.flops, buckets)),
+    }
+
+
+def error_against(reference: pl.DataFrame, found: pl.DataFrame) -> Record:
+    """In bits for scores, and as 1 - cosine for vectors."""
+    if "surprisal_bits" in found.columns:
+        errors, unit = (found["surprisal_bits"] - reference["surprisal_bits"]).abs(), "bits"
+    else:
+        both = found[:, -1].is_not_null() & reference[:, -1].is_not_null()
+        a, b = (t[:, -1].filter(both).to_numpy().astype(float) for t in (found, reference))
+        cosines = (a * b).sum(axis=1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+        errors, unit = pl.Series(1 - cosines).fill_nan(None), "1 - cosine"
+    lost = int((found["status"] != reference["status"]).sum())
+    return {"unit": unit, "mean": errors.mean(), "max": errors.max(), "rows_not_finite": lost}

@@ -1,0 +1,77 @@
+"""Random weights in a model's shape, for machines where nothing downloads."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from fastcloze.errors import FastclozeError
+from fastcloze.export.bundle import write_bundle
+from fastcloze.export.checkpoint import Checkpoint, Config
+
+_LARGE = {"hidden_size": 1024, "intermediate_size": 4096}
+_LARGE |= {"num_hidden_layers": 24, "num_attention_heads": 16}
+_ROBERTA = {"model_type": "roberta", "vocab_size": 50_265, "max_position_embeddings": 514}
+# What differs from transformers' defaults for the type.
+_SHAPES: dict[str, Config] = {
+    "bert-base-uncased": {"model_type": "bert"},
+    "bert-large-uncased": {"model_type": "bert"} | _LARGE,
+    "distilbert-base-uncased": {"model_type": "distilbert"},
+    "roberta-base": _ROBERTA,
+    "roberta-large": _ROBERTA | _LARGE,
+    "xlm-roberta-base": _ROBERTA | {"vocab_size": 250_002},
+}
+_SPECIAL = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
+
+
+class _RandomCheckpoint(Checkpoint):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(str(folder))
+        self._random = np.random.default_rng(0)
+
+    def has(self, name: str) -> bool:
+        return not name.rpartition(".")[0].endswith(("decoder", "projector", "lm_head"))
+
+    def tensor(self, name: str, *shape: int) -> np.ndarray:
+        is_scale = len(shape) == 1 and name.endswith("weight")
+        return 0.02 * self._random.standard_normal(shape, np.float32) + np.float32(is_scale)
+
+
+def random_bundle(model: str, scratch: Path) -> Path:
+    """`model` is one of the shapes above, or a folder with a config.json."""
+    if (stated := Path(model) / "config.json").is_file():
+        config = Checkpoint(model).stated_config
+    elif (config := _SHAPES.get(model.rpartition("/")[2], {})) == {}:
+        raise FastclozeError(
+            f"--random-weights does not know the shape of {model}, and there is no {stated}. "
+            f"Give a folder with its config.json, or one of {', '.join(_SHAPES)}."
+        )
+    folder, bundle = scratch / "checkpoint", scratch / "bundle"
+    folder.mkdir()
+    bundle.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    checkpoint = _RandomCheckpoint(folder)
+    _write_tokenizer(folder, checkpoint.config["vocab_size"])
+    write_bundle(checkpoint, bundle, ["fp32"])
+    return bundle
+
+
+def _write_tokenizer(folder: Path, size: int) -> None:
+    """WordPiece over made-up words, in which any English text can be spelled."""
+    marks = [chr(code) for code in range(0x21, 0x7F) if not chr(code).isupper()]
+    syllables = [a + b for a in "bdfgklmnprstvz" for b in "aeiou"]
+    words = ("".join(w) for n in (1, 2, 3) for w in itertools.product(syllables, repeat=n))
+    tokens = itertools.chain(_SPECIAL, marks, (f"##{mark}" for mark in marks), words)
+    vocabulary = dict(zip(tokens, range(size), strict=False))
+    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
+    tokenizer.decoder = decoders.WordPiece()
+    tokenizer.add_special_tokens(_SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    roles = ["cls_token", "pad_token", "sep_token", "unk_token", "mask_token"]
+    config = dict(zip(roles, _SPECIAL, strict=True), tokenizer_class="PreTrainedTokenizerFast")
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))

@@ -1,0 +1,96 @@
+"""The command that measures this machine."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fastcloze.choices import DEFAULT_MODEL
+from fastcloze.cli.display import print_table, say
+from fastcloze.cli.options import (
+    ContextColumn,
+    DeviceOption,
+    ModelOption,
+    NoSelfCheck,
+    Reading,
+    Revision,
+    TargetColumn,
+    Threads,
+    with_groups,
+)
+from fastcloze.errors import FastclozeError
+
+
+@with_groups
+def bench(
+    inputs: Annotated[
+        list[Path] | None, Argument(metavar="[INPUT]...", help="Your own rows, as for score.")
+    ] = None,
+    *,
+    model: ModelOption = DEFAULT_MODEL,
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Use the model's shape, and download nothing.")
+    ] = False,
+    workload: Annotated[
+        list[str] | None, Option(help="cloze, targets, vectors or mixed; repeatable.")
+    ] = None,
+    precision: Annotated[list[str] | None, Option(help="fp32 or fp16; repeat to sweep.")] = None,
+    max_batch_tokens: Annotated[list[int] | None, Option(help="Repeat to sweep.")] = None,
+    seconds: Annotated[float, Option(min=0.01, help="About how long one timing takes.")] = 3,
+    rows: Annotated[int | None, Option(min=1, help="A fixed number of rows instead.")] = None,
+    repeats: Annotated[int, Option(min=1, help="Timings after the warm-up.")] = 3,
+    seed: Annotated[int, Option(min=0, help="Of the built-in workloads.")] = 0,
+    json_file: Annotated[
+        Path | None, Option("--json", help="Write every figure, the hardware and versions here.")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(help="A .png, written also as .svg. By default, beside the JSON.")
+    ] = None,
+    context_column: ContextColumn = "context",
+    target_column: TargetColumn = "target",
+    revision: Revision = None,
+    device: DeviceOption = "auto",
+    threads: Threads = None,
+    no_self_check: NoSelfCheck = False,
+    reading: Reading,
+) -> None:
+    """Measure throughput on this GPU or CPU, and find what limits it."""
+    from fastcloze.bench import report, run
+    from fastcloze.engine.read.source import open_source
+    from fastcloze.engine.tasks.score import Score
+    from fastcloze.files import atomic
+
+    plan = run.Plan(
+        model=model,
+        revision=revision,
+        random_weights=random_weights,
+        device=device,
+        threads=threads,
+        self_check=not no_self_check,
+        workloads=workload or [],
+        precisions=precision or [],
+        budgets=max_batch_tokens or [],
+        rows=rows,
+        seconds=seconds,
+        repeats=repeats,
+        seed=seed,
+    )
+    task = Score(context_column=context_column, target_column=target_column)
+    source = open_source(inputs, task.columns(), reading.options()) if inputs else None
+    for file in filter(None, [json_file, plot]):
+        if file.is_dir() or file.resolve() in [path.resolve() for path in inputs or []]:
+            raise FastclozeError(f"{file} is a folder or an input. Choose another name.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+
+    record = run.bench(plan, source, task)
+    for table in report.tables(record["results"]):
+        print_table(table)
+        print()
+    say(f"Medians and ranges of {repeats} timings on {record['device']}.")
+    if json_file:
+        with atomic(json_file) as temporary:
+            temporary.write_text(json.dumps(record, indent=1))
+    if file := plot or json_file:
+        report.plot(file.with_suffix(""), record)
+        say(f"The plot is {file.with_suffix('.png')}.")

@@ -1,0 +1,141 @@
+"""The path from a parquet file to shards, when the model takes no time."""
+
+import gzip
+import os
+import re
+import shutil
+import subprocess
+import time
+from contextlib import suppress
+from statistics import median
+
+import numpy as np
+import polars as pl
+import psutil
+import pytest
+
+from fastcloze import Engine
+from fastcloze.bench.idle import Idle
+from fastcloze.bench.measure import file_to_shards
+from fastcloze.bench.workloads import Sentences
+from fastcloze.engine.tasks.embed import Embed
+from fastcloze.engine.tasks.score import Score
+from tests.support.dry_run import dry_run, needs_dry_run
+from tests.support.helpers import BASE, EXAMPLES, FASTCLOZE, fastcloze
+
+MILLION = 1_000_000
+MODELS = [BASE, "FacebookAI/roberta-base"]
+
+
+def idle(model):
+    return Idle(Engine(model, device="cuda", precision="fp32"))
+
+
+def tokenizer_rate(engine, file):
+    """On a tenth of the rows, in lots small enough that it is not slowed by its own results."""
+    tokenizer = engine.bundle.load_tokenizer()
+    texts = pl.read_parquet(file)["context"].gather_every(10).to_list()
+    started = time.perf_counter()
+    for first in range(0, len(texts), 5000):
+        tokenizer.encode_batch_fast(texts[first : first + 5000])
+    return len(texts) / (time.perf_counter() - started)
+
+
+def against_the_tokenizer(benchmark, record, engine, file):
+    theirs, count = [], len(pl.read_parquet(file))
+    benchmark.pedantic(
+        lambda: file_to_shards(engine, Score(), file),
+        setup=lambda: theirs.append(tokenizer_rate(engine, file)),
+        rounds=3,
+    )
+    ours = count / benchmark.stats["median"]
+    record({"rows": count, "rows_per_second": ours, "ratio": ours / median(theirs)})
+    return ours / median(theirs)
+
+
+@pytest.mark.parametrize("model", MODELS, ids=["bert", "roberta"])
+def test_a_million_distinct_rows(benchmark, record, model, tmp_path):
+    engine = idle(model)
+    Sentences(engine.encoder).write("cloze", tmp_path / "rows.parquet", MILLION)
+    assert against_the_tokenizer(benchmark, record, engine, tmp_path / "rows.parquet") >= 6
+
+
+def test_real_text(benchmark, record, tmp_path):
+    """Any large gzipped English text, such as Debian's dict-gcide, cut into rows of 8 words."""
+    if not (path := os.environ.get("FASTCLOZE_BENCH_TEXT")):
+        pytest.skip("set FASTCLOZE_BENCH_TEXT to a large gzipped text")
+    with gzip.open(path, "rt", errors="ignore") as file:
+        words = file.read().replace("_", "").split()
+    rows = [
+        (" ".join([*words[at : at + 4], "___", *words[at + 5 : at + 8]]), words[at + 4])
+        for at in range(0, len(words) - 8, 8)
+    ]
+    pl.DataFrame(rows, ["context", "target"], orient="row").write_parquet(tmp_path / "rows.parquet")
+    benchmark.extra_info["distinct_words"] = len(set(words))
+    assert against_the_tokenizer(benchmark, record, idle(BASE), tmp_path / "rows.parquet") > 1
+
+
+def test_vectors_against_a_plain_write(benchmark, record, tmp_path):
+    engine, file, plain = idle(BASE), tmp_path / "rows.parquet", []
+    Sentences(engine.encoder).write("vectors", file, 20_000)
+    task = Embed(layers="all")
+    file_to_shards(engine, task, file)
+    sizes = [path.stat().st_size for path in (tmp_path / "shards").iterdir()]
+    data = np.random.default_rng(0).bytes(max(sizes))
+
+    def write_plainly():
+        for folder in "shards", "plain":
+            shutil.rmtree(tmp_path / folder, ignore_errors=True)
+        (tmp_path / "plain").mkdir()
+        started = time.perf_counter()
+        for number, size in enumerate(sizes):
+            with (tmp_path / "plain" / str(number)).open("wb") as out:
+                out.write(memoryview(data)[:size])
+                os.fsync(out.fileno())
+        plain.append(time.perf_counter() - started)
+
+    benchmark.pedantic(lambda: file_to_shards(engine, task, file), setup=write_plainly, rounds=3)
+    ratio = median(plain) / benchmark.stats["median"]
+    record({"megabytes_per_second": sum(sizes) / benchmark.stats["median"] / 1e6, "ratio": ratio})
+    assert ratio >= 0.5
+
+
+@needs_dry_run
+def test_ten_million_rows_from_outside(benchmark, record, tmp_path):
+    """The whole command on the real CUDA provider, whose kernels do nothing."""
+    engine, runs = idle(BASE), {}
+    options = ["--device", "cuda", "--no-self-check", "--overwrite", "-o", tmp_path / "out"]
+    fastcloze("score", EXAMPLES / "cloze.csv", *options, before=dry_run())
+
+    def run(count):
+        command = [*dry_run(), *FASTCLOZE, "score", tmp_path / f"{count}.parquet", *options]
+        process, peak = psutil.Popen(command, stderr=subprocess.PIPE, text=True), 0
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, *(member.memory_info().rss for member in family))
+            time.sleep(0.05)
+        seconds = float(re.search(r"rows in ([\d.]+) s", process.stderr.read())[1])
+        runs[count] = {"seconds": seconds, "peak_gb": peak / 2**30}
+
+    for count in MILLION, 10 * MILLION:
+        Sentences(engine.encoder).write("cloze", tmp_path / f"{count}.parquet", count)
+    run(MILLION)
+    benchmark.pedantic(run, [10 * MILLION])
+    one, ten = runs.values()
+    lead = MILLION / one["seconds"] / tokenizer_rate(engine, tmp_path / f"{MILLION}.parquet")
+    record(runs | {"ratio_to_tokenizer": lead})
+    assert ten["seconds"] / one["seconds"] <= 11
+    assert ten["peak_gb"] / one["peak_gb"] <= 1.2
+    assert lead >= 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "limit_seconds"),
+    [(["--help"], 0.5), (["score", EXAMPLES / "cloze.csv"], 3)],
+    ids=["help", "ten rows"],
+)
+def test_start_up(benchmark, record, arguments, limit_seconds):
+    benchmark.pedantic(fastcloze, arguments, rounds=5, warmup_rounds=1)
+    record({"seconds": benchmark.stats["median"]})
+    assert benchmark.stats["median"] <= limit_seconds
