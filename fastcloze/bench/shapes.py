@@ -19,6 +19,7 @@ _SHAPES: dict[str, Config] = {
     "bert-base-uncased": {"model_type": "bert"},
     "bert-large-uncased": {"model_type": "bert"} | _LARGE,
     "distilbert-base-uncased": {"model_type": "distilbert"},
+    "ModernBERT-base": {"model_type": "modernbert"},
     "roberta-base": _ROBERTA,
     "roberta-large": _ROBERTA | _LARGE,
     "xlm-roberta-base": _ROBERTA | {"vocab_size": 250_002},
@@ -31,8 +32,11 @@ class _RandomCheckpoint(Checkpoint):
         super().__init__(str(folder))
         self._random = np.random.default_rng(0)
 
+    def has_safetensors(self) -> bool:
+        return True
+
     def has(self, name: str) -> bool:
-        return not name.rpartition(".")[0].endswith(("decoder", "projector", "lm_head"))
+        return not any(f"{part}." in name for part in ("decoder", "projector"))  # These are tied.
 
     def tensor(self, name: str, *shape: int) -> np.ndarray:
         is_scale = len(shape) == 1 and name.endswith("weight")
@@ -54,7 +58,7 @@ def random_bundle(model: str, scratch: Path) -> Path:
     (folder / "config.json").write_text(json.dumps(config))
     checkpoint = _RandomCheckpoint(folder)
     _write_tokenizer(folder, checkpoint.config["vocab_size"])
-    write_bundle(checkpoint, bundle, ["fp32"])
+    write_bundle(checkpoint, bundle, ["fp32"], "direct")
     return bundle
 
 

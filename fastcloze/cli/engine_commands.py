@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from fastcloze.choices import DEFAULT_MODEL, Pool, SpanSource
+from fastcloze.choices import DEFAULT_MODEL, Pool, Route, SpanSource
 from fastcloze.cli.display import print_report, print_table, say
 from fastcloze.cli.options import (
     LAYERS_HELP,
@@ -23,6 +23,7 @@ from fastcloze.cli.options import (
     TargetColumn,
     TextColumn,
     TopK,
+    TrustRemoteCode,
     Writing,
     with_groups,
 )
@@ -147,6 +148,8 @@ def export(
         list[str] | None, Option(help="fp32 (the default) or fp16. May be repeated.")
     ] = None,
     revision: Revision = None,
+    route: Annotated[Route, Option(help="auto takes the direct route where it can.")] = "auto",
+    trust_remote_code: TrustRemoteCode = False,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a bundle, or refresh the cache from the hub.")
     ] = False,
@@ -154,7 +157,7 @@ def export(
     """Turn a checkpoint into a bundle, which runs without the hub and without PyTorch."""
     from fastcloze.export.cache import Model
 
-    source, precisions = Model(model, revision), precision or ["fp32"]
+    source, precisions = Model(model, revision, route, trust_remote_code), precision or ["fp32"]
     if out is None:
         bundle = source.bundle(refresh=overwrite)
         for name in precisions:

@@ -32,6 +32,9 @@ Inputs = Annotated[
 ]
 ModelOption = Annotated[str, Option("--model", "-m", help=MODEL_HELP)]
 Revision = Annotated[str | None, Option(help="A hub model's branch, tag or commit.")]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Let the export run code that comes with the model.")
+]
 MultiPieceOption = Annotated[MultiPiece, Option(help="How to mask a target of several pieces.")]
 TopK = Annotated[int | None, Option(min=1, help="Add the K most probable tokens.", metavar="K")]
 SurprisalOnly = Annotated[
@@ -49,6 +52,7 @@ NoSelfCheck = Annotated[
 @dataclass(frozen=True)
 class Running:
     revision: Revision = None
+    trust_remote_code: TrustRemoteCode = False
     device: DeviceOption = "auto"
     precision: Annotated[
         Precision | None, _device(help="By default fp16 on CUDA and fp32 on the CPU.")
@@ -67,6 +71,7 @@ class Running:
             device=self.device,
             precision=self.precision,
             revision=self.revision,
+            trust_remote_code=self.trust_remote_code,
             max_batch_tokens=self.max_batch_tokens,
             threads=self.threads,
             self_check=not self.no_self_check,

@@ -53,6 +53,7 @@ class Core:
         device: str = "auto",
         precision: Precision | None = None,
         revision: str | None = None,
+        trust_remote_code: bool = False,
         max_batch_tokens: int | None = None,
         threads: int | None = None,
         self_check: bool = True,
@@ -69,7 +70,7 @@ class Core:
         self._threads = threads
         self._self_check = self_check
         self._progress = progress
-        self._model = Model(os.fspath(model), revision)
+        self._model = Model(os.fspath(model), revision, trust_remote_code=trust_remote_code)
         self.bundle = self._model.bundle()
         self.encoder = Encoder(self.bundle)
         self._weights: dict[str, Weights] = {}

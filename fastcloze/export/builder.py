@@ -1,14 +1,18 @@
 """The vocabulary in which forward passes are written: functions from values to values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from fastcloze.export.weights import Weights
 
 Value = ir.Value
+_Branch = Callable[["Builder"], Value]
 
 _CONTRIB = "com.microsoft"
 _OPSETS = {"": 23, _CONTRIB: 1}
@@ -23,19 +27,24 @@ class Builder:
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
         self.graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name="fastcloze")
-        self._tape = ir.tape.Tape(self.graph)
+        self._root = self._tape = ir.tape.Tape(self.graph)
+        self._inputs: dict[str, Value] = {}
         self._stored: dict[str, Value] = {}
 
     def input(self, name: str, dtype: Any, shape: Sequence[int | str]) -> Value:
-        value = ir.val(name, _data_type(dtype), shape)
-        self.graph.inputs.append(value)
-        return value
+        """Asking again gives the same one."""
+        if name not in self._inputs:
+            self._inputs[name] = ir.val(name, _data_type(dtype), shape)
+            self.graph.inputs.append(self._inputs[name])
+        return self._inputs[name]
 
     def serialize(self, outputs: Mapping[str, tuple[Value, Any]]) -> bytes:
         for name, (value, dtype) in outputs.items():
             value.name, value.dtype = name, _data_type(dtype)
             self.graph.outputs.append(value)
         model = ir.Model(self.graph, ir_version=_IR_VERSION, producer_name="fastcloze")
+        self.graph.sort()
+        RemoveUnusedNodesPass()(model)
         return ir.to_proto(model).SerializeToString()
 
     def op(self, kind: str, *inputs: Value | None, **attributes: Any) -> Value:
@@ -47,9 +56,34 @@ class Builder:
     def fused(self, kind: str, *inputs: Value | None, **attributes: Any) -> Value:
         return self._tape.op(kind, inputs, attributes, domain=_CONTRIB)
 
+    def branch(self, condition: Value, if_true: _Branch, if_false: _Branch) -> Value:
+        """Each side is written with a builder of its own, and may use any earlier value."""
+        sides = {}
+        for name, write in {"then_branch": if_true, "else_branch": if_false}.items():
+            inner, sides[name] = copy(self), ir.Graph([], [], nodes=[], name=name)
+            inner._tape = ir.tape.Tape(sides[name])
+            sides[name].outputs.append(write(inner))
+            for value in (value for node in sides[name] for value in node.outputs):
+                value.name = f"{name}_{len(self.graph)}_{value.name}"
+        return self.op("If", condition, **sides)
+
+    def splice(self, path: Path, supply: Callable[[str], Value]) -> list[Value]:
+        """Take in a stored graph, with a value supplied for each input, and return its outputs."""
+        stored = ir.load(path).graph
+        self.graph.opset_imports.update(stored.opset_imports)
+        outputs, nodes = list(stored.outputs), list(stored)
+        for value in stored.inputs:
+            value.replace_all_uses_with(supply(value.name or ""))
+        stored.outputs.clear()
+        stored.remove(nodes)
+        for name in list(stored.initializers):
+            self.graph.register_initializer(stored.initializers.pop(name))
+        self.graph.extend(nodes)
+        return outputs
+
     def constant(self, value: Any, dtype: Any = np.int64) -> Value:
         name = f"constant_{len(self.graph.initializers)}"
-        return self._tape.initializer(ir.tensor(np.asarray(value, dtype), name=name))
+        return self._root.initializer(ir.tensor(np.asarray(value, dtype), name=name))
 
     def weight(self, name: str) -> Value:
         slot = self.weights.slots[name]
@@ -62,7 +96,7 @@ class Builder:
                 shape=ir.Shape(slot.shape),
                 name=name,
             )
-            self._stored[key] = self._tape.initializer(tensor)
+            self._stored[key] = self._root.initializer(tensor)
         return self._stored[key]
 
     def reshape(self, x: Value, *shape: int) -> Value:
@@ -73,6 +107,9 @@ class Builder:
 
     def widen(self, x: Value) -> Value:
         return self.cast(x, np.float32) if self.weights.precision == "fp16" else x
+
+    def narrow(self, x: Value) -> Value:
+        return self.cast(x, np.float16) if self.weights.precision == "fp16" else x
 
     def lookup(self, name: str, indices: Value) -> Value:
         return self.op("Gather", self.weight(name), indices)
@@ -99,9 +136,21 @@ class Builder:
         bias = self.weight(f"{name}.bias")
         return self.fused("SkipLayerNormalization", *inputs, bias, epsilon=epsilon)
 
-    def attention(self, query: Value, key: Value, value: Value, n_heads: int) -> Value:
+    def add_norm(self, total: Value, x: Value, scale: str, epsilon: float) -> tuple[Value, Value]:
+        """total + x and its LayerNorm, in fp32 and in one kernel."""
+        inputs = total, self.widen(x), self.weight(scale)
+        normed, mean, spread, total = self._tape.op_multi_out(
+            "SkipLayerNormalization", inputs, {"epsilon": epsilon}, num_outputs=4, domain=_CONTRIB
+        )
+        mean.name = spread.name = ""
+        return total, normed
+
+    def attention(
+        self, query: Value, key: Value, value: Value, n_heads: int, mask: Value | None = None
+    ) -> Value:
         """With no mask, CUDA takes flash attention. Hence batches of one exact length."""
-        return self.op("Attention", query, key, value, q_num_heads=n_heads, kv_num_heads=n_heads)
+        inputs = [query, key, value, *filter(None, [mask])]
+        return self.op("Attention", *inputs, q_num_heads=n_heads, kv_num_heads=n_heads)
 
     def _scale_and_shift(self, name: str) -> tuple[Value, Value]:
         return self.weight(f"{name}.weight"), self.weight(f"{name}.bias")

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from fastcloze.choices import Route
 from fastcloze.errors import FastclozeError
-from fastcloze.export.architectures import ARCHITECTURES, architecture_of
+from fastcloze.export.architectures import ARCHITECTURES, direct_architecture, traced
 from fastcloze.export.architectures.base import Architecture
 from fastcloze.export.checkpoint import Checkpoint, Config
 from fastcloze.export.probes import write_probes
@@ -45,6 +46,8 @@ class Bundle:
 
     @cached_property
     def architecture(self) -> Architecture:
+        if self.model_type == traced.MODEL_TYPE:
+            return traced.Traced(self.config, self.folder)
         return ARCHITECTURES[self.model_type](self.config)
 
     def load_tokenizer(self) -> Tokenizer:
@@ -60,7 +63,8 @@ def open_bundle(folder: Path) -> Bundle:
     path = folder / MANIFEST
     try:
         record = json.loads(path.read_bytes())
-        if record["format_version"] > FORMAT_VERSION or record["model_type"] not in ARCHITECTURES:
+        is_known = record["model_type"] in {*ARCHITECTURES, traced.MODEL_TYPE}
+        if record["format_version"] > FORMAT_VERSION or not is_known:
             raise FastclozeError(f"{folder} was written by a newer fastcloze. Upgrade this one.")
         if record.pop("checksum") != text_checksum(json.dumps(record, sort_keys=True)):
             raise damaged(path)
@@ -73,14 +77,23 @@ def open_bundle(folder: Path) -> Bundle:
     return bundle
 
 
-def write_bundle(checkpoint: Checkpoint, folder: Path, precisions: Sequence[str]) -> None:
+def write_bundle(
+    checkpoint: Checkpoint, folder: Path, precisions: Sequence[str], route: Route
+) -> None:
     """Fill an empty folder. The manifest comes last, so an interrupted one is no bundle."""
-    architecture = architecture_of(checkpoint)
-    tokenizer, special = load_tokenizer(checkpoint, architecture.sizes.vocabulary)
+    direct = direct_architecture(checkpoint, route)
+    tokenizer, special = load_tokenizer(checkpoint, checkpoint.config["vocab_size"])
     tokenizer.save(str(folder / TOKENIZER), pretty=False)
-    fp32 = write_weights(folder, "fp32", architecture.convert(checkpoint))
-    write_probes(folder / PROBES, architecture, fp32, tokenizer, special.mask)
     names = [TOKENIZER, PROBES]
+    architecture: Architecture
+    if direct:
+        architecture, fp32 = direct, write_weights(folder, "fp32", direct.convert(checkpoint))
+    else:
+        from fastcloze.export.optimum_route import export_traced
+
+        architecture, fp32 = export_traced(checkpoint, folder, tokenizer, special.mask)
+        names.append(traced.GRAPH)
+    write_probes(folder / PROBES, architecture, fp32, tokenizer, special.mask)
     for precision in precisions:
         if precision != "fp32":
             derive_weights(fp32, folder, precision)
@@ -100,7 +113,7 @@ def write_bundle(checkpoint: Checkpoint, folder: Path, precisions: Sequence[str]
         model=checkpoint.name,
         revision=checkpoint.revision,
         fingerprint=text_checksum(fp32.checksum, settings, vocabulary, sample),
-        model_type=checkpoint.config["model_type"],
+        model_type=checkpoint.config["model_type"] if direct else traced.MODEL_TYPE,
         config=architecture.config | {"_name_or_path": ""},
         special=special,
         precisions=list(precisions),

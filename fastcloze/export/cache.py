@@ -10,8 +10,9 @@ from typing import get_args
 
 from filelock import FileLock, Timeout
 
-from fastcloze.choices import Precision
+from fastcloze.choices import Precision, Route
 from fastcloze.errors import FastclozeError, log, require_choice
+from fastcloze.export.architectures.traced import GRAPH
 from fastcloze.export.bundle import (
     FORMAT_VERSION,
     MANIFEST,
@@ -34,6 +35,8 @@ class Model:
 
     name: str
     revision: str | None = None
+    route: Route = "auto"
+    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         path = Path(self.name)
@@ -111,7 +114,8 @@ class Model:
         staging = folder.with_name(f".{folder.name}{TEMPORARY_SUFFIX}")
         _empty(staging)
         try:
-            write_bundle(Checkpoint(self.name, self.revision), staging, precisions)
+            source = Checkpoint(self.name, self.revision, trust_remote_code=self.trust_remote_code)
+            write_bundle(source, staging, precisions, self.route)
             folder.mkdir(exist_ok=True)
             (folder / MANIFEST).unlink(missing_ok=True)
             for path in list(folder.iterdir()):
@@ -128,7 +132,10 @@ class Model:
             files = {p.name: p.stat() for p in sorted(Path(source).iterdir()) if _is_model_file(p)}
             state = [f"{n} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for n, s in files.items()]
         label = re.sub(r"[^\w.-]", "_", Path(source).name)[:60]
-        keys = text_checksum(source)[:12], text_checksum(FORMAT_VERSION, state)[:12]
+        keys = (
+            text_checksum(source, *{self.route} - {"auto"})[:12],
+            text_checksum(FORMAT_VERSION, state)[:12],
+        )
         return cache_folder() / "-".join([label, *keys])
 
     def _remove_outdated(self, entry: Path) -> None:
@@ -139,7 +146,8 @@ class Model:
 
 
 def _is_model_file(path: Path) -> bool:
-    return path.suffix in {".json", ".txt", ".model", ".safetensors", ".bin"} and path.is_file()
+    suffixes = {".json", ".txt", ".model", ".safetensors", ".bin", ".py"}
+    return path.suffix in suffixes and path.is_file()
 
 
 def _require_replaceable(out: Path, overwrite: bool) -> None:
@@ -147,7 +155,7 @@ def _require_replaceable(out: Path, overwrite: bool) -> None:
         raise FastclozeError(f"{out} is a file, but a bundle is a folder. Choose another --out.")
     present = {path.name for path in out.glob("*")}
     weights = {path.name for p in get_args(Precision) for path in weight_files(out, p)}
-    if present - weights - {MANIFEST, TOKENIZER, PROBES} or present == {TOKENIZER}:
+    if present - weights - {MANIFEST, TOKENIZER, PROBES, GRAPH} or present == {TOKENIZER}:
         raise FastclozeError(f"{out} holds files that are not a bundle's. Choose a new --out.")
     if present and not overwrite:
         raise FastclozeError(f"{out} already holds a bundle. Add --overwrite to replace it.")

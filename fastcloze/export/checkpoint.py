@@ -16,7 +16,7 @@ from fastcloze.errors import FastclozeError, first_line
 Config = dict[str, Any]
 
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.model"]
-_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 
 
 def import_transformers() -> Any:
@@ -30,7 +30,10 @@ def import_transformers() -> Any:
 class Checkpoint:
     """Files are fetched when first needed, so a refusal costs no large download."""
 
-    def __init__(self, model: str, revision: str | None = None) -> None:
+    def __init__(
+        self, model: str, revision: str | None = None, *, trust_remote_code: bool = False
+    ) -> None:
+        self.trust_remote_code = trust_remote_code
         self.is_local = Path(model).is_dir()
         self.name = str(Path(model).resolve()) if self.is_local else model
         self.revision = revision
@@ -45,7 +48,15 @@ class Checkpoint:
         return self.folder
 
     def tokenizer_folder(self) -> Path:
-        return self.fetch(_TOKENIZER_FILES)
+        return self.fetch([*_TOKENIZER_FILES, *["*.py"] * self.trust_remote_code])
+
+    def whole_folder(self) -> Path:
+        """With all that transformers needs to load the model."""
+        self.tokenizer_folder()
+        return self.folder if self.has_safetensors() else self.fetch(["pytorch_model*.bin"])
+
+    def has_safetensors(self) -> bool:
+        return any(self.fetch(_WEIGHT_FILES).glob("model.safetensors*"))
 
     @cached_property
     def stated_config(self) -> Config:
@@ -69,7 +80,7 @@ class Checkpoint:
         """The stated config over its architecture's defaults."""
         with self._reading(self.folder / "config.json"):
             full = import_transformers().AutoConfig.from_pretrained(
-                self.folder, trust_remote_code=False
+                self.tokenizer_folder(), trust_remote_code=self.trust_remote_code
             )
         return json.loads(full.to_json_string(use_diff=False)) | self.stated_config
 
@@ -108,17 +119,12 @@ class Checkpoint:
         return tensors
 
     def _weight_files(self) -> list[Path]:
-        folder = self.fetch([*_WEIGHT_FILES, "model.safetensors.index.json"])
+        folder = self.fetch(_WEIGHT_FILES)
         if (single := folder / "model.safetensors").is_file():
             return [single]
-        if (index := folder / "model.safetensors.index.json").is_file():
-            with self._reading(index):
-                names = json.loads(index.read_bytes())["weight_map"].values()
-            return sorted({folder / name for name in names})
-        raise FastclozeError(
-            f"{self.name} has no model.safetensors. Load it with transformers and write it "
-            "again with save_pretrained."
-        )
+        with self._reading(index := folder / "model.safetensors.index.json"):
+            names = json.loads(index.read_bytes())["weight_map"].values()
+        return sorted({folder / name for name in names})
 
     @contextmanager
     def _reading(self, path: Path) -> Iterator[None]:
@@ -140,7 +146,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             kwargs.pop("name", None)
             super().__init__(*args, **kwargs | {"disable": True})
 
-    worth_a_bar = "model.safetensors" in patterns and sys.stderr.isatty()
+    worth_a_bar = any("model*" in p or "model-*" in p for p in patterns) and sys.stderr.isatty()
     try:
         folder = snapshot_download(
             name,

@@ -65,7 +65,7 @@ class Graph:
 
     @property
     def n_logits(self) -> int:
-        return self.weights.slots["decoder.bias"].shape[0]
+        return self.architecture.n_logits
 
     @property
     def depth(self) -> int:
@@ -85,25 +85,22 @@ class Graph:
 
         model, wanted, g = self.architecture, self.wanted, Builder(self.weights)
         ids = g.input("input_ids", np.int32, ["batch", "length"])
-        positions = g.input("position_ids", np.int32, ["one_or_batch", "length"])
         cells = g.input("cells", np.int64, ["rows"])
 
         def pick(x: Value) -> Value:
             return g.op("Gather", g.reshape(x, -1, model.sizes.hidden), cells)
 
         depth = self.depth
-        states = model.hidden_states(g, ids, positions, depth, pick)
+        states, logits = model.forward(g, ids, depth, pick)
         outputs: _Outputs = {}
         if wanted.log_prob:
-            outputs |= self._scores(g, model.head(g, states[-1]))
+            outputs |= self._scores(g, logits)
         if wanted.layers:
             picked = [states[n] if n == depth else pick(states[n]) for n in wanted.layers]
             outputs |= self._vectors(g, [g.widen(state) for state in picked])
         return g.serialize(outputs)
 
-    def _scores(self, g: Builder, features: Value) -> _Outputs:
-        logits = g.fused("FusedMatMul", features, g.weight("decoder.weight"), transB=1)
-        logits = g.op("Add", g.widen(logits), g.weight("decoder.bias"))
+    def _scores(self, g: Builder, logits: Value) -> _Outputs:
         log_probs = g.op("LogSoftmax", logits, axis=-1)  # [rows, vocabulary]
         targets = g.input("targets", np.int64, ["readouts"])
         log_prob = g.op("Gather", g.reshape(log_probs, -1), targets)
@@ -161,8 +158,7 @@ class Graph:
         inside = steps < batch.width[:, None]  # [readouts, widest]
         cells, pieces = np.unique(batch.cell[:, None] + steps * inside, return_inverse=True)
         pieces = pieces.reshape(inside.shape)
-        positions = self.architecture.positions(batch.ids)
-        feed = {"input_ids": batch.ids, "position_ids": positions, "cells": cells}
+        feed = {"input_ids": batch.ids, "cells": cells} | self.architecture.feed(batch.ids)
         if self.wanted.log_prob:
             feed["targets"] = pieces[:, 0] * self.n_logits + batch.target
         if self.wanted.top_k:

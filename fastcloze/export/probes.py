@@ -10,12 +10,25 @@ from fastcloze.export.graph import Graph, Readouts, Wanted
 from fastcloze.export.session import Results, Session
 from fastcloze.export.weights import Weights
 
+LONG_SENTENCE = (
+    "Rain fell on the town all week, and the river rose until it reached the old stone bridge. "
+) * 14
 _SENTENCES = [
     "The farmer opened the gate and led the horse into the field.",
     "Nobody knew why the last train had left so early that night, or who was on it.",
-    "Rain fell on the town all week, and the river rose until it reached the old stone bridge. "
-    * 14,
+    LONG_SENTENCE,
 ]
+
+
+def probe(tokens: np.ndarray, max_tokens: int, mask: int) -> Readouts:
+    """Two sequences, each read at its mask, and the second also over two tokens."""
+    tokens = np.append(tokens[:-1][: max_tokens - 1], tokens[-1])
+    length = len(tokens)
+    early, late = length // 3, 2 * length // 3
+    ids = np.stack([tokens, tokens])
+    ids[0, early] = ids[1, late] = mask
+    cell = np.array([early, length + late - 1, length + late])
+    return Readouts(ids, cell, np.array([1, 2, 1]), tokens[cell % length])
 
 
 def write_probes(
@@ -26,15 +39,7 @@ def write_probes(
     session = Session(Graph(architecture, weights, wanted))
     arrays: Results = {}
     for number, sentence in enumerate(_SENTENCES):
-        tokens = np.array(tokenizer.encode(sentence).ids, np.int32)
-        tokens = np.append(tokens[:-1][: sizes.max_tokens - 1], tokens[-1])
-        # Two sequences, each read at its mask, and the second also over two tokens.
-        length = len(tokens)
-        early, late = length // 3, 2 * length // 3
-        ids = np.stack([tokens, tokens])
-        ids[0, early] = ids[1, late] = mask
-        cell = np.array([early, length + late - 1, length + late])
-        batch = Readouts(ids, cell, np.array([1, 2, 1]), tokens[cell % length])
+        batch = probe(np.array(tokenizer.encode(sentence).ids, np.int32), sizes.max_tokens, mask)
         arrays |= {f"{number}/in/{name}": array for name, array in vars(batch).items()}
         arrays |= {f"{number}/out/{name}": array for name, array in session.run(batch).items()}
     np.savez(path, allow_pickle=False, **arrays)

@@ -21,7 +21,7 @@ def load_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> tuple[Tokenizer, 
     folder = checkpoint.tokenizer_folder()
     try:
         wrapper = import_transformers().AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False
+            folder, trust_remote_code=checkpoint.trust_remote_code
         )
         tokenizer = Tokenizer.from_str(wrapper.backend_tokenizer.to_str())
     except Exception as error:

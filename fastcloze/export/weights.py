@@ -14,7 +14,7 @@ from fastcloze.files import atomic, checksum
 NamedTensors = Iterable[tuple[str, np.ndarray]]
 
 _ALIGNMENT_BYTES = 64
-_ALWAYS_FP32 = {"decoder.bias"}  # Added to the logits after they are widened.
+_ALWAYS_FP32 = "fp32.", "decoder.bias"  # Beginnings of names. The logits are widened first.
 
 
 class DamagedError(FastclozeError):
@@ -94,7 +94,7 @@ def damaged(path: Path) -> DamagedError:
 def to_fp16(weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
     for name in weights.slots:
         tensor = weights.read(name)
-        if name not in _ALWAYS_FP32 and tensor.dtype == np.float32:
+        if not name.startswith(_ALWAYS_FP32) and tensor.dtype == np.float32:
             if np.abs(tensor).max() > np.finfo(np.float16).max:
                 raise FastclozeError(f"The weight {name} overflows fp16. Use --precision fp32.")
             tensor = tensor.astype(np.float16)

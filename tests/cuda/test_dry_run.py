@@ -6,7 +6,14 @@ import sys
 import pytest
 
 from fastcloze import provenance, scan
-from tests.support.checkpoints import HIDDEN, KINDS, LAYERS
+from tests.support.checkpoints import (
+    HIDDEN,
+    KINDS,
+    LAYERS,
+    VOCABULARY,
+    long_context,
+    write_checkpoint,
+)
 from tests.support.dry_run import (
     copied_back_bytes,
     dry_run,
@@ -19,6 +26,8 @@ from tests.support.helpers import ROOT, cloze_rows, fastcloze
 
 pytestmark = needs_dry_run
 
+LONG = {"max_position_embeddings": 1300}
+TRACED = ROOT / "tests" / "stored" / "v1" / "traced"
 ONE_BATCH = {"context": [f"the {a} {b} saw a ___ ." for a in "abcde" for b in "fghi"]}
 ONE_BATCH["target"] = ["dog"] * 20
 TAGGED = {"text": [f"<strong>{a}</strong> saw a <strong>hummingbird</strong> ." for a in "abcde"]}
@@ -36,7 +45,7 @@ def sm(request):
 
 
 @pytest.fixture(scope="module")
-def traces(sm, trace, checkpoint):
+def traces(sm, trace, checkpoint, tmp_path_factory):
     runs = {
         f"{kind} {precision}": [
             checkpoint(kind),
@@ -59,7 +68,30 @@ def traces(sm, trace, checkpoint):
         ]
         for name, options in EMBEDDINGS.items():
             runs[f"{kind} {name}"] = [model, {}, "embed", TAGGED, options]
+    long = write_checkpoint(tmp_path_factory.mktemp("long") / "m", "modernbert", **LONG)
+    for length in 100, 1100:
+        cloze = {"context": [long_context(length, 5)], "target": ["dog"]}
+        runs[length] = [long, {}, "score", cloze, {"surprisal_only": True}]
+    for precision in "fp16", "fp32":
+        options = {"precision": precision}
+        runs[f"traced {precision}"] = [TRACED, options, "score", ONE_BATCH, {"layers": "1"}]
     return trace(sm, runs)
+
+
+def test_long_modernbert_rows_stay_on_fused_kernels(traces, sm):
+    """Its layers are global, local and global, and the longest rows' global layers are tiled."""
+    for length, n_tiles in {"100": 1, "1100": 16}.items():
+        found = ["flash" in event for event in filter(is_attention, traces[length])]
+        assert found == [sm >= 80] * n_tiles + [False] + [sm >= 80] * n_tiles
+        assert copied_back_bytes(traces[length]) == 4
+
+
+def test_a_traced_graph_multiplies_on_the_gpu_and_its_logits_stay_there(traces):
+    for precision, suffix in {"fp16": "f16", "fp32": "f32"}.items():
+        gemms = [event for event in traces[f"traced {precision}"] if event.startswith("gemm")]
+        assert sum(event.endswith(suffix) for event in gemms) >= 6 * 3
+        assert any((number(e, "m"), number(e, "n")) == (20, len(VOCABULARY)) for e in gemms)
+        assert copied_back_bytes(traces[f"traced {precision}"]) == 20 * (4 * 4 + 8 + 4 * 32)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -69,7 +101,7 @@ def test_attention_is_fused_and_flash_from_sm_80(traces, sm, kind):
     assert len(list(filter(is_attention, traces[f"{kind} fp32"]))) == LAYERS
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "modernbert"])
 def test_a_full_layer_is_six_gemms_and_five_kernels(traces, kind):
     log = traces[f"{kind} fp16"]
     first, second = [at for at, event in enumerate(log) if is_attention(event)][:2]

@@ -7,6 +7,7 @@ import pytest
 from fastcloze import Engine, FastclozeError, scan
 from fastcloze.engine.tasks import base as task_base
 from tests.support.checkpoints import HIDDEN, KINDS
+from tests.support.comparisons import assert_vectors_match
 from tests.support.helpers import (
     EXAMPLES,
     assert_same_rows,
@@ -19,35 +20,10 @@ from tests.support.helpers import (
 STORED = reference("vectors")
 
 
-def digests(table, layers):
-    vectors = np.stack([table[f"layer_{n}"].to_numpy() for n in layers], axis=1)
-    ends = vectors[..., 0], vectors[..., -1]
-    return np.stack([*ends, vectors[..., ::2].mean(-1), vectors[..., 1::3].mean(-1)], axis=-1)
-
-
 @pytest.mark.parametrize("model", large_ones_only_in_full(STORED))
 def test_vectors_match_transformers(model, checkpoint):
     engine = Engine(checkpoint(model) if model in KINDS else model, device="cpu")
-    rows, layers = pl.DataFrame(STORED[model]), STORED[model][0]["layers"]
-    start = pl.col("before").str.len_chars()
-    given = rows.select(
-        text=pl.concat_str("before", "word", "after"),
-        start=start,
-        end=start + pl.col("word").str.len_chars(),
-    )
-    for pool in "mean", "first", "last":
-        found = engine.embed(given, layers=layers, pool=pool)
-        assert largest_difference(digests(found, layers), rows[pool].to_list()) < 2e-4
-        assert found["word"].equals(rows["word"])
-    assert found["note"].eq_missing("windowed").equals(given["text"].str.len_chars() > 1000)
-    for highest in range(1, len(layers)):  # The graph ends at the highest layer that is asked for.
-        lower = digests(engine.embed(given, layers=layers[:highest]), layers[:highest])
-        assert largest_difference(lower, np.array(rows["mean"].to_list())[:, :highest]) < 2e-4
-
-    cloze = rows.select(context=pl.format("{}___{}", "before", "after"), target="word")
-    for only in False, True:
-        found = engine.score(cloze, layers=layers, surprisal_only=only)
-        assert largest_difference(digests(found, layers), rows["mask"].to_list()) < 2e-4
+    assert_vectors_match(engine, STORED[model])
 
 
 def test_the_two_banks_part_as_the_layers_rise(base, sequences_run):

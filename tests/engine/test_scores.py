@@ -7,49 +7,28 @@ import pytest
 
 from fastcloze import Engine, FastclozeError
 from tests.support.checkpoints import KINDS
+from tests.support.comparisons import TRICKY, assert_scores_match, assert_tricky_rows
 from tests.support.helpers import (
     REFERENCE,
     assert_same_rows,
     cloze_rows,
     large_ones_only_in_full,
-    largest_difference,
     reference,
 )
 
-METHODS = ["l2r", "original", "joint"]
 STORED = reference("scores")
-TRICKY = pl.read_csv(REFERENCE / "cloze.tsv", separator="\t")
-TRICKY = TRICKY.filter(~pl.col("model").str.contains("ModernBERT|albert"))
+DIRECT = [model for model in TRICKY["model"].unique() if "albert" not in model]
 
 
 @pytest.mark.parametrize("model", large_ones_only_in_full(STORED))
 def test_every_column_matches_transformers(model, checkpoint):
     engine = Engine(checkpoint(model) if model in KINDS else model, device="cpu")
-    expected = pl.DataFrame(STORED[model])
-    for method in METHODS:
-        found = engine.score(expected.select("context", "target"), multi_piece=method, top_k=3)
-        assert largest_difference(found["surprisal_bits"], expected[method]) < 1e-3
-        assert largest_difference(found["entropy_bits"], expected["entropy_bits"]) < 1e-3
-        assert (
-            largest_difference(found["top_probs"].to_list(), expected["top_probs"].to_list()) < 1e-4
-        )
-        for name in "n_pieces", "rank", "top_tokens":
-            assert found[name].to_list() == expected[name].to_list()
-        assert found["top_token"].to_list() == expected["top_tokens"].list.first().to_list()
-    is_long = expected["context"].str.len_chars() > 1000
-    assert found["note"].to_list() == ["windowed" if long else None for long in is_long]
+    assert_scores_match(engine, STORED[model])
 
 
-@pytest.mark.parametrize("model", large_ones_only_in_full(TRICKY["model"].unique()))
+@pytest.mark.parametrize("model", large_ones_only_in_full(DIRECT))
 def test_tricky_rows_match_transformers(model):
-    engine, rows = Engine(model, device="cpu"), TRICKY.filter(model=model)
-    for method in METHODS:
-        found = engine.score(rows, multi_piece=method)
-        assert largest_difference(found["surprisal_bits"], rows[f"expected_{method}_bits"]) < 1e-3
-        assert largest_difference(found["entropy_bits"], rows["expected_entropy_bits"]) < 1e-3
-        assert largest_difference(found["top_prob"], rows["expected_top_prob"]) < 1e-4
-        assert found["n_pieces"].to_list() == rows["expected_pieces"].to_list()
-        assert found["rank"].to_list() == rows["expected_rank"].to_list()
+    assert_tricky_rows(Engine(model, device="cpu"), model)
 
 
 def test_unscorable_rows_get_their_status_and_nulls(base):

@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from fastcloze import Engine, FastclozeError
+from fastcloze.export import architectures
 from fastcloze.export.cache import Model
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import (
@@ -43,7 +44,9 @@ def drop_head(tensors):
         ({"model_type": "gpt2"}, "causal"),
         ({"is_decoder": True}, "causal"),
         ({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, "causal"),
-        ({"model_type": "t5"}, "'t5'"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, "'t5'"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, "--trust-remote-code"),
+        ({"kind": "modernbert", "mlp_bias": True}, "mlp_bias=True"),
         ({"hidden_act": "relu"}, "hidden_act='relu'"),
         ({"position_embedding_type": "relative_key"}, "position_embedding_type='relative_key'"),
         ({"edit": drop_head}, "no trained masked-LM head"),
@@ -56,10 +59,19 @@ def drop_head(tensors):
 )
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, settings, message):
     with pytest.raises(FastclozeError, match=message):
-        Model(str(write_checkpoint(tmp_path / "model", **settings))).export(
+        Model(str(write_checkpoint(tmp_path / "model", **settings)), route="direct").export(
             tmp_path / "b", ["fp32"]
         )
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_without_optimum_the_message_gives_the_install_command(tmp_path, monkeypatch):
+    monkeypatch.setattr(architectures, "find_spec", lambda name: None)
+    (write_checkpoint(tmp_path / "old") / "model.safetensors").unlink()
+    write_checkpoint(tmp_path / "other", model_type="albert")
+    for name, cause in {"old": "no model.safetensors", "other": "'albert'"}.items():
+        with pytest.raises(FastclozeError, match=rf'{cause}.*pip install "\.\[optimum\]"'):
+            score(tmp_path / name)
 
 
 def test_a_checkpoint_without_tokenizer_files_is_refused(tmp_path):

@@ -46,6 +46,7 @@ def test_no_intermediate_value_comes_near_the_limit(model, monkeypatch):
         return serialize(g, outputs | {"peak": (peak, np.float32)})
 
     monkeypatch.setattr(Builder, "serialize", with_every_peak)
+    monkeypatch.setattr("fastcloze.export.session.serialized", lambda graph: graph.serialize())
     session = engine.runner(Wanted(log_prob=True)).session
     run = session.run
 

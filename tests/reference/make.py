@@ -12,9 +12,15 @@ import tempfile
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForMaskedLM, AutoTokenizer
+from transformers import AlbertConfig, AutoModelForMaskedLM, AutoTokenizer
 
-from tests.support.checkpoints import KINDS, write_checkpoint
+from tests.support.checkpoints import (
+    KINDS,
+    VOCABULARY,
+    long_context,
+    write_checkpoint,
+    write_tokenizer,
+)
 
 HERE = Path(__file__).parent
 SMALL = "google/bert_uncased_L-2_H-128_A-2"
@@ -40,6 +46,7 @@ REAL = [
     "FacebookAI/roberta-base",
     "FacebookAI/xlm-roberta-base",
     "distilbert/distilbert-base-uncased",
+    "answerdotai/ModernBERT-base",
 ]
 # The text before a word, the word, and the text after it.
 SPANS = [
@@ -62,7 +69,7 @@ class Plain:
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = AutoModelForMaskedLM.from_pretrained(name).float().eval()
         config = self.model.config
-        from_padding = hasattr(self.model, "roberta")
+        from_padding = self.model.base_model_prefix in {"roberta", "mpnet"}
         self.limit = config.max_position_embeddings - from_padding * (config.pad_token_id + 1)
 
     def split(self, text, start, end):
@@ -81,7 +88,11 @@ class Plain:
         while len(before) + len(middle) + len(after) > self.limit:
             before.pop(1) if len(before) >= len(after) else after.pop(-2)
         ids = torch.tensor([before + middle + after])
-        return self.model(input_ids=ids, output_hidden_states=True), len(before)
+        output = self.model(input_ids=ids, output_hidden_states=True)
+        if self.model.config.model_type == "modernbert":  # transformers 4 omits its final norm.
+            top = self.model.base_model(input_ids=ids).last_hidden_state
+            output.hidden_states = *output.hidden_states[:-1], top
+        return output, len(before)
 
     def log_probs(self, before, middle, after, step=0):
         output, at = self.run(before, middle, after)
@@ -129,6 +140,16 @@ class Plain:
         return row | {k: torch.tensor(list(map(digest, v))).tolist() for k, v in pooled.items()}
 
 
+def tiny_albert(folder):
+    torch.manual_seed(0)
+    sizes = {"embedding_size": 16, "hidden_size": 32, "intermediate_size": 48}
+    sizes |= {"num_hidden_layers": 3, "num_attention_heads": 2, "max_position_embeddings": 66}
+    config = AlbertConfig(vocab_size=len(VOCABULARY), initializer_range=0.2, **sizes)
+    AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    write_tokenizer(folder)
+    return folder
+
+
 def models(real):
     with tempfile.TemporaryDirectory() as folder:
         for kind in KINDS:
@@ -148,6 +169,35 @@ def vectors():
     return {
         name: [plain.vectors(*row) for row in (SPANS[:-1] if name in REAL else SPANS)]
         for name, plain in models(REAL)
+    }
+
+
+def traced():
+    """For the stored bundle of `tiny_albert`."""
+    with tempfile.TemporaryDirectory() as folder:
+        plain = Plain(tiny_albert(Path(folder)))
+    scored = [plain.score(*row) for row in CLOZE]
+    return {"scores": scored, "vectors": [plain.vectors(*row) for row in SPANS]}
+
+
+def lengths():
+    def cases(plain, places):
+        for length, at in places:
+            text = long_context(length, at)
+            start = text.index("___")
+            before, (target,), after = plain.split(text.replace("___", "dog"), start, start + 3)
+            assert len(before) + 1 + len(after) == length
+            log_probs = plain.log_probs(before, [plain.tokenizer.mask_token_id], after)
+            yield {"length": length, "at": at, "bits": -log_probs[target].item()}
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"max_position_embeddings": 1300}
+        tiny = Plain(write_checkpoint(Path(folder) / "long", "modernbert", **settings))
+    sizes = [12, 13, 14, 64, 65, 87, 129, 1024, 1025, 1300]
+    real = [(65, 1), (66, 1), (66, 62), (200, 130), (1100, 900)]
+    return {
+        "modernbert": list(cases(tiny, [(n, at) for n in sizes for at in (0, n // 2, n - 3)])),
+        REAL[-1]: list(cases(Plain(REAL[-1]), real)),
     }
 
 
@@ -178,6 +228,6 @@ def save(name, values):
 
 
 if __name__ == "__main__":
-    makers = {maker.__name__: maker for maker in [scores, vectors, per_text]}
+    makers = {maker.__name__: maker for maker in [scores, vectors, traced, lengths, per_text]}
     for name in sys.argv[1:] or makers:
         save(name, makers[name]())

@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-KINDS = ["bert", "roberta", "xlm-roberta", "distilbert"]
+KINDS = ["bert", "roberta", "xlm-roberta", "distilbert", "camembert", "modernbert"]
 HIDDEN, WIDE, LAYERS, POSITIONS = 128, 256, 3, 66
 
 _SPECIAL = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
@@ -23,15 +23,21 @@ def write_checkpoint(folder, kind="bert", *, edit=None, seed=0, **settings):
     folder.mkdir(parents=True)
     config, shapes = _LAYOUTS[kind](kind)
     config |= {"model_type": kind, "vocab_size": len(VOCABULARY), "pad_token_id": 1}
-    config |= {"max_position_embeddings": POSITIONS}
+    config = {"max_position_embeddings": POSITIONS} | config
     random = np.random.RandomState(seed)  # Its stream is frozen, so stored references stay true.
     tensors = {name: _random_tensor(random, name, shape) for name, shape in shapes.items()}
     if edit:
         edit(tensors)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config | settings))
-    _write_tokenizer(folder)
+    write_tokenizer(folder)
     return folder
+
+
+def long_context(length, at):
+    """`length` tokens with the start and end, and a blank that is the `at`th word."""
+    words = list(np.random.RandomState(length).choice(_WORDS.split()[:12], length - 2))
+    return " ".join([*words[:at], "___", *words[at + 1 :]])
 
 
 def _random_tensor(random, name, shape):
@@ -94,10 +100,33 @@ def _distilbert(kind):
     return {"dim": HIDDEN, "hidden_dim": WIDE, "n_layers": LAYERS, "n_heads": 2}, shapes
 
 
-_LAYOUTS = {"bert": _bert, "roberta": _bert, "xlm-roberta": _bert, "distilbert": _distilbert}
+def _modernbert(kind):
+    shapes = {"model.embeddings.tok_embeddings.weight": (len(VOCABULARY), HIDDEN)}
+    norms = ["model.embeddings.norm", "model.final_norm", "head.norm"]
+    for layer in range(LAYERS):
+        at = f"model.layers.{layer}"
+        norms += [f"{at}.mlp_norm", *[f"{at}.attn_norm"] * (layer > 0)]
+        shapes[f"{at}.attn.Wqkv.weight"] = 3 * HIDDEN, HIDDEN
+        shapes[f"{at}.attn.Wo.weight"] = HIDDEN, HIDDEN
+        shapes[f"{at}.mlp.Wi.weight"] = 2 * WIDE, HIDDEN
+        shapes[f"{at}.mlp.Wo.weight"] = HIDDEN, WIDE
+    shapes |= {f"{name}.weight": (HIDDEN,) for name in norms}
+    shapes |= {"head.dense.weight": (HIDDEN, HIDDEN), "decoder.bias": (len(VOCABULARY),)}
+    config = {"hidden_size": HIDDEN, "intermediate_size": WIDE, "num_hidden_layers": LAYERS}
+    config |= {"num_attention_heads": 2, "norm_eps": 1e-3, "local_attention": 22}
+    config |= {
+        "global_attn_every_n_layers": 2,
+        "global_rope_theta": 900.0,
+        "local_rope_theta": 40.0,
+    }
+    return config | {f"{role}_token_id": 0 for role in ("bos", "eos", "cls", "sep")}, shapes
 
 
-def _write_tokenizer(folder):
+_LAYOUTS = dict.fromkeys(["bert", "roberta", "xlm-roberta", "camembert"], _bert)
+_LAYOUTS |= {"distilbert": _distilbert, "modernbert": _modernbert}
+
+
+def write_tokenizer(folder):
     vocabulary = {token: i for i, token in enumerate(VOCABULARY)}
     tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
     tokenizer.normalizer = normalizers.BertNormalizer()

@@ -31,7 +31,9 @@ def number(event, name):
 
 
 def is_attention(event):
-    return event.startswith("kernel") and bool(re.search("flash_fwd|attention_kernel", event))
+    return event.startswith("kernel") and bool(
+        re.search("flash_fwd(?!_splitkv_combine)|attention_kernel", event)
+    )
 
 
 def copied_back_bytes(log):

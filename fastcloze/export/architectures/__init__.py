@@ -1,50 +1,72 @@
-"""The architectures that the exporter implements, and its refusal of all others."""
+"""The architectures that are exported directly, and which route a checkpoint takes."""
 
 import re
+from importlib.util import find_spec
 
+from fastcloze.choices import Route
 from fastcloze.errors import FastclozeError
-from fastcloze.export.architectures.base import Architecture
 from fastcloze.export.architectures.bert import Bert
+from fastcloze.export.architectures.direct import Direct
 from fastcloze.export.architectures.distilbert import DistilBert
+from fastcloze.export.architectures.modernbert import ModernBert
 from fastcloze.export.architectures.roberta import Roberta
 from fastcloze.export.checkpoint import Checkpoint
 
-ARCHITECTURES: dict[str, type[Architecture]] = {
+ARCHITECTURES: dict[str, type[Direct]] = {
     "bert": Bert,
+    "camembert": Roberta,
     "distilbert": DistilBert,
+    "modernbert": ModernBert,
     "roberta": Roberta,
     "xlm-roberta": Roberta,
 }
 
 
-def architecture_of(checkpoint: Checkpoint) -> Architecture:
+def direct_architecture(checkpoint: Checkpoint, route: Route) -> Direct | None:
+    """None if the checkpoint is to go through optimum, and can."""
+    _refuse_for_any_route(checkpoint)
+    obstacle = "is to take that route" if route == "optimum" else _obstacle(checkpoint)
+    if obstacle is None:
+        return ARCHITECTURES[checkpoint.stated_config["model_type"]](checkpoint.config)
+    if route == "direct":
+        raise FastclozeError(f"{checkpoint.name} {obstacle}. Drop --route direct to use optimum.")
+    if not all(map(find_spec, ["torch", "optimum"])):
+        raise FastclozeError(
+            f"{checkpoint.name} {obstacle}, so it needs optimum. In the fastcloze checkout, run: "
+            'pip install ".[optimum]". It is needed only for the export.'
+        )
+    return None
+
+
+def _obstacle(checkpoint: Checkpoint) -> str | None:
+    """What keeps a checkpoint off the direct route, which never approximates."""
+    kind = checkpoint.stated_config["model_type"]
+    if checkpoint.stated_config.get("auto_map"):
+        return "comes with its own code"
+    if kind not in ARCHITECTURES:
+        return f"is of type {kind!r}, which the direct exporter does not implement"
+    if settings := ARCHITECTURES[kind](checkpoint.config).unsupported():
+        return f"has {', '.join(settings)}, which the direct exporter does not implement"
+    return None if checkpoint.has_safetensors() else "has no model.safetensors"
+
+
+def _refuse_for_any_route(checkpoint: Checkpoint) -> None:
     name, stated = checkpoint.name, checkpoint.stated_config
     kind = stated["model_type"]
-    _refuse_causal(checkpoint)
-    if kind not in ARCHITECTURES:
-        raise FastclozeError(
-            f"{name} is of type {kind!r}, which fastcloze does not implement. "
-            f"Use a masked language model of type {', '.join(ARCHITECTURES)}."
-        )
-    architecture = ARCHITECTURES[kind](checkpoint.config)
-    settings = architecture.unsupported()
-    settings += [key for key in ("auto_map", "quantization_config") if stated.get(key)]
-    if settings:
-        raise FastclozeError(
-            f"The config of {name} has {', '.join(settings)}, which fastcloze does not implement "
-            f"and will not approximate. Use a model with the standard {kind} settings."
-        )
-    return architecture
-
-
-def _refuse_causal(checkpoint: Checkpoint) -> None:
-    stated = checkpoint.stated_config
-    kind = stated["model_type"]
+    cure = "Use a masked language model, such as google-bert/bert-base-uncased."
     classes = stated.get("architectures") or []
     # XLMWithLMHeadModel is a masked model unless its config says `causal`.
     named_causal = any(re.search("(ForCausalLM|(?<!With)LMHeadModel)$", c) for c in classes)
     if named_causal or kind.startswith("gpt") or stated.get("is_decoder") or stated.get("causal"):
         raise FastclozeError(
-            f"{checkpoint.name} is a causal (left-to-right) {kind} model, which cannot fill a "
-            "blank. Use a masked language model, such as google-bert/bert-base-uncased."
+            f"{name} is a causal (left-to-right) {kind} model, which cannot fill a blank. {cure}"
+        )
+    if stated.get("is_encoder_decoder"):
+        raise FastclozeError(f"{name} is an encoder-decoder of type {kind!r}. {cure}")
+    if stated.get("quantization_config"):
+        raise FastclozeError(f"{name} has a quantization_config. Use its unquantized weights.")
+    if stated.get("auto_map") and not checkpoint.trust_remote_code:
+        raise FastclozeError(
+            f"{name} comes with its own code (auto_map), which would run on this machine. Read it, "
+            "pin it with --revision, and add --trust-remote-code."
         )

@@ -1,26 +1,20 @@
-"""What an architecture supplies: its sizes, its weights and its forward pass."""
+"""What the engine needs of a model, whichever route exported it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fastcloze.errors import FastclozeError
-from fastcloze.export.checkpoint import Checkpoint, Config
+from fastcloze.export.checkpoint import Config
 
 if TYPE_CHECKING:
     from fastcloze.export.builder import Builder, Value
 
-Tensors = Iterator[tuple[str, np.ndarray]]
 Pick = Callable[["Value"], "Value"]  # [batch, length, hidden] -> [wanted rows, hidden]
-
-# Tensor cores need aligned matrix sizes, and BERT's 30,522 is not even a multiple of 8.
-_VOCABULARY_MULTIPLE = 64
-_IMPOSSIBLE_LOGIT = -1e9  # Finite, so that its term in the entropy is 0 and not NaN.
 
 
 @dataclass(frozen=True)
@@ -32,88 +26,55 @@ class Sizes:
     vocabulary: int
     max_tokens: int  # Special tokens included.
 
+    @classmethod
+    def from_config(cls, config: Config) -> Sizes:
+        return cls(
+            n_layers=config["num_hidden_layers"],
+            hidden=config["hidden_size"],
+            n_heads=config["num_attention_heads"],
+            intermediate=config["intermediate_size"],
+            vocabulary=config["vocab_size"],
+            max_tokens=config["max_position_embeddings"],
+        )
+
 
 class Architecture(ABC):
+    is_tuned = True  # Its graph is written fused, and every node can run on CUDA.
     n_wide_matrices = 2  # In a feed-forward block.
 
     def __init__(self, config: Config) -> None:
         self.config = config
         self.sizes = self.read_sizes()
 
-    @abstractmethod
-    def read_sizes(self) -> Sizes: ...
+    def read_sizes(self) -> Sizes:
+        return Sizes.from_config(self.config)
+
+    @property
+    def n_logits(self) -> int:
+        return self.sizes.vocabulary
 
     @abstractmethod
-    def unsupported(self) -> list[str]:
-        """Settings in the config that the forward pass does not implement."""
+    def forward(self, g: Builder, ids: Value, depth: int, pick: Pick) -> tuple[list[Value], Value]:
+        """Layers 0 to `depth`, of which only the last is picked, and the picked rows' fp32 logits.
+
+        The logits count only at the full depth. Whatever no output needs is pruned.
+        """
 
     @abstractmethod
-    def convert(self, checkpoint: Checkpoint) -> Tensors:
-        """The weights under the names that the forward pass uses, `decoder` among them."""
-
-    @abstractmethod
-    def hidden_states(
-        self, g: Builder, ids: Value, positions: Value, depth: int, pick: Pick
-    ) -> list[Value]:
-        """Layers 0 to `depth`, as transformers defines them. Only the last has been picked."""
-
-    @abstractmethod
-    def head(self, g: Builder, x: Value) -> Value:
-        """From picked rows of the top layer to the input of the vocabulary projection."""
-
-    def positions(self, ids: np.ndarray) -> np.ndarray:
-        """Position ids, [1 or batch, length]. Made on the host: Shape would leave the GPU."""
-        return np.arange(ids.shape[1], dtype=np.int32)[None]
+    def feed(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """The inputs that `forward` declares. The host makes them: Shape would leave the GPU."""
 
     def products(self, n_sequences: int, length: int, n_picked: int, depth: int) -> int:
-        """The multiplications in `hidden_states`."""
+        """The multiplications in the layers."""
         hidden, n_tokens = self.sizes.hidden, n_sequences * length
-        attend = hidden * (3 * hidden + 2 * length)
+        attend = sum(hidden * (3 * hidden + 2 * self.n_keys(n, length)) for n in range(depth))
         rest = hidden * (hidden + self.n_wide_matrices * self.sizes.intermediate)
-        return depth and depth * n_tokens * attend + ((depth - 1) * n_tokens + n_picked) * rest
+        return depth and n_tokens * attend + ((depth - 1) * n_tokens + n_picked) * rest
+
+    def n_keys(self, layer: int, length: int) -> int:
+        """The tokens that each one attends to."""
+        return length
 
     def identity(self) -> tuple[object, ...]:
         """The settings that, with the weights, decide the results."""
         return astuple(self.sizes)
-
-    def differing(self, **implemented: object) -> list[str]:
-        found = {key: self.config.get(key, value) for key, value in implemented.items()}
-        return [f"{key}={value!r}" for key, value in found.items() if value != implemented[key]]
-
-    def require_head(self, checkpoint: Checkpoint, name: str) -> None:
-        if not checkpoint.has(name):
-            raise FastclozeError(
-                f"{checkpoint.name} has no trained masked-LM head (no weight {name}), so its "
-                "predictions would be random. Use the pretrained model that it was made from, "
-                "or one saved from AutoModelForMaskedLM."
-            )
-
-    def embeddings_and_decoder(
-        self, checkpoint: Checkpoint, embeddings: str, decoder: str, bias: str, width: int
-    ) -> Tensors:
-        """`decoder` names the output layer, whose weight and bias may be tied to the others."""
-        size = self.sizes.vocabulary
-        padding = -size % _VOCABULARY_MULTIPLE
-        tied = self.config.get("tie_word_embeddings", True)
-
-        def own_or_tied(own: str, other: str, *shape: int) -> np.ndarray:
-            if not checkpoint.has(own) and (tied or other == bias):
-                return checkpoint.tensor(other, *shape)
-            tensor = checkpoint.tensor(own, *shape)
-            if (
-                tied
-                and checkpoint.has(other)
-                and (tensor != checkpoint.tensor(other, *shape)).any()
-            ):
-                raise FastclozeError(  # Versions of transformers disagree on which one counts.
-                    f"The config of {checkpoint.name} ties {own} to {other}, but they differ. "
-                    'Set "tie_word_embeddings": false to use the first, or remove one of them.'
-                )
-            return tensor
-
-        rows = (0, padding), (0, 0)
-        yield "tokens", np.pad(checkpoint.tensor(embeddings, size, width), rows)
-        weight = own_or_tied(f"{decoder}.weight", embeddings, size, width)
-        yield "decoder.weight", np.pad(weight, rows)
-        offsets = own_or_tied(f"{decoder}.bias", bias, size)
-        yield "decoder.bias", np.pad(offsets, (0, padding), constant_values=_IMPOSSIBLE_LOGIT)

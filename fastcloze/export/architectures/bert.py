@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fastcloze.export.architectures.base import Architecture, Pick, Sizes, Tensors
+from fastcloze.export.architectures.base import Pick
+from fastcloze.export.architectures.direct import Direct, Tensors
 from fastcloze.export.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -34,19 +35,8 @@ class Names:
     decoder_bias: str = "cls.predictions.bias"
 
 
-class Bert(Architecture):
+class Bert(Direct):
     names = Names()
-
-    def read_sizes(self) -> Sizes:
-        config = self.config
-        return Sizes(
-            n_layers=config["num_hidden_layers"],
-            hidden=config["hidden_size"],
-            n_heads=config["num_attention_heads"],
-            intermediate=config["intermediate_size"],
-            vocabulary=config["vocab_size"],
-            max_tokens=config["max_position_embeddings"],
-        )
 
     @property
     def epsilon(self) -> float:
@@ -58,9 +48,14 @@ class Bert(Architecture):
     def unsupported(self) -> list[str]:
         return self.differing(hidden_act="gelu", position_embedding_type="absolute")
 
-    def hidden_states(
-        self, g: Builder, ids: Value, positions: Value, depth: int, pick: Pick
-    ) -> list[Value]:
+    def positions(self, ids: np.ndarray) -> np.ndarray:
+        return np.arange(ids.shape[1], dtype=np.int32)[None]
+
+    def feed(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        return {"position_ids": self.positions(ids)}
+
+    def hidden_states(self, g: Builder, ids: Value, depth: int, pick: Pick) -> list[Value]:
+        positions = g.input("position_ids", np.int32, ["one_or_batch", "length"])
         x = g.op("Add", g.lookup("tokens", ids), g.lookup("positions", positions))
         states = [g.norm(x if depth else pick(x), "embedding_norm", self.epsilon)]
         for layer in range(depth):

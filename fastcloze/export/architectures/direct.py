@@ -1,0 +1,92 @@
+"""An architecture whose graph we write ourselves, straight from its safetensors weights."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fastcloze.errors import FastclozeError
+from fastcloze.export.architectures.base import Architecture, Pick
+from fastcloze.export.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from fastcloze.export.builder import Builder, Value
+
+Tensors = Iterator[tuple[str, np.ndarray]]
+
+# Tensor cores need aligned matrix sizes, and BERT's 30,522 is not even a multiple of 8.
+_VOCABULARY_MULTIPLE = 64
+_IMPOSSIBLE_LOGIT = -1e9  # Finite, so that its term in the entropy is 0 and not NaN.
+
+
+class Direct(Architecture):
+    @abstractmethod
+    def unsupported(self) -> list[str]:
+        """Settings in the config that the forward pass does not implement."""
+
+    @abstractmethod
+    def convert(self, checkpoint: Checkpoint) -> Tensors:
+        """The weights under the names that the forward pass uses, `decoder` among them."""
+
+    @abstractmethod
+    def hidden_states(self, g: Builder, ids: Value, depth: int, pick: Pick) -> list[Value]:
+        """Layers 0 to `depth`, as transformers defines them. Only the last has been picked."""
+
+    @abstractmethod
+    def head(self, g: Builder, x: Value) -> Value:
+        """From picked rows of the top layer to the input of the vocabulary projection."""
+
+    @property
+    def n_logits(self) -> int:
+        return self.sizes.vocabulary + -self.sizes.vocabulary % _VOCABULARY_MULTIPLE
+
+    def forward(self, g: Builder, ids: Value, depth: int, pick: Pick) -> tuple[list[Value], Value]:
+        states = self.hidden_states(g, ids, depth, pick)
+        features = self.head(g, states[-1])
+        logits = g.fused("FusedMatMul", features, g.weight("decoder.weight"), transB=1)
+        return states, g.op("Add", g.widen(logits), g.weight("decoder.bias"))
+
+    def differing(self, **implemented: object) -> list[str]:
+        found = {key: self.config.get(key, value) for key, value in implemented.items()}
+        return [f"{key}={value!r}" for key, value in found.items() if value != implemented[key]]
+
+    def require_head(self, checkpoint: Checkpoint, name: str) -> None:
+        if not checkpoint.has(name):
+            raise FastclozeError(
+                f"{checkpoint.name} has no trained masked-LM head (no weight {name}), so its "
+                "predictions would be random. Use the pretrained model that it was made from, "
+                "or one saved from AutoModelForMaskedLM."
+            )
+
+    def embeddings_and_decoder(
+        self, checkpoint: Checkpoint, embeddings: str, decoder: str, bias: str, width: int
+    ) -> Tensors:
+        """`decoder` names the output layer, whose weight and bias may be tied to the others."""
+        size = self.sizes.vocabulary
+        padding = self.n_logits - size
+        tied = self.config.get("tie_word_embeddings", True)
+
+        def own_or_tied(own: str, other: str, *shape: int) -> np.ndarray:
+            if not checkpoint.has(own) and (tied or other == bias):
+                return checkpoint.tensor(other, *shape)
+            tensor = checkpoint.tensor(own, *shape)
+            if (
+                tied
+                and checkpoint.has(other)
+                and (tensor != checkpoint.tensor(other, *shape)).any()
+            ):
+                raise FastclozeError(  # Versions of transformers disagree on which one counts.
+                    f"The config of {checkpoint.name} ties {own} to {other}, but they differ. "
+                    'Set "tie_word_embeddings": false to use the first, or remove one of them.'
+                )
+            return tensor
+
+        rows = (0, padding), (0, 0)
+        yield "tokens", np.pad(checkpoint.tensor(embeddings, size, width), rows)
+        weight = own_or_tied(f"{decoder}.weight", embeddings, size, width)
+        yield "decoder.weight", np.pad(weight, rows)
+        offsets = own_or_tied(f"{decoder}.bias", bias, size)
+        yield "decoder.bias", np.pad(offsets, (0, padding), constant_values=_IMPOSSIBLE_LOGIT)

@@ -1,0 +1,63 @@
+"""A model whose graph optimum traced. We cut it above its top layer, and pick rows there."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fastcloze.export.architectures.base import Architecture, Pick, Sizes
+from fastcloze.export.checkpoint import Config
+
+if TYPE_CHECKING:
+    from fastcloze.export.builder import Builder, Value
+
+MODEL_TYPE = "traced"
+GRAPH = "graph.onnx"
+_CONSTANT_INPUTS = {"attention_mask": 1, "token_type_ids": 0}
+
+
+class Traced(Architecture):
+    """Its graph's inputs are transformers' own, and the bundle's weights under their names."""
+
+    is_tuned = False
+
+    def __init__(self, config: Config, folder: Path) -> None:
+        super().__init__(config)
+        self._path = folder / GRAPH
+
+    def read_sizes(self) -> Sizes:
+        return Sizes(**self.config["sizes"])
+
+    def identity(self) -> tuple[object, ...]:
+        return *super().identity(), self.config["graph_checksum"]
+
+    def feed(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: np.full(ids.shape, n, np.int64) for name, n in _CONSTANT_INPUTS.items()}
+
+    def forward(self, g: Builder, ids: Value, depth: int, pick: Pick) -> tuple[list[Value], Value]:
+        def supply(name: str) -> Value:
+            if name in _CONSTANT_INPUTS:
+                return g.input(name, np.int64, ["batch", "length"])
+            return g.cast(ids, np.int64) if name == "input_ids" else g.weight(name)
+
+        logits, *states = g.splice(self._path, supply)
+        if g.weights.precision == "fp16":
+            _multiply_in_fp16(g)
+        head_uses = list(states[-1].uses())
+        rows = g.reshape(pick(states[-1]), 1, -1, self.sizes.hidden)
+        for node, place in head_uses:
+            node.replace_input_with(place, rows)
+        return [*states[:depth], pick(states[depth])], g.reshape(logits, -1, self.n_logits)
+
+
+def _multiply_in_fp16(g: Builder) -> None:
+    """Only products with a weight. An unknown graph's other values may not fit fp16."""
+    for name in g.weights.slots:
+        if not name.startswith("fp32."):
+            for node, _ in list(g.weight(name).uses()):
+                if node.inputs[0] and node.outputs[0].uses():
+                    product = g.op("MatMul", g.narrow(node.inputs[0]), g.weight(name))
+                    node.replace_input_with(1, None)
+                    node.outputs[0].replace_all_uses_with(g.widen(product))

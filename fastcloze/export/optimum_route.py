@@ -1,0 +1,177 @@
+"""Export any AutoModelForMaskedLM through optimum, and prove the result against PyTorch."""
+
+import logging
+import math
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+import transformers
+from onnx_ir.passes.common import IdentityEliminationPass
+from optimum.exporters.onnx import export, model_configs
+from optimum.exporters.tasks import TasksManager
+from tokenizers import Tokenizer
+
+from fastcloze.errors import FastclozeError, first_line, log
+from fastcloze.export.architectures.base import Sizes
+from fastcloze.export.architectures.traced import GRAPH, Traced
+from fastcloze.export.checkpoint import Checkpoint
+from fastcloze.export.graph import Graph, Wanted
+from fastcloze.export.probes import LONG_SENTENCE, probe
+from fastcloze.export.session import Session
+from fastcloze.export.weights import NamedTensors, Weights, write_weights
+from fastcloze.files import checksum
+
+_OPSET = 18
+_MAX_TOKENS = 2048  # A traced graph holds all attention scores at once.
+_CHECKED_LENGTHS = 6, 16, 41, 131
+_TOLERANCE_BITS, _TOLERANCE_OF_VECTORS = 0.005, 0.001
+_INLINE_ELEMENTS = 256
+
+
+def export_traced(
+    checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer, mask: int
+) -> tuple[Traced, Weights]:
+    tokens = np.array(tokenizer.encode(LONG_SENTENCE * 10).ids, np.int32)
+    with _explained(checkpoint), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        model = _load(checkpoint)
+        sizes = _measure(model, tokens, mask)
+        traced = _trace(model, sizes, Path(scratch) / "model.onnx")
+        weights = write_weights(folder, "fp32", _take_weights(traced.graph))
+        ir.save(traced, folder / GRAPH)
+        config = checkpoint.config | {"sizes": asdict(sizes)}
+        architecture = Traced(config | {"graph_checksum": checksum(folder / GRAPH)}, folder)
+        _compare(checkpoint.name, model, architecture, weights, tokens, mask)
+    return architecture, weights
+
+
+@contextmanager
+def _explained(checkpoint: Checkpoint) -> Iterator[None]:
+    """The libraries' warnings are of no use here, since the comparison decides."""
+    levels = transformers.logging.get_verbosity(), logging.getLogger("optimum").level
+    transformers.logging.set_verbosity_error()
+    logging.getLogger("optimum").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            yield
+    except FastclozeError:
+        raise
+    except Exception as error:
+        raise FastclozeError(
+            f"{checkpoint.name} ({checkpoint.stated_config['model_type']!r}) cannot be exported "
+            f"through optimum: {first_line(error)}. Use another masked language model."
+        ) from error
+    finally:
+        transformers.logging.set_verbosity(levels[0])
+        logging.getLogger("optimum").setLevel(levels[1])
+
+
+def _load(checkpoint: Checkpoint) -> Any:
+    model, found = transformers.AutoModelForMaskedLM.from_pretrained(
+        checkpoint.whole_folder(),
+        trust_remote_code=checkpoint.trust_remote_code,
+        attn_implementation="eager",
+        output_hidden_states=True,
+        output_loading_info=True,
+    )
+    if missing := sorted(found["missing_keys"]):
+        raise FastclozeError(
+            f"{checkpoint.name} has no trained masked-LM head, or lacks other weights ({missing[0]}"
+            "), so its predictions would be random. Use one saved from AutoModelForMaskedLM."
+        )
+    return model.float().eval()
+
+
+def _run(model: Any, ids: np.ndarray) -> Any:
+    tensor = torch.from_numpy(ids).long()
+    return model(input_ids=tensor, attention_mask=torch.ones_like(tensor))
+
+
+def _measure(model: Any, tokens: np.ndarray, mask: int) -> Sizes:
+    """From what the model does, since configs name their sizes in many ways."""
+    output = _run(model, probe(tokens, 8, mask).ids)
+    hidden = output.hidden_states[-1].shape[-1]
+    if {tuple(state.shape) for state in output.hidden_states} != {(2, 8, hidden)}:
+        raise ValueError("its hidden states are not one vector of one size for each token")
+    stated = getattr(model.config, "max_position_embeddings", 512)
+    # RoBERTa's kin count positions from just above the padding id.
+    tables = (m for name, m in model.named_modules() if name.endswith(".position_embeddings"))
+    padding = getattr(next(tables, None), "padding_idx", None)
+    return Sizes(
+        n_layers=len(output.hidden_states) - 1,
+        hidden=hidden,
+        n_heads=getattr(model.config, "num_attention_heads", 1),
+        intermediate=getattr(model.config, "intermediate_size", None) or 4 * hidden,
+        vocabulary=output.logits.shape[-1],
+        max_tokens=min(stated - (0 if padding is None else padding + 1), _MAX_TOKENS),
+    )
+
+
+def _trace(model: Any, sizes: Sizes, path: Path) -> ir.Model:
+    try:
+        known = TasksManager.get_exporter_config_constructor(
+            "onnx", model, task="fill-mask", library_name="transformers"
+        )
+        base = known.func
+    except (KeyError, ValueError):  # Not in optimum's list: try ids and an attention mask.
+        base = model_configs.DistilBertOnnxConfig
+    names = ["logits", *(f"hidden_states.{layer}" for layer in range(sizes.n_layers + 1))]
+    outputs = {name: {0: "batch_size", 1: "sequence_length"} for name in names}
+    config = type("WithLayers", (base,), {"outputs": outputs})(model.config, task="fill-mask")
+    export(model, config, path, opset=_OPSET, disable_dynamic_axes_fix=True)
+    traced = ir.load(path)
+    IdentityEliminationPass()(traced)
+    for node in ir.traversal.RecursiveGraphIterator(traced.graph):
+        for value in node.outputs:  # The head's shapes will change.
+            value.shape = None
+    return traced
+
+
+def _take_weights(graph: ir.Graph) -> NamedTensors:
+    """Large tensors leave the graph, and become inputs named after their place in the bundle."""
+    for number, value in enumerate(list(graph.initializers.values())):
+        array = np.array(ir.convenience.get_const_tensor(value))
+        if array.dtype != np.float32 or array.size < _INLINE_ELEMENTS:
+            value.const_value = ir.tensor(array, name=value.name)
+            continue
+        is_matrix = all((use.node.op_type, use.idx) == ("MatMul", 1) for use in value.uses())
+        del graph.initializers[value.name or ""]
+        value.name, value.const_value = f"{'matrix' if is_matrix else 'fp32'}.{number}", None
+        graph.inputs.append(value)
+        yield value.name, array
+
+
+def _compare(
+    name: str, model: Any, architecture: Traced, weights: Weights, tokens: np.ndarray, mask: int
+) -> None:
+    """Tracing fixes whatever depended on the sample's length, so other lengths must be tried."""
+    sizes = architecture.sizes
+    wanted = Wanted(log_prob=True, top_k=1, layers=tuple(range(sizes.n_layers + 1)))
+    session, largest = Session(Graph(architecture, weights, wanted)), 0.0
+    for length in sorted({min(n, sizes.max_tokens) for n in (*_CHECKED_LENGTHS, _MAX_TOKENS)}):
+        batch = probe(tokens, length, mask)
+        batch = replace(batch, width=np.ones_like(batch.width))
+        if length > _CHECKED_LENGTHS[-1]:
+            batch = batch.slice(0, 1)
+        found, output = session.run(batch), _run(model, batch.ids)
+        log_probs = output.logits.flatten(0, 1)[batch.cell].double().log_softmax(-1).numpy()
+        expected = [log_probs[np.arange(len(batch)), batch.target], log_probs.max(axis=1)]
+        ours = [found["log_prob"], found["top_log_probs"][:, 0]]
+        error_bits = float(np.abs(np.subtract(ours, expected)).max()) / math.log(2)
+        states = np.array([state.flatten(0, 1)[batch.cell] for state in output.hidden_states])
+        gaps = np.array([found[f"layer_{n}"] for n in wanted.layers]) - states
+        error = (np.linalg.norm(gaps, axis=2) / np.linalg.norm(states, axis=2)).max()
+        if not (error_bits <= _TOLERANCE_BITS and error <= _TOLERANCE_OF_VECTORS):
+            raise FastclozeError(
+                f"The export of {name} does not match PyTorch at {length} tokens: scores differ by "
+                f"{error_bits:.2g} bits and vectors by {error:.2%}. Use another model."
+            )
+        largest = max(largest, error_bits)
+    log.info(f"The export is within {largest:.5f} bit of PyTorch, up to {length:,} tokens.")
