@@ -1,5 +1,6 @@
 """High-throughput surprisal and hidden layers from masked language models."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,9 @@ __all__ = [
     "similarity",
     "stimuli",
 ]
+
+# ONNX Runtime reports its use to Microsoft unless this is set before it loads.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `fastcloze --help` loads no heavy module.
 _HOMES = {

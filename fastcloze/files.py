@@ -1,12 +1,15 @@
 """The cache's place, checksums, and writes that either happen whole or not at all."""
 
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import xxhash
+
+from fastcloze.paths import AnyPath, S3Path
 
 TEMPORARY_SUFFIX = ".fastcloze-tmp"
 
@@ -17,7 +20,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastcloze"
 
 
-def checksum(path: Path) -> str:
+def checksum(path: AnyPath) -> str:
     digest = xxhash.xxh3_128()
     buffer = memoryview(bytearray(1 << 20))
     with path.open("rb", buffering=0) as file:
@@ -46,8 +49,13 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: AnyPath) -> Iterator[Path]:
     """Yield a temporary name, which becomes `path` if the block succeeds."""
+    if isinstance(path, S3Path):
+        with tempfile.TemporaryDirectory(prefix="fastcloze-") as folder:
+            yield Path(folder) / path.name
+            path.upload(Path(folder) / path.name)
+        return
     temporary = temporary_name(path)
     try:
         yield temporary

@@ -1,7 +1,6 @@
 """A study's output folder. Its tables and figures are remade on each run, but only over its own."""
 
 import json
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,8 +10,10 @@ from typing import Any
 import polars as pl
 
 from fastcloze.engine.read.source import Source
+from fastcloze.engine.write.footer import read_metadata
 from fastcloze.errors import FastclozeError, log
 from fastcloze.files import atomic
+from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file
 from fastcloze.version import __version__
 
 _KEY = "fastcloze_study"
@@ -22,7 +23,13 @@ class StudyFolder:
     """`patterns` match all that a study may write, its main parquet table first."""
 
     def __init__(
-        self, path: Path, patterns: Sequence[str], source: Source, method: str, *, overwrite: bool
+        self,
+        path: AnyPath,
+        patterns: Sequence[str],
+        source: Source,
+        method: str,
+        *,
+        overwrite: bool,
     ) -> None:
         self.path = path
         self.scores = path / "scores"
@@ -31,7 +38,7 @@ class StudyFolder:
         if path.is_file() or path.suffix.lower() in {".csv", ".tsv", ".parquet"}:
             raise FastclozeError(f"--out {path} names a file, but a study writes a folder.")
         for old in self._files():
-            if any(old.samefile(given) for given in source.paths):
+            if any(is_same_file(old, given) for given in source.paths):
                 raise FastclozeError(f"The results would replace {old}. Choose another --out.")
         if (present := self._files()) and not overwrite and not self._holds_this_study():
             raise FastclozeError(
@@ -39,7 +46,7 @@ class StudyFolder:
                 "or add --overwrite to replace it."
             )
 
-    def write_table(self, rows: pl.LazyFrame, provenance: dict[str, Any]) -> Path:
+    def write_table(self, rows: pl.LazyFrame, provenance: dict[str, Any]) -> AnyPath:
         """Write the main table, and remove what an earlier one led to."""
         path = self.path / self._patterns[0]
         self.path.mkdir(parents=True, exist_ok=True)
@@ -53,21 +60,18 @@ class StudyFolder:
                 old.unlink()
         return path
 
-    def _files(self) -> list[Path]:
-        return [path for pattern in self._patterns for path in sorted(self.path.glob(pattern))]
+    def _files(self) -> list[AnyPath]:
+        return [path for pattern in self._patterns for path in self.path.glob(pattern)]
 
     def _holds_this_study(self) -> bool:
-        try:
-            stored = json.loads(pl.read_parquet_metadata(self.path / self._patterns[0])[_KEY])
-        except (OSError, KeyError, pl.exceptions.PolarsError):
-            return False
+        stored = json.loads(read_metadata(self.path / self._patterns[0], _KEY) or "{}")
         return self._identity.items() <= stored.items()
 
 
 @contextmanager
-def given_or_temporary(out: str | os.PathLike[str] | None) -> Iterator[Path]:
+def given_or_temporary(out: PathLike | None) -> Iterator[AnyPath]:
     if out is not None:
-        yield Path(out)
+        yield as_path(out)
         return
     with tempfile.TemporaryDirectory(prefix="fastcloze-") as folder:
         yield Path(folder)

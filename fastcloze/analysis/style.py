@@ -4,7 +4,6 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -12,6 +11,7 @@ from matplotlib.figure import Figure
 
 from fastcloze.errors import log
 from fastcloze.files import atomic
+from fastcloze.paths import AnyPath
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Markers differ as well.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -31,7 +31,7 @@ def label(text: str, width: int = 40) -> str:
 
 
 @contextmanager
-def figure(stem: Path, width_inches: float, height_inches: float) -> Iterator[Figure]:
+def figure(stem: AnyPath, width_inches: float, height_inches: float) -> Iterator[Figure]:
     """Yield a figure to draw on, and save it as PNG and SVG."""
     with matplotlib.rc_context(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

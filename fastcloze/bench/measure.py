@@ -56,7 +56,7 @@ def measure(
         _, report = file_to_shards(engine, task, file)
     if not report.statuses["ok"]:
         raise FastclozeError(f"No row could be scored, so there is nothing to time. {task.cure}")
-    read = pieces(open_source(file, {}), engine.shard_rows(runner))
+    read = pieces(open_source(file, {}), engine.shard_rows(runner.graph.wanted))
     works = [part.work for piece in read for part in task.parts(piece.table, engine.encoder)]
     counts = count_work(works, runner.graph)
 

@@ -64,7 +64,7 @@ def bench(plan: Plan, source: Source | None = None, task: Task | None = None) ->
                 self_check=plan.self_check,
             )
 
-        first = load(plan.device, *(next(iter(v), None) for v in (plan.precisions, plan.budgets)))
+        first = load(plan.device, next(iter(plan.precisions), None), next(iter(plan.budgets), None))
         sentences = Sentences(first.encoder, plan.seed)
         names = plan.workloads or ([] if source else get_args(WorkloadName))
         workloads = [from_source(source, task or Score())] if source else []

@@ -8,7 +8,13 @@ from typing import Annotated
 
 import typer
 
-from fastcloze.cli import bench_command, engine_commands, priming_commands, similarity_command
+from fastcloze.cli import (
+    bench_command,
+    check_command,
+    engine_commands,
+    priming_commands,
+    similarity_command,
+)
 from fastcloze.cli.display import say, show_notices
 from fastcloze.errors import RESUME, FastclozeError
 from fastcloze.version import __version__
@@ -20,6 +26,7 @@ app.command()(engine_commands.words)
 app.command()(priming_commands.prime)
 app.command()(priming_commands.stimuli)
 app.command()(similarity_command.similarity)
+app.command()(check_command.check)
 app.command()(bench_command.bench)
 app.command()(engine_commands.export)
 

@@ -91,6 +91,6 @@ def bench(
     if json_file:
         with atomic(json_file) as temporary:
             temporary.write_text(json.dumps(record, indent=1))
-    if file := plot or json_file:
-        report.plot(file.with_suffix(""), record)
-        say(f"The plot is {file.with_suffix('.png')}.")
+    if named := plot or json_file:
+        report.plot(named.with_suffix(""), record)
+        say(f"The plot is {named.with_suffix('.png')}.")

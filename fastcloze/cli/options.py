@@ -21,14 +21,14 @@ def _in(panel: str) -> Callable[..., Any]:
     return functools.partial(Option, rich_help_panel=panel)
 
 
-_device, _output, _input = _in("Device"), _in("Output"), _in("Reading CSV and TSV")
+_device, _output, _input = _in("Device"), _in("Output"), _in("Reading text files and workbooks")
 
 MODEL_HELP = "A hub name, a checkpoint folder or a bundle."
 LAYERS_HELP = "last, lastN, all, 9-12 or 0,8,12. Layer 0 is the embeddings."
 TextColumn = Annotated[str, Option(help="The column with the text.")]
 CombineOption = Annotated[Combine | None, Option(help="Make one vector of the layers.")]
 Inputs = Annotated[
-    list[Path], Argument(metavar="INPUT...", help="Parquet, Arrow, CSV, TSV or JSON Lines files.")
+    list[Path], Argument(metavar="INPUT...", help="Tables: files, folders, patterns or s3://.")
 ]
 ModelOption = Annotated[str, Option("--model", "-m", help=MODEL_HELP)]
 Revision = Annotated[str | None, Option(help="A hub model's branch, tag or commit.")]
@@ -62,6 +62,10 @@ class Running:
     ] = None
     threads: Threads = None
     no_self_check: NoSelfCheck = False
+    workers: Annotated[
+        int | None, _device(min=1, help="Run on Ray: one worker for each GPU, or CPU workers.")
+    ] = None
+    ray_address: Annotated[str | None, _device(help="A Ray cluster: HOST:PORT, or auto.")] = None
 
     def engine(self, model: str = DEFAULT_MODEL) -> "Core":
         from fastcloze.engine.core import Core
@@ -75,6 +79,8 @@ class Running:
             max_batch_tokens=self.max_batch_tokens,
             threads=self.threads,
             self_check=not self.no_self_check,
+            workers=self.workers,
+            ray_address=self.ray_address,
             progress=True,
         )
 
@@ -110,6 +116,7 @@ class Reading:
     separator: Annotated[str | None, _input(help="A character, or comma, semicolon, tab.")] = None
     quote: Annotated[str | None, _input(help="A character, or none.")] = None
     skip_rows: Annotated[int | None, _input(min=0, help="Lines above the header.")] = None
+    sheet: Annotated[str | None, _input(help="A workbook's sheet.")] = None
 
     def options(self) -> "ReadOptions":
         from fastcloze.engine.read.options import ReadOptions

@@ -1,23 +1,22 @@
 """The engine as Python users meet it."""
 
-import os
-from pathlib import Path
-
 import polars as pl
 
 from fastcloze.choices import Combine, MultiPiece, Pool, SpanSource
 from fastcloze.engine.core import Core, Report
 from fastcloze.engine.layers import Layers, layer_spec
 from fastcloze.engine.read.options import ReadOptions
-from fastcloze.engine.read.source import Data, open_source
+from fastcloze.engine.read.source import open_source
+from fastcloze.engine.read.tables import Data
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.tasks.words import Words
 from fastcloze.engine.write.footer import scan
 from fastcloze.errors import FastclozeError, log
+from fastcloze.paths import PathLike, as_path
 
-Out = str | os.PathLike[str] | None
+Out = PathLike | None
 
 
 class Engine(Core):
@@ -126,11 +125,9 @@ class Engine(Core):
             table, report = self.collect(task, source)
             _warn_of_nulls(report)
             return pl.DataFrame(table)
-        if Path(out).suffix.lower() in {".csv", ".tsv"}:
+        if as_path(out).suffix.lower() in {".csv", ".tsv"}:
             raise FastclozeError("out= takes a folder or a .parquet file. For CSV, use write_csv.")
-        _warn_of_nulls(
-            self.write(task, source, Path(out), shard_rows=shard_rows, overwrite=overwrite)
-        )
+        _warn_of_nulls(self.write(task, source, out, shard_rows=shard_rows, overwrite=overwrite))
         return scan(out)
 
 

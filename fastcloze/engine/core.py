@@ -3,15 +3,18 @@
 import json
 import os
 import time
+import traceback
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 import pyarrow as pa
 
 from fastcloze.choices import DEFAULT_MODEL, Precision
+from fastcloze.engine.cluster.driver import Driver
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.pipeline import Write, stream
 from fastcloze.engine.progress import progress_bar
@@ -24,11 +27,22 @@ from fastcloze.engine.tasks.base import Task, result_bytes
 from fastcloze.engine.write import single
 from fastcloze.engine.write.footer import FORMAT_VERSION, Footer
 from fastcloze.engine.write.shards import Shards, count_values, refuse_to_replace_input
-from fastcloze.errors import RESUME, FastclozeError, log, require_choice, require_positive
+from fastcloze.errors import (
+    RESUME,
+    FastclozeError,
+    first_line,
+    log,
+    require_choice,
+    require_positive,
+)
 from fastcloze.export.cache import Model
 from fastcloze.export.graph import Graph, Wanted
 from fastcloze.export.weights import Weights
+from fastcloze.paths import AnyPath, PathLike, as_path
 from fastcloze.version import __version__
+
+if TYPE_CHECKING:
+    from fastcloze.engine.cluster.fleet import Fleet
 
 _SHARD_RESULT_BYTES = 256 << 20
 
@@ -57,6 +71,8 @@ class Core:
         max_batch_tokens: int | None = None,
         threads: int | None = None,
         self_check: bool = True,
+        workers: int | None = None,
+        ray_address: str | None = None,
         progress: bool = False,
     ) -> None:
         if precision is not None:
@@ -64,16 +80,18 @@ class Core:
         require_positive("--max-batch-tokens", max_batch_tokens)
         require_positive("--threads", threads)
         self.device = parse_device(device)
+        is_alone = workers is None and ray_address is None
+        self._driver = None if is_alone else Driver(workers, ray_address, device)
         self._may_fall_back = device == "auto"
         self._precision = precision
         self.max_batch_tokens = max_batch_tokens
-        self._threads = threads
-        self._self_check = self_check
+        self.threads = threads
+        self.self_check = self_check
         self._progress = progress
         self._model = Model(os.fspath(model), revision, trust_remote_code=trust_remote_code)
         self.bundle = self._model.bundle()
-        self.encoder = Encoder(self.bundle)
-        self._weights: dict[str, Weights] = {}
+        self.encoder = Encoder(*self.bundle.vocabulary())
+        self.weights: dict[str, Weights] = {}
         self._runner: Runner | None = None
         for caution in self.bundle.cautions:
             log.warning(caution)
@@ -101,13 +119,17 @@ class Core:
     def unload(self) -> None:
         """Free the device's memory. The next run loads the model again."""
         self._runner = None
+        if self._driver:
+            self._driver.close()
 
     def collect(self, task: Task, source: Source) -> tuple[pa.Table, Report]:
         """Run a task, and keep its output in memory."""
+        if self._driver:
+            raise FastclozeError("--workers write their own shards, so they need --out.")
         runner = self.runner(task.wanted(self.encoder.sizes))
         started = time.perf_counter()
         tables: list[pa.Table] = []
-        with progress_bar(source.n_rows, 0, show=self._progress) as advance:
+        with _explained(None), progress_bar(source.n_rows, 0, show=self._progress) as advance:
             write: Write = lambda table, _: tables.append(table)  # noqa: E731
             stream(
                 pieces(source, self.device.shard_rows), task, self.encoder, runner, write, advance
@@ -120,7 +142,7 @@ class Core:
         self,
         task: Task,
         source: Source,
-        out: Path,
+        out: PathLike,
         *,
         shard_rows: int | None = None,
         overwrite: bool = False,
@@ -128,57 +150,59 @@ class Core:
     ) -> Report:
         """Run a task into a folder of shards or one file, resuming whatever is there."""
         require_positive("--shard-rows", shard_rows)
-        refuse_to_replace_input(out, source.paths)
-        runner = self.runner(task.wanted(self.encoder.sizes))
+        wanted, out = task.wanted(self.encoder.sizes), as_path(out)
+        with _explained(out):
+            is_single = single.is_single_file(out)
+            refuse_to_replace_input(out, source.paths)
+        worker = self._driver.fleet(self, task) if self._driver else self.runner(wanted)
         started = time.perf_counter()
-        run = self._provenance(task, source)
-        is_single = single.is_single_file(out)
-        if is_single and (footer := single.finished_already(out, run, overwrite=overwrite)):
-            return self._report_shards([footer], source.n_rows, started)
-        folder = single.staging_folder(out) if is_single else out
-        try:
-            shards = Shards(folder, run, shard_rows or self.shard_rows(runner), overwrite=overwrite)
+        with _explained(out):
+            run = self._provenance(task, source)
+            if is_single and (footer := single.finished_already(out, run, overwrite=overwrite)):
+                return self._report_shards([footer], source.n_rows, started)
+            folder = single.staging_folder(out) if is_single else out
+            shards = Shards(folder, run, shard_rows or self.shard_rows(wanted), overwrite=overwrite)
             resumed = shards.finished_rows
-            stages = {} if shards.is_complete else self._fill(shards, task, source, runner)
+            stages = {} if shards.is_complete else self._fill(shards, task, source, worker)
             if is_single:
                 single.merge(out, shards.finished, escape=escape)
                 with suppress(OSError):
                     folder.rmdir()
-        except OSError as error:
-            raise FastclozeError(
-                f"Cannot write to {out}: {os.strerror(error.errno) if error.errno else error}. "
-                f"Mend that first. {RESUME}"
-            ) from error
         report = self._report_shards(list(shards.finished.values()), resumed, started)
         return replace(report, stage_seconds=stages)
 
-    def _fill(self, shards: Shards, task: Task, source: Source, runner: Runner) -> dict[str, float]:
-        with shards.writing():
+    def _fill(
+        self, shards: Shards, task: Task, source: Source, worker: "Runner | Fleet"
+    ) -> dict[str, float]:
+        with shards.writing() as writer:
             if done := shards.finished_rows:
                 log.info(f"Resuming: {done:,} of {source.n_rows:,} rows are already done.")
-            todo = pieces(source, shards.shard_rows, set(shards.finished))
             with progress_bar(source.n_rows, done, show=self._progress) as advance:
-                return stream(todo, task, self.encoder, runner, shards.write, advance)
+                if not isinstance(worker, Runner):
+                    worker.fill(shards, task, source, advance)
+                    return {}
+                todo = pieces(source, shards.shard_rows, set(shards.finished))
+                return stream(todo, task, self.encoder, worker, writer.write, advance)
 
     def graph(self, wanted: Wanted) -> Graph:
-        if (precision := self.precision) not in self._weights:
-            self._weights[precision] = self._model.weights(self.bundle, precision)
-        return Graph(self.bundle.architecture, self._weights[precision], wanted)
+        if (precision := self.precision) not in self.weights:
+            self.weights[precision] = self._model.weights(self.bundle, precision)
+        return Graph(self.bundle.architecture, self.weights[precision], wanted)
 
     def _load(self, wanted: Wanted) -> Runner:
         graph = self.graph(wanted)
-        session = session_on(graph, self.device, self._threads)
+        session = session_on(graph, self.device, self.threads)
         runner = Runner(session, self.device, self.max_batch_tokens)
-        if self.device.gpu is not None and self._self_check:
+        if self.device.gpu is not None and self.self_check:
             self_check(self.bundle, graph, runner.run_batch)
         return runner
 
-    def shard_rows(self, runner: Runner) -> int:
-        row_bytes = max(result_bytes(runner.graph.wanted, self.encoder.sizes), 1)
+    def shard_rows(self, wanted: Wanted) -> int:
+        row_bytes = max(result_bytes(wanted, self.encoder.sizes), 1)
         return max(min(self.device.shard_rows, _SHARD_RESULT_BYTES // row_bytes), 1)
 
     def _provenance(self, task: Task, source: Source) -> Footer:
-        checked = "passed" if self._self_check else "skipped"
+        checked = "passed" if self.self_check else "skipped"
         return {
             "format_version": FORMAT_VERSION,
             "fastcloze_version": __version__,
@@ -204,4 +228,29 @@ class Core:
         self, rows: int, resumed: int, started: float, statuses: Counter[str], notes: Counter[str]
     ) -> Report:
         seconds = time.perf_counter() - started
-        return Report(rows, resumed, seconds, str(self.device), self.precision, statuses, notes)
+        device = str(self.device)
+        if self._driver:
+            device = f"{self._driver.n_workers} x {device.partition(':')[0]}"
+        return Report(rows, resumed, seconds, device, self.precision, statuses, notes)
+
+
+@contextmanager
+def _explained(out: AnyPath | None) -> Iterator[None]:
+    """Whatever goes wrong in any stage, the user learns what is kept and how to go on."""
+    try:
+        yield
+    except FastclozeError:
+        raise
+    except Exception as error:
+        if out and isinstance(error, OSError):
+            cause = os.strerror(error.errno) if error.errno else first_line(error)
+            problem = f"Cannot write to {out}: {cause}. Mend that first."
+        elif isinstance(error, MemoryError):
+            problem = "Out of memory. Lower --shard-rows or --max-batch-tokens."
+        else:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            problem = (
+                f"The run failed with {type(error).__name__}: {first_line(error)} (in "
+                f"{Path(place.filename).name}, line {place.lineno}). Please report this."
+            )
+        raise FastclozeError(f"{problem} {RESUME}" if out else problem) from error

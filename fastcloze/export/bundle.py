@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from fastcloze.choices import Route
 from fastcloze.errors import FastclozeError
 from fastcloze.export.architectures import ARCHITECTURES, direct_architecture, traced
-from fastcloze.export.architectures.base import Architecture
+from fastcloze.export.architectures.base import Architecture, Sizes
 from fastcloze.export.checkpoint import Checkpoint, Config
 from fastcloze.export.probes import write_probes
 from fastcloze.export.tokenizer import SpecialTokens, load_tokenizer, tokenizer_cautions
@@ -49,6 +49,9 @@ class Bundle:
         if self.model_type == traced.MODEL_TYPE:
             return traced.Traced(self.config, self.folder)
         return ARCHITECTURES[self.model_type](self.config)
+
+    def vocabulary(self) -> tuple[Tokenizer, SpecialTokens, Sizes]:
+        return self.load_tokenizer(), self.special, self.architecture.sizes
 
     def load_tokenizer(self) -> Tokenizer:
         return Tokenizer.from_file(str(self.folder / TOKENIZER))

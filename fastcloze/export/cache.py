@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import get_args
 
 from filelock import FileLock, Timeout
+from tokenizers import Tokenizer
 
 from fastcloze.choices import Precision, Route
 from fastcloze.errors import FastclozeError, log, require_choice
+from fastcloze.export.architectures import stated_sizes
+from fastcloze.export.architectures.base import Sizes
 from fastcloze.export.architectures.traced import GRAPH
 from fastcloze.export.bundle import (
     FORMAT_VERSION,
@@ -25,6 +28,7 @@ from fastcloze.export.bundle import (
     write_bundle,
 )
 from fastcloze.export.checkpoint import Checkpoint
+from fastcloze.export.tokenizer import SpecialTokens, load_tokenizer
 from fastcloze.export.weights import DamagedError, Weights, open_weights, weight_files
 from fastcloze.files import TEMPORARY_SUFFIX, cache_folder, text_checksum
 
@@ -65,6 +69,16 @@ class Model:
             self._export(folder, ["fp32"])
             self._remove_outdated(folder)
             return open_bundle(folder)
+
+    def vocabulary(self) -> tuple[Tokenizer, SpecialTokens, Sizes]:
+        """All that encoding needs. No weight is downloaded or read."""
+        if is_bundle(Path(self.name)):
+            return self.bundle().vocabulary()
+        with suppress(DamagedError):
+            return open_bundle(self._cache_entry()).vocabulary()
+        source = Checkpoint(self.name, self.revision, trust_remote_code=self.trust_remote_code)
+        sizes = stated_sizes(source)
+        return *load_tokenizer(source, sizes.vocabulary), sizes
 
     def weights(self, bundle: Bundle, precision: str) -> Weights:
         """Precisions that a bundle lacks are made from its fp32 weights, in the cache."""

@@ -35,6 +35,19 @@ class Wanted:
             return {f"layer_{layer}": hidden for layer in self.layers}
         return {"vector": hidden * (len(self.layers) if self.combine == "concat" else 1)}
 
+    def empty_results(self, count: int, hidden: int) -> dict[str, np.ndarray]:
+        """Room for the outputs of `count` readouts."""
+        widths = self.vector_widths(hidden)
+        shapes: dict[str, tuple[int, ...]] = {name: (width,) for name, width in widths.items()}
+        if self.log_prob:
+            shapes["log_prob"] = ()
+        if top_k := self.top_k:
+            shapes |= {"n_above": (), "entropy": (), "top_log_probs": (top_k,), "top_ids": (top_k,)}
+        return {
+            name: np.empty((count, *shape), np.int64 if name == "top_ids" else np.float32)
+            for name, shape in shapes.items()
+        }
+
 
 @dataclass(frozen=True)
 class Readouts:
@@ -73,12 +86,13 @@ class Graph:
 
     def flops(self, batch: Readouts) -> int:
         """Of the matrix products that run. Rows that the last layer skips are not counted."""
+        n_sequences, length = batch.ids.shape
         n_rows = len(self.feed(batch)["cells"])
         hidden = self.architecture.sizes.hidden
         head = (
             n_rows * hidden * (hidden + self.architecture.sizes.vocabulary) * self.wanted.log_prob
         )
-        return 2 * (self.architecture.products(*batch.ids.shape, n_rows, self.depth) + head)
+        return 2 * (self.architecture.products(n_sequences, length, n_rows, self.depth) + head)
 
     def serialize(self) -> bytes:
         from fastcloze.export.builder import Builder  # Slow to import, and graphs are cached.
@@ -140,17 +154,7 @@ class Graph:
         return outputs
 
     def empty_results(self, count: int) -> dict[str, np.ndarray]:
-        """Room for the outputs of `count` readouts."""
-        widths = self.wanted.vector_widths(self.architecture.sizes.hidden)
-        shapes: dict[str, tuple[int, ...]] = {name: (width,) for name, width in widths.items()}
-        if self.wanted.log_prob:
-            shapes["log_prob"] = ()
-        if top_k := self.wanted.top_k:
-            shapes |= {"n_above": (), "entropy": (), "top_log_probs": (top_k,), "top_ids": (top_k,)}
-        return {
-            name: np.empty((count, *shape), np.int64 if name == "top_ids" else np.float32)
-            for name, shape in shapes.items()
-        }
+        return self.wanted.empty_results(count, self.architecture.sizes.hidden)
 
     def feed(self, batch: Readouts) -> dict[str, np.ndarray]:
         """The graph's inputs. A token that several readouts share is picked once."""

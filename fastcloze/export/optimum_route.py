@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 
 from fastcloze.errors import FastclozeError, first_line, log
 from fastcloze.export.architectures.base import Sizes
-from fastcloze.export.architectures.traced import GRAPH, Traced
+from fastcloze.export.architectures.traced import GRAPH, MAX_TRACED_TOKENS, Traced
 from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.export.graph import Graph, Wanted
 from fastcloze.export.probes import LONG_SENTENCE, probe
@@ -30,7 +30,6 @@ from fastcloze.export.weights import NamedTensors, Weights, write_weights
 from fastcloze.files import checksum
 
 _OPSET = 18
-_MAX_TOKENS = 2048  # A traced graph holds all attention scores at once.
 _CHECKED_LENGTHS = 6, 16, 41, 131
 _TOLERANCE_BITS, _TOLERANCE_OF_VECTORS = 0.005, 0.001
 _INLINE_ELEMENTS = 256
@@ -110,7 +109,7 @@ def _measure(model: Any, tokens: np.ndarray, mask: int) -> Sizes:
         n_heads=getattr(model.config, "num_attention_heads", 1),
         intermediate=getattr(model.config, "intermediate_size", None) or 4 * hidden,
         vocabulary=output.logits.shape[-1],
-        max_tokens=min(stated - (0 if padding is None else padding + 1), _MAX_TOKENS),
+        max_tokens=min(stated - (0 if padding is None else padding + 1), MAX_TRACED_TOKENS),
     )
 
 
@@ -155,7 +154,9 @@ def _compare(
     sizes = architecture.sizes
     wanted = Wanted(log_prob=True, top_k=1, layers=tuple(range(sizes.n_layers + 1)))
     session, largest = Session(Graph(architecture, weights, wanted)), 0.0
-    for length in sorted({min(n, sizes.max_tokens) for n in (*_CHECKED_LENGTHS, _MAX_TOKENS)}):
+    for length in sorted(
+        {min(n, sizes.max_tokens) for n in (*_CHECKED_LENGTHS, MAX_TRACED_TOKENS)}
+    ):
         batch = probe(tokens, length, mask)
         batch = replace(batch, width=np.ones_like(batch.width))
         if length > _CHECKED_LENGTHS[-1]:

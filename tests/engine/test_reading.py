@@ -8,23 +8,15 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from fastcloze import FastclozeError, ReadOptions
-from fastcloze.engine.read.source import open_source
+from fastcloze import FastclozeError
+from tests.support.helpers import read
 
-WANTED = {"context": "--context-column", "target": "--target-column"}
 ROWS = pl.DataFrame(
     {
         "context": ['"Stop," said the ___.', "Café; a\tb ___", "two\nlines ___", "2020-01-02"],
         "target": ["007", "NA", "null", ""],
     }
 )
-
-
-def read(path, **options):
-    source = open_source(path, WANTED, ReadOptions(**options))
-    table = pl.DataFrame(source.read_all())
-    assert len(table) == source.n_rows
-    return table
 
 
 def text_file(tmp_path, text, name="rows.tsv", encoding="utf-8"):

@@ -59,12 +59,7 @@ TEXTS = st.lists(st.sampled_from(AWKWARD) | st.characters(codec="utf-8"), max_si
 def encoder_and_plain(model):
     tokenizer, special = load_tokenizer(Checkpoint(model), 300_000)
     sizes = SimpleNamespace(max_tokens=512, vocabulary=300_000)
-    bundle = SimpleNamespace(
-        load_tokenizer=lambda: Tokenizer.from_str(tokenizer.to_str()),
-        special=special,
-        architecture=SimpleNamespace(sizes=sizes),
-    )
-    return Encoder(bundle), tokenizer
+    return Encoder(Tokenizer.from_str(tokenizer.to_str()), special, sizes), tokenizer
 
 
 def strings(texts):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from fastcloze import ReadOptions
+from fastcloze.engine.read.source import open_source
 from tests.support.checkpoints import KINDS
 
 ROOT = Path(__file__).parents[2]
@@ -69,3 +72,23 @@ def largest_difference(found, expected):
 def large_ones_only_in_full(models):
     quick = [*KINDS, BASE, SMALL]
     return [pytest.param(m, marks=[] if m in quick else pytest.mark.full) for m in sorted(models)]
+
+
+def read(path, **options):
+    source = open_source(
+        path, {"context": "--context-column", "target": "--target-column"}, ReadOptions(**options)
+    )
+    table = pl.DataFrame(source.read_all())
+    assert len(table) == source.n_rows
+    return table
+
+
+def n_shards(folder):
+    return len(list(folder.glob("part-*")))
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -10,9 +10,8 @@ import polars as pl
 import xxhash
 
 from fastcloze.engine.encode.spans import UNSPACED, occurrences
-from fastcloze.engine.read.dialect import Dialect
 from fastcloze.engine.read.source import reading
-from fastcloze.engine.read.text import find_encoding
+from fastcloze.engine.read.text import find_encoding, read_lines
 from fastcloze.errors import FastclozeError
 
 _BLOCK_CHARACTERS = 4 << 20
@@ -38,7 +37,7 @@ def candidates(
     limits = np.full(len(targets), np.iinfo(np.int64).max)
 
     with reading(corpus):
-        for lines in _blocks(Dialect(corpus, find_encoding(corpus, encoding), "", None, 0)):
+        for lines in _blocks(read_lines(corpus, find_encoding(corpus, encoding))):
             found = _spaced("line").str.extract_many(patterns, overlapping=True).list.unique()
             hits = (
                 pl.DataFrame({"line": lines})
@@ -60,9 +59,9 @@ def candidates(
     return pl.DataFrame(rows, schema, orient="row").sort("target", "draw")
 
 
-def _blocks(text: Dialect) -> Iterator[list[str]]:
+def _blocks(lines: Iterator[str]) -> Iterator[list[str]]:
     block, size = [], 0
-    for line in text.lines():
+    for line in lines:
         block.append(line.strip())
         if (size := size + len(line)) > _BLOCK_CHARACTERS:
             yield block

@@ -1,7 +1,6 @@
 """Facilitation, and the proportion primed, against constraint."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -13,6 +12,7 @@ from fastcloze.analysis.priming.summary import ALL, relation_of
 from fastcloze.analysis.priming.trials import N_BINS
 from fastcloze.analysis.style import figure, label, series
 from fastcloze.engine.read.columns import find_column
+from fastcloze.paths import AnyPath
 
 _MAX_PANELS, _COLUMNS = 10, 5
 _NO_PANEL = ["unclassified", "NA", "(none)"]
@@ -42,7 +42,7 @@ def panels(trials: pl.LazyFrame) -> dict[str, int]:
 
 
 def draw(
-    folder: Path, summary: pl.DataFrame, counts: dict[str, int], scenarios: Sequence[str]
+    folder: AnyPath, summary: pl.DataFrame, counts: dict[str, int], scenarios: Sequence[str]
 ) -> None:
     n_rows = -(-len(counts) // _COLUMNS)
     n_columns = -(-len(counts) // n_rows)

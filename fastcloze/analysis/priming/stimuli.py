@@ -1,8 +1,8 @@
 """Build priming stimuli: for each target, one corpus sentence in each bin of constraint."""
 
 import os
-import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,11 +19,13 @@ from fastcloze.engine.core import Core, Report
 from fastcloze.engine.pipeline import keep_names
 from fastcloze.engine.read.columns import text_column
 from fastcloze.engine.read.options import ReadOptions
-from fastcloze.engine.read.source import Data, open_source
+from fastcloze.engine.read.source import open_source
+from fastcloze.engine.read.tables import Data
 from fastcloze.engine.write.delimited import is_formula, write_delimited
-from fastcloze.engine.write.footer import scan
+from fastcloze.engine.write.footer import scan, shard_paths
 from fastcloze.errors import FastclozeError, log, require_positive
 from fastcloze.files import atomic
+from fastcloze.paths import AnyPath, as_path, is_same_file
 
 PathLike = str | os.PathLike[str]
 
@@ -52,7 +54,7 @@ def stimuli(
     require_positive("--max-candidates", max_candidates)
     encoding = ReadOptions(encoding=corpus_encoding).encoding
     source = open_source(triples, dict.fromkeys(TRIPLE, ""), read)
-    file = None if out is None else Path(out)
+    file = None if out is None else as_path(out)
     if file:
         _require_writable(file, [*source.paths, Path(corpus)], overwrite)
     table = source.read_all()
@@ -85,16 +87,18 @@ def stimuli(
     )
     if file and staging:
         _write(file, rows, escape)
-        shutil.rmtree(staging / "stimuli")
-        if not any(staging.iterdir()):
-            staging.rmdir()
+        for folder in [*(staging / "stimuli").glob("*"), staging / "stimuli", staging]:
+            with suppress(OSError):  # Whatever is not ours stays.
+                for shard in shard_paths(folder) if folder.parent.name == "stimuli" else []:
+                    shard.unlink()
+                folder.rmdir()
     return Stimuli(rows, _unfilled(distinct, scored), reports)
 
 
-def _require_writable(file: Path, inputs: list[Path], overwrite: bool) -> None:
+def _require_writable(file: AnyPath, inputs: list[AnyPath], overwrite: bool) -> None:
     if file.suffix.lower() not in {".csv", ".tsv", ".parquet"} or file.is_dir():
         raise FastclozeError(f"--out {file} must be a .csv, .tsv or .parquet file.")
-    if file.exists() and any(given.exists() and file.samefile(given) for given in inputs):
+    if any(is_same_file(file, given) for given in inputs):
         raise FastclozeError(f"--out {file} is an input. Choose another.")
     if file.exists() and not overwrite:
         raise FastclozeError(f"{file} already exists. Add --overwrite to replace it.")
@@ -112,7 +116,7 @@ def _safe_from_escaping(sample: pl.DataFrame, triples: pa.Table) -> pl.DataFrame
 
 
 def _with_constraint(
-    sample: pl.DataFrame, engines: dict[str, Core], folder: Path, overwrite: bool
+    sample: pl.DataFrame, engines: dict[str, Core], folder: AnyPath, overwrite: bool
 ) -> tuple[pl.DataFrame, list[Report]]:
     """The sentences that every model can score, and that do not end at the blank."""
     source, tops, reports = open_source(sample, {}), [], []
@@ -139,7 +143,7 @@ def _unfilled(targets: pl.Series, scored: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame(rows, schema, orient="row")
 
 
-def _write(file: Path, rows: pl.DataFrame, escape: bool) -> None:
+def _write(file: AnyPath, rows: pl.DataFrame, escape: bool) -> None:
     if file.suffix.lower() != ".parquet":
         write_delimited(file, [rows], escape=escape)
         return

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
@@ -25,15 +24,17 @@ from fastcloze.engine.encode.ragged import Strings
 from fastcloze.engine.pipeline import keep_names
 from fastcloze.engine.read.columns import find_column, fold, require_columns, text_column
 from fastcloze.engine.read.options import ReadOptions
-from fastcloze.engine.read.source import Data, Source, open_source
+from fastcloze.engine.read.source import Source, open_source
+from fastcloze.engine.read.tables import Data
 from fastcloze.engine.write.delimited import write_delimited
-from fastcloze.engine.write.footer import provenance, scan
+from fastcloze.engine.write.footer import provenance, read_metadata, scan, scan_files
 from fastcloze.errors import FastclozeError, log
 from fastcloze.files import atomic, text_checksum
+from fastcloze.paths import AnyPath, is_same_file
 
 _FILES = ["trials.parquet", "summary.csv"]
 _FILES += [f"{stem}.{kind}" for stem in ("facilitation", "primed") for kind in ("png", "svg")]
-_MADE_FROM = b"fastcloze_stimuli"
+_MADE_FROM = "fastcloze_stimuli"
 
 
 @dataclass(frozen=True)
@@ -107,10 +108,10 @@ def prime(
                 provenance(folder.scores / folder_name(engine) / "unprimed")[0]
             )
 
-        given = pl.scan_parquet(file, glob=False, hive_partitioning=False).rename(names)
+        given = scan_files([file]).rename(names)
         record = {"models": records, "scenarios": chosen, "multi_piece": multi_piece}
         written = folder.write_table(trials(given, source.n_rows, scores, neutral), record)
-        table = pl.scan_parquet(written, glob=False, hive_partitioning=False)
+        table = scan_files([written])
         statuses = _count(table)
         summary = summarise(table, groups)
         if out is None:
@@ -131,14 +132,11 @@ def _groups(by: list[str], names: dict[str, str]) -> list[str]:
     return list(dict.fromkeys(options[find_column(list(options), name) or ""] for name in by))
 
 
-def _stimuli(source: Source, file: Path, neutral: str | None, overwrite: bool) -> Source:
+def _stimuli(source: Source, file: AnyPath, neutral: str | None, overwrite: bool) -> Source:
     """The input with the added neutral rows, as the one file that every condition reads."""
     identity = text_checksum(source.fingerprint, neutral)
-    try:
-        stored = (pq.read_metadata(file).metadata or {}).get(_MADE_FROM, b"").decode()
-    except (OSError, pa.ArrowException):
-        stored = None
-    if any(file.exists() and file.samefile(given) for given in source.paths):
+    stored = read_metadata(file, _MADE_FROM)
+    if any(is_same_file(file, given) for given in source.paths):
         raise FastclozeError(f"The results would replace {file}. Choose another --out.")
     if stored not in {None, identity} and not overwrite:
         raise FastclozeError(

@@ -1,10 +1,8 @@
 """Ratings from a masked language model: ordinary `embed` shards, then cosines shard by shard."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
-import polars as pl
 
 from fastcloze.analysis.similarity.ratings import Ratings, cosines, pair_up
 from fastcloze.engine.core import Core, Report
@@ -12,8 +10,15 @@ from fastcloze.engine.layers import Layers, layer_spec, parse_layers
 from fastcloze.engine.read.columns import fold
 from fastcloze.engine.read.source import Source
 from fastcloze.engine.tasks.embed import Embed
-from fastcloze.engine.write.footer import Footer, finished_shards, read_footer, shard_paths
+from fastcloze.engine.write.footer import (
+    Footer,
+    finished_shards,
+    read_footer,
+    scan_files,
+    shard_paths,
+)
 from fastcloze.errors import FastclozeError, log
+from fastcloze.paths import AnyPath
 
 Configs = dict[str, tuple[int, ...]]
 
@@ -36,7 +41,7 @@ def embed_context(
     source: Source,
     context: str,
     configs: Configs,
-    folder: Path,
+    folder: AnyPath,
     *,
     shard_rows: int | None,
     overwrite: bool,
@@ -52,14 +57,14 @@ def embed_context(
     return engine.write(task, source, folder, shard_rows=shard_rows, overwrite=overwrite)
 
 
-def _same_run(engine: Core, source: Source, folder: Path) -> Footer | None:
+def _same_run(engine: Core, source: Source, folder: AnyPath) -> Footer | None:
     footer = next(filter(None, map(read_footer, shard_paths(folder))), {})
     ours = "embed", source.fingerprint, engine.bundle.fingerprint, engine.precision
     keys = "command", "input_fingerprint", "model_fingerprint", "precision"
     return footer if tuple(map(footer.get, keys)) == ours else None
 
 
-def stored_footer(folder: Path, source: Source, context: str) -> Footer:
+def stored_footer(folder: AnyPath, source: Source, context: str) -> Footer:
     """The footer of `embed` shards, once it is sure that they are of this input and context."""
     footer = next(iter(finished_shards(folder).values()))
     options = footer["options"]
@@ -77,12 +82,12 @@ def stored_footer(folder: Path, source: Source, context: str) -> Footer:
     )
 
 
-def stored_ratings(folder: Path, configs: Configs) -> Ratings:
+def stored_ratings(folder: AnyPath, configs: Configs) -> Ratings:
     """Only one shard's needed layers are in memory at a time."""
     names = {layer: f"layer_{layer}" for layer in set().union(*configs.values())}
     statuses, parts = [], []
     for path in finished_shards(folder):
-        shard = pl.scan_parquet(path, glob=False)
+        shard = scan_files([path])
         if missing := set(names.values()) - set(shard.collect_schema()):
             raise FastclozeError(
                 f"{folder} lacks {', '.join(sorted(missing))}. Ask only for the layers that it has "

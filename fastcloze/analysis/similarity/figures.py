@@ -1,18 +1,17 @@
 """Predicted against human values, and score by layer."""
 
-from pathlib import Path
-
 import numpy as np
 import polars as pl
 from matplotlib.ticker import MaxNLocator
 
 from fastcloze.analysis.style import figure, label, series
+from fastcloze.paths import AnyPath
 
 _COLUMNS = 4
 
 
 def draw_predictions(
-    stem: Path, pairs: pl.DataFrame, human: np.ndarray, metrics: pl.DataFrame
+    stem: AnyPath, pairs: pl.DataFrame, human: np.ndarray, metrics: pl.DataFrame
 ) -> None:
     """For each config in `metrics`, its ratings above and its changes below."""
     n_columns = min(len(metrics), _COLUMNS)
@@ -46,7 +45,7 @@ def draw_predictions(
                 axes.set(xlabel=f"Human {what}", ylabel=y_label)
 
 
-def draw_layers(stem: Path, by_layer: pl.DataFrame) -> None:
+def draw_layers(stem: AnyPath, by_layer: pl.DataFrame) -> None:
     """`by_layer` has the metrics of layers 0, 1, ... in order."""
     lines = {"change_pearson": "Change (Pearson)", "rating_spearman": "Rating (Spearman)"}
     layers = np.arange(len(by_layer))

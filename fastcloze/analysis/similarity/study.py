@@ -22,9 +22,11 @@ from fastcloze.engine.layers import Layers
 from fastcloze.engine.pipeline import keep_names
 from fastcloze.engine.read.columns import find_column, number_column
 from fastcloze.engine.read.options import ReadOptions
-from fastcloze.engine.read.source import Data, Source, open_source
+from fastcloze.engine.read.source import Source, open_source
+from fastcloze.engine.read.tables import Data
 from fastcloze.engine.write.delimited import write_delimited
 from fastcloze.errors import FastclozeError, log, require_choice
+from fastcloze.paths import AnyPath, as_path
 
 PathLike = str | os.PathLike[str]
 
@@ -104,7 +106,7 @@ def similarity(
                             overwrite=overwrite,
                         )
                     )
-            rated = _from_shards(Path(from_shards or folder.scores), source, specs, sweep)
+            rated = _from_shards(as_path(from_shards or folder.scores), source, specs, sweep)
 
         pairs = _with_user_columns(pairs_table(*rated.ratings), table)
         statuses = Counter(pairs.unique("row")["status"].to_list())
@@ -121,7 +123,7 @@ def similarity(
 
 
 def _from_shards(
-    scores: Path, source: Source, specs: Sequence[Layers] | None, sweep: bool
+    scores: AnyPath, source: Source, specs: Sequence[Layers] | None, sweep: bool
 ) -> _Rated:
     if (scores / "scores").is_dir() and not (scores / CONTEXTS[0]).exists():
         scores /= "scores"
@@ -180,7 +182,7 @@ def _with_user_columns(pairs: pl.DataFrame, table: pa.Table) -> pl.DataFrame:
 
 
 def _write_evaluation(
-    folder: Path, pairs: pl.DataFrame, human: np.ndarray, metrics: pl.DataFrame, swept: list[str]
+    folder: AnyPath, pairs: pl.DataFrame, human: np.ndarray, metrics: pl.DataFrame, swept: list[str]
 ) -> None:
     write_delimited(folder / "metrics.csv", [metrics])
     if (metrics["n"] < MIN_PAIRS).any():
@@ -191,7 +193,7 @@ def _write_evaluation(
         figures.draw_layers(folder / "layers", metrics.filter(is_swept))
 
 
-def _write_submission(folder: Path, pairs: pl.DataFrame) -> None:
+def _write_submission(folder: AnyPath, pairs: pl.DataFrame) -> None:
     """A line for every pair, in order, as the task's scorer needs."""
     folder.mkdir(exist_ok=True)
     for (config,), group in pairs.with_columns(pl.col(pl.Float64).fill_null(np.nan)).group_by(

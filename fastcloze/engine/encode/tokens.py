@@ -7,13 +7,15 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from tokenizers import Tokenizer
 
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.chunks import can_cut, cut
 from fastcloze.engine.encode.lexicon import MAX_BYTES, Lexicon
 from fastcloze.engine.encode.ragged import Strings, offsets_of, ranges
 from fastcloze.engine.status import Status, flag
-from fastcloze.export.bundle import Bundle
+from fastcloze.export.architectures.base import Sizes
+from fastcloze.export.tokenizer import SpecialTokens
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,13 @@ class Pieces:
 
 
 class Encoder:
-    def __init__(self, bundle: Bundle) -> None:
-        self.tokenizer = bundle.load_tokenizer()
+    def __init__(self, tokenizer: Tokenizer, special: SpecialTokens, sizes: Sizes) -> None:
+        self.tokenizer, self.special, self.sizes = tokenizer, special, sizes
         # We add the start and end tokens, and want offsets that have not been trimmed.
         self.tokenizer.post_processor = None
-        self.special = bundle.special
-        self.sizes = bundle.architecture.sizes
         self.capacity = self.sizes.max_tokens - len(self.special.before + self.special.after)
+        self.lexicon: Lexicon
+        self._spelled: pa.RecordBatch
         self.forget()
         self._learning = threading.Lock()
         self._can_cut = can_cut(self.tokenizer)

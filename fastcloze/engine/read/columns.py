@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from fastcloze.engine.encode.ragged import Strings
 from fastcloze.errors import FastclozeError
 
+MAX_CELL_BYTES = 16_000_000
 _NO_VALUE = ["", "na", "n/a", "nan", "null"]
 _NUMBER = r"^[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d{1,2})?$"  # With a decimal point or comma.
 
@@ -45,6 +46,11 @@ def text_column(table: pa.Table, wanted: str) -> Strings:
             f"The column {wanted!r} holds {column.type}, not text. Convert it, or name another."
         )
     strings = Strings.from_arrow(column if is_text else pa.nulls(len(column)))
+    if (largest := np.diff(strings.offsets).max(initial=0)) > MAX_CELL_BYTES:
+        raise FastclozeError(
+            f"A cell of the column {wanted!r} has {largest:,} bytes, over the limit of "
+            f"{MAX_CELL_BYTES:,}. Split the text into more rows."
+        )
     try:
         if strings.data.max(initial=0) >= 0x80:
             strings.to_arrow().validate(full=True)

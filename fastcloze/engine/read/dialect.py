@@ -15,12 +15,11 @@ from typing import Any
 
 from fastcloze.engine.read.columns import fold
 from fastcloze.engine.read.options import ReadOptions
-from fastcloze.engine.read.text import find_encoding, open_text
+from fastcloze.engine.read.text import MAX_LINE_CHARACTERS, find_encoding, read_lines
 from fastcloze.errors import FastclozeError
 
-MAX_LINE_CHARACTERS = 4_000_000
 _SEPARATORS = "\t,;"
-_HEADER_SEARCH_LINES = 50
+HEADER_SEARCH_LINES = 50
 _ENCLOSED = re.compile(r'"(?:[^"]|"")*+"')
 
 
@@ -39,15 +38,7 @@ class Dialect:
 
     def lines(self) -> Iterator[str]:
         """From the header on."""
-        with open_text(self.path, self.encoding) as file:
-            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS), "")
-            for number, line in enumerate(islice(lines, self.skip_rows, None), self.skip_rows + 1):
-                if len(line) == MAX_LINE_CHARACTERS:
-                    raise FastclozeError(
-                        f"{self.path}, line {number:,}: it is over the limit of "
-                        f"{MAX_LINE_CHARACTERS:,} characters. Split the text into more rows."
-                    )
-                yield line
+        return islice(read_lines(self.path, self.encoding), self.skip_rows, None)
 
     def records(self) -> Any:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
@@ -110,13 +101,13 @@ def find_dialect(path: Path, options: ReadOptions, wanted: Collection[str]) -> t
 def _find_header(dialect: Dialect, options: ReadOptions, wanted: Collection[str]) -> Dialect:
     """The first line that names the wanted columns, with the separator that shows them."""
     first = options.skip_rows or 0
-    lines = islice(replace(dialect, skip_rows=first).lines(), _HEADER_SEARCH_LINES)
+    lines = islice(replace(dialect, skip_rows=first).lines(), HEADER_SEARCH_LINES)
     filled = [(at, line) for at, line in enumerate(lines, first) if line.strip(" \r\n,;\t")]
     if not filled:
         raise FastclozeError(f"{dialect.path} is empty. It needs a header line and rows.")
     if "\0" in filled[0][1]:
         raise FastclozeError(
-            f"{dialect.path} is not a text file. Give parquet, Arrow, CSV, TSV or JSON Lines."
+            f"{dialect.path} is not a text file. Give parquet, Arrow, CSV, TSV, JSONL or .xlsx."
         )
     names = set(map(fold, wanted))
     candidates = []

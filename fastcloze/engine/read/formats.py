@@ -1,26 +1,35 @@
 """One file, of any format, as a schema, a number of rows and a stream of batches."""
 
+import atexit
 import functools
+import shutil
+import tempfile
+from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from fastcloze.engine.read.columns import distinct_names, find_column
-from fastcloze.engine.read.dialect import MAX_LINE_CHARACTERS, Dialect, find_dialect
+from fastcloze.engine.read.dialect import Dialect, find_dialect
 from fastcloze.engine.read.json_lines import json_batches, json_schema
 from fastcloze.engine.read.options import ReadOptions
-from fastcloze.engine.read.text import find_encoding, open_bytes
+from fastcloze.engine.read.parquet_rows import open_parquet, parquet_batches
+from fastcloze.engine.read.text import MAX_LINE_CHARACTERS, find_encoding, open_bytes
+from fastcloze.engine.read.workbook import read_workbook
 from fastcloze.errors import FastclozeError, log
+from fastcloze.paths import AnyPath, S3Path
 
 Batches = Iterator[pa.RecordBatch | pa.Table]
 
 _BATCH_ROWS = 16_384
 _BATCH_BYTES = 8 << 20
+_ARROW = b"ARROW1\0", b"\xff\xff\xff\xff"
+_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 
 
 @dataclass(frozen=True)
@@ -29,37 +38,54 @@ class Reader:
     n_rows: int
     batches: Callable[[], Batches]
     reading: str = ""  # Whatever, beside the file's bytes, decides its rows.
+    is_parquet: bool = False
 
 
-def open_file(path: Path, options: ReadOptions, wanted: Collection[str]) -> Reader:
+def open_file(path: AnyPath, options: ReadOptions, wanted: Collection[str]) -> Reader:
     """The content decides the format, and the name only says what a broken file was to be."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    with path.open("rb") as file:
+        head = file.read(64)
+    is_zipped = head.startswith(b"\x1f\x8b")
+    if not is_zipped and (head.startswith(b"PAR1\x15") or suffix == ".parquet"):
+        return _parquet(path)
+    if isinstance(path, S3Path):
+        return _from_a_copy(path, path.open, options, wanted)
     with open_bytes(path) as file:
         head = file.read(64)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if head.startswith(b"PAR1\x15") or suffix == ".parquet":
-        return _parquet(path)
-    if head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")) or suffix in {".arrow", ".feather"}:
+    if is_zipped and head.startswith((b"PAR1\x15", *_ARROW, b"PK\x03\x04")):
+        return _from_a_copy(path, lambda: open_bytes(path), options, wanted)
+    if head.startswith(_ARROW) or suffix in {".arrow", ".feather"}:
         return _ipc(path, is_stream=not head.startswith(b"ARROW1"))
-    if head.lstrip().startswith(b'{"') or suffix in {".jsonl", ".ndjson", ".json"}:
+    if head.removeprefix(BOM_UTF8).lstrip().startswith(b'{"') or suffix in _JSON_SUFFIXES:
         return _json_lines(path, options, wanted)
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise FastclozeError(f"{path} is a workbook or an archive. Save the table as CSV (UTF-8).")
+    if head.startswith(b"PK\x03\x04"):
+        table, place = read_workbook(path, options, wanted)
+        return Reader(table.schema, len(table), lambda: iter([table]), place)
+    if head.startswith(b"\xd0\xcf\x11\xe0"):
+        raise FastclozeError(f"{path} is an old or locked workbook. Save it as .xlsx or CSV.")
     return _delimited(path, options, wanted)
 
 
-def _parquet(path: Path) -> Reader:
-    with pq.ParquetFile(path) as file:
-        schema, metadata = file.schema_arrow, file.metadata
+def _from_a_copy(
+    path: AnyPath, opener: Callable[[], Any], options: ReadOptions, wanted: Collection[str]
+) -> Reader:
+    """For a file that is read several times or out of order, and cannot be where it is."""
+    folder = tempfile.mkdtemp(prefix="fastcloze-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    copy = Path(folder) / path.name
+    with opener() as source, copy.open("wb") as file:
+        shutil.copyfileobj(source, file, _BATCH_BYTES)
+    try:
+        return replace(open_file(copy, options, wanted), is_parquet=False)
+    except FastclozeError as error:
+        raise FastclozeError(str(error).replace(str(copy), str(path))) from error
 
-    def batches() -> Batches:
-        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            for group in range(metadata.num_row_groups):
-                stated = metadata.row_group(group)
-                fitting = _BATCH_BYTES * stated.num_rows // max(stated.total_byte_size, 1)
-                size = min(max(fitting, 1), _BATCH_ROWS)
-                yield from file.iter_batches(size, row_groups=[group], use_threads=False)
 
-    return Reader(schema, metadata.num_rows, batches)
+def _parquet(path: AnyPath) -> Reader:
+    with open_parquet(path) as file:
+        schema, n_rows = file.schema_arrow, file.metadata.num_rows
+    return Reader(schema, n_rows, lambda: parquet_batches(path, 0, n_rows), is_parquet=True)
 
 
 def _ipc(path: Path, *, is_stream: bool) -> Reader:

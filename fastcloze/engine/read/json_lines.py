@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from fastcloze.engine.read.columns import fold
-from fastcloze.engine.read.text import open_text
+from fastcloze.engine.read.text import read_lines
 from fastcloze.errors import FastclozeError
 
 _BATCH_ROWS = 8192
@@ -77,10 +77,9 @@ def _widened(known: pa.DataType, values: list[Any]) -> pa.DataType:
 
 
 def _objects(path: Path, encoding: str) -> Iterator[list[dict[str, Any]]]:
-    with open_text(path, encoding) as file:
-        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-        while batch := list(islice(lines, _BATCH_ROWS)):
-            yield [_object(path, number, line) for number, line in batch]
+    lines = (pair for pair in enumerate(read_lines(path, encoding), 1) if pair[1].strip())
+    while batch := list(islice(lines, _BATCH_ROWS)):
+        yield [_object(path, number, line) for number, line in batch]
 
 
 def _object(path: Path, number: int, line: str) -> dict[str, Any]:

@@ -16,6 +16,7 @@ class ReadOptions:
     separator: str | None = None  # A character, or comma, semicolon, tab or space.
     quote: str | None = None  # A character, or none.
     skip_rows: int | None = None  # Lines above the header.
+    sheet: str | None = None  # Of a workbook.
 
     def __post_init__(self) -> None:
         separator = _SEPARATOR_NAMES.get(self.separator or "", self.separator)

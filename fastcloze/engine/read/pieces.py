@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from fastcloze.engine.read.source import Source
+from fastcloze.errors import FastclozeError
 
 PIECE_BYTES = 16 << 20
 
@@ -19,17 +20,22 @@ class Piece:
     ends_shard: bool
 
 
-def pieces(source: Source, shard_rows: int, finished: Container[int] = ()) -> Iterator[Piece]:
+def pieces(
+    source: Source, shard_rows: int, finished: Container[int] = (), *, first_row: int = 0
+) -> Iterator[Piece]:
+    """`first_row` is the number of the first row that the source gives."""
     if not source.n_rows:
         yield Piece(0, source.schema.empty_table(), True)
     held: list[pa.Table] = []
-    row = held_bytes = 0
+    row, held_bytes = first_row, 0
     for table in source.tables():
         row_bytes = table.nbytes // max(len(table), 1) + 1
         while len(table):
             shard = row // shard_rows
             shard_end = min((shard + 1) * shard_rows, source.n_rows)
             count = min(len(table), shard_end - row, (PIECE_BYTES - held_bytes) // row_bytes + 1)
+            if count <= 0:
+                raise FastclozeError("The input has more rows than it had. Run it again.")
             taken, table, row = table.slice(0, count), table.slice(count), row + count
             if shard in finished:
                 continue

@@ -6,10 +6,11 @@ import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO, cast
+from typing import BinaryIO, cast
 
 from fastcloze.errors import FastclozeError, log
 
+MAX_LINE_CHARACTERS = 4_000_000
 _BLOCK_BYTES = 1 << 20
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -30,9 +31,17 @@ def open_bytes(path: Path) -> BinaryIO:
     return cast(BinaryIO, gzip.open(path) if is_zipped else path.open("rb"))
 
 
-def open_text(path: Path, encoding: str) -> TextIO:
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
     """Line ends come as they are, and a byte order mark does not."""
-    return io.TextIOWrapper(open_bytes(path), encoding.replace("utf-8", "utf-8-sig"), newline="")
+    encoding = encoding.replace("utf-8", "utf-8-sig")
+    with io.TextIOWrapper(open_bytes(path), encoding, newline="") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
+            if len(line) == MAX_LINE_CHARACTERS:
+                raise FastclozeError(
+                    f"{path}, line {number:,}: it is over the limit of {MAX_LINE_CHARACTERS:,} "
+                    "characters. Split the text into more rows."
+                )
+            yield line
 
 
 def find_encoding(path: Path, stated: str | None) -> str:

@@ -61,6 +61,14 @@ def parse_device(name: str) -> Device:
     return Device()
 
 
+def count_gpus() -> int:
+    """Those that CUDA_VISIBLE_DEVICES shows."""
+    driver, count = _driver(), ctypes.c_int(0)
+    if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return 0
+    return count.value
+
+
 def prepare_cuda() -> str:
     """Load NVIDIA's libraries, and return the loader's complaints in case a session fails."""
     if "CUDAExecutionProvider" not in ort.get_available_providers():

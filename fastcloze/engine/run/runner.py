@@ -30,6 +30,7 @@ class Runner:
         readouts = max(n_logits // graph.n_logits, 1) if graph.wanted.log_prob else tokens
         self.limits = Limits(tokens, readouts)
         self._shrinking = threading.Lock()
+        self._in_use = threading.Lock()  # A worker has two shards in flight, but one device.
 
     def run(self, work: Work, on_batch: Callable[[float], None]) -> Results:
         """Results for each pass. `on_batch` hears each batch's share, and may raise to stop."""
@@ -48,10 +49,11 @@ class Runner:
             on_batch(batch.ids.size / n_tokens)
 
         pool = ThreadPoolExecutor(self.device.runs_in_flight, "fastcloze-model")
-        try:
-            list(pool.map(run_one, planned))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        with self._in_use:
+            try:
+                list(pool.map(run_one, planned))
+            finally:
+                pool.shutdown(cancel_futures=True)
         return {name: results.pop(name).take(work.order, axis=0) for name in list(results)}
 
     def run_batch(self, batch: Readouts) -> Results:

@@ -3,19 +3,26 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 
 from fastcloze.engine.write.footer import INCOMPLETE
 from fastcloze.errors import FastclozeError
-from fastcloze.files import sync
+from fastcloze.files import atomic, sync
+from fastcloze.paths import AnyPath, S3Path
 
 _TEXT = "This fastcloze run is unfinished, and rows are missing. Run the same command to resume.\n"
 
 
 @contextmanager
-def claim(folder: Path) -> Iterator[None]:
+def claim(folder: AnyPath) -> Iterator[None]:
     """The marker is removed only if the block succeeds."""
+    if isinstance(folder, S3Path):  # It has no locks. Two runs of one command write equal shards.
+        with atomic(folder / INCOMPLETE) as temporary:
+            temporary.write_text(_TEXT)
+        yield
+        with suppress(FileNotFoundError):
+            (folder / INCOMPLETE).unlink()
+        return
     folder.mkdir(parents=True, exist_ok=True)
     marker = folder / INCOMPLETE
     with marker.open("a") as file:

@@ -2,18 +2,18 @@
 
 import json
 from collections.abc import Iterable
-from pathlib import Path
 
 import polars as pl
 
 from fastcloze.errors import log
 from fastcloze.files import atomic
+from fastcloze.paths import AnyPath
 
 _FORMULA = r"^\s*[=+\-@](?s:.)"
 _NUMBER = r"^\s*[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*$"
 
 
-def write_delimited(path: Path, frames: Iterable[pl.DataFrame], *, escape: bool = True) -> None:
+def write_delimited(path: AnyPath, frames: Iterable[pl.DataFrame], *, escape: bool = True) -> None:
     separator = "\t" if path.suffix.lower() == ".tsv" else ","
     n_escaped = 0
     with atomic(path) as temporary, temporary.open("wb") as file:

@@ -1,15 +1,15 @@
 """The provenance in each shard's footer, and reading a run by it. See docs/formats.md."""
 
 import json
-import os
 import re
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastcloze.errors import FastclozeError
+from fastcloze.paths import AnyPath, PathLike, S3Path, as_path, for_arrow
 
 if TYPE_CHECKING:
     import polars as pl
@@ -34,19 +34,30 @@ def shard_name(index: int) -> str:
     return f"part-{index:06d}.parquet"
 
 
-def shard_paths(folder: Path) -> list[Path]:
+def shard_paths(folder: AnyPath) -> list[AnyPath]:
     found = (p for p in folder.glob("part-*") if re.fullmatch(r"part-\d{6,}\.parquet", p.name))
     return sorted(found, key=lambda path: (len(path.name), path.name))
 
 
-def read_footer(path: Path) -> Footer | None:
-    """None if the file is damaged, and an empty footer if another program wrote it."""
+def read_metadata(path: AnyPath, key: str) -> str | None:
+    """A parquet file's entry, empty if it has none. None if the file is absent or damaged."""
+    name, file_system = for_arrow(path)
     try:
-        metadata = pq.read_metadata(path).metadata or {}
-        footer: Footer = json.loads(metadata.get(KEY.encode(), "{}"))
-    except PermissionError:
-        raise
-    except (pa.ArrowException, OSError, ValueError):
+        metadata = pq.read_metadata(name, filesystem=file_system).metadata or {}
+    except (pa.ArrowException, OSError) as error:
+        if isinstance(error, PermissionError) or "AWS Error" in str(error):
+            raise
+        return None
+    return str(metadata.get(key.encode(), b"").decode(errors="replace"))
+
+
+def read_footer(path: AnyPath) -> Footer | None:
+    """None if the file is damaged, and an empty footer if another program wrote it."""
+    if (text := read_metadata(path, KEY)) is None:
+        return None
+    try:
+        footer: Footer = json.loads(text or "{}")
+    except ValueError:
         return None
     if footer.get("format_version", 0) > FORMAT_VERSION:
         raise FastclozeError(f"{path} was written by a newer fastcloze. Upgrade this one.")
@@ -73,13 +84,13 @@ def _option(footer: Footer, name: str) -> object:
     return footer["options"].get(name) or None
 
 
-def finished_shards(path: str | os.PathLike[str]) -> dict[Path, Footer]:
+def finished_shards(path: PathLike) -> dict[AnyPath, Footer]:
     """The shards of a run, once it is sure that they hold every row exactly once."""
-    path = Path(path)
+    path = as_path(path)
     cure = "Run the command that wrote it again, and it will resume."
     if (path / INCOMPLETE).exists():
         raise FastclozeError(f"{path} holds an unfinished run. {cure}")
-    shards: dict[Path, Footer] = {}
+    shards: dict[AnyPath, Footer] = {}
     row = 0
     for shard in [path] if path.is_file() else shard_paths(path):
         footer = read_footer(shard)
@@ -97,13 +108,22 @@ def finished_shards(path: str | os.PathLike[str]) -> dict[Path, Footer]:
     return shards
 
 
-def scan(folder: str | os.PathLike[str]) -> "pl.LazyFrame":
+def scan(folder: PathLike) -> "pl.LazyFrame":
     """A finished run, in the input's order. Refuses an unfinished one."""
+    return scan_files(list(finished_shards(folder)))
+
+
+def scan_files(paths: Sequence[AnyPath]) -> "pl.LazyFrame":
     import polars as pl
 
-    return pl.scan_parquet(list(finished_shards(folder)), glob=False, hive_partitioning=False)
+    names = [for_arrow(path)[0] for path in paths]
+    if not isinstance(paths[0], S3Path):
+        return pl.scan_parquet(names, glob=False, hive_partitioning=False)
+    from pyarrow.dataset import dataset
+
+    return pl.scan_pyarrow_dataset(dataset(names, filesystem=paths[0].file_system))
 
 
-def provenance(folder: str | os.PathLike[str]) -> list[Footer]:
+def provenance(folder: PathLike) -> list[Footer]:
     """How each shard of a finished run was made."""
     return list(finished_shards(folder).values())

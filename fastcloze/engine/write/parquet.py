@@ -2,19 +2,19 @@
 
 import json
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastcloze.engine.write.footer import KEY, Footer
 from fastcloze.files import atomic
+from fastcloze.paths import AnyPath
 
 _REPETITIVE = {"status", "note", "top_token", "n_pieces", "top_tokens.list.element"}
 
 
 class ParquetFile:
-    def __init__(self, path: Path, schema: pa.Schema) -> None:
+    def __init__(self, path: AnyPath, schema: pa.Schema) -> None:
         self._stack = ExitStack()
         # Vectors neither repeat nor compress, and trying costs several times the write itself.
         plain = [field.name for field in schema if not pa.types.is_nested(field.type)]

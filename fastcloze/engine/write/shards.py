@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import pyarrow as pa
 
@@ -17,8 +16,9 @@ from fastcloze.engine.write.footer import (
     shard_paths,
 )
 from fastcloze.engine.write.parquet import ParquetFile
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import RESUME, FastclozeError, log
 from fastcloze.files import TEMPORARY_SUFFIX
+from fastcloze.paths import AnyPath, is_same_file
 
 
 def count_values(column: pa.ChunkedArray) -> Counter[str]:
@@ -26,48 +26,29 @@ def count_values(column: pa.ChunkedArray) -> Counter[str]:
     return Counter({pair["values"]: pair["counts"] for pair in pairs})
 
 
-def refuse_to_replace_input(out: Path, inputs: Sequence[Path]) -> None:
+def refuse_to_replace_input(out: AnyPath, inputs: Sequence[AnyPath]) -> None:
     for path in inputs:
-        if out.resolve() == path.resolve().parent or (out.exists() and out.samefile(path)):
+        if out.resolve() == path.resolve().parent or is_same_file(out, path):
             raise FastclozeError(f"--out {out} is, or holds, the input {path}. Choose another.")
 
 
-class Shards:
-    def __init__(self, folder: Path, run: Footer, shard_rows: int, *, overwrite: bool) -> None:
-        self.folder = folder
-        self.shard_rows = int(shard_rows)
-        self.finished: dict[int, Footer] = {}
-        self._run = run
-        self._overwrite = overwrite
+class ShardWriter:
+    """Commits each shard as its last rows come, and notes its footer in `finished`."""
+
+    def __init__(
+        self, folder: AnyPath, run: Footer, shard_rows: int, finished: dict[int, Footer]
+    ) -> None:
+        self.folder, self.run, self.shard_rows, self.finished = folder, run, shard_rows, finished
         self._open: ParquetFile | None = None
         self._statuses: Counter[str] = Counter()
         self._notes: Counter[str] = Counter()
-        self._survey()  # Before anything is touched, so that a refusal leaves no trace.
 
-    @property
-    def finished_rows(self) -> int:
-        return sum(footer["end_row"] - footer["first_row"] for footer in self.finished.values())
+    def __enter__(self) -> "ShardWriter":
+        return self
 
-    @property
-    def is_complete(self) -> bool:
-        whole = bool(self.finished) and self.finished_rows == self._run["input_rows"]
-        return whole and not (self.folder / INCOMPLETE).exists()
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        with claim(self.folder):
-            for path in self._survey():  # Again: another run may have ended meanwhile.
-                if not self._overwrite and path.suffix == ".parquet":
-                    log.warning(f"{path} is damaged, and will be computed again.")
-                path.unlink()
-            try:
-                yield
-            except BaseException as error:
-                if self._open:
-                    self._open.abandon(error)
-                raise
-            if self.finished_rows != self._run["input_rows"]:
-                raise FastclozeError("The input ended early. Check it, and run with --overwrite.")
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._open and error:
+            self._open.abandon(error)
 
     def write(self, table: pa.Table, ends_shard: bool) -> None:
         index = table["row"][0].as_py() // self.shard_rows if len(table) else 0
@@ -78,17 +59,57 @@ class Shards:
         self._statuses += count_values(table["status"])
         self._notes += count_values(table["note"])
         if ends_shard:
-            footer = self._run | {
+            footer = self.run | {
                 "shard_rows": self.shard_rows,
                 "first_row": index * self.shard_rows,
-                "end_row": min((index + 1) * self.shard_rows, self._run["input_rows"]),
+                "end_row": min((index + 1) * self.shard_rows, self.run["input_rows"]),
                 "statuses": dict(self._statuses),
                 "notes": dict(self._notes),
             }
             self._open.commit(footer)
             self._open, self.finished[index] = None, footer
 
-    def _survey(self) -> list[Path]:
+
+class Shards:
+    def __init__(self, folder: AnyPath, run: Footer, shard_rows: int, *, overwrite: bool) -> None:
+        self.folder = folder
+        self.shard_rows = int(shard_rows)
+        self.finished: dict[int, Footer] = {}
+        self.run = run
+        self._overwrite = overwrite
+        self._survey()  # Before anything is touched, so that a refusal leaves no trace.
+
+    @property
+    def finished_rows(self) -> int:
+        return sum(footer["end_row"] - footer["first_row"] for footer in self.finished.values())
+
+    @property
+    def covers_every_row(self) -> bool:
+        return bool(self.finished) and self.finished_rows == self.run["input_rows"]
+
+    @property
+    def is_complete(self) -> bool:
+        return self.covers_every_row and not (self.folder / INCOMPLETE).exists()
+
+    @contextmanager
+    def writing(self) -> Iterator[ShardWriter]:
+        with claim(self.folder):
+            for path in self._survey():  # Again: another run may have ended meanwhile.
+                if not self._overwrite and path.suffix == ".parquet":
+                    log.warning(f"{path} is damaged, and will be computed again.")
+                path.unlink()
+            with ShardWriter(self.folder, self.run, self.shard_rows, self.finished) as writer:
+                yield writer
+            if not self.covers_every_row:
+                raise FastclozeError("The input ended early. Check it, and run with --overwrite.")
+            if {path.name for path in shard_paths(self.folder)} != set(
+                map(shard_name, self.finished)
+            ):
+                raise FastclozeError(f"Shards in {self.folder} were moved during the run. {RESUME}")
+            for path in self.folder.glob(f".*{TEMPORARY_SUFFIX}"):  # Of a worker that was killed.
+                path.unlink()
+
+    def _survey(self) -> list[AnyPath]:
         """Note the shards that can be kept, and return our files that cannot."""
         if self.folder.is_file():
             raise FastclozeError(
@@ -97,13 +118,13 @@ class Shards:
             )
         footers = {path: read_footer(path) for path in shard_paths(self.folder)}
         self._refuse_foreign(footers)
-        unusable = list(self.folder.glob(f".*{TEMPORARY_SUFFIX}"))
+        unusable: list[AnyPath] = list(self.folder.glob(f".*{TEMPORARY_SUFFIX}"))
         self.finished = {}
         for path, footer in footers.items():
             if self._overwrite or footer is None:
                 unusable.append(path)
                 continue
-            if found := differences(footer, self._run):
+            if found := differences(footer, self.run):
                 raise FastclozeError(
                     f"{self.folder} holds a run that differs in: {'; '.join(found)}. "
                     "Match it to resume, choose another --out, or add --overwrite to replace it."
@@ -115,9 +136,10 @@ class Shards:
             self.finished[index], self.shard_rows = footer, footer["shard_rows"]
         return unusable
 
-    def _refuse_foreign(self, footers: dict[Path, Footer | None]) -> None:
+    def _refuse_foreign(self, footers: dict[AnyPath, Footer | None]) -> None:
         is_ours = self._overwrite or any(footers.values()) or (self.folder / INCOMPLETE).exists()
-        for path in sorted(self.folder.glob("[!.]*")):
+        present: list[AnyPath] = [*self.folder.glob("[!.]*")]
+        for path in sorted(present, key=str):
             if path.name != INCOMPLETE and footers.get(path, {}) == {}:
                 raise FastclozeError(
                     f"{self.folder} holds {path.name}, which is not a fastcloze shard. Shards need "

@@ -2,19 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from fastcloze.engine.read.parquet_rows import open_parquet
 from fastcloze.engine.write.footer import Footer, differences, read_footer, shard_name
 from fastcloze.engine.write.parquet import ParquetFile
 from fastcloze.errors import FastclozeError
+from fastcloze.paths import AnyPath
 
 _NOT_WRITTEN = {".json", ".jsonl", ".xlsx", ".gz", ".arrow", ".feather", ".txt", ".rds"}
 
 
-def is_single_file(out: Path) -> bool:
+def is_single_file(out: AnyPath) -> bool:
     if out.suffix.lower() in _NOT_WRITTEN and not out.is_dir():
         raise FastclozeError(
             f"fastcloze does not write {out.suffix} files. Give --out a folder, or a name that "
@@ -23,11 +23,11 @@ def is_single_file(out: Path) -> bool:
     return out.suffix.lower() in {".parquet", ".csv", ".tsv"}
 
 
-def staging_folder(out: Path) -> Path:
+def staging_folder(out: AnyPath) -> AnyPath:
     return out.with_name(f"{out.name}.shards")
 
 
-def finished_already(out: Path, run: Footer, *, overwrite: bool) -> Footer | None:
+def finished_already(out: AnyPath, run: Footer, *, overwrite: bool) -> Footer | None:
     """The file's footer if it holds this very run. Any other file needs `overwrite`."""
     if out.is_dir():
         raise FastclozeError(f"{out} is a folder, but its name asks for one file. Choose another.")
@@ -44,7 +44,7 @@ def total(footers: list[Footer], key: str) -> Counter[str]:
     return sum((Counter(footer[key]) for footer in footers), Counter())
 
 
-def merge(out: Path, shards: dict[int, Footer], *, escape: bool) -> None:
+def merge(out: AnyPath, shards: dict[int, Footer], *, escape: bool) -> None:
     paths = [staging_folder(out) / shard_name(index) for index in sorted(shards)]
     if out.suffix.lower() == ".parquet":
         _merge_parquet(out, paths, list(shards.values()))
@@ -58,13 +58,15 @@ def merge(out: Path, shards: dict[int, Footer], *, escape: bool) -> None:
         path.unlink()
 
 
-def _merge_parquet(out: Path, paths: list[Path], footers: list[Footer]) -> None:
+def _merge_parquet(out: AnyPath, paths: list[AnyPath], footers: list[Footer]) -> None:
     n_rows = footers[0]["input_rows"]
     footer = footers[0] | {"first_row": 0, "end_row": n_rows, "shard_rows": max(n_rows, 1)}
     footer |= {key: dict(total(footers, key)) for key in ("statuses", "notes")}
     for key in "device", "self_check":  # These may differ between a run and its resumption.
         footer[key] = ",".join(sorted({shard[key] for shard in footers}))
-    file = ParquetFile(out, pq.read_schema(paths[0]).remove_metadata())
+    with open_parquet(paths[0]) as first:
+        schema = first.schema_arrow.remove_metadata()
+    file = ParquetFile(out, schema)
     try:
         for table in _row_groups(paths):
             file.write(table)
@@ -74,7 +76,7 @@ def _merge_parquet(out: Path, paths: list[Path], footers: list[Footer]) -> None:
     file.commit(footer)
 
 
-def _row_groups(paths: list[Path]) -> Iterator[pa.Table]:
+def _row_groups(paths: list[AnyPath]) -> Iterator[pa.Table]:
     for path in paths:
-        with pq.ParquetFile(path) as file:
+        with open_parquet(path) as file:
             yield from map(file.read_row_group, range(file.num_row_groups))

@@ -5,11 +5,13 @@ from importlib.util import find_spec
 
 from fastcloze.choices import Route
 from fastcloze.errors import FastclozeError
+from fastcloze.export.architectures.base import Sizes
 from fastcloze.export.architectures.bert import Bert
 from fastcloze.export.architectures.direct import Direct
 from fastcloze.export.architectures.distilbert import DistilBert
 from fastcloze.export.architectures.modernbert import ModernBert
 from fastcloze.export.architectures.roberta import Roberta
+from fastcloze.export.architectures.traced import MAX_TRACED_TOKENS
 from fastcloze.export.checkpoint import Checkpoint
 
 ARCHITECTURES: dict[str, type[Direct]] = {
@@ -36,6 +38,16 @@ def direct_architecture(checkpoint: Checkpoint, route: Route) -> Direct | None:
             'pip install ".[optimum]". It is needed only for the export.'
         )
     return None
+
+
+def stated_sizes(checkpoint: Checkpoint) -> Sizes:
+    """From the config alone. For optimum's route, only the vocabulary and length mean anything."""
+    _refuse_for_any_route(checkpoint)
+    config = checkpoint.config
+    if known := ARCHITECTURES.get(config["model_type"]):
+        return known(config).sizes
+    max_tokens = min(config.get("max_position_embeddings", 512), MAX_TRACED_TOKENS)
+    return Sizes(1, 1, 1, 1, config["vocab_size"], max_tokens)
 
 
 def _obstacle(checkpoint: Checkpoint) -> str | None:

@@ -53,7 +53,7 @@ class ModernBert(Direct):
 
     def feed(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         positions = np.tile(np.arange(ids.shape[1]), (len(ids), 1))
-        return {"position_ids": positions} | long_attention.feed(*ids.shape, self.reach)
+        return {"position_ids": positions} | long_attention.feed(len(ids), ids.shape[1], self.reach)
 
     def n_keys(self, layer: int, length: int) -> int:
         return min(length, 2 * self.reach + 1) if self.kinds[layer] == _LOCAL else length
@@ -124,7 +124,7 @@ class ModernBert(Direct):
         width = hidden // self.sizes.n_heads
         for kind, settings in self.rotary.items():  # In fp32, so as to round as transformers does.
             speeds = 1 / np.float32(settings["rope_theta"]) ** (
-                np.arange(0, width, 2, "f4") / width
+                np.arange(0, width, 2, dtype="f4") / width
             )
             angles = np.outer(np.arange(self.sizes.max_tokens, dtype="f4"), speeds)
             yield from {f"{kind}.cos": np.cos(angles), f"{kind}.sin": np.sin(angles)}.items()

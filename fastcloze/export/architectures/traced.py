@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 MODEL_TYPE = "traced"
 GRAPH = "graph.onnx"
+MAX_TRACED_TOKENS = 2048  # A traced graph holds all attention scores at once.
 _CONSTANT_INPUTS = {"attention_mask": 1, "token_type_ids": 0}
 
 

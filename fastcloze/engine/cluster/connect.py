@@ -1,0 +1,103 @@
+"""Join a Ray cluster, or start a local Ray that contacts nothing outside the machine."""
+
+import atexit
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from fastcloze.errors import FastclozeError
+
+# Ray would otherwise look for a TPU, which means asking a cloud's metadata address.
+NO_TPU = {"TPU": 0}
+
+_started: dict[str, Any] = {}  # What we connected to. Ray allows one connection in a process.
+
+
+def require_ray() -> None:
+    if not find_spec("ray"):
+        raise FastclozeError('--workers needs Ray. In the fastcloze checkout: pip install ".[ray]"')
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """The environment in which to import and start Ray.
+
+    With statistics and the dashboard off, Ray still asks cloud metadata addresses what it runs on,
+    unless its home has a cluster config. So it gets a scratch home, and pointers to the real one.
+    """
+    home = Path(tempfile.mkdtemp(prefix="fastcloze-ray-"))
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    defaults = {
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "AWS_CONFIG_FILE": str(Path.home() / ".aws" / "config"),
+        "AWS_SHARED_CREDENTIALS_FILE": str(Path.home() / ".aws" / "credentials"),
+        "XDG_CACHE_HOME": str(Path.home() / ".cache"),
+    }
+    before = dict(os.environ)
+    os.environ.update(
+        defaults | before,
+        HOME=str(home),
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    )
+    try:
+        yield
+    finally:
+        for name in set(os.environ) - set(before):
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def connect(address: str | None, n_cpus: int, n_gpus: int) -> bool:
+    """Returns whether the Ray is our own local one. One that the program has started is used."""
+    if address is None:
+        with loopback_only():
+            import ray
+
+            if not ray.is_initialized() or _outgrown(ray, n_cpus, n_gpus):
+                ray.shutdown()
+                sizes = {"num_cpus": n_cpus, "num_gpus": n_gpus, "resources": NO_TPU}
+                _init(ray, "local", include_dashboard=False, _node_ip_address="127.0.0.1", **sizes)
+    else:
+        import ray
+
+        if ray.is_initialized() and _started.get("address", address) != address:
+            ray.shutdown()
+        if not ray.is_initialized():
+            _init(ray, address)
+    return _started == {"address": "local", "node": ray.get_runtime_context().get_node_id()}
+
+
+def _outgrown(ray: Any, n_cpus: int, n_gpus: int) -> bool:
+    have = ray.cluster_resources()
+    is_small = have.get("CPU", 0) < n_cpus or have.get("GPU", 0) < n_gpus
+    return _started.get("node") == ray.get_runtime_context().get_node_id() and (
+        is_small or _started["address"] != "local"
+    )
+
+
+def _init(ray: Any, address: str, **options: Any) -> None:
+    on_term = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    except (OSError, RuntimeError, ValueError) as error:
+        cure = "Check --ray-address with `ray status`." * (address != "local") or "Drop --workers."
+        cause = " ".join(str(error).split())[:800].rstrip(" .")
+        raise FastclozeError(f"Cannot use Ray at {address}: {cause}. {cure}") from error
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_term)  # Ray puts its own in.
+    _started.update(address=address, node=ray.get_runtime_context().get_node_id())

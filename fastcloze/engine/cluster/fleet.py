@@ -1,0 +1,141 @@
+"""The driver's side: start actors, keep each one fed, and gather their footers."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+import ray
+
+from fastcloze.engine.cluster.shipping import Shipment
+from fastcloze.engine.cluster.worker import Assignment, Worker
+from fastcloze.engine.read.pieces import pieces
+from fastcloze.engine.read.source import Source
+from fastcloze.engine.run.device import CudaError
+from fastcloze.engine.tasks.base import Task
+from fastcloze.engine.write.shards import Shards
+from fastcloze.errors import RESUME, FastclozeError, first_line, log
+from fastcloze.version import __version__
+
+_RETRIES = 3
+_SHARDS_IN_FLIGHT = 2  # For each worker, so that one is encoded while another is on the device.
+_POLL_SECONDS, _PATIENCE_SECONDS = 1, 60
+
+
+def n_cluster_gpus() -> int:
+    return int(ray.cluster_resources().get("GPU", 0))
+
+
+class Fleet:
+    def __init__(self, n_workers: int, shipment: Shipment, options: dict[str, Any]) -> None:
+        self._n_workers, self._on_gpus = n_workers, options["device"] != "cpu"
+        widths = range(max(_per_node("CPU"), default=0), 0, -1)
+        fitting = next((n for n in widths if sum(c // n for c in _per_node("CPU")) >= n_workers), 1)
+        self._n_cpus = 1 if self._on_gpus else options["threads"] or fitting
+        if (room := self._room()) < n_workers:
+            need = "a GPU" if self._on_gpus else f"{self._n_cpus} CPU(s)"
+            raise (CudaError if self._on_gpus and not room else FastclozeError)(
+                f"--workers {n_workers} each need {need}, and there is room for {room}. Ask for "
+                "fewer, or use another --device."
+            )
+        actor: Any = ray.remote(Worker).options(
+            num_cpus=self._n_cpus,
+            num_gpus=int(self._on_gpus),
+            max_restarts=_RETRIES,
+            max_task_retries=_RETRIES,
+            max_concurrency=_SHARDS_IN_FLIGHT,
+            scheduling_strategy="SPREAD",
+        )
+        options = options | {"threads": self._n_cpus}
+        self._actors = [actor.remote(shipment, options, __version__) for _ in range(n_workers)]
+        self._shipment = shipment  # A restarted actor needs its objects again.
+
+    def close(self) -> None:
+        while self._actors and ray.is_initialized():
+            ray.kill(self._actors.pop())
+
+    def wait_for_one(self, task: Task) -> None:
+        """Whatever is wrong with the device or the model shows before the output is touched."""
+        with self._explained():
+            self._next([actor.ready.remote(task).future() for actor in self._actors]).result()
+
+    def fill(
+        self, shards: Shards, task: Task, source: Source, advance: Callable[[float], None]
+    ) -> None:
+        """A worker gets shards only once it is ready, so one that Ray cannot place holds none."""
+        todo, said = _assignments(shards, task, source), set()
+        running = {actor.ready.remote(task).future(): actor for actor in self._actors}
+        with self._explained():
+            while not shards.covers_every_row:
+                actor = running.pop(done := self._next(list(running)))
+                if result := done.result():
+                    footer, notices = result
+                    shards.finished[footer["first_row"] // shards.shard_rows] = footer
+                    advance(footer["end_row"] - footer["first_row"])
+                    for notice in (notice for notice in notices if notice not in said):
+                        log.warning(notice)
+                        said.add(notice)
+                for _ in range(1 if result else _SHARDS_IN_FLIGHT):
+                    if job := next(todo, None):
+                        running[actor.write.remote(job).future()] = actor
+
+    def _next(self, futures: list[Future[Any]]) -> Future[Any]:
+        since = time.monotonic()
+        while not (done := wait(futures, _POLL_SECONDS, FIRST_COMPLETED).done):
+            if time.monotonic() - since > _PATIENCE_SECONDS:
+                since = time.monotonic()
+                if self._room() < self._n_workers:
+                    raise FastclozeError(
+                        f"The cluster has lost a node, and {self._n_workers} workers no longer "
+                        f"fit. {RESUME} It may have fewer --workers."
+                    )
+                log.info("Waiting for the workers. `ray status` shows whether they have room.")
+        return done.pop()
+
+    def _room(self) -> int:
+        return (
+            n_cluster_gpus() if self._on_gpus else sum(n // self._n_cpus for n in _per_node("CPU"))
+        )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """After any fault the workers are stopped, so that none writes to a folder we have left."""
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, ray.exceptions.RayTaskError):
+                raise error.cause from None
+            if isinstance(error, ray.exceptions.RayError):
+                raise FastclozeError(
+                    f"Ray gave up on a worker: {first_line(error)} Check its memory, and that "
+                    f"fastcloze is installed on every node. {RESUME}"
+                ) from error
+            raise
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._actors)
+
+
+def _per_node(resource: str) -> list[int]:
+    return [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
+
+
+def _assignments(shards: Shards, task: Task, source: Source) -> Iterator[Assignment]:
+    size, finished = shards.shard_rows, set(shards.finished)
+    common = task, shards.folder.resolve(), shards.run, size
+    if source.parquet:
+        for first in range(0, source.n_rows, size):
+            if first // size not in finished:
+                yield Assignment(*common, first, source.parquet)
+        return
+    for index, own in groupby(pieces(source, size, finished), lambda p: p.first_row // size):
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, source.schema) as writer:
+            for piece in own:
+                writer.write_table(piece.table)
+        yield Assignment(*common, index * size, sink.getvalue().to_pybytes())

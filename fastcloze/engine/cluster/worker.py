@@ -1,0 +1,89 @@
+"""What runs in each Ray actor: one device, which reads, scores and commits whole shards."""
+
+import logging
+import threading
+from dataclasses import dataclass
+from functools import partial
+from logging.handlers import QueueHandler
+from queue import SimpleQueue
+from typing import Any
+
+import pyarrow as pa
+
+from fastcloze.engine.cluster.shipping import Shipment
+from fastcloze.engine.core import Core
+from fastcloze.engine.pipeline import stream
+from fastcloze.engine.read.parquet_rows import ParquetRows
+from fastcloze.engine.read.pieces import pieces
+from fastcloze.engine.read.source import Source, reading
+from fastcloze.engine.run.runner import Runner
+from fastcloze.engine.tasks.base import Task
+from fastcloze.engine.write.footer import INCOMPLETE, Footer
+from fastcloze.engine.write.shards import ShardWriter
+from fastcloze.errors import FastclozeError, log
+from fastcloze.export.weights import open_weights
+from fastcloze.paths import AnyPath
+from fastcloze.version import __version__
+
+
+@dataclass(frozen=True)
+class Assignment:
+    task: Task
+    folder: AnyPath
+    run: Footer
+    shard_rows: int
+    first_row: int
+    rows: ParquetRows | bytes  # Where to read them, or the rows themselves as an Arrow stream.
+
+    def source(self) -> Source:
+        """It ends with this shard."""
+        end = min(self.first_row + self.shard_rows, self.run["input_rows"])
+        if isinstance(self.rows, ParquetRows):
+            return Source(
+                self.rows.schema, end, partial(self.rows.tables, self.first_row, end), str
+            )
+        table = pa.ipc.open_stream(self.rows).read_all()
+        return Source(table.schema, end, lambda: iter([table]), str)
+
+
+class Worker:
+    """The constructor cannot fail, so that every fault reaches the driver as an ordinary error."""
+
+    def __init__(self, shipment: Shipment, options: dict[str, Any], version: str) -> None:
+        self._shipment, self._options, self._version = shipment, options, version
+        self._engine: Core | None = None
+        self._loading = threading.Lock()
+        self._notices: SimpleQueue[logging.LogRecord] = SimpleQueue()
+        log.handlers, log.propagate = [QueueHandler(self._notices)], False
+
+    def ready(self, task: Task) -> None:
+        self._load(task)
+
+    def write(self, job: Assignment) -> tuple[Footer, list[str]]:
+        """Doing it twice is harmless, so Ray may retry it."""
+        engine, runner = self._load(job.task)
+        if not (job.folder / INCOMPLETE).exists():
+            raise FastclozeError(f"A worker cannot see {job.folder}. Use a shared disk, or S3.")
+
+        def read() -> Any:
+            with reading("the input"):
+                yield from pieces(job.source(), job.shard_rows, first_row=job.first_row)
+
+        with ShardWriter(job.folder, job.run, job.shard_rows, {}) as writer:
+            stream(read(), job.task, engine.encoder, runner, writer.write, lambda rows: None)
+        (footer,) = writer.finished.values()
+        with self._loading:
+            return footer, [self._notices.get().getMessage() for _ in range(self._notices.qsize())]
+
+    def _load(self, task: Task) -> tuple[Core, Runner]:
+        if self._version != __version__:
+            raise FastclozeError(
+                f"A worker has fastcloze {__version__}, not {self._version}. Install one version."
+            )
+        with self._loading:
+            if self._engine is None:
+                bundle, weights = self._shipment.unpack()
+                engine = Core(bundle, **self._options)
+                engine.weights[engine.precision] = open_weights(weights, engine.precision)
+                self._engine = engine
+            return self._engine, self._engine.runner(task.wanted(self._engine.encoder.sizes))

@@ -1,0 +1,73 @@
+"""The files that inputs name: themselves, those in a folder, or those that a pattern matches."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastcloze.engine.write.footer import INCOMPLETE
+from fastcloze.errors import FastclozeError, log
+from fastcloze.paths import AnyPath, S3Path
+
+_TABLE = re.compile(
+    r"\.(parquet|arrows?|feather|xlsx|(csv|tsv|txt|jsonl?|ndjson)(\.gz)?)$", re.IGNORECASE
+)
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def list_files(inputs: Sequence[AnyPath]) -> list[AnyPath]:
+    files = [file for given in inputs for file in _files_of(given)]
+    seen: set[AnyPath] = set()
+    for file in files:
+        if (whole := file.resolve()) in seen:
+            raise FastclozeError(
+                f"{file} is given twice, which would double its rows. Give it once."
+            )
+        seen.add(whole)
+    return files
+
+
+def _files_of(given: AnyPath) -> list[AnyPath]:
+    if given.is_file():
+        return [given]
+    if given.is_dir():
+        entries = [path for path in given.glob("*") if not _is_hidden(path)]
+        files = [path for path in entries if _TABLE.search(path.name) and path.is_file()]
+        if others := sorted({path.name for path in entries} - {path.name for path in files}):
+            log.warning(
+                f"{given}: not read, as subfolders or not named as tables: {', '.join(others[:10])}"
+                f"{', ...' * (len(others) > 10)}. A pattern such as 'DIR/**/*.csv' reaches them."
+            )
+    elif given.exists():
+        raise FastclozeError(f"{given} is a pipe. Save it as a file: it is read more than once.")
+    elif _WILDCARD.search(str(given)):
+        files = [path for path in _matches(given) if path.is_file() and not _is_hidden(path)]
+        if any("=" in path.parent.name for path in files):
+            log.warning(f"{given}: folder names such as key=value do not become columns.")
+    else:
+        raise FastclozeError(f"{given} does not exist. Check the path.")
+    if not files:
+        raise FastclozeError(f"{given} holds or matches no table. Check the path.")
+    for folder in {path.parent for path in files}:
+        if (folder / INCOMPLETE).exists():
+            raise FastclozeError(f"{folder} holds an unfinished run. Finish it first.")
+    return sorted(files, key=_natural_order)
+
+
+def _matches(pattern: AnyPath) -> list[AnyPath]:
+    parts = pattern.key.split("/") if isinstance(pattern, S3Path) else pattern.parts
+    first = next(at for at, part in enumerate(parts) if _WILDCARD.search(part))
+    top = S3Path("/".join(parts[:first])) if isinstance(pattern, S3Path) else Path(*parts[:first])
+    try:
+        return list(top.glob("/".join(parts[first:])))
+    except ValueError as error:
+        raise FastclozeError(f"{pattern}: {error}. Write it as in 'DIR/**/*.csv'.") from None
+
+
+def _is_hidden(path: AnyPath) -> bool:
+    """Also the lock files of open workbooks, and Spark's markers."""
+    return path.name.startswith((".", "~$", "_SUCCESS", "_metadata", "_common_metadata"))
+
+
+def _natural_order(path: AnyPath) -> list[str]:
+    """list2 comes before list10."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), str(path)]

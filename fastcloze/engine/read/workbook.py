@@ -1,0 +1,122 @@
+"""An .xlsx sheet as text. A sheet has at most about a million rows, so it is held whole."""
+
+import datetime
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from fastcloze.engine.read.columns import distinct_names, find_column, fold
+from fastcloze.engine.read.dialect import HEADER_SEARCH_LINES
+from fastcloze.engine.read.options import ReadOptions
+from fastcloze.errors import FastclozeError, first_line, log
+
+_ERRORS = {"#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A"}
+
+
+def read_workbook(
+    path: Path, options: ReadOptions, wanted: Collection[str]
+) -> tuple[pa.Table, str]:
+    """The table, and the sheet and row at which it was found."""
+    try:
+        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+            return _read(path, file, options, wanted)
+    except FastclozeError:
+        raise
+    except Exception as error:
+        raise FastclozeError(
+            f"Cannot read {path} as an .xlsx workbook ({first_line(error)}). Save the table again "
+            "as .xlsx or CSV (UTF-8), or unpack the archive."
+        ) from error
+
+
+def _read(
+    path: Path, file: Any, options: ReadOptions, wanted: Collection[str]
+) -> tuple[pa.Table, str]:
+    from openpyxl import load_workbook
+
+    with closing(load_workbook(file, read_only=True, data_only=True)) as book:
+        sheet, top = _find_table(path, book, options, wanted)
+        rows = list(islice(_rows(sheet), top, None))
+    where = f"{path}, sheet {sheet.title!r}"
+    if any(None in row for row in rows):
+        with closing(load_workbook(file, read_only=True)) as book:
+            _require_results(where, islice(_rows(book[sheet.title]), top, None), rows, top)
+    if not rows:
+        raise FastclozeError(f"{where} is empty. It needs a header row and rows.")
+
+    texts = [list(map(_text, row)) for row in rows]
+    width = max((at + 1 for row in texts for at, cell in enumerate(row) if cell), default=0)
+    header, *body = (row[:width] + [""] * (width - len(row)) for row in texts)
+    header = [name.strip() for name in header]
+    for name in wanted:
+        at = header.index(found) if (found := find_column(header, name)) else None
+        for number, row in enumerate(body if at is not None else [], top + 2):
+            if (cell := row[at or 0]) in _ERRORS:
+                raise FastclozeError(f"{where}, row {number:,}: {name} is {cell}. Mend the cell.")
+    if top and options.skip_rows is None:
+        log.warning(f"{where}: the header is taken from row {top + 1}.")
+    body = [row for row in body if "".join(row).strip()]
+    columns = [pa.array([row[at] for row in body], pa.string()) for at in range(width)]
+    return pa.table(columns, names=distinct_names(header)), f"{sheet.title} {top}"
+
+
+def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
+    sheet.reset_dimensions()  # Some writers state them wrongly, which would drop rows.
+    return iter(sheet.iter_rows(values_only=True))
+
+
+def _find_table(
+    path: Path, book: Any, options: ReadOptions, wanted: Collection[str]
+) -> tuple[Any, int]:
+    sheets = [sheet for sheet in book.worksheets if options.sheet in {None, sheet.title}]
+    if not sheets:
+        names = ", ".join(map(repr, book.sheetnames))
+        raise FastclozeError(f"{path} has no sheet {options.sheet!r}. Give --sheet one of {names}.")
+    first = options.skip_rows or 0
+    last = HEADER_SEARCH_LINES if options.skip_rows is None else first + 1
+    found = []
+    for sheet in sheets:
+        heads = ({fold(_text(cell)) for cell in row} for row in islice(_rows(sheet), first, last))
+        tops = [at for at, head in enumerate(heads, first) if set(map(fold, wanted)) <= head]
+        found += [(sheet, top) for top in tops[:1]]
+    if len(found) > 1:
+        names = ", ".join(repr(sheet.title) for sheet, _ in found)
+        raise FastclozeError(f"{path} has such a table in the sheets {names}. Pick with --sheet.")
+    return found[0] if found else (sheets[0], first)
+
+
+def _require_results(
+    where: str, written: Iterator[tuple[Any, ...]], rows: list[tuple[Any, ...]], top: int
+) -> None:
+    """A program that writes formulas may store no results at all. An empty result is fine."""
+    has_result: dict[int, bool] = {}
+    first_row: dict[int, int] = {}
+    for number, (formulas, values) in enumerate(zip(written, rows, strict=True), top + 1):
+        for at, (formula, value) in enumerate(zip(formulas, values, strict=True)):
+            if formula != value:
+                has_result[at] = has_result.get(at, False) or value is not None
+                first_row.setdefault(at, number)
+    for at in (at for at, has in has_result.items() if not has):
+        raise FastclozeError(
+            f"{where}, row {first_row[at]:,}: the formulas of column {at + 1} have no stored "
+            "results. Open the workbook in a spreadsheet, and save it with their values."
+        )
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        from openpyxl.utils.escape import unescape
+
+        return str(unescape(value)) if "_x" in value else value
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, float):
+        return f"{value:.15g}"
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    return "" if value is None else str(value)

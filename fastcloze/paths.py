@@ -1,0 +1,142 @@
+"""Local paths and s3:// addresses behind one interface: the part of `Path` that fastcloze uses."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
+from typing import Any
+
+from fastcloze.errors import FastclozeError
+
+
+@dataclass(frozen=True)
+class S3Path:
+    key: str  # With the bucket.
+
+    def __str__(self) -> str:
+        return f"s3://{self.key}"
+
+    def __truediv__(self, name: str) -> S3Path:
+        return S3Path(f"{self.key}/{name}")
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.key).name
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.key).suffix
+
+    @property
+    def parent(self) -> S3Path:
+        return S3Path(self.key.rpartition("/")[0])
+
+    @property
+    def file_system(self) -> Any:
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        return _file_system(self.key.partition("/")[0], endpoint, region)
+
+    def with_name(self, name: str) -> S3Path:
+        return self.parent / name
+
+    def resolve(self) -> S3Path:
+        return self
+
+    def stat(self) -> Any:
+        info = self.file_system.get_file_info(self.key)
+        return SimpleNamespace(st_size=info.size, st_mtime_ns=info.mtime_ns)
+
+    def exists(self) -> bool:
+        return self._kind() != "NotFound"
+
+    def is_file(self) -> bool:
+        return self._kind() == "File"
+
+    def is_dir(self) -> bool:
+        return self._kind() == "Directory"
+
+    def glob(self, pattern: str) -> Iterator[S3Path]:
+        from pyarrow.fs import FileSelector
+
+        first, _, rest = pattern.partition("/")
+        selector = FileSelector(self.key, allow_not_found=True, recursive=first == "**")
+        found = self.file_system.get_file_info(selector)
+        for info in found:
+            if first == "**":
+                if PurePosixPath(info.path).match(rest or "*"):
+                    yield S3Path(info.path)
+            elif fnmatchcase(info.base_name, first) and not (rest and info.is_file):
+                yield from S3Path(info.path).glob(rest) if rest else [S3Path(info.path)]
+
+    def open(self, mode: str = "rb", buffering: int = -1) -> Any:
+        return self.file_system.open_input_file(self.key)
+
+    def upload(self, local: Path) -> None:
+        """An object appears only when its upload is finished."""
+        with local.open("rb") as source:
+            stream = self.file_system.open_output_stream(self.key, compression=None)
+            try:
+                shutil.copyfileobj(source, stream, 8 << 20)
+            except BaseException:
+                with suppress(OSError):  # pyarrow cannot abandon an upload, only finish it.
+                    stream.close()
+                    self.unlink()
+                raise
+            stream.close()
+
+    def unlink(self) -> None:
+        self.file_system.delete_file(self.key)
+
+    def mkdir(self, *, parents: bool = False, exist_ok: bool = False) -> None:
+        """A folder is only the beginning of its objects' keys."""
+
+    def rmdir(self) -> None:
+        if not any(self.glob("*")):
+            self.file_system.delete_dir(self.key)
+
+    def _kind(self) -> str:
+        return str(self.file_system.get_file_info(self.key).type.name)
+
+
+AnyPath = Path | S3Path
+PathLike = str | os.PathLike[str] | S3Path
+
+
+@cache
+def _file_system(bucket: str, endpoint: str | None, region: str | None) -> Any:
+    from pyarrow import fs
+
+    region = region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket))
+    return fs.S3FileSystem(endpoint_override=endpoint, region=region)
+
+
+def as_path(given: PathLike) -> AnyPath:
+    """The command line's `Path` has already made one slash of an address's two."""
+    if isinstance(given, S3Path):
+        return given
+    address = re.fullmatch(r"([a-z][a-z0-9]+):[/\\]+(.*)", os.fspath(given))
+    if not address or Path(f"{address[1]}:").exists():
+        return Path(given)
+    if address[1] != "s3" or not address[2]:
+        raise FastclozeError(f"Cannot use the address {given}. Give a path, or s3://BUCKET/KEY.")
+    return S3Path(address[2].replace("\\", "/").rstrip("/"))
+
+
+def is_same_file(a: AnyPath, b: AnyPath) -> bool:
+    if isinstance(a, Path) and isinstance(b, Path):
+        return a.exists() and b.exists() and a.samefile(b)
+    return a == b
+
+
+def for_arrow(path: AnyPath) -> tuple[str, Any]:
+    """A name and a file system, as pyarrow's readers take them."""
+    return (path.key, path.file_system) if isinstance(path, S3Path) else (str(path), None)

@@ -1,0 +1,106 @@
+"""Workers on Ray give the rows of one process."""
+
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+
+import polars as pl
+import psutil
+import pytest
+
+from fastcloze import prime, provenance, scan
+from tests.support.dry_run import dry_run, needs_dry_run
+from tests.support.helpers import (
+    EXAMPLES,
+    FASTCLOZE,
+    assert_same_rows,
+    cloze_rows,
+    fastcloze,
+    n_shards,
+    wait_for,
+)
+
+ROWS = cloze_rows(4000)
+
+
+@pytest.fixture
+def score(tiny_model, tmp_path):
+    (tmp_path / "in").mkdir()
+    ROWS[:1234].write_parquet(tmp_path / "in" / "a.parquet", row_group_size=70)
+    ROWS[1234:].write_parquet(tmp_path / "in" / "b.parquet", row_group_size=900)
+    return ["score", tmp_path / "in", "-m", tiny_model, "-o", tmp_path / "out", "--shard-rows=50"]
+
+
+def our_workers():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            found += [process] * " ".join(process.cmdline()).startswith("ray::Worker")
+    return found
+
+
+def test_two_nodes_and_a_killed_worker(cluster, tiny, score, tmp_path, tmp_path_factory):
+    out, command = tmp_path / "out", [*FASTCLOZE, *score, cluster.option, "--workers=2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=cluster.env) as driver:
+        wait_for(lambda: n_shards(out) > 5 or driver.poll() is not None)
+        for worker in (workers := our_workers()):
+            worker.kill()
+        assert n_shards(out) < 80
+        message = driver.communicate(timeout=300)[1]
+    assert (driver.returncode, len(workers)) == (0, 2), message
+    assert_same_rows(scan(out), tiny.score(ROWS))
+    assert len(list(out.iterdir())) == 80
+    assert len(list(tmp_path_factory.getbasetemp().glob("node*/shipped-*/bundle.json"))) >= 2
+
+    (out / "part-000007.parquet").unlink()  # One process resumes what the workers began.
+    assert_same_rows(tiny.score(tmp_path / "in", out=out), tiny.score(ROWS))
+
+
+def test_more_workers_than_the_cluster_holds_are_refused(cluster, score, tmp_path):
+    done = fastcloze(*score, cluster.option, "--workers=3", env=cluster.env, ok=False)
+    assert "there is room for 2" in done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_workers_resume_one_processs_run_of_a_text_file(cluster, tiny, tiny_model, tmp_path):
+    expected = tiny.words(EXAMPLES / "texts.csv", out=tmp_path, shard_rows=1).collect()
+    for index in 0, 2:
+        (tmp_path / f"part-00000{index}.parquet").unlink()
+    options = ["-m", tiny_model, "-o", tmp_path, cluster.option, "--workers=1"]
+    fastcloze("words", EXAMPLES / "texts.csv", *options, env=cluster.env)
+    assert_same_rows(scan(tmp_path), expected)
+
+
+def test_a_local_ray_runs_a_study_and_tries_to_reach_nothing_outside(tiny, tiny_model, tmp_path):
+    alone = ["env", "-u", "ORT_DISABLE_TELEMETRY"]
+    alone += ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    alone += ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto,sendmmsg"]
+    alone += ["-o", tmp_path / "calls"]
+    can_watch = shutil.which("unshare") and subprocess.run([*alone, "true"]).returncode == 0
+    rows = ROWS[:30].with_columns(related=pl.lit("cat"), unrelated=pl.lit("door"))
+    rows.write_csv(tmp_path / "a.csv")
+    options = ["-m", tiny_model, "-o", tmp_path / "out", "--workers=2", "--shard-rows=10"]
+    fastcloze("prime", tmp_path / "a.csv", *options, before=alone if can_watch else [])
+    expected = prime(tmp_path / "a.csv", models=tiny).trials
+    assert_same_rows(pl.read_parquet(tmp_path / "out" / "trials.parquet"), expected)
+    if not can_watch:
+        pytest.skip("the run passed, but watching its network needs root, unshare, ip and strace")
+    calls = (tmp_path / "calls").read_text()
+    addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', calls))
+    assert addresses
+    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1", "0.0.0.0", "::"}
+
+
+@needs_dry_run
+def test_two_gpu_workers_each_run_the_cuda_path(tiny_model, tmp_path):
+    texts = {"text": [f"<strong>a</strong> {n}" for n in range(10_000)]}
+    pl.DataFrame(texts).write_parquet(tmp_path / "a.parquet")
+    options = ["-m", tiny_model, "-o", tmp_path / "out", "--workers=2", "--shard-rows=50"]
+    before = dry_run("--devices", 2, "--log", tmp_path / "log")
+    fastcloze("embed", tmp_path / "a.parquet", *options, "--no-self-check", before=before)
+    assert {(f["device"], f["precision"]) for f in provenance(tmp_path / "out")} == {
+        ("cuda:0", "fp16")
+    }
+    lines = (tmp_path / "log").read_text().splitlines()
+    assert len({line.split()[0] for line in lines if " gemm " in line}) == 2

@@ -1,0 +1,159 @@
+"""Files as people save them: workbooks, folders, odd headers, limits, and generated tables."""
+
+import csv
+import gzip
+import io
+import json
+
+import openpyxl
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from fastcloze import FastclozeError
+from fastcloze.engine.read.columns import MAX_CELL_BYTES
+from fastcloze.engine.read.text import MAX_LINE_CHARACTERS
+from tests.support.helpers import assert_same_rows, cloze_rows, read
+
+ROWS = cloze_rows(6)
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_workbook_gives_its_cells_as_text(tmp_path):
+    rows = [["Study 1"], [], [None, " Context", "TARGET", "n"], [1, "a\n___", "007", 0.1 + 0.2]]
+    rows += [[], [2, "b ___", 7, None]]
+    found = read(workbook(tmp_path / "a.xlsx", notes=[["by the lab"]], items=rows))
+    assert found.columns == ["column_1", "Context", "TARGET", "n"]
+    assert found.rows() == [("1", "a\n___", "007", "0.3"), ("2", "b ___", "7", "")]
+
+
+def test_two_sheets_need_the_option(tmp_path):
+    header = ["context", "target"]
+    path = workbook(tmp_path / "a.xlsx", one=[header, ["a", "b"]], two=[header, ["c", "d"]])
+    with pytest.raises(FastclozeError, match=r"'one', 'two'.*--sheet"):
+        read(path)
+    assert read(path, sheet="two").rows() == [("c", "d")]
+
+
+@pytest.mark.parametrize(("cell", "message"), [("=A1", "no stored results"), ("#N/A", "is #N/A")])
+def test_a_cell_without_a_value_is_refused(tmp_path, cell, message):
+    with pytest.raises(FastclozeError, match=f"row 2.*{message}"):
+        read(workbook(tmp_path / "a.xlsx", one=[["context", "target"], ["a ___", cell]]))
+
+
+@pytest.mark.parametrize("pattern", ["", "*.*v", "**/list*"])
+def test_folders_and_patterns_are_read_in_natural_order(tmp_path, pattern):
+    ROWS[:2].write_csv(tmp_path / "list2.csv")
+    ROWS[2:].write_csv(tmp_path / "list10.tsv", separator="\t")
+    for name in ".hidden.csv", "~$open.xlsx", "notes.md":
+        (tmp_path / name).write_text("x")
+    assert read(tmp_path / pattern).equals(ROWS)
+
+
+def test_inputs_that_would_double_or_lose_rows_are_refused(tmp_path):
+    ROWS.write_parquet(tmp_path / "part-000000.parquet")
+    with pytest.raises(FastclozeError, match="twice"):
+        read([tmp_path, tmp_path / "*.parquet"])
+    with pytest.raises(FastclozeError, match="no table"):
+        read(tmp_path / "*.csv")
+    (tmp_path / "INCOMPLETE").touch()
+    with pytest.raises(FastclozeError, match="unfinished"):
+        read(tmp_path / "*.parquet")
+
+
+def test_the_same_scores_from_r_style_headers_and_from_arrow_types(tiny, tmp_path):
+    lines = [f'"{n}","{context}","{target}"' for n, (context, target) in enumerate(ROWS.rows())]
+    (tmp_path / "r.csv").write_text("\n".join(['""," Context ","TARGET"', *lines]))
+    kinds = {"context": pa.large_string(), "target": pa.dictionary(pa.int8(), pa.string())}
+    pq.write_table(
+        pa.table(ROWS.to_dict(as_series=False), pa.schema(kinds)), tmp_path / "d.parquet"
+    )
+    (tmp_path / "z.gz").write_bytes(gzip.compress((tmp_path / "d.parquet").read_bytes()))
+    expected = tiny.score(ROWS)["surprisal_bits", "status"]
+    for name in "r.csv", "d.parquet", "z.gz":
+        assert_same_rows(tiny.score(tmp_path / name)[expected.columns], expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [(b"caf\xe9 ___,x", "café ___"), (b"a,b,c", "line 1,000,002: 3 cells"), (b"\x81,x", "--enc")],
+)
+def test_the_first_odd_byte_may_come_after_a_million_rows(tmp_path, last, expected):
+    (tmp_path / "a.csv").write_bytes(b"context,target\n" + b"a ___ .,b\n" * 1_000_000 + last)
+    try:
+        found = read(tmp_path / "a.csv")["context"][1_000_000]
+    except FastclozeError as error:
+        found = str(error)
+    assert expected in found
+
+
+def test_lines_and_cells_past_the_limits_are_refused(tiny, tmp_path):
+    long = "a" * MAX_LINE_CHARACTERS
+    (tmp_path / "a.csv").write_text(f"context,target\n{long},b\n")
+    (tmp_path / "a.jsonl").write_text("\n" + json.dumps({"context": long, "target": "b"}))
+    for name in "a.csv", "a.jsonl":
+        with pytest.raises(FastclozeError, match=r"line 2.*limit of 4,000,000"):
+            read(tmp_path / name)
+    with pytest.raises(FastclozeError, match=r"'context'.*over the limit"):
+        tiny.score({"context": ["a" * (MAX_CELL_BYTES + 1)], "target": ["b"]})
+
+
+CELL = st.lists(st.sampled_from([*"ab ,;\t\n\"'é€\\0=", "\r\n", "NA"]), max_size=6).map("".join)
+TABLES = st.lists(st.tuples(CELL.map("x{}".format), CELL, CELL), min_size=1, max_size=5)
+HEADER = "id", "context", "target"
+
+
+@settings(max_examples=250)
+@given(
+    rows=TABLES,
+    separator=st.sampled_from(",;\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    pack=st.sampled_from([bytes, gzip.compress]),
+)
+def test_delimited_tables_round_trip(tmp_path_factory, rows, separator, quoting, encoding, pack):
+    text, path = io.StringIO(), tmp_path_factory.getbasetemp() / "generated.txt"
+    csv.writer(text, delimiter=separator, quoting=quoting).writerows([HEADER, *rows])
+    path.write_bytes(pack(text.getvalue().encode(encoding)))
+    assert read_or_settle(path, separator, quote='"').rows() == rows
+
+
+@settings(max_examples=150)
+@given(rows=TABLES)
+def test_unquoted_tsv_round_trips(tmp_path_factory, rows):
+    rows = [tuple(" ".join(cell.split()) for cell in row) for row in rows]
+    path = tmp_path_factory.getbasetemp() / "generated.tsv"
+    path.write_text("\n".join(map("\t".join, [HEADER, *rows])), encoding="utf-8")
+    # What a quoting writer could have left, and nothing else, is read as quoted.
+    marked = [cell for row in rows for cell in row if '"' in cell]
+    assume(not marked or not all(cell[0] == '"' == cell[-1] for cell in marked))
+    assert read_or_settle(path, "\t", quote="none").rows() == rows
+
+
+def read_or_settle(path, separator, quote):
+    """A tab-separated file may be refused as ambiguous, but never misread."""
+    try:
+        return read(path)
+    except FastclozeError as error:
+        assert (separator, "--quote" in str(error)) == ("\t", True), error
+        return read(path, quote=quote)
+
+
+@given(rows=TABLES, encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+def test_json_lines_round_trip(tmp_path_factory, rows, encoding):
+    path = tmp_path_factory.getbasetemp() / "generated.jsonl"
+    path.write_bytes(pl.DataFrame(rows, HEADER, orient="row").write_ndjson().encode(encoding))
+    assert read(path).rows() == rows
