@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import time
+from collections import defaultdict
 from contextlib import suppress
 from statistics import median
 
@@ -103,7 +104,7 @@ def test_vectors_against_a_plain_write(benchmark, record, tmp_path):
 @needs_dry_run
 def test_ten_million_rows_from_outside(benchmark, record, tmp_path):
     """The whole command on the real CUDA provider, whose kernels do nothing."""
-    engine, runs = idle(BASE), {}
+    engine, runs = idle(BASE), defaultdict(list)
     options = ["--device", "cuda", "--no-self-check", "--overwrite", "-o", tmp_path / "out"]
     fastcloze("score", EXAMPLES / "cloze.csv", *options, before=dry_run())
 
@@ -116,15 +117,18 @@ def test_ten_million_rows_from_outside(benchmark, record, tmp_path):
                 peak = max(peak, *(member.memory_info().rss for member in family))
             time.sleep(0.05)
         seconds = float(re.search(r"rows in ([\d.]+) s", process.stderr.read())[1])
-        runs[count] = {"seconds": seconds, "peak_gb": peak / 2**30}
+        runs[count].append({"seconds": seconds, "peak_gb": peak / 2**30})
 
     for count in MILLION, 10 * MILLION:
         Sentences(engine.encoder).write("cloze", tmp_path / f"{count}.parquet", count)
-    run(MILLION)
+    theirs = []
+    for _ in range(3):
+        run(MILLION)
+        theirs.append(tokenizer_rate(engine, tmp_path / f"{MILLION}.parquet"))
     benchmark.pedantic(run, [10 * MILLION])
-    one, ten = runs.values()
-    lead = MILLION / one["seconds"] / tokenizer_rate(engine, tmp_path / f"{MILLION}.parquet")
-    record(runs | {"ratio_to_tokenizer": lead})
+    one, ten = (pl.DataFrame(each).median().row(0, named=True) for each in runs.values())
+    lead = MILLION / one["seconds"] / median(theirs)
+    record({"million": one, "ten_million": ten, "ratio_to_tokenizer": lead})
     assert ten["seconds"] / one["seconds"] <= 11
     assert ten["peak_gb"] / one["peak_gb"] <= 1.2
     assert lead >= 6

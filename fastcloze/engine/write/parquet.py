@@ -26,6 +26,7 @@ class ParquetFile:
             use_dictionary=[*_REPETITIVE, *categories],
             compression=dict.fromkeys([*plain, *(f"{n}.list.element" for n in lists)], "snappy"),
             write_statistics=["row", "status"],
+            write_batch_size=16_384,
         )
 
     def write(self, table: pa.Table) -> None:

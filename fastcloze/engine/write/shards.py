@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pyarrow as pa
@@ -40,6 +41,9 @@ class ShardWriter:
     ) -> None:
         self.folder, self.run, self.shard_rows, self.finished = folder, run, shard_rows, finished
         self._open: ParquetFile | None = None
+        # The wait for the disk, or for an upload, overlaps with writing the next shard.
+        self._committer = ThreadPoolExecutor(1, "fastcloze-commit")
+        self._last_commit = self._committer.submit(lambda: None)
         self._statuses: Counter[str] = Counter()
         self._notes: Counter[str] = Counter()
 
@@ -49,6 +53,9 @@ class ShardWriter:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._open and error:
             self._open.abandon(error)
+        self._committer.shutdown()
+        if not error:
+            self._last_commit.result()
 
     def write(self, table: pa.Table, ends_shard: bool) -> None:
         index = table["row"][0].as_py() // self.shard_rows if len(table) else 0
@@ -66,8 +73,13 @@ class ShardWriter:
                 "statuses": dict(self._statuses),
                 "notes": dict(self._notes),
             }
-            self._open.commit(footer)
-            self._open, self.finished[index] = None, footer
+            self._last_commit.result()
+            file, self._open = self._open, None
+            self._last_commit = self._committer.submit(self._commit, file, index, footer)
+
+    def _commit(self, file: ParquetFile, index: int, footer: Footer) -> None:
+        file.commit(footer)
+        self.finished[index] = footer
 
 
 class Shards:
