@@ -72,14 +72,17 @@ def measure(
     host_seconds = [seconds for seconds, _ in host]
     stages = {s: median(r.stage_seconds[s] for _, r in host) for s in ("read", "encode", "write")}
 
+    n_scored = min(report.statuses["ok"], report.rows)
+
     def rates(seconds: Sequence[float]) -> Record:
-        amounts = {"rows_per_second": report.rows, "tokens_per_second": counts["tokens_computed"]}
+        amounts = {"rows_per_second": n_scored, "tokens_per_second": counts["tokens_computed"]}
         return {name: spread([n / s for s in seconds]) for name, n in amounts.items()}
 
     return {
         "precision": engine.precision,
         "max_batch_tokens": runner.limits.tokens,
-        "rows": report.rows,
+        "rows": n_scored,
+        "rows_not_scored": report.rows - n_scored,
         "statuses": dict(report.statuses),
         **counts,
         "file_to_shards": rates(whole),

@@ -21,11 +21,13 @@ def tables(results: list[Record]) -> list[dict[str, list[str]]]:
 
 
 def _setting(result: Record) -> str:
-    return f"{result['precision']}, {result['max_batch_tokens']:,} tokens"
+    return f"{result['precision']}, {result['max_batch_tokens']:,} tokens a batch"
 
 
 def _cells(result: Record) -> dict[str, str]:
     cells = {"Rows": f"{result['rows']:,}"}
+    if result["rows_not_scored"]:
+        cells["Not scored, and not counted"] = f"{result['rows_not_scored']:,}"
     cells["Saved by de-duplication"] = f"{result['saved_by_deduplication']:,}"
     cells["Tokens computed"] = f"{result['tokens_computed']:,}"
     for key, name in (_PATHS | {"host_alone": "Host alone"}).items():

@@ -8,6 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from fastcloze.errors import FastclozeError
+from fastcloze.export.architectures import ARCHITECTURES
 from fastcloze.export.bundle import write_bundle
 from fastcloze.export.checkpoint import Checkpoint, Config
 
@@ -52,6 +53,8 @@ def random_bundle(model: str, scratch: Path) -> Path:
             f"--random-weights does not know the shape of {model}, and there is no {stated}. "
             f"Give a folder with its config.json, or one of {', '.join(_SHAPES)}."
         )
+    if config["model_type"] not in ARCHITECTURES:
+        raise FastclozeError(f"--random-weights is only for the types {', '.join(ARCHITECTURES)}.")
     folder, bundle = scratch / "checkpoint", scratch / "bundle"
     folder.mkdir()
     bundle.mkdir()

@@ -17,6 +17,7 @@ from fastcloze.engine.read.source import Source
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.score import Score
+from fastcloze.errors import FastclozeError
 
 _TARGETS_A_CONTEXT = 100
 _AROUND = 4  # Tokens beside the drawn words: the marked word, a full stop, the start and the end.
@@ -85,6 +86,8 @@ class Sentences:
         return texts.to_arrow().cast(pa.string())
 
     def _draw(self, count: int, random: np.random.Generator) -> pa.Array:
+        if not len(self.words):
+            raise FastclozeError("This vocabulary has no whole words. Give bench your own INPUT.")
         draws = random.random(count) * self._cumulative[-1]
         return self.words.take(np.searchsorted(self._cumulative, draws))
 

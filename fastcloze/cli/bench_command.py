@@ -78,6 +78,8 @@ def bench(
     )
     task = Score(context_column=context_column, target_column=target_column)
     source = open_source(inputs, task.columns(), reading.options()) if inputs else None
+    if (plot and plot.suffix != ".png") or (json_file and json_file.suffix in {".png", ".svg"}):
+        raise FastclozeError("Give --plot a .png file, and --json a .json file.")
     for file in filter(None, [json_file, plot]):
         if file.is_dir() or file.resolve() in [path.resolve() for path in inputs or []]:
             raise FastclozeError(f"{file} is a folder or an input. Choose another name.")

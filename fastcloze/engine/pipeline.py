@@ -86,7 +86,7 @@ class _Layout:
             unrepeated = self._task.unrepeated_columns(given.column_names)
             left_out = [find_column(given.column_names, name) for name in unrepeated]
             kept = [name for name in given.column_names if name not in left_out]
-            self._names = keep_names(kept, ["row", *results])
+            self._names = keep_names(kept, ["row", *results], expected=["start", "end", "word"])
         given = given.select(list(self._names))
         if len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
             given = given.slice(rows[0], len(rows))

@@ -1,5 +1,6 @@
 """Export any AutoModelForMaskedLM through optimum, and prove the result against PyTorch."""
 
+import inspect
 import logging
 import math
 import tempfile
@@ -47,7 +48,9 @@ def export_traced(
         ir.save(traced, folder / GRAPH)
         config = checkpoint.config | {"sizes": asdict(sizes)}
         architecture = Traced(config | {"graph_checksum": checksum(folder / GRAPH)}, folder)
-        _compare(checkpoint.name, model, architecture, weights, tokens, mask)
+        # A fresh one: BigBird, for one, changes its attention for good on seeing a short row.
+        del model
+        _compare(checkpoint.name, _load(checkpoint), architecture, weights, tokens, mask)
     return architecture, weights
 
 
@@ -65,7 +68,7 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
     except Exception as error:
         raise FastclozeError(
             f"{checkpoint.name} ({checkpoint.stated_config['model_type']!r}) cannot be exported "
-            f"through optimum: {first_line(error)}. Use another masked language model."
+            f"through optimum: {type(error).__name__}: {first_line(error)}. Use another model."
         ) from error
     finally:
         transformers.logging.set_verbosity(levels[0])
@@ -73,6 +76,11 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 def _load(checkpoint: Checkpoint) -> Any:
+    if checkpoint.stated_config.get("rope_parameters") and transformers.__version__ < "5":
+        raise FastclozeError(
+            f"The config of {checkpoint.name} has rope_parameters, which optimum's transformers "
+            f"{transformers.__version__} would ignore. Use a config saved by transformers 4."
+        )
     model, found = transformers.AutoModelForMaskedLM.from_pretrained(
         checkpoint.whole_folder(),
         trust_remote_code=checkpoint.trust_remote_code,
@@ -85,12 +93,25 @@ def _load(checkpoint: Checkpoint) -> Any:
             f"{checkpoint.name} has no trained masked-LM head, or lacks other weights ({missing[0]}"
             "), so its predictions would be random. Use one saved from AutoModelForMaskedLM."
         )
+    model.base_model.register_forward_hook(_end_with_the_final_norm)
     return model.float().eval()
+
+
+def _end_with_the_final_norm(module: Any, inputs: Any, output: Any) -> None:
+    """The top layer is `last_hidden_state`, as in transformers 5 and on the direct route."""
+    if getattr(output, "hidden_states", None) and hasattr(output, "last_hidden_state"):
+        output.hidden_states = *output.hidden_states[:-1], output.last_hidden_state
+
+
+def _input_names(model: Any) -> list[str]:
+    """Token types are left to the model: to XLM, zeros are not the same as none."""
+    takes_mask = "attention_mask" in inspect.signature(model.forward).parameters
+    return ["input_ids", *["attention_mask"] * takes_mask]
 
 
 def _run(model: Any, ids: np.ndarray) -> Any:
     tensor = torch.from_numpy(ids).long()
-    return model(input_ids=tensor, attention_mask=torch.ones_like(tensor))
+    return model(**dict(zip(_input_names(model), [tensor, torch.ones_like(tensor)], strict=False)))
 
 
 def _measure(model: Any, tokens: np.ndarray, mask: int) -> Sizes:
@@ -122,8 +143,12 @@ def _trace(model: Any, sizes: Sizes, path: Path) -> ir.Model:
     except (KeyError, ValueError):  # Not in optimum's list: try ids and an attention mask.
         base = model_configs.DistilBertOnnxConfig
     names = ["logits", *(f"hidden_states.{layer}" for layer in range(sizes.n_layers + 1))]
-    outputs = {name: {0: "batch_size", 1: "sequence_length"} for name in names}
-    config = type("WithLayers", (base,), {"outputs": outputs})(model.config, task="fill-mask")
+    axes = {0: "batch_size", 1: "sequence_length"}
+    ends = {
+        "inputs": dict.fromkeys(_input_names(model), axes),
+        "outputs": dict.fromkeys(names, axes),
+    }
+    config = type("WithLayers", (base,), ends)(model.config, task="fill-mask")
     export(model, config, path, opset=_OPSET, disable_dynamic_axes_fix=True)
     traced = ir.load(path)
     IdentityEliminationPass()(traced)
@@ -154,9 +179,8 @@ def _compare(
     sizes = architecture.sizes
     wanted = Wanted(log_prob=True, top_k=1, layers=tuple(range(sizes.n_layers + 1)))
     session, largest = Session(Graph(architecture, weights, wanted)), 0.0
-    for length in sorted(
-        {min(n, sizes.max_tokens) for n in (*_CHECKED_LENGTHS, MAX_TRACED_TOKENS)}
-    ):
+    lengths = {min(n, sizes.max_tokens) for n in (*_CHECKED_LENGTHS, MAX_TRACED_TOKENS)}
+    for length in sorted(lengths, reverse=True):
         batch = probe(tokens, length, mask)
         batch = replace(batch, width=np.ones_like(batch.width))
         if length > _CHECKED_LENGTHS[-1]:
@@ -168,11 +192,11 @@ def _compare(
         error_bits = float(np.abs(np.subtract(ours, expected)).max()) / math.log(2)
         states = np.array([state.flatten(0, 1)[batch.cell] for state in output.hidden_states])
         gaps = np.array([found[f"layer_{n}"] for n in wanted.layers]) - states
-        error = (np.linalg.norm(gaps, axis=2) / np.linalg.norm(states, axis=2)).max()
+        error = (np.linalg.norm(gaps, axis=2) / (np.linalg.norm(states, axis=2) + 1e-6)).max()
         if not (error_bits <= _TOLERANCE_BITS and error <= _TOLERANCE_OF_VECTORS):
             raise FastclozeError(
                 f"The export of {name} does not match PyTorch at {length} tokens: scores differ by "
                 f"{error_bits:.2g} bits and vectors by {error:.2%}. Use another model."
             )
         largest = max(largest, error_bits)
-    log.info(f"The export is within {largest:.5f} bit of PyTorch, up to {length:,} tokens.")
+    log.info(f"The export is within {largest:.5f} bit of PyTorch, up to {max(lengths):,} tokens.")

@@ -20,9 +20,10 @@ def load_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> tuple[Tokenizer, 
     cure = "Save the model's own fast tokenizer into its folder with tokenizer.save_pretrained."
     folder = checkpoint.tokenizer_folder()
     try:
-        wrapper = import_transformers().AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=checkpoint.trust_remote_code
-        )
+        loader, stated = import_transformers().AutoTokenizer, folder / "tokenizer_config.json"
+        if stated.is_file() and b'"TokenizersBackend"' in stated.read_bytes():
+            loader = import_transformers().PreTrainedTokenizerFast  # Its name in transformers 4.
+        wrapper = loader.from_pretrained(folder, trust_remote_code=checkpoint.trust_remote_code)
         tokenizer = Tokenizer.from_str(wrapper.backend_tokenizer.to_str())
     except Exception as error:
         raise FastclozeError(

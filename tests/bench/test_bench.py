@@ -68,10 +68,12 @@ def test_a_sweep_gives_a_table_json_and_a_plot(tiny_model, tmp_path):
 
 def test_random_weights_and_the_users_file(tiny_model, tmp_path):
     (tmp_path / "config.json").write_bytes((tiny_model / "config.json").read_bytes())
-    pl.DataFrame({"context": ["a ___ ."] * 3, "target": "b"}).write_csv(tmp_path / "mine.csv")
+    pl.DataFrame({"context": ["a ___ ."] * 3 + ["no gap"], "target": "b"}).write_csv(
+        tmp_path / "mine.csv"
+    )
     plan = Plan(model=str(tmp_path), random_weights=True, device="cpu", repeats=1)
     (result,) = bench(plan, open_source(tmp_path / "mine.csv", {}))["results"]
-    assert (result["workload"], result["statuses"]) == ("mine.csv", {"ok": 3})
+    assert (result["workload"], result["rows"], result["rows_not_scored"]) == ("mine.csv", 3, 1)
     with pytest.raises(FastclozeError, match="bert-base-uncased"):
         bench(Plan(model="unheard-of", random_weights=True))
 

@@ -64,7 +64,7 @@ class Race:
         file_to_shards(self.engine, self.task, self.file)
 
     def entrant(self, name):
-        """A peer is warmed up, shown to agree, and given the faster of its batch sizes."""
+        """A peer is warmed up and shown to agree. One that sorts gets its fastest batch size."""
         if name == "fastcloze":
             return self.ours
         sizes = BATCH_SIZES[self.device][self.workload]
@@ -84,7 +84,11 @@ class Race:
         if peer.by_length:
             peer.batch_size = min(sizes, key=seconds)
         self.batch_sizes[name] = peer.batch_size
-        return lambda: method(*columns)
+
+        def run():
+            assert largest_difference(method(*columns), expected.to_numpy()) < tolerance
+
+        return run
 
 
 def suits_minicons(row):

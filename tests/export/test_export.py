@@ -103,6 +103,14 @@ def test_bfloat16_weights_are_widened_exactly(tmp_path):
     assert_same_rows(stored_as(ml_dtypes.bfloat16), stored_as(np.float32), 0)
 
 
+def test_modernberts_local_layers_fall_back_on_the_global_theta(tmp_path):
+    unstated, stated = (
+        score(write_checkpoint(tmp_path / str(theta), "modernbert", local_rope_theta=theta))
+        for theta in (None, 900.0)
+    )
+    assert_same_rows(unstated, stated, 0)
+
+
 def test_an_untied_decoder_is_used(tmp_path):
     def flatten(tensors):
         table = tensors["bert.embeddings.word_embeddings.weight"]

@@ -33,10 +33,11 @@ def test_albert_matches_pytorch(tmp_path):
     assert_matches_pytorch(tiny_albert(tmp_path / "model"))
 
 
-@pytest.mark.parametrize("kind", ["electra", "deberta-v2", "mpnet"])
+@pytest.mark.parametrize("kind", ["electra", "deberta-v2", "mpnet", "xlm"])
 def test_other_architectures_match_pytorch(tmp_path, kind):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, vocab_size=len(VOCABULARY), **SIZES)
+    tokens = {"vocab_size": len(VOCABULARY), "pad_index": 1}  # XLM's default is our [SEP].
+    config = transformers.AutoConfig.for_model(kind, **tokens, **SIZES)
     transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(tmp_path)
     write_tokenizer(tmp_path)
     assert_matches_pytorch(tmp_path)
@@ -44,6 +45,25 @@ def test_other_architectures_match_pytorch(tmp_path, kind):
 
 def test_a_setting_that_the_direct_route_lacks_goes_through_optimum(tmp_path):
     assert_matches_pytorch(write_checkpoint(tmp_path / "model", hidden_act="relu"))
+
+
+def test_modernbert_is_the_same_by_both_routes_or_refused(checkpoint, tmp_path):
+    traced = Model(str(checkpoint("modernbert")), route="optimum").bundle().folder
+    found = (Engine(m).score(ROWS, layers="all") for m in (traced, checkpoint("modernbert")))
+    assert_same_rows(*found)
+    newer = {"full_attention": {"rope_theta": 5.0}}
+    folder = write_checkpoint(tmp_path / "newer", "modernbert", rope_parameters=newer)
+    with pytest.raises(FastclozeError, match="rope_parameters"):
+        Model(str(folder), route="optimum").bundle()
+
+
+def test_a_model_that_changes_its_attention_on_short_rows_is_refused(tmp_path):
+    sizes = SIZES | {"max_position_embeddings": 160, "block_size": 8, "num_random_blocks": 1}
+    config = transformers.BigBirdConfig(vocab_size=len(VOCABULARY), **sizes)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    with pytest.raises(FastclozeError, match="does not match PyTorch at 160"):
+        Engine(tmp_path)
 
 
 def test_a_checkpoint_with_only_pytorch_model_bin(tiny, tmp_path):

@@ -30,10 +30,13 @@ class ModernBert(Direct):
     @cached_property
     def rotary(self) -> dict[str, Config]:
         """transformers 4 and 5 name these settings differently."""
-        first = self.config.get("global_rope_theta")
-        old = {_GLOBAL: first, _LOCAL: self.config.get("local_rope_theta") or first}
-        new = self.config.get("rope_parameters") or {}
-        return {kind: {"rope_theta": old[kind]} | new.get(kind, {}) for kind in old}
+        found: dict[str, Config] = {}
+        theta = None  # Local layers that state none take the global one.
+        for kind, old_name in {_GLOBAL: "global_rope_theta", _LOCAL: "local_rope_theta"}.items():
+            settings = (self.config.get("rope_parameters") or {}).get(kind, {})
+            theta = settings.get("rope_theta") or self.config.get(old_name) or theta
+            found[kind] = settings | {"rope_theta": theta}
+        return found
 
     @property
     def reach(self) -> int:
