@@ -153,7 +153,7 @@ class Core:
         wanted, out = task.wanted(self.encoder.sizes), as_path(out)
         with _explained(out):
             is_single = single.is_single_file(out)
-            refuse_to_replace_input(out, source.paths)
+            refuse_to_replace_input(out, source)
         worker = self._driver.fleet(self, task) if self._driver else self.runner(wanted)
         started = time.perf_counter()
         with _explained(out):

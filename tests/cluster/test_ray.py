@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 from contextlib import suppress
 
 import polars as pl
@@ -90,6 +91,21 @@ def test_a_local_ray_runs_a_study_and_tries_to_reach_nothing_outside(tiny, tiny_
     addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', calls))
     assert addresses
     assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1", "0.0.0.0", "::"}
+
+
+TWO_ENGINES = """
+import os, sys, fastcloze
+model, rows, out = sys.argv[1:]
+one, many = (fastcloze.Engine(model, workers=1, threads=n) for n in (1, os.cpu_count() + 1))
+for number, engine in enumerate([one, many, one]):
+    print(len(engine.score(rows, out=f"{out}/{number}").collect()))
+"""
+
+
+@pytest.mark.full
+def test_engines_take_turns_and_a_local_ray_grows(tiny_model, tmp_path):
+    command = [sys.executable, "-c", TWO_ENGINES, tiny_model, EXAMPLES / "cloze.csv", tmp_path]
+    assert subprocess.check_output(command, text=True, timeout=300).split() == ["10"] * 3
 
 
 @needs_dry_run

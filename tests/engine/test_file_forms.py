@@ -40,6 +40,11 @@ def test_a_workbook_gives_its_cells_as_text(tmp_path):
     assert found.rows() == [("1", "a\n___", "007", "0.3"), ("2", "b ___", "7", "")]
 
 
+def test_only_a_workbooks_own_escapes_are_undone(tmp_path):
+    rows = [["context", "target"], ["pos_x1024_y768", "a_x000D_b_xD83D__xDE00_"]]
+    assert read(workbook(tmp_path / "a.xlsx", one=rows)).row(0) == ("pos_x1024_y768", "a\rb😀")
+
+
 def test_two_sheets_need_the_option(tmp_path):
     header = ["context", "target"]
     path = workbook(tmp_path / "a.xlsx", one=[header, ["a", "b"]], two=[header, ["c", "d"]])
@@ -57,7 +62,9 @@ def test_a_cell_without_a_value_is_refused(tmp_path, cell, message):
 @pytest.mark.parametrize("pattern", ["", "*.*v", "**/list*"])
 def test_folders_and_patterns_are_read_in_natural_order(tmp_path, pattern):
     ROWS[:2].write_csv(tmp_path / "list2.csv")
-    ROWS[2:].write_csv(tmp_path / "list10.tsv", separator="\t")
+    (tmp_path / ".ipynb_checkpoints").mkdir()
+    ROWS.write_csv(tmp_path / ".ipynb_checkpoints" / "list2.csv")
+    ROWS[2:].rename(str.title).write_csv(tmp_path / "list10.tsv", separator="\t")
     for name in ".hidden.csv", "~$open.xlsx", "notes.md":
         (tmp_path / name).write_text("x")
     assert read(tmp_path / pattern).equals(ROWS)
@@ -72,6 +79,19 @@ def test_inputs_that_would_double_or_lose_rows_are_refused(tmp_path):
     (tmp_path / "INCOMPLETE").touch()
     with pytest.raises(FastclozeError, match="unfinished"):
         read(tmp_path / "*.parquet")
+
+
+def test_a_lost_file_or_an_output_among_the_inputs_is_refused(tiny, tmp_path):
+    tiny.score(ROWS, out=tmp_path / "out", shard_rows=2)
+    for name, out in {"out": "out/again.parquet", "**/*.parquet": "deep/er"}.items():
+        with pytest.raises(FastclozeError, match="would become part of"):
+            tiny.score(tmp_path / name, out=tmp_path / out)
+    (tmp_path / "out" / "part-000001.parquet").unlink()
+    with pytest.raises(FastclozeError, match="incomplete"):
+        read(tmp_path / "out")
+    (tmp_path / "a.csv").symlink_to(tmp_path / "unmounted.csv")
+    with pytest.raises(FastclozeError, match=r"Cannot read.*a\.csv"):
+        read(tmp_path / "*.csv")
 
 
 def test_the_same_scores_from_r_style_headers_and_from_arrow_types(tiny, tmp_path):

@@ -37,7 +37,8 @@ def test_a_finished_folder_holds_only_shards_that_every_reader_opens(tiny, out):
     assert_same_rows(pl.read_parquet(out), expected)
     assert_same_rows(pl.DataFrame(pq.read_table(out)), expected)
     assert list(pd.read_parquet(out)["row"]) == list(range(50))
-    assert duckdb.sql(f"select count(rank) > 0, count(*) from '{out}/*'").fetchall() == [(True, 50)]
+    query = f"select count(rank) > 0, count(*) from read_parquet('{out}/*')"
+    assert duckdb.sql(query).fetchall() == [(True, 50)]
 
 
 def test_footers_say_how_each_shard_was_made(out, tiny_model):

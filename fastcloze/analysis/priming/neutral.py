@@ -28,7 +28,8 @@ def missing_neutral_rows(tables: Iterable[pa.Table], schema: pa.Schema, neutral:
     context, relation = (find_column(schema.names, name) or "" for name in ("context", "relation"))
     triple = [find_column(schema.names, name) or "" for name in TRIPLE]
     words = [pl.col(name).cast(pl.String).str.strip_chars().replace("", None) for name in triple]
-    marks = {_TRIPLE: pl.concat_str(words, separator="\n")}
+    words[0] = words[0].str.to_lowercase()  # As in the summary's clusters.
+    marks = {_TRIPLE: pl.concat_str(words, separator="\n").str.normalize()}
     marks[_HAS_NEUTRAL] = is_neutral(pl.col(context), neutral)
     always = [*triple, *filter(None, [relation])]
     steady = [name for name in schema.names if name not in {*always, context}]

@@ -20,6 +20,7 @@ from fastcloze.errors import FastclozeError
 # Ray would otherwise look for a TPU, which means asking a cloud's metadata address.
 NO_TPU = {"TPU": 0}
 
+_TOKEN = secrets.token_hex(32)  # Ray reads it once in a process.
 _started: dict[str, Any] = {}  # What we connected to. Ray allows one connection in a process.
 
 
@@ -39,7 +40,7 @@ def loopback_only() -> Iterator[None]:
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     defaults = {
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_AUTH_TOKEN": _TOKEN,
         "PYTHONUSERBASE": site.getuserbase(),
         "AWS_CONFIG_FILE": str(Path.home() / ".aws" / "config"),
         "AWS_SHARED_CREDENTIALS_FILE": str(Path.home() / ".aws" / "credentials"),
@@ -91,8 +92,12 @@ def _outgrown(ray: Any, n_cpus: int, n_gpus: int) -> bool:
 
 def _init(ray: Any, address: str, **options: Any) -> None:
     on_term = signal.getsignal(signal.SIGTERM)
+    is_terminated = False
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    except SystemExit:  # Ray's answer to SIGTERM, which the program should answer.
+        is_terminated = True
+        raise
     except (OSError, RuntimeError, ValueError) as error:
         cure = "Check --ray-address with `ray status`." * (address != "local") or "Drop --workers."
         cause = " ".join(str(error).split())[:800].rstrip(" .")
@@ -100,4 +105,6 @@ def _init(ray: Any, address: str, **options: Any) -> None:
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_term)  # Ray puts its own in.
+        if is_terminated:
+            signal.raise_signal(signal.SIGTERM)
     _started.update(address=address, node=ray.get_runtime_context().get_node_id())

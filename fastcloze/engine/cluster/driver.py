@@ -1,7 +1,7 @@
 """Decide what the workers run on, and keep them between the runs of one engine."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from fastcloze.engine.cluster.connect import connect, require_ray
 from fastcloze.engine.run.device import CudaError, Device, count_gpus
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Driver:
+    _latest: ClassVar["Driver | None"] = None  # Its idle workers would keep out the next one's.
+
     def __init__(self, n_workers: int | None, address: str | None, device: str) -> None:
         if n_workers is None:
             raise FastclozeError("--ray-address needs --workers, to say how many to run there.")
@@ -31,6 +33,9 @@ class Driver:
         if self._fleet and self._fleet.is_open:
             self._fleet.wait_for_one(task)
             return self._fleet
+        if Driver._latest:
+            Driver._latest.close()
+        Driver._latest = self
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         n_cpus = max(cores or 1, self.n_workers * (engine.threads or 1))
         n_gpus = 0 if self._address or self._asked == "cpu" else count_gpus()

@@ -54,8 +54,9 @@ class Fleet:
         self._shipment = shipment  # A restarted actor needs its objects again.
 
     def close(self) -> None:
-        while self._actors and ray.is_initialized():
-            ray.kill(self._actors.pop())
+        actors, self._actors = self._actors, []
+        for actor in actors if ray.is_initialized() else []:
+            ray.kill(actor)
 
     def wait_for_one(self, task: Task) -> None:
         """Whatever is wrong with the device or the model shows before the output is touched."""
@@ -118,7 +119,7 @@ class Fleet:
 
     @property
     def is_open(self) -> bool:
-        return bool(self._actors)
+        return bool(self._actors) and bool(ray.is_initialized())
 
 
 def _per_node(resource: str) -> list[int]:

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 
-from fastcloze.engine.write.footer import INCOMPLETE
+from fastcloze.engine.write.footer import INCOMPLETE, finished_shards, read_footer, shard_paths
 from fastcloze.errors import FastclozeError, log
 from fastcloze.paths import AnyPath, S3Path
 
@@ -30,8 +31,10 @@ def _files_of(given: AnyPath) -> list[AnyPath]:
     if given.is_file():
         return [given]
     if given.is_dir():
-        entries = [path for path in given.glob("*") if not _is_hidden(path)]
-        files = [path for path in entries if _TABLE.search(path.name) and path.is_file()]
+        entries = [path for path in given.glob("*") if not _is_hidden(path.name)]
+        files = [path for path in entries if _TABLE.search(path.name) and not path.is_dir()]
+        if any(map(read_footer, shard_paths(given)[:1])):
+            finished_shards(given)  # Our own output, which must be whole.
         if others := sorted({path.name for path in entries} - {path.name for path in files}):
             log.warning(
                 f"{given}: not read, as subfolders or not named as tables: {', '.join(others[:10])}"
@@ -40,7 +43,7 @@ def _files_of(given: AnyPath) -> list[AnyPath]:
     elif given.exists():
         raise FastclozeError(f"{given} is a pipe. Save it as a file: it is read more than once.")
     elif _WILDCARD.search(str(given)):
-        files = [path for path in _matches(given) if path.is_file() and not _is_hidden(path)]
+        files = [path for path in _matches(given) if not path.is_dir()]
         if any("=" in path.parent.name for path in files):
             log.warning(f"{given}: folder names such as key=value do not become columns.")
     else:
@@ -54,18 +57,36 @@ def _files_of(given: AnyPath) -> list[AnyPath]:
 
 
 def _matches(pattern: AnyPath) -> list[AnyPath]:
-    parts = pattern.key.split("/") if isinstance(pattern, S3Path) else pattern.parts
+    parts = _parts(pattern)
     first = next(at for at, part in enumerate(parts) if _WILDCARD.search(part))
     top = S3Path("/".join(parts[:first])) if isinstance(pattern, S3Path) else Path(*parts[:first])
     try:
-        return list(top.glob("/".join(parts[first:])))
+        found: list[AnyPath] = [*top.glob("/".join(parts[first:]))]
     except ValueError as error:
         raise FastclozeError(f"{pattern}: {error}. Write it as in 'DIR/**/*.csv'.") from None
+    return [path for path in found if not any(map(_is_hidden, _parts(path)[first:]))]
 
 
-def _is_hidden(path: AnyPath) -> bool:
+def would_list(given: AnyPath, file: AnyPath) -> bool:
+    """Whether a file that is yet to be written would join this input the next time."""
+    if given.is_dir():
+        return file.resolve().parent == given.resolve() and bool(_TABLE.search(file.name))
+    if given.exists() or not _TABLE.search(file.name):
+        return False
+    pattern, name = str(given.resolve()), str(file.resolve())
+    return fnmatch(name, pattern.replace("**/", "*")) and (
+        "**" in pattern or len(_parts(given.resolve())) == len(_parts(file.resolve()))
+    )
+
+
+def _parts(path: AnyPath) -> Sequence[str]:
+    return path.key.split("/") if isinstance(path, S3Path) else path.parts
+
+
+def _is_hidden(name: str) -> bool:
     """Also the lock files of open workbooks, and Spark's markers."""
-    return path.name.startswith((".", "~$", "_SUCCESS", "_metadata", "_common_metadata"))
+    is_marker = name in {"_SUCCESS", "_metadata", "_common_metadata"}
+    return is_marker or (name.startswith((".", "~$")) and name != "..")
 
 
 def _natural_order(path: AnyPath) -> list[str]:

@@ -4,7 +4,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pyarrow as pa
@@ -15,7 +15,7 @@ from fastcloze.engine.read.formats import Batches, Reader, open_file
 from fastcloze.engine.read.listing import list_files
 from fastcloze.engine.read.options import ReadOptions
 from fastcloze.engine.read.parquet_rows import ParquetRows, Stamp, require_unchanged, stamp
-from fastcloze.engine.read.tables import Data, conform, plain_schema, to_arrow
+from fastcloze.engine.read.tables import Data, conform, plain_schema, spelled_as, to_arrow
 from fastcloze.errors import FastclozeError, first_line
 from fastcloze.files import checksum, text_checksum
 from fastcloze.paths import AnyPath, S3Path, as_path
@@ -29,6 +29,7 @@ class Source:
     identify: Callable[[], str]
     paths: Sequence[AnyPath] = ()
     parquet: ParquetRows | None = None  # If any range of rows can be read on its own.
+    given: Sequence[AnyPath] = ()  # The files, folders and patterns that gave `paths`.
 
     @cached_property
     def fingerprint(self) -> str:
@@ -50,8 +51,8 @@ def open_source(
         isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike | S3Path)
     ):
         with reading(data[0]):
-            paths = list_files([as_path(path) for path in data])
-        source = _from_files(paths, wanted, options or ReadOptions())
+            paths = list_files(given := [as_path(path) for path in data])
+        source = replace(_from_files(paths, wanted, options or ReadOptions()), given=given)
     else:
         source = _from_table(to_arrow(data))
     require_columns("The table", source.schema.names, wanted)
@@ -120,6 +121,8 @@ def reading(path: object) -> Iterator[None]:
 
 def _common_schema(paths: list[AnyPath], readers: list[Reader]) -> pa.Schema:
     schemas = [plain_schema(reader.schema) for reader in readers]
+    names = [spelled_as(schemas[0].names, schema.names) for schema in schemas]
+    schemas = [pa.schema(zip(n, s.types, strict=True)) for n, s in zip(names, schemas, strict=True)]
     for path, schema in zip(paths, schemas, strict=True):
         if odd := set(schema.names) ^ set(schemas[0].names):
             raise FastclozeError(

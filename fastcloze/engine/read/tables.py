@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fastcloze.engine.read.columns import distinct_names
+from fastcloze.engine.read.columns import distinct_names, fold
 from fastcloze.errors import FastclozeError, first_line, log
 
 Data = Any  # A path, several paths, a polars, pandas or Arrow table, or a dict of columns.
@@ -66,6 +66,13 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
     return views.get(kind, kind)
 
 
+def spelled_as(model: list[str], names: list[str]) -> list[str]:
+    """One file's column names in another's case and spacing."""
+    spelling = {fold(name): name for name in model if name not in names}
+    return [name if name in model else spelling.pop(fold(name), name) for name in names]
+
+
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    table = table.rename_columns(distinct_names(table.column_names)).select(schema.names)
+    names = spelled_as(schema.names, distinct_names(table.column_names))
+    table = table.rename_columns(names).select(schema.names)
     return table.cast(schema).replace_schema_metadata()

@@ -1,6 +1,7 @@
 """An .xlsx sheet as text. A sheet has at most about a million rows, so it is held whole."""
 
 import datetime
+import re
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import closing
@@ -15,6 +16,9 @@ from fastcloze.engine.read.dialect import HEADER_SEARCH_LINES
 from fastcloze.engine.read.options import ReadOptions
 from fastcloze.errors import FastclozeError, first_line, log
 
+# Control characters and surrogate pairs. openpyxl has already undone the escape of an underscore,
+# so any other _x1024_ is the user's own text.
+_ESCAPED = re.compile("_x00[01][0-9A-F]_|_xD[89AB][0-9A-F]{2}__xD[C-F][0-9A-F]{2}_")
 _ERRORS = {"#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A"}
 
 
@@ -61,6 +65,8 @@ def _read(
     if top and options.skip_rows is None:
         log.warning(f"{where}: the header is taken from row {top + 1}.")
     body = [row for row in body if "".join(row).strip()]
+    if n_empty := len(texts) - 1 - len(body):
+        log.warning(f"{where}: {n_empty:,} rows with no text in any cell are passed over.")
     columns = [pa.array([row[at] for row in body], pa.string()) for at in range(width)]
     return pa.table(columns, names=distinct_names(header)), f"{sheet.title} {top}"
 
@@ -87,6 +93,10 @@ def _find_table(
     if len(found) > 1:
         names = ", ".join(repr(sheet.title) for sheet, _ in found)
         raise FastclozeError(f"{path} has such a table in the sheets {names}. Pick with --sheet.")
+    if not found and (len(sheets) > 1 or options.skip_rows is None):
+        log.warning(
+            f"{path}: no row has the needed names. --sheet and --skip-rows pick the header."
+        )
     return found[0] if found else (sheets[0], first)
 
 
@@ -108,11 +118,13 @@ def _require_results(
         )
 
 
+def _unescaped(match: re.Match[str]) -> str:
+    return bytes.fromhex(re.sub("[_x]", "", match[0])).decode("utf-16-be")
+
+
 def _text(value: Any) -> str:
     if isinstance(value, str):
-        from openpyxl.utils.escape import unescape
-
-        return str(unescape(value)) if "_x" in value else value
+        return _ESCAPED.sub(_unescaped, value) if "_x" in value else value
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float):

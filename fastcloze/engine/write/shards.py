@@ -1,12 +1,14 @@
 """A folder of shards: see what an earlier run left, and write the rest."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pyarrow as pa
 
+from fastcloze.engine.read.listing import would_list
+from fastcloze.engine.read.source import Source
 from fastcloze.engine.write.claim import claim
 from fastcloze.engine.write.footer import (
     INCOMPLETE,
@@ -27,10 +29,13 @@ def count_values(column: pa.ChunkedArray) -> Counter[str]:
     return Counter({pair["values"]: pair["counts"] for pair in pairs})
 
 
-def refuse_to_replace_input(out: AnyPath, inputs: Sequence[AnyPath]) -> None:
-    for path in inputs:
+def refuse_to_replace_input(out: AnyPath, source: Source) -> None:
+    for path in source.paths:
         if out.resolve() == path.resolve().parent or is_same_file(out, path):
             raise FastclozeError(f"--out {out} is, or holds, the input {path}. Choose another.")
+    for given in source.given:
+        if would_list(given, out) or would_list(given, out / shard_name(0)):
+            raise FastclozeError(f"--out {out} would become part of {given}. Choose another.")
 
 
 class ShardWriter:
@@ -114,10 +119,10 @@ class Shards:
                 yield writer
             if not self.covers_every_row:
                 raise FastclozeError("The input ended early. Check it, and run with --overwrite.")
-            if {path.name for path in shard_paths(self.folder)} != set(
-                map(shard_name, self.finished)
-            ):
-                raise FastclozeError(f"Shards in {self.folder} were moved during the run. {RESUME}")
+            for index in self.finished:  # The workers of a run that was killed may outlive it.
+                path = self.folder / shard_name(index)
+                if not (footer := read_footer(path)) or differences(footer, self.run):
+                    raise FastclozeError(f"{path} changed during the run. Remove it. {RESUME}")
             for path in self.folder.glob(f".*{TEMPORARY_SUFFIX}"):  # Of a worker that was killed.
                 path.unlink()
 
