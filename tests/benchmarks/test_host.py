@@ -76,9 +76,10 @@ def test_real_text(benchmark, record, tmp_path):
     assert against_the_tokenizer(benchmark, record, idle(BASE), tmp_path / "rows.parquet") > 1
 
 
-def test_vectors_against_a_plain_write(benchmark, record, tmp_path):
+@pytest.mark.parametrize("count", [20_000, 80_000])
+def test_vectors_against_a_plain_write(benchmark, record, tmp_path, count):
     engine, file, plain = idle(BASE), tmp_path / "rows.parquet", []
-    Sentences(engine.encoder).write("vectors", file, 20_000)
+    Sentences(engine.encoder).write("vectors", file, count)
     task = Embed(layers="all")
     file_to_shards(engine, task, file)
     sizes = [path.stat().st_size for path in (tmp_path / "shards").iterdir()]
