@@ -37,10 +37,11 @@ class StudyFolder:
         self._identity = {"method": method, "input_fingerprint": source.fingerprint}
         if path.is_file() or path.suffix.lower() in {".csv", ".tsv", ".parquet"}:
             raise FastclozeError(f"--out {path} names a file, but a study writes a folder.")
-        for old in self._files():
+        present = self._files()
+        for old in present:
             if any(is_same_file(old, given) for given in source.paths):
                 raise FastclozeError(f"The results would replace {old}. Choose another --out.")
-        if (present := self._files()) and not overwrite and not self._holds_this_study():
+        if present and not overwrite and not self._holds_this_study():
             raise FastclozeError(
                 f"{present[0]} is from another input, method or program. Choose another --out, "
                 "or add --overwrite to replace it."
@@ -53,11 +54,10 @@ class StudyFolder:
         record = {"fastcloze_version": __version__} | self._identity | provenance
         with atomic(path) as temporary:
             rows.sink_parquet(temporary, metadata={_KEY: json.dumps(record)})
-        if len(self._files()) > 1:
+        if outdated := [old for old in self._files() if old != path]:
             log.info(f"The tables and figures of the earlier run in {self.path} are replaced.")
-        for old in self._files():
-            if old != path:
-                old.unlink()
+        for old in outdated:
+            old.unlink()
         return path
 
     def _files(self) -> list[AnyPath]:

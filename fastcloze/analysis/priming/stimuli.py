@@ -23,6 +23,7 @@ from fastcloze.engine.read.source import open_source
 from fastcloze.engine.read.tables import Data
 from fastcloze.engine.write.delimited import is_formula, write_delimited
 from fastcloze.engine.write.footer import scan, shard_paths
+from fastcloze.engine.write.single import staging_folder
 from fastcloze.errors import FastclozeError, log, require_positive
 from fastcloze.files import atomic
 from fastcloze.paths import AnyPath, as_path, is_same_file
@@ -70,7 +71,7 @@ def stimuli(
         )
     log.info(f"{len(sample):,} candidate sentences for {len(distinct):,} targets.")
 
-    staging = file and file.with_name(f"{file.name}.shards")
+    staging = file and staging_folder(file)
     with given_or_temporary(staging) as folder:
         scored, reports = _with_constraint(sample, load_engines(models), folder, overwrite)
         if scored.is_empty():
@@ -78,7 +79,7 @@ def stimuli(
                 f"No sentence of {corpus} can be used. Each needs its final punctuation, and the "
                 "model must know its target."
             )
-    chosen = scored.sort("draw").unique(["target", "bin"], keep="first").sort("bin")
+    chosen = scored.sort("draw").unique(["target", "bin"], keep="first")
     results = ["context", "sampled_constraint", "sampled_bin"]
     given = pl.DataFrame(table).rename(keep_names(table.column_names, results))
     pairs = targets.to_frame().with_row_index().join(chosen, "target").sort("index", "bin")

@@ -144,8 +144,9 @@ def _stimuli(source: Source, file: AnyPath, neutral: str | None, overwrite: bool
             "--out, or add --overwrite to replace them."
         )
     if stored != identity:
+        first = next(source.tables(), source.schema.empty_table())
         for name in Condition().columns():  # A column of the wrong type is refused before polars.
-            text_column(next(source.tables(), source.schema.empty_table()), name)
+            text_column(first, name)
         added = [missing_neutral_rows(source.tables(), source.schema, neutral)] if neutral else []
         if added and len(added[0]):
             log.info(f"The neutral context is added where a triple lacks it: {len(added[0]):,}.")

@@ -32,8 +32,9 @@ def n_cluster_gpus() -> int:
 class Fleet:
     def __init__(self, n_workers: int, shipment: Shipment, options: dict[str, Any]) -> None:
         self._n_workers, self._on_gpus = n_workers, options["device"] != "cpu"
-        widths = range(max(_per_node("CPU"), default=0), 0, -1)
-        fitting = next((n for n in widths if sum(c // n for c in _per_node("CPU")) >= n_workers), 1)
+        nodes = _cpus_by_node()
+        widths = range(max(nodes, default=0), 0, -1)
+        fitting = next((n for n in widths if sum(c // n for c in nodes) >= n_workers), 1)
         self._n_cpus = 1 if self._on_gpus else options["threads"] or fitting
         if (room := self._room()) < n_workers:
             need = "a GPU" if self._on_gpus else f"{self._n_cpus} CPU(s)"
@@ -98,7 +99,7 @@ class Fleet:
 
     def _room(self) -> int:
         return (
-            n_cluster_gpus() if self._on_gpus else sum(n // self._n_cpus for n in _per_node("CPU"))
+            n_cluster_gpus() if self._on_gpus else sum(n // self._n_cpus for n in _cpus_by_node())
         )
 
     @contextmanager
@@ -122,8 +123,8 @@ class Fleet:
         return bool(self._actors) and bool(ray.is_initialized())
 
 
-def _per_node(resource: str) -> list[int]:
-    return [int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]]
+def _cpus_by_node() -> list[int]:
+    return [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
 
 
 def _assignments(shards: Shards, task: Task, source: Source) -> Iterator[Assignment]:

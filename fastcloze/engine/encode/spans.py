@@ -95,7 +95,7 @@ def text_status(texts: Strings) -> np.ndarray:
     return flag(status, n_blanks > 0, Status.MULTIPLE_BLANKS)
 
 
-def failed(rows: np.ndarray, reason: Status) -> Spans:
+def failed(rows: np.ndarray, reason: Status | np.ndarray) -> Spans:
     nowhere = np.zeros(len(rows), np.int64)
     return Spans(rows, nowhere, nowhere, np.full(len(rows), reason, np.int8))
 

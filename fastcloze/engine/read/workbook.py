@@ -58,10 +58,13 @@ def _read(
     header, *body = (row[:width] + [""] * (width - len(row)) for row in texts)
     header = [name.strip() for name in header]
     for name in wanted:
-        at = header.index(found) if (found := find_column(header, name)) else None
-        for number, row in enumerate(body if at is not None else [], top + 2):
-            if (cell := row[at or 0]) in _ERRORS:
-                raise FastclozeError(f"{where}, row {number:,}: {name} is {cell}. Mend the cell.")
+        if found := find_column(header, name):
+            at = header.index(found)
+            for number, row in enumerate(body, top + 2):
+                if (cell := row[at]) in _ERRORS:
+                    raise FastclozeError(
+                        f"{where}, row {number:,}: {name} is {cell}. Mend the cell."
+                    )
     if top and options.skip_rows is None:
         log.warning(f"{where}: the header is taken from row {top + 1}.")
     body = [row for row in body if "".join(row).strip()]
@@ -111,7 +114,8 @@ def _require_results(
             if formula != value:
                 has_result[at] = has_result.get(at, False) or value is not None
                 first_row.setdefault(at, number)
-    for at in (at for at, has in has_result.items() if not has):
+    if lacking := [at for at, has in has_result.items() if not has]:
+        at = lacking[0]
         raise FastclozeError(
             f"{where}, row {first_row[at]:,}: the formulas of column {at + 1} have no stored "
             "results. Open the workbook in a spreadsheet, and save it with their values."

@@ -118,13 +118,15 @@ class Embed(Task):
         """Offsets that count bytes or tags, or count from 1, can land on another word."""
         if self.spans != "auto":
             return
-        used = pl.DataFrame({"row": rows, "word": found}).drop_nulls()
         claims = []
         if self._uses("word", table, self.word_column):
             claims.append({"row": np.arange(len(table)), "word": self._words(table)})
         if self._uses("offsets", table, "start", "end"):
             texts, tagged = find.from_tags(text_column(table, self.text_column))
             claims.append({"row": tagged.row, "word": span_columns(texts, tagged, "")["word"]})
+        if not claims:
+            return
+        used = pl.DataFrame({"row": rows, "word": found}).drop_nulls()
         folded = pl.col("word").str.strip_chars().str.to_lowercase()
         for claim in claims:
             both = used.join(pl.DataFrame(claim).filter(folded != ""), "row", maintain_order="left")

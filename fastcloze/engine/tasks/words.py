@@ -11,7 +11,7 @@ import pyarrow as pa
 from fastcloze.engine.encode import words as segment
 from fastcloze.engine.encode.blanks import Spans, without_markers
 from fastcloze.engine.encode.ragged import Strings
-from fastcloze.engine.encode.spans import merge, text_status
+from fastcloze.engine.encode.spans import failed, merge, text_status
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.read.columns import list_column, text_column
 from fastcloze.engine.status import Status
@@ -81,9 +81,8 @@ class Words(Scoring):
         status = text_status(texts)
         found = found[status[found.row] == Status.OK]
         wordless = np.flatnonzero(np.bincount(found.row, minlength=len(texts)) == 0)
-        nowhere = np.zeros_like(wordless)
-        without = Spans(wordless, nowhere, nowhere, status[wordless])
-        return merge([found, without.flagged(nowhere == 0, Status.SPAN_NOT_FOUND)])
+        reasons = np.where(status == Status.OK, Status.SPAN_NOT_FOUND, status)
+        return merge([found, failed(wordless, reasons[wordless])])
 
 
 def _labelled(labels: Columns, part: Part, results: Results) -> Columns:

@@ -26,17 +26,6 @@ class Sizes:
     vocabulary: int
     max_tokens: int  # Special tokens included.
 
-    @classmethod
-    def from_config(cls, config: Config) -> Sizes:
-        return cls(
-            n_layers=config["num_hidden_layers"],
-            hidden=config["hidden_size"],
-            n_heads=config["num_attention_heads"],
-            intermediate=config["intermediate_size"],
-            vocabulary=config["vocab_size"],
-            max_tokens=config["max_position_embeddings"],
-        )
-
 
 class Architecture(ABC):
     is_tuned = True  # Its graph is written fused, and every node can run on CUDA.
@@ -47,7 +36,15 @@ class Architecture(ABC):
         self.sizes = self.read_sizes()
 
     def read_sizes(self) -> Sizes:
-        return Sizes.from_config(self.config)
+        config = self.config
+        return Sizes(
+            n_layers=config["num_hidden_layers"],
+            hidden=config["hidden_size"],
+            n_heads=config["num_attention_heads"],
+            intermediate=config["intermediate_size"],
+            vocabulary=config["vocab_size"],
+            max_tokens=config["max_position_embeddings"],
+        )
 
     @property
     def n_logits(self) -> int:
