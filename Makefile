@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full test-optimum lint bench bench-full
+.PHONY: demo test test-full test-optimum lint bench bench-full gpu-report
 
 demo: $(VENV)/.core
 	$(BIN)/fastcloze score examples/cloze.csv
@@ -32,6 +32,17 @@ $(VENV)-optimum/.optimum $(VENV)-peers/.peers: pyproject.toml tests/floors.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile "$(TORCH)"
 	$(@D)/bin/pip install --quiet --no-compile $(CONSTRAINTS) -e ".[test,$(subst .,,$(@F))]"
+	touch $@
+
+# For a driver older than 580, give CUDA=cuda12 and a GPU_TORCH that was built for CUDA 12.
+CUDA ?= cuda
+GPU_TORCH ?= torch
+gpu-report: $(VENV)-gpu/.gpu
+	$(VENV)-gpu/bin/python -m tests.cuda.report --pytest="-n 4"
+
+$(VENV)-gpu/.gpu: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "$(GPU_TORCH)" -e ".[$(CUDA)]" pytest pytest-xdist
 	touch $@
 
 lint: $(VENV)/.dev

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 
 log = logging.getLogger("fastcloze")
@@ -15,7 +16,7 @@ RESUME = "Finished shards are kept: to resume, run the same command without --ov
 _FLAG = re.compile(
     r"""`[^`]*` | fastcloze\ embed\ INPUT.* | (?<!\w)'[^']*' | (?<!\w)"[^"]*"
     | (?<![^\s(]) --(?P<name>[a-z]+(?:-[a-z]+)*) (?![\w/-]|\.\w)
-      (?:\ (?P<value>cpu|cuda|fp32|fp16|bf16|int8|none|bert|dce|direct|'"')(?!\w))?""",
+      (?:\ (?P<value>cpu|cuda|fp32|tf32|fp16|bf16|int8|none|bert|dce|direct|'"')(?!\w))?""",
     re.VERBOSE,
 )
 _READ_OPTIONS = {"encoding", "separator", "quote", "skip_rows", "sheet"}
@@ -58,6 +59,23 @@ def _notices_name_keywords(record: logging.LogRecord) -> bool:
 
 
 log.addFilter(_notices_name_keywords)
+
+
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    """Within the block, leave out a warning that has been given already."""
+    given: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        is_repeat = record.levelno >= logging.WARNING and record.getMessage() in given
+        given.add(record.getMessage())
+        return not is_repeat
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 class FastclozeError(Exception):

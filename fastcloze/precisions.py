@@ -14,10 +14,8 @@ class Precision:
     backend: str | None = None  # A module of `runtime.backends`. By default, the device's own.
     is_for_gpus: bool = True
     fast_with: tuple[str, ...] = ()  # Any of these CPU flags makes it much faster than fp32.
-    max_batch_tokens: int | None = None  # By default, the device's.
-    # Each thread runs its own batch, instead of sharing one. In fp32 that gains a tenth on many
-    # short rows, but memory grows with the threads, and a single batch gets only one of them.
-    one_thread_a_run: bool = False
+    edition: int = 1  # Raised when its weights are made in a new way, which outdates cached ones.
+    fallback: str | None = None  # What a run falls to, if this precision was a default and fails.
 
     @property
     def is_exact(self) -> bool:
@@ -27,7 +25,17 @@ class Precision:
 EXACT = Precision("fp32", weights="fp32", tolerance_bits=0.01)
 
 _HALF = Precision(
-    "fp16", weights="fp16", tolerance_bits=0.25, max_mean_error_bits=0.05, float_type="float16"
+    "fp16",
+    weights="fp16",
+    tolerance_bits=0.25,
+    max_mean_error_bits=0.05,
+    float_type="float16",
+    fallback="tf32",
+)
+
+# A GPU rounds the inputs of its products as fp16 does, but keeps the range of fp32.
+_TENSOR_FLOAT = Precision(
+    "tf32", weights="fp32", tolerance_bits=0.25, max_mean_error_bits=0.05, fallback="fp32"
 )
 
 _BRAIN_FLOAT = Precision(
@@ -49,8 +57,7 @@ _BYTES = Precision(
     min_cosine=0.97,
     is_for_gpus=False,
     fast_with=("avx512_vnni", "avx_vnni", "amx_int8"),
-    max_batch_tokens=512,
-    one_thread_a_run=True,
+    edition=2,
 )
 
-PRECISIONS = {precision.name: precision for precision in (EXACT, _HALF, _BRAIN_FLOAT, _BYTES)}
+PRECISIONS = {each.name: each for each in (EXACT, _TENSOR_FLOAT, _HALF, _BRAIN_FLOAT, _BYTES)}

@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ class _CausalPeer(PlainLoop):
         return np.concatenate(found) / -math.log(2)
 
 
-class TunedLoop(_CausalPeer):
+class SortedLoop(_CausalPeer):
     """A sequence for each row, sorted by length. No last token is fed, identical sequences run
     once, and the head runs only where a token is looked up."""
 
@@ -91,8 +92,7 @@ class TunedLoop(_CausalPeer):
             yield states, [reads[key] for key in batch]
 
     def sorted_batches(self, keys: list[Any]) -> list[list[Any]]:
-        keys, size = sorted(keys, key=lambda key: len(key[0]) + len(key[1])), self.batch_size
-        return [keys[first : first + size] for first in range(0, len(keys), size)]
+        return _lots(sorted(keys, key=lambda key: len(key[0]) + len(key[1])), self.batch_size)
 
     def padded(self, sequences: Sequence[_Ids]) -> Any:
         """No token attends to padding on its right, so no attention mask is needed."""
@@ -110,6 +110,49 @@ class TunedLoop(_CausalPeer):
             here = which // _HEAD_ROWS == number
             log_probs = head(rows).float().log_softmax(-1)
             found[numbers[here]] = log_probs[which[here] % _HEAD_ROWS, tokens[here]]
+
+
+class TunedLoop(SortedLoop):
+    """It also runs a context only once, and reuses its keys and values for all of its targets."""
+
+    def hidden(self, reads: dict[Any, list[_Read]]) -> Iterator[tuple[Any, list[list[_Read]]]]:
+        rests: dict[_Ids, list[_Ids]] = defaultdict(list)
+        for context, rest in reads:
+            rests[context].append(rest)
+        # Nothing is saved for a context that has one sequence, or is only the start token.
+        shared = {c: own for c, own in rests.items() if len(c) > 1 and len(own) > 1}
+        yield from super().hidden({key: own for key, own in reads.items() if key[0] not in shared})
+        for length, alike in groupby(sorted(shared, key=len), len):
+            for contexts in _lots(list(alike), self.batch_size):
+                output = self.encoder(self.padded(contexts), use_cache=True)
+                firsts = [
+                    [(0, *read[1:]) for r in shared[c] for read in reads[c, r] if read[0] < length]
+                    for c in contexts
+                ]
+                yield output.last_hidden_state[:, -1:], firsts
+                keys = [(n, c, rest) for n, c in enumerate(contexts) for rest in shared[c] if rest]
+                yield from self._continued(keys, output.past_key_values, reads, length)
+
+    def _continued(
+        self, keys: list[Any], past: Any, reads: dict[Any, list[_Read]], length: int
+    ) -> Iterator[tuple[Any, list[list[_Read]]]]:
+        """Run the targets' own tokens. Each needs a copy of its context's keys and values."""
+        keys.sort(key=lambda key: len(key[2]))
+        for lot in _lots(keys, max(self.batch_size * length // 4, 1)):
+            owners = torch.tensor([number for number, _, _ in lot], device=self.device)
+            cache = transformers.DynamicCache(
+                [(layer.keys[owners], layer.values[owners]) for layer in past.layers]
+            )
+            ids = self.padded([rest for _, _, rest in lot])
+            wanted = [
+                [(at - length, *more) for at, *more in reads[context, rest] if at >= length]
+                for _, context, rest in lot
+            ]
+            yield self.encoder(ids, past_key_values=cache).last_hidden_state, wanted  # type: ignore[misc]
+
+
+def _lots(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[first : first + size] for first in range(0, len(items), size)]
 
 
 class Minicons(_CausalPeer):

@@ -22,7 +22,7 @@ from fastcloze.models.graph import Graph, GraphOutputs
 from fastcloze.models.weights import write_weights
 from fastcloze.precisions import EXACT, PRECISIONS
 from fastcloze.runtime.backends import Setup, backend_for
-from fastcloze.runtime.device import Device, allotted_cores, cpu_flags
+from fastcloze.runtime.device import Device, count_cores, cpu_flags
 
 _PACKAGES = ["fastcloze", "onnxruntime-gpu", "onnxruntime", "tokenizers", "pyarrow", "numpy"]
 
@@ -48,7 +48,7 @@ def describe(device: Device, packages: Iterable[str] = ()) -> dict[str, Any]:
 
 def n_threads(asked: int | None) -> int:
     """The number that an engine uses, which the peers then get as well."""
-    return asked or allotted_cores() or psutil.cpu_count(logical=False) or 1
+    return asked or count_cores()
 
 
 def is_fast_here(precision: str) -> bool:

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from fastcloze.bench.idle import Idle
-from fastcloze.bench.machine import gpu_memory_bytes, memory_samples
+from fastcloze.bench.machine import gpu_memory_bytes, memory_samples, n_threads
 from fastcloze.bench.workloads import Workload
 from fastcloze.engine.api import Engine
 from fastcloze.engine.job import Report
@@ -39,8 +39,9 @@ def file_to_shards(engine: Engine, task: Task, file: Path) -> tuple[float, Repor
 def fitting_rows(
     engine: Engine, workload: Workload, file: Path, seconds: float, least: int = 1
 ) -> int:
-    """About as many rows as take that long. Finding out is part of the warm-up."""
-    count = min(max(least, workload.least_rows), workload.most_rows)
+    """Find about as many rows as take that long, but at least enough to keep every core busy."""
+    filling = workload.rows_a_core * n_threads(engine.threads)
+    count = min(max(least, filling), workload.most_rows)
     while True:
         workload.write(file, count)
         taken, _ = file_to_shards(engine, workload.task, file)

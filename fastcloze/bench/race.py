@@ -60,7 +60,8 @@ def peers_for(device: Device, method: str) -> list[Peer]:
             Peer("tuned loop", t, "causal_peers.TunedLoop", (), _CAUSAL_METHODS) for t in types
         ]
         minicons = Peer("minicons", "fp32", "causal_peers.Minicons", ("minicons",), _CAUSAL_METHODS)
-        return [*loops, minicons]
+        plain = Peer("loop without a cache", types[0], "causal_peers.SortedLoop")
+        return [*loops, *[plain] * (method == "completions"), minicons]
     peers = [Peer("tuned loop", precision, "peers.TunedLoop") for precision in types]
     peers.append(Peer("optimum", types[0], "peers.Optimum", ("optimum",)))
     if on_cpu:

@@ -20,7 +20,7 @@ from fastcloze.engine.api import Engine
 from fastcloze.engine.read.source import Source
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.score import Score
-from fastcloze.errors import FastclozeError, first_line, log
+from fastcloze.errors import FastclozeError, each_warning_once, first_line, log
 from fastcloze.precisions import EXACT, PRECISIONS
 
 # The other timings, as multiples of --seconds.
@@ -29,7 +29,7 @@ _HOST, _MATRIX, _PEER_TRIAL, _SLOW_PEER = 0.5, 0.1, 0.7, 3
 
 def bench(plan: Plan, source: Source | None = None, task: Task | None = None) -> Record:
     """With a `source`, its rows are a workload, and the built-in ones run only if named."""
-    with tempfile.TemporaryDirectory(prefix="fastcloze-") as name:
+    with tempfile.TemporaryDirectory(prefix="fastcloze-") as name, each_warning_once():
         run = _Run(plan, Path(name))
         first = next(iter(run.engines.values()))
         sentences = Sentences(first.encoder, plan.seed)

@@ -38,7 +38,7 @@ class Workload:
     write: Callable[[Path, int], None]  # A parquet file of that many rows.
     most_rows: int = 5_000_000
     peer_method: str = "surprisal"  # The method by which a peer does the same work.
-    least_rows: int = 4  # Fewer would not be typical of the work.
+    rows_a_core: int = 64  # Enough for a few batches, so that no core waits long at the end.
 
 
 class Sentences:
@@ -135,15 +135,16 @@ def built_in(name: WorkloadName, sentences: Sentences, n_layers: int) -> Workloa
             f"Choose from {', '.join(DEFAULT_WORKLOADS['masked'])}."
         )
     if name == "text":
-        return Workload(name, Words(), write, 50_000, "words", least_rows=1)
+        return Workload(name, Words(), write, 50_000, "words", rows_a_core=4)
     if name == "completions":
-        return Workload(name, Score(), write, 1_000_000, "completions", TARGETS_A_CONTEXT)
+        return Workload(name, Score(), write, 1_000_000, "completions", 3 * TARGETS_A_CONTEXT)
     task = Embed(layers=f"last{min(4, n_layers)}") if name == "vectors" else Score()
     most_rows = 5_000_000 if name in {"cloze", "targets"} else 200_000
     method = "vectors" if name == "vectors" else "surprisal"
     if sentences.is_causal:
         method = "causal vectors" if name == "vectors" else "completions"  # No peer has the first.
-    return Workload(name, task, write, most_rows, method)
+    rows_a_core = {"cloze": 64, "targets": 32 * TARGETS_A_CONTEXT}.get(name, 8)
+    return Workload(name, task, write, most_rows, method, rows_a_core)
 
 
 def from_source(source: Source, task: Task, is_causal: bool = False) -> Workload:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from importlib.resources import files
 from typing import Any
@@ -13,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.tasks.base import Task
+from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.score import BITS_PER_NAT, Score
 from fastcloze.files import atomic, cache_folder, text_checksum
 from fastcloze.runtime.device import cpu_flags
@@ -26,10 +28,11 @@ _HELD_OUT = files("fastcloze.engine") / "held_out.txt"
 
 @dataclass(frozen=True)
 class Error:
-    """The absolute difference from fp32 on the CPU, over the tokens of the held-out words."""
+    """The absolute difference from fp32 on the CPU, over the tokens that were scored."""
 
     mean_bits: float
     max_bits: float
+    n_tokens: int
 
 
 class Yardstick:
@@ -38,7 +41,7 @@ class Yardstick:
     def __init__(self, encoder: Encoder, fingerprint: str, exact: Callable[[], Network]) -> None:
         self._encoder, self._exact = encoder, exact
         self._text = _HELD_OUT.read_text("utf-8")
-        self._key = __version__, fingerprint, self._text
+        self._key = __version__, fingerprint, self._text, [field.name for field in fields(Error)]
 
     @cached_property
     def reference(self) -> list[float]:
@@ -52,7 +55,7 @@ class Yardstick:
             if not self.reference:
                 return None
             bits = np.abs(self._log_probs(network) - self.reference) * BITS_PER_NAT
-            return asdict(Error(float(bits.mean()), float(bits.max())))
+            return asdict(Error(float(bits.mean()), float(bits.max()), len(bits)))
 
         setup = network.setup
         if setup.device.is_reference:  # On a GPU it takes no time, and cards differ.
@@ -63,10 +66,13 @@ class Yardstick:
         return Error(**found) if found else None
 
     def _log_probs(self, network: Network) -> np.ndarray:
+        """Score every token for a causal model, which costs no more than scoring one word."""
         rows = [re.split(r"[\[\]]", line) for line in self._text.splitlines()]
         contexts = [f"{before}___{after}" for before, _, after in rows]
         table = pa.table({"context": contexts, "target": [word for _, word, _ in rows]})
-        task = Score(surprisal_only=True)
+        task: Task = Score(surprisal_only=True)
+        if self._encoder.objective == "causal":
+            table, task = pa.table({"text": list(map("".join, rows))}), PerText()
         runner = Runner(network, task.outputs(self._encoder.sizes), None)
         plans = (output.bucket() for output in task.slices(table, self._encoder))
         found = [runner.run(plan, lambda share: None)["log_prob"] for plan in plans]

@@ -117,10 +117,23 @@ class Job:
                     "notes, such as unknown_context, and join a target that begins with a space "
                     "to a letter before the blank. Add --overwrite to compute all rows alike."
                 )
+            if not shards.covers_every_row:
+                self._warn_of_other_weights(out, list(shards.finished.values()))
             stages = {} if shards.is_complete else self._fill(shards)
             if is_single:
                 single.merge(out, shards.finished, escape=escape)
         return self._report(list(shards.finished.values()), resumed, started, stages)
+
+    def _warn_of_other_weights(self, out: AnyPath, footers: list[Footer]) -> None:
+        """Calibrating again gives other int8 weights. Version 0.1 did not record its own."""
+        weights = self.model.weights_for(self.executor.setup)
+        stored = {footer.get("weights_checksum") for footer in footers}
+        if weights.is_rotated and stored - {weights.checksum}:
+            log.warning(
+                f"{out} was begun with other int8 weights, and these were made anew. Both are "
+                "close to fp32, but each has its own small errors, so equal rows may differ "
+                "between the old shards and the new. Add --overwrite to compute all rows alike."
+            )
 
     def _source_as_begun(self, out: AnyPath, *, is_single: bool) -> Source:
         """All shards of a run must have the same columns, also if the first release began it."""
@@ -194,6 +207,7 @@ class Job:
             "model_fingerprint": bundle.fingerprint,
             "model_layers": self.model.encoder.sizes.n_layers,
             "precision": setup.precision.name,
+            "weights_checksum": self.model.weights_for(setup).checksum,
             "device": str(setup.device),
             "self_check": checked if needs_self_check(setup) else "not_needed",
             "input_files": [path.name for path in self.source.paths[:100]],

@@ -13,13 +13,13 @@ from fastcloze.errors import FastclozeError, log
 from fastcloze.export.bundle import PROBES, Bundle
 from fastcloze.export.cache import ModelSource
 from fastcloze.models.batch import Outputs
-from fastcloze.models.weights import Weights
+from fastcloze.models.weights import PrecisionError, Weights
 from fastcloze.precisions import EXACT, PRECISIONS
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Device, DeviceError, cpu_flags, parse_device
 from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
-from fastcloze.runtime.self_check import SelfCheckError, needs_self_check, self_check
+from fastcloze.runtime.self_check import needs_self_check, self_check
 
 T = TypeVar("T")
 
@@ -79,12 +79,13 @@ class LoadedModel:
         while True:
             try:
                 return setup, attempt(setup)
-            except (DeviceError, SelfCheckError) as error:
+            except (DeviceError, PrecisionError) as error:
                 is_free = self.config.precision is None and self.has_exact_weights
-                if isinstance(error, SelfCheckError) and is_free and not setup.precision.is_exact:
+                fallback = setup.precision.fallback
+                if isinstance(error, PrecisionError) and is_free and fallback:
                     cause = error.with_flags.partition(". ")[0]
-                    log.warning(f"{cause}. This run goes on in {EXACT.name}, which is slower.")
-                    setup = replace(setup, precision=EXACT)
+                    log.warning(f"{cause}. This run goes on in {fallback}, which is slower.")
+                    setup = replace(setup, precision=PRECISIONS[fallback])
                 elif self.config.device == "auto" and not setup.device.is_reference:
                     cause = error.with_flags
                     log.warning(f"There is an NVIDIA driver, but this run is on the CPU. {cause}")
@@ -140,13 +141,14 @@ class LoadedModel:
             return
         found = (
             f"{precision.name} moves the scores of {self.bundle.model} by {error.mean_bits:.2g} "
-            f"bit on average and by at most {error.max_bits:.2g}, on short English test sentences"
+            f"bit on average in short English test sentences, where the largest of "
+            f"{error.n_tokens:,} changes was {error.max_bits:.2g}"
         )
         if not error.mean_bits <= precision.max_mean_error_bits:  # Written so that NaN fails too.
-            raise SelfCheckError(
-                f"{found}, which is over the limit of {precision.max_mean_error_bits} on average. "
-                "Use --precision fp32. --no-self-check would accept the error, as a run that "
-                "was begun in this precision needs."
+            raise PrecisionError(
+                f"{found}, and so the average is over the limit of "
+                f"{precision.max_mean_error_bits}. Use --precision fp32. --no-self-check would "
+                "accept the error, as a run that was begun in this precision needs."
             )
         if self.error is None:
             log.log(logging.WARNING if self.config.precision else logging.INFO, f"{found}.")

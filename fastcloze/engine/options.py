@@ -71,7 +71,7 @@ class EngineConfig(Options):
     ] = None
     max_batch_tokens: Annotated[
         int | None,
-        About("By default 32,768 on CUDA, and 2,048 on the CPU in fp32.", minimum=1, panel=_DEVICE),
+        About("By default 32,768 on CUDA, and up to 2,048 on the CPU.", minimum=1, panel=_DEVICE),
     ] = None
     threads: Annotated[
         int | None, About("CPU threads. By default, all.", minimum=1, panel=_DEVICE)

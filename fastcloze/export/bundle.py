@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from fastcloze.choices import Route
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError
 from fastcloze.export.checkpoint import Checkpoint, Config
 from fastcloze.export.probes import write_probes
 from fastcloze.export.routes import direct_architecture, refuse_for_any_route
@@ -28,7 +28,7 @@ from fastcloze.models.weights import (
 )
 from fastcloze.precisions import EXACT, PRECISIONS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "bundle.json"
 TOKENIZER = "tokenizer.json"
 PROBES = "self_check.npz"
@@ -155,7 +155,8 @@ def write_bundle(
         cautions=proved.cautions,
         checksums={name: checksum(folder / name) for name in names},
     )
-    record: Config = {"format_version": FORMAT_VERSION} | asdict(bundle)
+    # Version 2 differs only in its int8 weights, so earlier releases may open any other bundle.
+    record: Config = {"format_version": 2 if "int8" in precisions else 1} | asdict(bundle)
     del record["folder"]
     if not special.ends:  # So that earlier versions can open a masked model's bundle.
         del record["special"]["ends"]
@@ -181,8 +182,9 @@ def derive_weights(
     precision: str,
 ) -> Weights:
     if precision == "int8":
-        from fastcloze.export.calibration import write_int8  # Slow to import, and seldom needed.
+        from fastcloze.export.calibration import int8_tensors  # Slow to import, and seldom needed.
 
-        log.info("Calibrating int8 for this model. That is done once, and can take minutes.")
-        return write_int8(architecture, fp32, tokenizer, special, folder)
+        return write_weights(
+            folder, precision, int8_tensors(architecture, fp32, tokenizer, special)
+        )
     return write_weights(folder, precision, narrowed(fp32, PRECISIONS[precision]))

@@ -13,7 +13,6 @@ from filelock import FileLock, Timeout
 from fastcloze.choices import Route
 from fastcloze.errors import FastclozeError, log, require_choice
 from fastcloze.export.bundle import (
-    FORMAT_VERSION,
     MANIFEST,
     PROBES,
     TOKENIZER,
@@ -33,6 +32,8 @@ from fastcloze.models.architectures.traced import GRAPH, MODEL_TYPE
 from fastcloze.models.weights import DamagedError, Weights, open_weights, weight_files
 from fastcloze.paths import local_path
 from fastcloze.precisions import EXACT, PRECISIONS
+
+_EDITION = 1  # Of the cache's entries. Raising it has every model exported again.
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,9 @@ class ModelSource:
                 f"The bundle {self.name} holds only {', '.join(bundle.precisions)} weights. "
                 f"Use that --precision, or export it again with --precision {precision}."
             )
-        folder = cache_folder() / f"{precision}-v{FORMAT_VERSION}-{bundle.fingerprint}"
+        folder = (
+            cache_folder() / f"{precision}-v{PRECISIONS[precision].edition}-{bundle.fingerprint}"
+        )
         with suppress(DamagedError):
             return open_weights(folder, precision)
         with _locked(folder), writing_to_cache():
@@ -168,7 +171,7 @@ class ModelSource:
         label = re.sub(r"[^\w.-]", "_", Path(source).name)[:60]
         keys = (
             text_checksum(source, *{self.route} - {"auto"})[:12],
-            text_checksum(FORMAT_VERSION, state)[:12],
+            text_checksum(_EDITION, state)[:12],
         )
         return cache_folder() / "-".join([label, *keys])
 

@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from fastcloze.models.quantized import TOP_LEVEL
 from fastcloze.models.weights import Weights
 
 Value = ir.Value
@@ -18,7 +17,7 @@ _Branch = Callable[["Builder"], Value]
 _CONTRIB = "com.microsoft"
 _OPSETS = {"": 23, _CONTRIB: 1}
 _IR_VERSION = 11
-_LEAST_GELU = -0.17
+_HEADROOM = 64  # A power of two, so that dividing by it rounds nothing.
 
 
 def _data_type(dtype: Any) -> ir.DataType:
@@ -26,6 +25,9 @@ def _data_type(dtype: Any) -> ir.DataType:
 
 
 class Builder:
+    """In fp16 it writes the kernels that do several steps at once, which are fast on a GPU. In fp32
+    it writes the steps apart, because the CPU runs them up to four times as fast that way."""
+
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
         self.float_type = weights.float_type
@@ -35,7 +37,6 @@ class Builder:
         self._depth = 0  # Of branches within branches.
         self._inputs: dict[str, Value] = {}
         self._stored: dict[str, Value] = {}
-        self._rounded: dict[tuple[Value | None, ...], tuple[Value, Value]] = {}
 
     def input(self, name: str, dtype: Any, shape: Sequence[int | str]) -> Value:
         """Declare an input of the graph. A name that is already declared gives the same value."""
@@ -72,7 +73,7 @@ class Builder:
         sides = {}
         for name, write in {"then_branch": if_true, "else_branch": if_false}.items():
             inner, sides[name] = copy(self), ir.Graph([], [], nodes=[], name=name)
-            inner._tape, inner._rounded = ir.tape.Tape(sides[name]), {}
+            inner._tape = ir.tape.Tape(sides[name])
             inner._depth += 1
             sides[name].outputs.append(write(inner))
             for value in (value for node in sides[name] for value in node.outputs):
@@ -128,16 +129,7 @@ class Builder:
 
     def product(self, x: Value, name: str) -> tuple[Value, Value | None]:
         """x @ W. If W is stored in bytes, also an offset that is still to be added to it."""
-        if f"{name}.bytes" not in self.weights.slots:
-            return self.op("MatMul", x, self.weight(f"{name}.weight")), None
-        matrix, scales, offset, zero, mean, gain = (
-            self.weight(f"{name}.{part}") if f"{name}.{part}" in self.weights.slots else None
-            for part in ("bytes", "scales", "offset", "input_zero", "input_mean", "input_gain")
-        )
-        if (key := (x, zero, mean, gain)) not in self._rounded:  # Q, K and V share theirs.
-            self._rounded[key] = self._round(x, f"{name}.input_zero", mean, gain)
-        levels, steps = self._rounded[key]
-        return self.fused("MatMulIntegerToFloat", levels, matrix, steps, scales, zero), offset
+        return self.op("MatMul", x, self.weight(f"{name}.weight")), None
 
     def project(self, x: Value, name: str) -> Value:
         """x @ W. The bias is left to the kernel that follows, which adds it for free."""
@@ -148,11 +140,34 @@ class Builder:
         return self.op("Add", *self._product_and_bias(x, name))
 
     def linear_gelu(self, x: Value, name: str) -> Value:
-        # BiasGelu is the exact (erf) GELU. FastGelu would change the numbers.
-        return self.fused("BiasGelu", *self._product_and_bias(x, name))
+        """The exact (erf) GELU of a linear layer."""
+        if self.is_half:
+            return self.fused("BiasGelu", *self._product_and_bias(x, name))
+        return self.op("Gelu", self.linear(x, name))
 
     def linear_tanh_gelu(self, x: Value, name: str) -> Value:
-        return self.fused("FastGelu", *self._product_and_bias(x, name))
+        if self.is_half:
+            return self.fused("FastGelu", *self._product_and_bias(x, name))
+        return self.op("Gelu", self.linear(x, name), approximate="tanh")
+
+    def project_wide(self, x: Value, name: str) -> Value:
+        """x @ W in fp32, for a product that may be too large for fp16.
+
+        A GPU sums in fp32, and applies `alpha` before it rounds the sum to fp16.
+        """
+        if not self.is_half:
+            return self.project(x, name)
+        shrunk = self.fused("FusedMatMul", x, self.weight(f"{name}.weight"), alpha=1 / _HEADROOM)
+        return self.op("Mul", self.widen(shrunk), self.constant(_HEADROOM, np.float32))
+
+    def decode(self, features: Value) -> Value:
+        """Project onto the vocabulary, and give the logits in fp32."""
+        logits = self.fused("FusedMatMul", features, self.weight("decoder.weight"), transB=1)
+        return self.op("Add", self.widen(logits), self.weight("decoder.bias"))
+
+    def with_exact_first(self, x: Value, name: str, places: str) -> Value:
+        """Mark a value that int8 replaces at a causal model's first tokens. See `FirstTokens`."""
+        return x
 
     def exact_linear(self, x: Value, name: str) -> Value:
         """A linear layer that int8 leaves as it is."""
@@ -172,13 +187,18 @@ class Builder:
     def linear_add_norm(
         self, x: Value, name: str, residual: Value, norm: str, epsilon: float
     ) -> Value:
-        """LayerNorm(x @ W + bias + residual): one GEMM and one kernel."""
+        """LayerNorm(x @ W + bias + residual)."""
+        if not self.is_half:
+            return self.norm(self.op("Add", self.linear(x, name), residual), norm, epsilon)
         y, bias = self._product_and_bias(x, name)
         inputs = y, residual, *self._scale_and_shift(norm)
         return self.fused("SkipLayerNormalization", *inputs, bias, epsilon=epsilon)
 
     def add_norm(self, total: Value, x: Value, scale: str, epsilon: float) -> tuple[Value, Value]:
-        """total + x and its LayerNorm, in fp32 and in one kernel."""
+        """total + x and its LayerNorm, in fp32."""
+        if not self.is_half:
+            total = self.op("Add", total, x)
+            return total, self.op("LayerNormalization", total, self.weight(scale), epsilon=epsilon)
         inputs = total, self.widen(x), self.weight(scale)
         normed, mean, spread, total = self._tape.op_multi_out(
             "SkipLayerNormalization", inputs, {"epsilon": epsilon}, num_outputs=4, domain=_CONTRIB
@@ -196,27 +216,6 @@ class Builder:
     def _product_and_bias(self, x: Value, name: str) -> tuple[Value, Value]:
         (y, offset), bias = self.product(x, name), self.weight(f"{name}.bias")
         return y, bias if offset is None else self.op("Add", bias, offset)
-
-    def _round(
-        self, x: Value, zero: str, mean: Value | None, gain: Value | None
-    ) -> tuple[Value, Value]:
-        """x in bytes, and for each token the smallest step at which none of its values clips."""
-        x = x if mean is None else self.op("Sub", x, mean)
-        x = x if gain is None else self.op("Mul", x, gain)
-        last, n_below = self.constant([-1]), int(self.weights.read(zero)[0])
-
-        def step_for(extreme: str, n_levels: int) -> Value:
-            return self.op("Div", self.op(extreme, x, last), self.constant(n_levels, np.float32))
-
-        if (source := x.producer()) is not None and source.op_type in {"Gelu", "BiasGelu"}:
-            bounds = [self.constant(_LEAST_GELU / -n_below, np.float32)]  # This spares a pass.
-        else:
-            bounds = [step_for("ReduceMin", -n_below), self.constant(1e-20, np.float32)]
-        steps = self.op("Max", step_for("ReduceMax", TOP_LEVEL - n_below), *bounds)
-        flat = self.reshape(steps, -1)
-        zeros = self.op("Expand", self.weight(zero), self.op("Shape", flat))
-        levels = self.op("QuantizeLinear", self.op("Flatten", x, axis=-1), flat, zeros, axis=0)
-        return self.op("Reshape", levels, self.op("Shape", x)), steps
 
     def _scale_and_shift(self, name: str) -> tuple[Value, Value]:
         return self.weight(f"{name}.weight"), self.weight(f"{name}.bias")

@@ -1,4 +1,4 @@
-"""Two variants of a model's body, with which int8 is calibrated."""
+"""A variant of a model's body that shows what each matrix reads, to calibrate int8."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from fastcloze.models.builder import Builder, Value
-from fastcloze.models.graph import Body, GraphOutputs
+from fastcloze.models.graph import Body
 
 
 class _Recorder(Builder):
@@ -23,33 +23,13 @@ class _Recorder(Builder):
 class ProductInputs(Body):
     """The input of every product in the layers. Its name lists the matrices that read it."""
 
+    is_run_often = False
+
     def serialize(self) -> bytes:
         g = _Recorder(self.weights)
-        self.write(g)
-        found = {" ".join(names): g.op("Flatten", x, axis=-1) for x, names in g.readers.items()}
-        return g.serialize({name: (x, np.float32) for name, x in found.items()})
-
-
-class _Switcher(Builder):
-    def product(self, x: Value, name: str) -> tuple[Value, Value | None]:
-        if f"{name}.bytes" not in self.weights.slots:
-            return super().product(x, name)
-        chosen = self.branch(
-            self.input(name, bool, []),
-            lambda g: g.op("Add", *Builder.product(g, x, name)),
-            lambda g: g.op("MatMul", x, g.weight(f"{name}.weight")),
-        )
-        return chosen, None
-
-
-@dataclass(frozen=True)
-class SwitchedProducts(Body):
-    """Log probabilities, where an input named after each matrix says whether it runs in bytes."""
-
-    def write(self, g: Builder) -> GraphOutputs:
-        logits = self.architecture.logits(g, super().write(g)["features"][0])
-        return {"log_probs": (g.op("LogSoftmax", logits, axis=-1), np.float32)}
-
-    def serialize(self) -> bytes:
-        g = _Switcher(self.weights)
-        return g.serialize(self.write(g))
+        features, _ = self.write(g)["features"]
+        found = {" ".join(names): x for x, names in g.readers.items()}
+        # A head without a transform is a causal model's, and is a large share of its arithmetic.
+        if not self.architecture.has_head_transform:
+            found["decoder"] = features
+        return g.serialize({name: (g.op("Identity", x), np.float32) for name, x in found.items()})

@@ -27,6 +27,8 @@ class Graph(ABC):
 
     # Outputs that only another graph reads, and that a back end should leave on the device.
     kept_on_device: ClassVar[frozenset[str]] = frozenset()
+    # Whether it runs often enough to be worth a copy of its matrices, laid out for the CPU.
+    is_run_often: ClassVar[bool] = True
 
     architecture: Architecture = field(compare=False, repr=False)
     weights: Weights = field(compare=False, repr=False)
@@ -39,9 +41,11 @@ class Graph(ABC):
     def write(self, g: Builder) -> GraphOutputs: ...
 
     def serialize(self) -> bytes:
-        from fastcloze.models.builder import Builder  # Slow to import, and graphs are cached.
+        # These are slow to import, and graphs are cached.
+        from fastcloze.models.builder import Builder
+        from fastcloze.models.byte_builder import ByteBuilder
 
-        g = Builder(self.weights)
+        g = (ByteBuilder if self.weights.precision == "int8" else Builder)(self.weights)
         return g.serialize(self.write(g))
 
 
@@ -73,12 +77,16 @@ class Body(Graph):
             return g.op("Gather", g.reshape(x, -1, model.sizes.hidden), cells)
 
         states = model.hidden_states(g, ids, depth, pick)
+
+        def rows_of(layer: int) -> Value:
+            picked = g.widen(states[layer] if layer == depth else pick(states[layer]))
+            return g.with_exact_first(picked, f"state_{layer}", "first_rows")
+
         found: GraphOutputs = {}
         if self.outputs.log_prob:
-            found["features"] = g.widen(states[-1]), np.float32
-        if layers := self.outputs.layers:
-            picked = [states[n] if n == depth else pick(states[n]) for n in layers]
-            found |= self._vectors(g, [g.widen(state) for state in picked])
+            found["features"] = rows_of(depth), np.float32
+        if self.outputs.layers:
+            found |= self._vectors(g, list(map(rows_of, self.outputs.layers)))
         return found
 
     def _vectors(self, g: Builder, states: list[Value]) -> GraphOutputs:
@@ -136,3 +144,16 @@ class Trial(Graph):
 
     def write(self, g: Builder) -> GraphOutputs:
         return {"negated": (g.op("Neg", g.input("number", np.float32, [1])), np.float32)}
+
+
+@dataclass(frozen=True)
+class Copy(Trial):
+    """Copy a tensor to the device, and leave it there."""
+
+    kept_on_device = frozenset({"copy"})
+
+    dtype: str
+
+    def write(self, g: Builder) -> GraphOutputs:
+        flat, shape = g.input("flat", self.dtype, ["size"]), g.input("shape", np.int64, ["axes"])
+        return {"copy": (g.op("Reshape", flat, shape), self.dtype)}

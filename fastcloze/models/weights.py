@@ -19,6 +19,10 @@ _ALIGNMENT_BYTES = 64
 _ALWAYS_FP32 = "fp32.", "decoder.bias"
 
 
+class PrecisionError(FastclozeError):
+    """The model's numbers cannot be trusted in this precision, or on this device."""
+
+
 class DamagedError(FastclozeError):
     """A bundle's file is missing or differs from what was written."""
 
@@ -40,6 +44,16 @@ class Weights:
     @property
     def float_type(self) -> np.dtype:
         return np.dtype(PRECISIONS[self.precision].float_type)
+
+    @property
+    def is_rotated(self) -> bool:
+        """Whether these are int8 weights of the kind that bundles have from format version 2."""
+        return any(name.endswith(".input_rotation") for name in self.slots)
+
+    @property
+    def keeps_first_token_exact(self) -> bool:
+        """A causal model's int8 weights keep the fp32 matrices beside the bytes, to that end."""
+        return {"0.value.bytes", "0.value.weight"} <= self.slots.keys()
 
     def read(self, name: str) -> np.ndarray:
         slot = self.slots[name]
@@ -103,8 +117,9 @@ def narrowed(weights: Weights, precision: Precision) -> Iterator[tuple[str, np.n
         tensor = weights.read(name)
         if not name.startswith(_ALWAYS_FP32) and tensor.dtype == np.float32:
             if max(tensor.max(), -tensor.min()) > np.finfo(precision.float_type).max:
-                raise FastclozeError(
-                    f"The weight {name} overflows {precision.name}. Use --precision fp32."
+                raise PrecisionError(
+                    f"The weight {name} overflows {precision.name}. Use --precision tf32 on a GPU, "
+                    "or --precision fp32."
                 )
             tensor = tensor.astype(precision.float_type)
         yield name, tensor

@@ -31,12 +31,16 @@ class Limits:
         return Limits(tokens, max(n_rows // 2, 1))
 
 
+def sequences_a_batch(n_sequences: int, length: int, max_tokens: int) -> int:
+    """A bucket's batches are made even, because a few sequences left over would run slowly."""
+    n_batches = -(-n_sequences // min(max(max_tokens // length, 1), MAX_SEQUENCES))
+    return -(-n_sequences // n_batches)
+
+
 def batches(bucket: Batch, limits: Limits) -> Iterator[tuple[int, Batch]]:
     """Consecutive batches, each with the index of its first readout."""
     n_sequences, length = bucket.ids.shape
-    # The batches are made even, because a few sequences left over would run slowly.
-    n_batches = -(-n_sequences // min(max(limits.tokens // length, 1), MAX_SEQUENCES))
-    per_batch = -(-n_sequences // n_batches)
+    per_batch = sequences_a_batch(n_sequences, length, limits.tokens)
     start = 0
     while start < len(bucket):
         end_cell = (bucket.cell[start] // length + per_batch) * length

@@ -6,6 +6,9 @@ import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import ClassVar
+
+import psutil
 
 from fastcloze.errors import FastclozeError
 
@@ -24,10 +27,10 @@ class Device:
     backend = "onnx_cpu"
     precision = "fp32"
     max_batch_tokens = 2048
-    max_head_logits = 1 << 24  # The head runs in slices of rows that make no more than this.
+    max_head_logits = 1 << 23  # The head runs in slices of rows that make no more than this.
     max_compared_targets = 64  # Of one row. Sorting it costs about as much as ranking so many.
     shard_rows = 4096
-    runs_in_flight = 1
+    runs_in_flight: ClassVar[int | None] = None  # The CPU's is chosen for the work at hand.
     is_reference = True  # A bundle's stored results were computed on such a device.
     # Models that stay open with different outputs. On the CPU each has its own copy of the weights.
     max_open_bodies = 3
@@ -67,11 +70,11 @@ def parse_device(name: str) -> Device:
     return Device()
 
 
-def allotted_cores() -> int:
-    """The cores that a scheduler gave this process, or 0 (every physical core) if it has all."""
+def count_cores() -> int:
+    """Count the cores that a scheduler gave this process, or else the machine's physical cores."""
     if hasattr(os, "sched_getaffinity") and len(cores := os.sched_getaffinity(0)) != os.cpu_count():
         return len(cores)
-    return 0
+    return psutil.cpu_count(logical=False) or 1
 
 
 @cache

@@ -9,6 +9,7 @@ import psutil
 
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs, Results
+from fastcloze.models.first_tokens import FirstTokens, find_first_tokens
 from fastcloze.models.graph import Body, Graph
 from fastcloze.models.head import (
     ClassProbabilities,
@@ -38,6 +39,8 @@ class Network:
         self._backend = backend or backend_for(setup)
         self._sessions: dict[Graph, Session] = {}  # The least recently used comes first.
         self._opening = threading.Lock()
+        self.n_runs = 1  # The batches that the open graphs expect at once.
+        self._first_tokens: tuple[object, Results] = None, {}  # The last ones, and their values.
         self._head_graph = Head(architecture, weights)
         by_product = not setup.device.is_reference and "summed-entropy" not in setup.tunings
         self._distribution = Distribution(architecture, weights, by_product)
@@ -64,10 +67,18 @@ class Network:
         with self._opening:
             self._sessions.clear()
 
+    def expect(self, n_runs: int) -> None:
+        """Get ready for that many batches at once. A graph's threads are set when it is opened."""
+        if n_runs != self.n_runs:
+            self.n_runs = n_runs
+            self.close_graphs()
+
     def run(self, batch: Batch, outputs: Outputs, max_head_rows: int = 256) -> Results:
         """The layers run once. The head then runs on slices of their rows, to bound its memory."""
         body = self.body(outputs)
         feed = body.feed(batch)
+        if self.weights.keeps_first_token_exact:
+            feed |= self._exact_first_tokens(body, feed)
         results = self._session(body).run(feed)
         if not outputs.log_prob:
             return results
@@ -85,6 +96,15 @@ class Network:
             for start, stop in pairwise(edges)
         ]
         return results | {name: np.concatenate([s[name] for s in slices]) for name in slices[0]}
+
+    def _exact_first_tokens(self, body: Body, feed: Results) -> Results:
+        tokens, places = find_first_tokens(feed)
+        key, values = self._first_tokens
+        if key != (body, tokens.tolist()):
+            graph = FirstTokens(self.architecture, self.weights, body.outputs)
+            values = self._session(graph).run(graph.feed_of(tokens))
+            self._first_tokens = (body, tokens.tolist()), values
+        return places | values
 
     def _head(
         self, feed: dict[str, Any], row: np.ndarray, target: np.ndarray, outputs: Outputs
@@ -132,15 +152,15 @@ class Network:
 
     def _session(self, graph: Graph) -> Session:
         with self._opening:
-            if graph not in self._sessions and isinstance(graph, Body):
+            if graph not in self._sessions and type(graph) is Body:
                 self._close_old_bodies()
-            session = self._sessions.pop(graph, None) or self._backend.open(graph)
+            session = self._sessions.pop(graph, None) or self._backend.open(graph, self.n_runs)
             self._sessions[graph] = session
         return session
 
     def _close_old_bodies(self) -> None:
         has_room = psutil.virtual_memory().available > 3 * self.weights.path.stat().st_size
         n_kept = self.setup.device.max_open_bodies - 1 if has_room else 0
-        bodies = [graph for graph in self._sessions if isinstance(graph, Body)]
+        bodies = [graph for graph in self._sessions if type(graph) is Body]
         for graph in bodies[::-1][n_kept:]:
             del self._sessions[graph]

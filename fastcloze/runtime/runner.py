@@ -3,11 +3,15 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import psutil
 
 from fastcloze.errors import RESUME, FastclozeError, first_line, log
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.runtime.backends import OutOfMemoryError
 from fastcloze.runtime.batching import MAX_ELEMENTS, Limits, Plan, batches
+from fastcloze.runtime.cores import REOPENING_TIME, splits
 from fastcloze.runtime.network import Network
 
 
@@ -17,12 +21,15 @@ class Runner:
         self.device = device = network.setup.device
         sizes = network.architecture.sizes
         widest = max(2 * sizes.intermediate, 4 * sizes.hidden * len(outputs.layers))
-        tokens = min(max_batch_tokens or network.setup.max_batch_tokens, MAX_ELEMENTS // widest)
+        tokens = min(max_batch_tokens or device.max_batch_tokens, MAX_ELEMENTS // widest)
         head_rows = min(device.max_head_logits // network.architecture.n_logits, tokens)
         self.limits = Limits(tokens, max(head_rows, 1))
         # ONNX Runtime's CUDA Einsum and Softmax, which a traced graph may hold, are corrupted by
         # a second run on the same session (its issues 32342 and 22554).
-        self.runs_in_flight = network.setup.runs_in_flight if network.architecture.is_tuned else 1
+        is_alone = "one-run" in network.setup.tunings or not network.architecture.is_tuned
+        self.runs_in_flight = 1 if is_alone else device.runs_in_flight
+        self._is_size_asked = max_batch_tokens is not None
+        self._time_lost = 0.0  # By keeping to a split of the cores that was not the best.
         self._shrinking = threading.Lock()
         self._in_use = threading.Lock()  # A worker has two shards in flight, but one device.
 
@@ -31,9 +38,41 @@ class Runner:
 
         `on_batch` is told each finished batch's share of the work, and may raise to stop the run.
         """
+        with self._in_use:
+            n_runs, limits = self._split(plan)
+            results = self._run_buckets(plan, n_runs, limits, on_batch)
+        return {name: results.pop(name).take(plan.order, axis=0) for name in list(results)}
+
+    def _split(self, plan: Plan) -> tuple[int, Limits]:
+        """Choose how many batches run at once, and how large they are.
+
+        The CPU moves to a better split once the present one has lost as much time as that takes.
+        """
+        network = self.network
+        if self.device.runs_in_flight or not plan.buckets:
+            return self.runs_in_flight or 1, self.limits
+        fitting = splits(
+            [bucket.ids.shape for bucket in plan.buckets],
+            network.setup.n_threads,
+            network.architecture.sizes,
+            psutil.virtual_memory().available,
+            self.limits.tokens,
+            is_asked=self._is_size_asked,
+        )
+        best = min(fitting, key=lambda split: split.time)
+        chosen = next((split for split in fitting if split.n_runs == network.n_runs), best)
+        self._time_lost += chosen.time - best.time
+        if self._time_lost > REOPENING_TIME:
+            chosen, self._time_lost = best, 0
+        network.expect(chosen.n_runs)
+        return chosen.n_runs, replace(self.limits, tokens=chosen.batch_tokens)
+
+    def _run_buckets(
+        self, plan: Plan, n_runs: int, limits: Limits, on_batch: Callable[[float], None]
+    ) -> Results:
         planned, count = [], 0
         for bucket in plan.buckets:
-            planned += [(count + at, batch) for at, batch in batches(bucket, self.limits)]
+            planned += [(count + at, batch) for at, batch in batches(bucket, limits)]
             count += len(bucket)
         # The largest goes first, because the memory that it takes then serves all the others.
         planned.sort(key=lambda item: -item[1].ids.size)
@@ -45,13 +84,12 @@ class Runner:
             self._run_into(results, start, batch)
             on_batch(batch.ids.size / n_tokens)
 
-        pool = ThreadPoolExecutor(self.runs_in_flight, "fastcloze-model")
-        with self._in_use:
-            try:
-                list(pool.map(run_one, planned))
-            finally:
-                pool.shutdown(cancel_futures=True)
-        return {name: results.pop(name).take(plan.order, axis=0) for name in list(results)}
+        pool = ThreadPoolExecutor(n_runs, "fastcloze-model")
+        try:
+            list(pool.map(run_one, planned))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return results
 
     def run_batch(self, batch: Batch) -> Results:
         results = self._empty_results(len(batch))

@@ -9,13 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fastcloze.errors import FastclozeError
 from fastcloze.models.batch import Batch, Outputs, Results
+from fastcloze.models.weights import PrecisionError
 from fastcloze.runtime.backends import Setup
-
-
-class SelfCheckError(FastclozeError):
-    """The model's numbers cannot be trusted on this device in this precision."""
 
 
 def needs_self_check(setup: Setup) -> bool:
@@ -33,7 +29,7 @@ def self_check(
             cures = ["--precision fp32"] * (not precision.is_exact)
             if not setup.device.is_reference:
                 cures += ["another driver or onnxruntime-gpu version", "--device cpu"]
-            raise SelfCheckError(
+            raise PrecisionError(
                 f"{precision.name} on {setup.device} failed the self-check: {fault}. Its numbers "
                 f"cannot be trusted. Try {', or '.join(cures)}. --no-self-check skips the check, "
                 "and the shards then say so."

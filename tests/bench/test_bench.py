@@ -1,6 +1,7 @@
 """What `fastcloze bench` counts and reports. No time is asserted."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -175,3 +176,15 @@ def test_a_causal_model_has_its_own_workloads_and_text_counts_words(tmp_path):
 def test_causal_workloads_are_refused_for_a_masked_model(tiny_model):
     with pytest.raises(FastclozeError, match="is for causal models"):
         quick(tiny_model, workloads=["text"])
+
+
+def test_a_tokenizers_caution_is_given_once(tiny_model, monkeypatch, caplog):
+    bundle = ModelSource.bundle
+    monkeypatch.setattr(ModelSource, "bundle", lambda s: replace(bundle(s), cautions=["Beware."]))
+    quick(tiny_model, precisions=["fp32", "fp16"])
+    assert caplog.text.count("Beware.") == 1
+
+
+def test_a_workload_has_rows_for_every_core_however_short_the_timing(checkpoint):
+    (result,) = quick(checkpoint("gpt2"), workloads=["text"], rows=None, threads=3)["results"]
+    assert result["sequences_computed"] >= 3 * 4

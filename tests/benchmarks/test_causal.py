@@ -1,8 +1,9 @@
-"""gpt2 in fp32 on the CPU, against minicons and a tuned PyTorch loop, and on very long texts."""
+"""gpt2 on the CPU: against minicons and a tuned PyTorch loop, in int8, and on very long texts."""
 
 import re
 import time
 from contextlib import suppress
+from statistics import median
 
 import polars as pl
 import psutil
@@ -14,9 +15,10 @@ from fastcloze.bench import machine, race
 from fastcloze.bench.accuracy import results_of
 from fastcloze.bench.workloads import Sentences, built_in
 from tests.benchmarks.racing import rate, run_race
-from tests.support.helpers import FASTCLOZE
+from tests.support.helpers import FASTCLOZE, research_data
 
 GPT2 = "openai-community/gpt2"
+OTHERS = ["HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"]
 SLOW_PEER_SECONDS = 5  # A peer that needs longer gets only the first rows.
 
 
@@ -37,7 +39,30 @@ def test_the_lead_with_gpt2(name, count, least, record, tmp_path):
     for line in theirs:
         error = line["error_against_fp32"]
         assert (error["max"] < 0.002, error["rows_not_finite"]) == (True, 0), line["name"]
-    assert min(leads["minicons"], leads["tuned loop"]) >= least
+    # The tuned loop shares a context among its targets, as we do. The other peers do not.
+    assert leads.pop("tuned loop") >= 1.2
+    assert min(leads.values()) >= least
+
+
+@pytest.mark.parametrize(
+    "model", [GPT2, *(pytest.param(name, marks=pytest.mark.full) for name in OTHERS)]
+)
+def test_int8_on_provo(model, record):
+    words = pl.read_csv(research_data("provo/published_gpt2.tsv"), separator="\t")
+    engines = [Engine(model, device="cpu", precision=name) for name in ("fp32", "int8")]
+    seconds, found = [[], []], []
+    for _ in range(4):  # The first round warms them up.
+        for engine, own in zip(engines, seconds, strict=True):
+            started = time.perf_counter()
+            found.append(engine.words(words["text_id", "word"], text_column="word", by="text_id"))
+            own.append(time.perf_counter() - started)
+    exact, rounded = (len(words) / median(own[1:]) for own in seconds)
+    errors = (found[1]["surprisal_bits"] - found[0]["surprisal_bits"]).abs()
+    record({"fp32": exact, "int8": rounded, "mean_bits": errors.mean(), "max_bits": errors.max()})
+    if model == GPT2:  # The others have no target, and their figures are only recorded.
+        assert errors.mean() <= 0.05
+        assert rounded >= 1.5 * exact
+    assert errors.null_count() == 0
 
 
 @pytest.mark.full

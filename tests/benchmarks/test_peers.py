@@ -68,7 +68,6 @@ def test_the_lead(device, name, record, results, tmp_path):
         assert line["error_against_fp32"]["max"] < TOLERANCES[name][line["precision"]], line["name"]
     assert min(leads.values()) > 1
     if (device, name) == ("cpu", "cloze"):
-        # The tuned loop's matrix products are as fast as ours, so it need only be behind.
-        assert min(lead for peer, lead in leads.items() if peer != "tuned loop") >= 1.25
+        assert min(leads.values()) >= 1.25
         assert leads["minicons"] >= 5
         assert share >= 0.8

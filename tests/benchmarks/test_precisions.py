@@ -4,6 +4,8 @@ The rows are the priming stimuli of Misra, Ettinger and Rayz, and the errors are
 probabilities that they published. A speed target holds only on a CPU with the instructions for it.
 """
 
+import time
+
 import polars as pl
 import pytest
 
@@ -12,6 +14,8 @@ from fastcloze.bench import machine, plots, race
 from fastcloze.bench.workloads import from_source
 from fastcloze.engine.read.source import open_source
 from fastcloze.engine.tasks.score import Score
+from fastcloze.export.calibration import int8_tensors
+from fastcloze.models.batch import Outputs
 from fastcloze.precisions import PRECISIONS
 from fastcloze.runtime.device import Device
 from tests.benchmarks.racing import rate, run_race
@@ -61,14 +65,27 @@ def test_every_entrant_in_fp32_gives_the_published_scores(lines, record):
 
 
 def test_the_error_of_int8(lines):
-    assert lines["fastcloze, int8"]["error_against_fp32"]["mean"] <= 0.09
+    assert lines["fastcloze, int8"]["error_against_fp32"]["mean"] <= 0.055
 
 
 def test_the_speed_of_int8(lines):
+    ours, has_vnni = rate(lines["fastcloze, int8"]), machine.is_fast_here("int8")
+    assert ours >= (2.9 if has_vnni else 1.7) * rate(lines["fastcloze, fp32"])
+
+
+def test_the_lead_of_int8_over_ctranslate2(lines):
     require_instructions("int8")
-    ours = rate(lines["fastcloze, int8"])
-    assert ours >= 2.6 * rate(lines["fastcloze, fp32"])
-    assert ours >= 1.3 * rate(lines["CTranslate2, int8"])
+    assert rate(lines["fastcloze, int8"]) >= 1.3 * rate(lines["CTranslate2, int8"])
+
+
+def test_calibrating_takes_no_longer_than_1500_rows_in_fp32(lines, record):
+    engine = Engine(BASE, device="cpu")
+    bundle, fp32 = engine.bundle, engine.graph(Outputs(log_prob=True)).weights
+    started = time.perf_counter()
+    dict(int8_tensors(bundle.architecture, fp32, bundle.load_tokenizer(), bundle.special))
+    n_rows = (time.perf_counter() - started) * rate(lines["fastcloze, fp32"])
+    record({"as_long_as_rows": n_rows})
+    assert n_rows <= 1500
 
 
 def test_the_error_of_bf16(lines):

@@ -260,6 +260,7 @@ def test_auto_warns_of_a_driver_that_it_cannot_use(score, tmp_path, options, cau
     done = fastcloze(*score, before=dry_run(*options))
     assert "Warning: There is an NVIDIA driver" in done.stderr
     assert cause in done.stderr
+    assert ("goes on in tf32" in done.stderr) == ("self-check" in cause)
     assert provenance(tmp_path / "out")[0]["precision"] == "fp32"
     assert scan(tmp_path / "out").collect()["surprisal_bits"].min() > 0
 
@@ -315,3 +316,50 @@ def test_waiting_threads_sleep_norms_are_strict_and_traced_graphs_run_alone(tiny
     found = [event for event in events(tmp_path / "log") if event.startswith("context")]
     # In cuda.h, CU_CTX_SCHED_BLOCKING_SYNC is 4 and CU_CTX_SCHED_AUTO is 0.
     assert found == [f"context device=1 flags={flags}" for flags in (4, 0, 4)]
+
+
+UNLOADING = """
+import os, pathlib, sys
+from fastcloze import Engine
+from tests.support.dry_run import events, number
+def live_bytes():
+    log = events(pathlib.Path(os.environ["CUDA_DRY_RUN_LOG"]))
+    return [number(event, "live") for event in log if "live=" in event][-1]
+engine = Engine(sys.argv[1], device="cuda", self_check=False)
+for _ in range(2):
+    engine.score({"context": "a ___ .", "target": "a"})
+    loaded = live_bytes()
+    engine.unload()
+    print(loaded, live_bytes(), engine.weights["fp16"].path.stat().st_size)
+"""
+
+
+def test_unload_returns_all_of_the_memory(tiny_model, tmp_path):
+    printed = run_script(UNLOADING, tiny_model, options=["--log", tmp_path / "log"])
+    assert len(printed) == 2
+    for line in printed:
+        loaded, unloaded, weight_bytes = map(int, line.split())
+        assert loaded > weight_bytes
+        assert unloaded == 0
+
+
+TENSOR_FLOAT = """
+import logging, sys
+from fastcloze import Engine
+from fastcloze.models.batch import Outputs
+logging.basicConfig(stream=sys.stdout, format="%(message)s")
+for folder, precision in (sys.argv[1], "fp32"), (sys.argv[1], "tf32"), (sys.argv[2], None):
+    engine = Engine(folder, device="cuda", precision=precision, self_check=False)
+    head = list(engine.runner(Outputs(log_prob=True)).network._sessions.values())[-1].session
+    print(engine.precision, head.get_provider_options()["CUDAExecutionProvider"]["use_tf32"])
+"""
+
+
+def test_tf32_is_used_when_asked_for_and_when_a_model_overflows_fp16(tiny_model, tmp_path):
+    def huge(tensors):
+        tensors["bert.encoder.layer.0.output.dense.weight"][0, 0] = 1e6
+
+    overflowing = write_checkpoint(tmp_path / "huge", edit=huge)
+    exact, asked, warning, fallen = run_script(TENSOR_FLOAT, tiny_model, overflowing, options=[])
+    assert (exact, asked, fallen) == ("fp32 0", "tf32 1", "tf32 1")
+    assert "overflows fp16. This run goes on in tf32" in warning

@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fastcloze import provenance
 from fastcloze.runtime.device import Gpu
 from tests.support.causal_variants import largest_errors, open_network
-from tests.support.checkpoints import CAUSAL_KINDS, KINDS
+from tests.support.checkpoints import CAUSAL_KINDS, KINDS, write_checkpoint
 from tests.support.helpers import cloze_columns, fastcloze, largest_difference
 
 
@@ -34,7 +35,9 @@ def run(command, columns, folder, *options):
     return pa.concat_tables(map(pq.read_table, sorted(folder.glob("out/part-*.parquet"))))
 
 
-@pytest.mark.parametrize(("precision", "tolerance_bits"), [("fp32", 0.01), ("fp16", 0.25)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance_bits"), [("fp32", 0.01), ("tf32", 0.25), ("fp16", 0.25)]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_scores_match_the_cpu(checkpoint, kind, precision, tolerance_bits, tmp_path):
     rows, options = cloze_columns(5000, longest=90), ["--model", checkpoint(kind), "--top-k", 3]
@@ -60,7 +63,23 @@ def test_vectors_match_the_cpu(checkpoint, kind, tmp_path):
     assert cosines.min() > 0.999
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.01), ("fp16", 0.1)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.01), ("tf32", 0.1), ("fp16", 0.1)])
 @pytest.mark.parametrize("kind", CAUSAL_KINDS)
 def test_causal_sequences_and_trees_match_transformers(checkpoint, kind, precision, tolerance):
     assert max(largest_errors(open_network(checkpoint(kind), precision, Gpu(0)), kind)) < tolerance
+
+
+@pytest.mark.parametrize(("gain", "precision"), [(1e5, "fp16"), (3e5, "tf32")])
+def test_a_model_with_huge_values_stays_right_and_on_tensor_cores(gain, precision, tmp_path):
+    """A down projection has room beyond fp16's range. A gate that overflows it falls to tf32."""
+
+    def huge(tensors):
+        tensors["model.layers.1.mlp.up_proj.weight"] *= 100 if precision == "fp16" else gain / 3
+        tensors["model.layers.1.mlp.down_proj.weight"] *= gain / 100
+
+    model = write_checkpoint(tmp_path / "model", "llama", edit=huge)
+    rows = cloze_columns(200)
+    expected = run("score", rows, tmp_path / "cpu", "--model", model, "--device", "cpu")
+    found = run("score", rows, tmp_path / "cuda", "--model", model, "--device", "cuda")
+    assert largest_difference(found["surprisal_bits"], expected["surprisal_bits"]) < 0.1
+    assert provenance(tmp_path / "cuda" / "out")[0]["precision"] == precision

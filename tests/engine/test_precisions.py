@@ -38,13 +38,27 @@ def test_a_poor_precision_that_was_asked_for_is_refused(tiny_model, poor_fp16, t
     assert not (tmp_path / "out").exists()
 
 
-def test_a_poor_default_precision_gives_way_to_fp32(
+def test_a_poor_default_precision_gives_way_to_tf32(
     tiny, tiny_model, poor_fp16, monkeypatch, caplog
 ):
     monkeypatch.setattr(Device, "precision", "fp16")
     engine = Engine(tiny_model, device="cpu")
     assert engine.score(ROWS).equals(tiny.score(ROWS))
-    assert (engine.precision, "goes on in fp32" in caplog.text) == ("fp32", True)
+    assert (engine.precision, "goes on in tf32" in caplog.text) == ("tf32", True)
+
+
+def test_every_token_of_the_sentences_counts_for_a_causal_model(checkpoint, tmp_path, caplog):
+    half = Engine(checkpoint("llama"), device="cpu", precision="fp16")
+    half.score(ROWS, out=tmp_path)
+    lines = re.sub(r"[][]", "", accuracy._HELD_OUT.read_text()).splitlines()
+    found, expected = (
+        engine.words(lines, per_token=True)["surprisal_bits"]
+        for engine in (half, Engine(checkpoint("llama"), device="cpu"))
+    )
+    error = provenance(tmp_path)[0]["precision_error"]
+    assert error["n_tokens"] == sum(map(len, half.bundle.load_tokenizer().encode_batch(lines)))
+    assert error["max_bits"] == pytest.approx((found - expected).abs().max(), rel=0.01)
+    assert "at most" not in caplog.text
 
 
 @pytest.mark.parametrize(("flags", "count"), [({"avx2"}, 0), ({"avx2", "avx_vnni"}, 1)])

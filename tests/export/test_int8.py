@@ -8,9 +8,11 @@ import pytest
 from fastcloze import Engine, FastclozeError
 from fastcloze.export import calibration
 from fastcloze.export.cache import ModelSource
-from fastcloze.models.builder import Builder
-from fastcloze.models.quantized import InputRounding, byte_tensors
+from fastcloze.models.byte_builder import ByteBuilder
+from fastcloze.models.quantized import Channels, InputRounding, byte_tensors
 from fastcloze.models.weights import write_weights
+from tests.support.causal_variants import largest_errors, open_network
+from tests.support.checkpoints import CAUSAL_KINDS
 from tests.support.helpers import ROOT, SMALL, cloze_rows, largest_difference, reference
 
 
@@ -42,23 +44,52 @@ def test_a_score_does_not_depend_on_its_batch(engine):
     assert largest_difference(engine.score(rows)["surprisal_bits"], alone) < 1e-3
 
 
+@pytest.mark.parametrize("kind", CAUSAL_KINDS)
+def test_causal_sequences_and_trees_stay_close_to_transformers(checkpoint, kind):
+    in_scores, in_vectors = largest_errors(open_network(checkpoint(kind), "int8"), kind)
+    assert 0.001 < in_scores < 0.25
+    assert in_vectors < 0.25
+
+
+@pytest.mark.parametrize("bos", [True, False])
+def test_a_causal_score_does_not_depend_on_its_batch(checkpoint, bos):
+    engine = Engine(checkpoint("llama"), precision="int8", self_check=False)
+    rows = cloze_rows(30, longest=6).filter(~pl.col("context").str.starts_with("[MASK]"))
+    alone = [engine.score(row, bos=bos)["surprisal_bits"][0] for row in rows.iter_slices(1)]
+    assert largest_difference(engine.score(rows, bos=bos)["surprisal_bits"], alone) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_causal_models_first_token_is_exact_whichever_token_it_is(checkpoint, kind):
+    texts = [f"<strong>{word}</strong> saw <strong>a</strong>" for word in ("the", "a", "bird")]
+    exact, rounded = (
+        Engine(checkpoint(kind), precision=name, self_check=False)
+        .embed(texts, bos=False)["layer_3"]
+        .to_numpy()
+        for name in ("fp32", "int8")
+    )
+    assert largest_difference(rounded[::2], exact[::2]) < 1e-4
+    assert 1e-3 < largest_difference(rounded[1::2], exact[1::2]) < 0.25
+
+
 @pytest.mark.parametrize("n_tokens", [1, 7])
 def test_the_largest_inputs_do_not_saturate_on_this_cpu(tmp_path, n_tokens):
     """Without VNNI, plain 8-bit weights fail this: sums of two products are clipped to 16 bits."""
     random = np.random.default_rng(0)
     weight = random.uniform(-0.2, 1, (201, 48)) * random.choice([-1, 1], 48)
-    sample = random.standard_normal((50, 201), np.float32)
-    tensors = byte_tensors(weight.astype(np.float32), InputRounding(5, None, None), sample)
+    unrotated = InputRounding(None, None, np.eye(1, dtype=np.float32))
+    channels = Channels(np.zeros(201, np.float32), np.ones(201))
+    tensors = byte_tensors(weight.astype(np.float32), unrotated, channels)
     levels = tensors["bytes"].astype(np.int64)
-    assert np.abs(levels[:-1:2] + levels[1::2]).max() == 128
+    assert np.abs(levels[:-1:2] + levels[1::2]).max() in {127, 128}
 
     weights = write_weights(tmp_path, "int8", ((f"w.{n}", t) for n, t in tensors.items()))
-    g = Builder(weights)
+    g = ByteBuilder(weights)
     y, _ = g.product(g.input("x", np.float32, ["tokens", 201]), "w")
     (tmp_path / "g.onnx").write_bytes(g.serialize({"y": (y, np.float32)}))
     session = ort.InferenceSession(tmp_path / "g.onnx", providers=["CPUExecutionProvider"])
-    x = np.full((n_tokens, 201), 250, np.float32)  # Level 255, at a step of 1.
-    expected = 250 * levels.sum(axis=0) * tensors["scales"]
+    x = np.full((n_tokens, 201), 127, np.float32)  # Level 255, at a step of 1.
+    expected = 127 * levels.sum(axis=0) * tensors["scales"]
     np.testing.assert_allclose(session.run(None, {"x": x})[0][-1], expected, rtol=1e-5)
 
 
@@ -67,7 +98,7 @@ def test_an_int8_bundle_stands_alone_and_is_not_calibrated_again(engine, tmp_pat
     expected = engine.score(rows)["surprisal_bits"]
     bundle = ModelSource(SMALL).export(tmp_path / "bundle", ["int8"])
     assert bundle.precisions == ["fp32", "int8"]  # Its error is measured wherever it runs.
-    monkeypatch.delattr(calibration, "write_int8")
+    monkeypatch.delattr(calibration, "int8_tensors")
     for again in Engine(bundle.folder, precision="int8"), Engine(SMALL, precision="int8"):
         assert largest_difference(again.score(rows)["surprisal_bits"], expected) < 1e-3
         assert again.precision == "int8"

@@ -21,7 +21,7 @@ from fastcloze import Engine, FastclozeError, provenance
 from fastcloze.export.bundle import PROBES
 from fastcloze.models.batch import Outputs
 from fastcloze.runtime.backends import OutOfMemoryError
-from fastcloze.runtime.device import allotted_cores
+from fastcloze.runtime.device import count_cores
 from fastcloze.runtime.self_check import read_probes
 from tests.support.checkpoints import KINDS, long_context, write_checkpoint
 from tests.support.comparisons import assert_scores_match, assert_vectors_match, digests
@@ -139,7 +139,7 @@ def layers_session(model, **options):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_it_takes_the_threads_that_it_is_given(in_f32, tiny_model, threads):
-    if threads > (allotted_cores() or os.cpu_count()):
+    if threads > count_cores():
         pytest.skip("needs two cores")
     compiled = layers_session(tiny_model, threads=threads).compiled
     assert compiled.get_property("INFERENCE_NUM_THREADS") == threads
@@ -187,6 +187,11 @@ def test_without_the_extra_the_message_has_the_install_command(tiny_model, monke
     monkeypatch.setitem(sys.modules, "openvino", None)
     with pytest.raises(FastclozeError, match=r'pip install "\.\[openvino\]"'):
         open_engine(tiny_model).score(cloze_rows(2))
+
+
+def test_a_model_whose_attention_needs_fp32_is_refused(in_f32, checkpoint):
+    with pytest.raises(FastclozeError, match="attention needs fp32"):
+        open_engine(checkpoint("gpt_neox")).score(cloze_rows(2))
 
 
 def test_a_traced_model_is_refused(in_f32):

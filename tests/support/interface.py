@@ -75,6 +75,7 @@ if __name__ == "__main__":
         "Priming": import_module("fastcloze.analysis.priming.study").Priming,
         "Similarity": import_module("fastcloze.analysis.similarity.study").Similarity,
         "Stimuli": import_module("fastcloze.analysis.priming.stimuli").Stimuli,
+        "Choices": import_module("fastcloze.analysis.choice.study").Choices,
         "Report": import_module("fastcloze.engine.core").Report,
     }
     print(json.dumps(describe(fastcloze.Engine(sys.argv[1]), classes), indent=1))

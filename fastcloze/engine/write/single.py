@@ -101,8 +101,9 @@ def _merged_footer(footers: list[Footer]) -> Footer:
     n_rows = footers[0]["input_rows"]
     footer = footers[0] | {"first_row": 0, "end_row": n_rows, "shard_rows": max(n_rows, 1)}
     footer |= {key: dict(total(footers, key)) for key in ("statuses", "notes")}
-    for key in "device", "self_check":  # These may differ between a run and its resumption.
-        footer[key] = ",".join(sorted({shard[key] for shard in footers}))
+    # These may differ between a run and its resumption.
+    for key in "device", "self_check", "weights_checksum":
+        footer[key] = ",".join(sorted({shard.get(key, "unknown") for shard in footers}))
     return footer
 
 

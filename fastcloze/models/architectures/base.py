@@ -46,6 +46,7 @@ class Sizes:
 class Architecture(ABC):
     objective = "masked"  # A key of `engine.objectives.OBJECTIVES`.
     is_tuned = True  # Its graph is written fused, and every node can run on CUDA.
+    attends_in_fp32 = False  # Its queries and keys must not be rounded, in any precision.
     n_wide_matrices = 2  # In a feed-forward block.
     has_head_transform = True  # A square matrix that comes before the vocabulary's.
 

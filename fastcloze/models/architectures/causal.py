@@ -28,7 +28,6 @@ class Causal(Direct):
     has_head_transform = False
     prefix: str  # Of the weights' names. A model that was saved without its head has none.
     epsilon_key: str
-    attends_in_fp32 = False
     # Some models add a large number to every logit. Taking the mean row from the decoder removes
     # it, which leaves the probabilities as they are and keeps fp16's rounding small.
     centres_decoder = False
@@ -69,7 +68,10 @@ class Causal(Direct):
         states = [x if depth else pick(x)]
         for layer in range(depth):
             normed = self.norm(g, x, f"{layer}.attention_norm")
-            attended = attention(*self.query_key_value(g, normed, layer))
+            query, key, value = self.query_key_value(g, normed, layer)
+            key = g.with_exact_first(key, f"key_{layer}", "first_cells")
+            value = g.with_exact_first(value, f"value_{layer}", "first_cells")
+            attended = attention(query, key, value)
             if layer == depth - 1:  # From here on no row looks at another.
                 x, attended = pick(x), pick(attended)
             x = self.after_attention(g, x, attended, layer)

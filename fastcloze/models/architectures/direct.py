@@ -43,9 +43,7 @@ class Direct(Architecture):
         return self.sizes.vocabulary + -self.sizes.vocabulary % _VOCABULARY_MULTIPLE
 
     def logits(self, g: Builder, rows: Value) -> Value:
-        features = self.head(g, g.narrow(rows))
-        logits = g.fused("FusedMatMul", features, g.weight("decoder.weight"), transB=1)
-        return g.op("Add", g.widen(logits), g.weight("decoder.bias"))
+        return g.decode(self.head(g, g.narrow(rows)))
 
     def differing(self, **implemented: object) -> list[str]:
         found = {key: self.config.get(key, value) for key, value in implemented.items()}

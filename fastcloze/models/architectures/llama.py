@@ -51,7 +51,7 @@ class Llama(Causal):
         normed = g.narrow(self.norm(g, x, f"{layer}.feed_norm"))
         gate = g.silu(g.project(normed, f"{layer}.gate"))
         wide = g.op("Mul", gate, g.project(normed, f"{layer}.up"))
-        return g.add_wide(x, g.project(wide, f"{layer}.down"))
+        return g.op("Add", x, g.project_wide(wide, f"{layer}.down"))
 
     def convert(self, checkpoint: Checkpoint) -> Tensors:
         hidden, wide = self.sizes.hidden, self.sizes.intermediate

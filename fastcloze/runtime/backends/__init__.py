@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Protocol
 
-import psutil
-
 from fastcloze.models.graph import Graph
 from fastcloze.precisions import Precision
-from fastcloze.runtime.device import Device, allotted_cores
+from fastcloze.runtime.device import Device, count_cores
 
 
 class OutOfMemoryError(Exception):
@@ -35,25 +33,15 @@ class Setup:
     tunings: frozenset[str] = frozenset()  # Of `choices.GPU_TUNINGS`.
 
     @property
-    def max_batch_tokens(self) -> int:
-        return self.precision.max_batch_tokens or self.device.max_batch_tokens
-
-    @property
-    def runs_in_flight(self) -> int:
-        if self.precision.one_thread_a_run:
-            return self.threads or allotted_cores() or psutil.cpu_count(logical=False) or 1
-        return 1 if "one-run" in self.tunings else self.device.runs_in_flight
-
-    @property
-    def threads_a_run(self) -> int:
-        """0 stands for every physical core."""
-        return 1 if self.precision.one_thread_a_run else self.threads or allotted_cores()
+    def n_threads(self) -> int:
+        return self.threads or count_cores()
 
 
 class Backend(Protocol):
     """It is made from a `Setup`, and serves one model."""
 
-    def open(self, graph: Graph) -> Session: ...
+    def open(self, graph: Graph, n_runs: int = 1) -> Session:
+        """Open a graph that `n_runs` threads will run at once, on one copy of its weights."""
 
 
 def backend_for(setup: Setup) -> Backend:

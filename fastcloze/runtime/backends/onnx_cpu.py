@@ -5,11 +5,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
 
 from fastcloze.models.graph import Graph
 from fastcloze.models.graph_cache import serialized
+from fastcloze.models.head import Distribution
 from fastcloze.runtime.backends import OutOfMemoryError, Setup
+from fastcloze.runtime.denormals import CAN_FLUSH, denormals_flushed
 
 LOG_ONLY_FATAL = 4  # Errors reach us as exceptions, and some (out of memory) are handled.
 
@@ -60,9 +63,46 @@ class Session:
         return dict(zip(self.output_names, arrays, strict=True))
 
 
+class _Flushing:
+    """A session that takes denormal numbers for 0."""
+
+    def __init__(self, graph: Graph, threads: int) -> None:
+        options = session_options(graph, threads)
+        options.add_session_config_entry("session.set_denormal_as_zero", str(int(CAN_FLUSH)))
+        options.add_session_config_entry("session.disable_prepacking", "01"[not graph.is_run_often])
+        with denormals_flushed():  # The first session would otherwise change this thread for good.
+            self._session = Session(graph, options, "CPUExecutionProvider")
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        with denormals_flushed():
+            return self._session.run(feed)
+
+
+class _RowByRow(_Flushing):
+    """`Distribution` in NumPy, which is three times as fast on one thread, because a row stays in
+    the cache for all of its passes. ONNX Runtime is better at finding several top tokens."""
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        if feed["top_k"][0] > 1:
+            return super().run(feed)
+        log_probs = feed["log_probs"]
+        n_above, entropy = np.empty((2, len(log_probs)), np.float32)
+        top_ids = np.empty((len(log_probs), 1), np.int64)
+        with denormals_flushed(), np.errstate(all="ignore"):
+            for at, row in enumerate(log_probs):
+                top_ids[at] = row.argmax()
+                n_above[at] = np.count_nonzero(row > feed["thresholds"][at])
+                entropy[at] = -(np.exp(row) * row).sum()
+        top = np.take_along_axis(log_probs, top_ids, axis=1)
+        return {"n_above": n_above, "entropy": entropy, "top_log_probs": top, "top_ids": top_ids}
+
+
 class Backend:
     def __init__(self, setup: Setup) -> None:
-        self._threads = setup.threads_a_run
+        self._n_threads = setup.n_threads
 
-    def open(self, graph: Graph) -> Session:
-        return Session(graph, session_options(graph, self._threads), "CPUExecutionProvider")
+    def open(self, graph: Graph, n_runs: int = 1) -> _Flushing:
+        """Each run has the thread that calls it, and all runs share the remaining threads."""
+        threads = self._n_threads - n_runs + 1
+        is_by_row = threads == 1 and isinstance(graph, Distribution)
+        return (_RowByRow if is_by_row else _Flushing)(graph, threads)

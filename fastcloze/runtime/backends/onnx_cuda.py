@@ -13,8 +13,7 @@ import numpy as np
 import onnxruntime as ort
 
 from fastcloze.errors import first_line
-from fastcloze.models.graph import Body, Graph, Trial
-from fastcloze.models.weights import Weights
+from fastcloze.models.graph import Body, Copy, Graph, Trial
 from fastcloze.runtime.backends import OutOfMemoryError, Setup, onnx_cpu
 from fastcloze.runtime.backends.onnx_cpu import LOG_ONLY_FATAL, session_options, typed_out_of_memory
 from fastcloze.runtime.device import DeviceError, nvidia_driver
@@ -33,11 +32,13 @@ _CURE = (
 
 
 class Session(onnx_cpu.Session):
-    def __init__(self, graph: Graph, weights: "_SharedWeights", options: dict[str, str]) -> None:
+    def __init__(
+        self, graph: Graph, weights: "_SharedWeights | None", options: dict[str, str]
+    ) -> None:
         settings = session_options(graph, threads=1)
         guard = "disable_cpu_ep_fallback" if graph.is_tuned else "record_ep_graph_assignment_info"
         settings.add_session_config_entry(f"session.{guard}", "1")
-        for name, tensor in weights.by_name.items():
+        for name, tensor in weights.by_name.items() if weights else ():
             settings.add_initializer(name, tensor)
         super().__init__(graph, settings, (_PROVIDER, options))
         self._weights = weights  # The session only borrows their memory.
@@ -88,16 +89,25 @@ class _SessionsByLength:
 
 
 class _SharedWeights:
-    """The one copy of a model's weights on the GPU, which all of its graphs use."""
+    """The one copy of a model's weights on the GPU, which all of its graphs use.
 
-    def __init__(self, weights: Weights, gpu: int) -> None:
-        names = {
-            repr(slot): name for name, slot in weights.slots.items()
-        }  # Tied ones share a slot.
-        self._owned = {
-            slot: ort.OrtValue.ortvalue_from_numpy(weights.read(name), "cuda", gpu)
-            for slot, name in names.items()
+    A session copies them there, so that they lie in its memory and are freed with it.
+    `OrtValue.ortvalue_from_numpy` would take them from a pool that lasts as long as the process.
+    """
+
+    def __init__(self, graph: Graph, options: dict[str, str]) -> None:
+        weights, exact_sizes = graph.weights, {"arena_extend_strategy": "kSameAsRequested"}
+        # Tied weights share a slot.
+        names = {repr(slot): name for name, slot in weights.slots.items()}
+        self._owned: dict[str, Any] = {}  # Before the sessions, so that it is freed before them.
+        self._copiers = {
+            dtype: Session(Copy(graph.architecture, weights, dtype), None, options | exact_sizes)
+            for dtype in {slot.dtype for slot in weights.slots.values()}
         }
+        for slot, name in names.items():
+            tensor = weights.read(name)
+            feed = {"flat": tensor.ravel(), "shape": np.array(tensor.shape, np.int64)}
+            self._owned[slot] = self._copiers[tensor.dtype.name].run(feed)["copy"]
         # ONNX Runtime shares only a tensor that does not own its memory, which DLPack gives.
         self.by_name = {
             name: ort.OrtValue.from_dlpack(self._owned[repr(slot)])
@@ -120,7 +130,7 @@ class Backend:
         self._version_options: dict[str, str] = {}
         _choose_how_to_wait(self._gpu, spin="spin" in setup.tunings)
 
-    def open(self, graph: Graph) -> "Session | _SessionsByLength":
+    def open(self, graph: Graph, n_runs: int = 1) -> "Session | _SessionsByLength":
         if isinstance(graph, Body) and graph.is_tuned and graph.weights.float_type == np.float16:
             tunings = self._setup.tunings
             short = 0 if "flash" in tunings else 2**31 if "efficient" in tunings else _SHORT_TOKENS
@@ -132,7 +142,7 @@ class Backend:
             with typed_out_of_memory():
                 if self._weights is None:
                     self._try_the_device(graph)
-                    self._weights = _SharedWeights(graph.weights, self._gpu)
+                    self._weights = _SharedWeights(graph, self._provider_options(graph))
                 options = self._provider_options(graph) | (_MEMORY_EFFICIENT if is_short else {})
                 return Session(graph, self._weights, options)
         except OutOfMemoryError:
@@ -153,7 +163,8 @@ class Backend:
             self._version_options[_STRICT_NORMS] = "1"
 
     def _provider_options(self, graph: Graph) -> dict[str, str]:
-        options = {"device_id": str(self._gpu), "use_tf32": "0"}  # TF32 is no more exact than fp16.
+        is_tf32 = self._setup.precision.name == "tf32"
+        options = {"device_id": str(self._gpu), "use_tf32": str(int(is_tf32))}
         if graph.is_tuned and tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32):
             options["enable_cudnn"] = "0"  # No node needs it.
         return options | self._version_options

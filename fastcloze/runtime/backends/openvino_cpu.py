@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import psutil
 
 import fastcloze.runtime.backends.onnx_cpu as onnx_cpu
 from fastcloze.errors import FastclozeError
@@ -71,14 +72,14 @@ def _plain_errors() -> Iterator[None]:
 
 
 class LayersSession:
-    def __init__(self, graph: Graph, setup: Setup) -> None:
+    def __init__(self, graph: Graph, setup: Setup, n_runs: int = 1) -> None:
         openvino = import_openvino()
         settings = {
             "INFERENCE_PRECISION_HINT": _TYPE,
-            "NUM_STREAMS": str(setup.runs_in_flight),
-            "INFERENCE_NUM_THREADS": setup.threads_a_run * setup.runs_in_flight,
+            "NUM_STREAMS": str(n_runs),
+            "INFERENCE_NUM_THREADS": setup.n_threads,
             # Otherwise a stated number of threads is cut down to that of the physical cores.
-            "ENABLE_HYPER_THREADING": bool(setup.threads_a_run),
+            "ENABLE_HYPER_THREADING": setup.n_threads > (psutil.cpu_count(logical=False) or 0),
             "ENABLE_CPU_PINNING": False,  # Several processes would all choose the same cores.
         }
         with _plain_errors():
@@ -116,16 +117,21 @@ class Backend:
             raise _lack_of_bf16()
         self._setup, self._exact = setup, onnx_cpu.Backend(setup)
 
-    def open(self, graph: Graph) -> Session:
+    def open(self, graph: Graph, n_runs: int = 1) -> Session:
         if not graph.is_tuned:  # It may compute positions or masks in floats, which bf16 spoils.
             raise FastclozeError(
                 "--precision bf16 is not for a model that was traced with optimum, as this one "
                 "was. Use --precision fp32."
             )
+        if graph.architecture.attends_in_fp32:
+            raise FastclozeError(
+                "--precision bf16 is not for this model, whose attention needs fp32: OpenVINO "
+                "would round its queries and keys. Use --precision int8, or --precision fp32."
+            )
         if not isinstance(graph, Body):
-            return self._exact.open(graph)
+            return self._exact.open(graph, n_runs)
         parts = graph.architecture, graph.weights, graph.outputs
-        layers = LayersSession(Layers(*parts), self._setup)
+        layers = LayersSession(Layers(*parts), self._setup, n_runs)
         if not graph.outputs.layers:
             return layers
-        return _Pooled(layers, self._exact.open(Pooling(*parts)))
+        return _Pooled(layers, self._exact.open(Pooling(*parts), n_runs))

@@ -1,0 +1,84 @@
+"""Write a forward pass whose matrix products run in bytes. `quantized.py` has the formula."""
+
+from functools import cached_property
+
+import numpy as np
+
+from fastcloze.models.builder import Builder, Value
+from fastcloze.models.quantized import TOP_LEVEL
+
+_INPUT_PARTS = "input_mean", "input_gain", "input_rotation", "input_zero"
+
+
+class ByteBuilder(Builder):
+    """A matrix that has no `.bytes` among the weights stays in fp32."""
+
+    @cached_property
+    def _rounded(self) -> dict[tuple[Value | None, ...], tuple[Value, Value]]:
+        """Each input's levels and steps, which the query, the key and the value share."""
+        return {}
+
+    def product(self, x: Value, name: str) -> tuple[Value, Value | None]:
+        if f"{name}.bytes" not in self.weights.slots:
+            return super().product(x, name)
+        mean, gain, rotation, zero = (self._part(name, part) for part in _INPUT_PARTS)
+        if (key := (x, mean, gain, zero)) not in self._rounded:
+            even = self._evened(x, mean, gain)
+            if rotation:  # The int8 weights of version 0.1 have none.
+                blocks = self.reshape(even, -1, self.weights.slots[rotation.name or ""].shape[0])
+                even = self.op("Reshape", self.op("MatMul", blocks, rotation), self._shape(even))
+            self._rounded[key] = self._round(even, f"{name}.input_zero")
+        levels, steps = self._rounded[key]
+        matrix, scales, offset = (self._part(name, part) for part in ("bytes", "scales", "offset"))
+        return self.fused("MatMulIntegerToFloat", levels, matrix, steps, scales, zero), offset
+
+    def decode(self, features: Value) -> Value:
+        if "decoder.bytes" not in self.weights.slots:
+            return super().decode(features)
+        return self.linear(features, "decoder")
+
+    def with_exact_first(self, x: Value, name: str, places: str) -> Value:
+        if not self.weights.keeps_first_token_exact:
+            return x
+        exact = self.input(f"first.{name}", np.float32, ["first_tokens", f"{name}_width"])
+        tokens = self.input(f"{places}_tokens", np.int64, [places])
+        indices = self.input(places, np.int64, [places, f"{places}_axes"])
+        return self.op("ScatterND", x, indices, self.op("Gather", exact, tokens))
+
+    def _part(self, name: str, part: str) -> Value | None:
+        return self.weight(f"{name}.{part}") if f"{name}.{part}" in self.weights.slots else None
+
+    def _shape(self, x: Value) -> Value:
+        return self.op("Shape", x)
+
+    def _evened(self, x: Value, mean: Value | None, gain: Value | None) -> Value:
+        """Compute (x - mean) * gain. Where x comes from a norm, that norm does it for free."""
+
+        def changed(y: Value | None, mean: Value | None) -> Value | None:
+            y = y if mean is None else self.op("Sub", y, mean)
+            return y if gain is None else self.op("Mul", y, gain)
+
+        norm = x.producer()
+        if (mean or gain) and norm is not None and norm.op_type.endswith("Normalization"):
+            given, scale, *shift = norm.inputs
+            epsilon = norm.attributes.get_float("epsilon")
+            if norm.op_type == "LayerNormalization" and shift:
+                settings = changed(scale, None), changed(shift[0], mean)
+                return self.op(norm.op_type, given, *settings, epsilon=epsilon)
+            if norm.op_type == "RMSNormalization" and mean is None:
+                return self.op(norm.op_type, given, changed(scale, None), epsilon=epsilon)
+        return changed(x, mean) or x
+
+    def _round(self, x: Value, zero: str) -> tuple[Value, Value]:
+        """Give x in bytes, and for each token the smallest step at which no value is clipped."""
+        last, n_below = self.constant([-1]), int(self.weights.read(zero)[0])
+
+        def step_for(extreme: str, n_levels: int) -> Value:
+            return self.op("Div", self.op(extreme, x, last), self.constant(n_levels, np.float32))
+
+        sides = step_for("ReduceMax", TOP_LEVEL - n_below), step_for("ReduceMin", -n_below)
+        steps = self.op("Max", *sides, self.constant(1e-20, np.float32))
+        flat = self.reshape(steps, -1)
+        zeros = self.op("Expand", self.weight(zero), self._shape(flat))
+        levels = self.op("QuantizeLinear", self.op("Flatten", x, axis=-1), flat, zeros, axis=0)
+        return self.op("Reshape", levels, self._shape(x)), steps

@@ -1,0 +1,57 @@
+"""Keep a causal model's first token exact in int8.
+
+Every later token attends to the first, whose values are hundreds of times larger than theirs, so
+rounding it spoils them all. It depends on nothing before it. So it runs apart in fp32, and its
+keys, values and states are then put in place of the rounded ones.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fastcloze.models.batch import Batch
+from fastcloze.models.graph import Body, GraphOutputs
+
+if TYPE_CHECKING:
+    from fastcloze.models.builder import Value
+
+
+@dataclass(frozen=True)
+class FirstTokens(Body):
+    """From sequences of one token to every value that `Builder.with_exact_first` marks."""
+
+    kept_on_device = frozenset()
+    is_run_often = False  # With a start token it runs once.
+
+    def serialize(self) -> bytes:
+        from fastcloze.models.builder import Builder
+
+        found: GraphOutputs = {}
+
+        class Recorder(Builder):
+            def with_exact_first(self, x: Value, name: str, places: str) -> Value:
+                found[f"first.{name}"] = self.op("Flatten", x, axis=-1), np.float32
+                return x
+
+        self.write(g := Recorder(self.weights))
+        return g.serialize(found)
+
+    def feed_of(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
+        cell = np.arange(len(tokens))
+        return self.feed(Batch(tokens[:, None], cell, np.ones_like(cell), np.zeros_like(cell)))
+
+
+def find_first_tokens(feed: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Give a batch's distinct first tokens, and the inputs that say where each of them stands."""
+    ids, is_first = feed["input_ids"], feed["position_ids"] == 0
+    tokens, which = np.unique(ids[is_first], return_inverse=True)
+    rows = np.flatnonzero(is_first.flat[feed["cells"]])
+    return tokens, {
+        "first_cells": np.argwhere(is_first),
+        "first_cells_tokens": which,
+        "first_rows": rows[:, None],
+        "first_rows_tokens": np.searchsorted(tokens, ids.flat[feed["cells"][rows]]),
+    }

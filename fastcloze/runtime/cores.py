@@ -1,0 +1,65 @@
+"""Share the CPU's cores among batches that run at once.
+
+A batch for each core is fastest, since no thread waits for another. But a small input has too few
+batches for that, and each batch in flight takes memory. Times are estimates, and their unit is the
+time that one core takes for one token.
+"""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fastcloze.models.architectures.base import Sizes
+from fastcloze.runtime.batching import sequences_a_batch
+
+_TOKENS_A_THREAD = 320  # A larger batch falls out of the cache.
+_SCALING = 0.85  # A batch runs `threads ** _SCALING` times as fast as on one, as two cores show.
+_BATCH_TIME = 24  # Every batch reads all the weights, however few tokens it has.
+REOPENING_TIME = 250  # Another split needs the graphs opened again.
+
+Shapes = Sequence[tuple[int, ...]]  # The number of sequences and their length, for each bucket.
+
+
+@dataclass(frozen=True)
+class Split:
+    n_runs: int
+    batch_tokens: int
+    time: float
+
+
+def splits(
+    shapes: Shapes, n_cores: int, sizes: Sizes, free_bytes: int, max_tokens: int, *, is_asked: bool
+) -> list[Split]:
+    """List the splits that fit in half of the free memory. One batch at a time is always there.
+
+    Batches are kept small enough for the cache, unless the user `is_asked` for `max_tokens`.
+    """
+    n_tokens = sum(count * length for count, length in shapes)
+    longest = max(length for _, length in shapes)
+    found = []
+    for n_runs in sorted({n_cores >> shift for shift in range(n_cores.bit_length())}):
+        threads = n_cores / n_runs
+        tokens = max_tokens if is_asked else min(max_tokens, int(_TOKENS_A_THREAD * threads))
+        tokens = min(tokens, -(-n_tokens // n_runs))
+        if n_runs == 1 or 2 * n_runs * _batch_bytes(tokens, longest, sizes) <= free_bytes:
+            time = _busiest_run(shapes, tokens, n_runs) / threads**_SCALING
+            found.append(Split(n_runs, tokens, time))
+    return found
+
+
+def _busiest_run(shapes: Shapes, max_tokens: int, n_runs: int) -> int:
+    """The time of the run that ends last, when each takes the largest batch that is left."""
+    times = []
+    for count, length in shapes:
+        each = sequences_a_batch(count, length, max_tokens)
+        times += [min(each, count - done) * length + _BATCH_TIME for done in range(0, count, each)]
+    runs = [0] * n_runs
+    for time in sorted(times, reverse=True):
+        heapq.heapreplace(runs, runs[0] + time)
+    return max(runs)
+
+
+def _batch_bytes(tokens: int, longest: int, sizes: Sizes) -> int:
+    """Estimate a batch's memory: the layers' values, attention's scores and a slice of the head."""
+    floats_a_token = 4 * sizes.intermediate + 8 * sizes.hidden + 2 * sizes.n_heads * longest
+    return 4 * max(tokens, longest) * floats_a_token + (128 << 20)
