@@ -107,9 +107,8 @@ class ModelSource:
                 f"The bundle {self.name} holds only {', '.join(bundle.precisions)} weights. "
                 f"Use that --precision, or export it again with --precision {precision}."
             )
-        folder = (
-            cache_folder() / f"{precision}-v{PRECISIONS[precision].edition}-{bundle.fingerprint}"
-        )
+        edition = PRECISIONS[precision].edition
+        folder = cache_folder() / f"{precision}-v{edition}-{bundle.fingerprint}"
         with suppress(DamagedError):
             return open_weights(folder, precision)
         with _locked(folder), writing_to_cache():

@@ -64,7 +64,7 @@ def _probes(tokenizer: Tokenizer, special: SpecialTokens, max_tokens: int) -> li
         return [probe(np.array(ids, np.int32), max_tokens, mask) for ids in texts]
     texts = [special.before + probe_tokens(tokenizer, s, framed=False) for s in _SENTENCES]
     rows = [np.array(ids[:max_tokens], np.int32) for ids in texts]
-    return [*map(causal_probe, rows), tree_probe(rows[-1])]
+    return [*map(causal_probe, rows), *[tree_probe(rows[-1])] * (max_tokens >= _TREE_TOKENS)]
 
 
 def probe_tokens(tokenizer: Tokenizer, sentence: str, *, framed: bool = True) -> list[int]:

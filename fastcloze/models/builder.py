@@ -28,6 +28,8 @@ class Builder:
     """In fp16 it writes the kernels that do several steps at once, which are fast on a GPU. In fp32
     it writes the steps apart, because the CPU runs them up to four times as fast that way."""
 
+    rounds_inputs = False  # To bytes, which turns the least difference into a far larger one.
+
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
         self.float_type = weights.float_type

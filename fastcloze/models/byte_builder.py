@@ -13,6 +13,8 @@ _INPUT_PARTS = "input_mean", "input_gain", "input_rotation", "input_zero"
 class ByteBuilder(Builder):
     """A matrix that has no `.bytes` among the weights stays in fp32."""
 
+    rounds_inputs = True
+
     @cached_property
     def _rounded(self) -> dict[tuple[Value | None, ...], tuple[Value, Value]]:
         """Each input's levels and steps, which the query, the key and the value share."""

@@ -40,7 +40,8 @@ class FirstTokens(Body):
         return g.serialize(found)
 
     def feed_of(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
-        cell = np.arange(len(tokens))
+        """The first token is repeated at the end, since a lone row's sums have another order."""
+        tokens, cell = np.append(tokens, tokens[0]), np.arange(len(tokens) + 1)
         return self.feed(Batch(tokens[:, None], cell, np.ones_like(cell), np.zeros_like(cell)))
 
 

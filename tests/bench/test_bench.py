@@ -187,4 +187,4 @@ def test_a_tokenizers_caution_is_given_once(tiny_model, monkeypatch, caplog):
 
 def test_a_workload_has_rows_for_every_core_however_short_the_timing(checkpoint):
     (result,) = quick(checkpoint("gpt2"), workloads=["text"], rows=None, threads=3)["results"]
-    assert result["sequences_computed"] >= 3 * 4
+    assert result["rows"] >= 3 * 4 * 50  # A text has 51 words here, of which few are not scored.

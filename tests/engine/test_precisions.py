@@ -10,7 +10,7 @@ from fastcloze import Engine, FastclozeError, provenance
 from fastcloze.engine import accuracy, job, model
 from fastcloze.precisions import PRECISIONS
 from fastcloze.runtime.device import Device
-from tests.support.helpers import SMALL, cloze_rows
+from tests.support.helpers import SMALL, assert_same_rows, cloze_rows
 
 ROWS = cloze_rows(5)
 
@@ -43,7 +43,7 @@ def test_a_poor_default_precision_gives_way_to_tf32(
 ):
     monkeypatch.setattr(Device, "precision", "fp16")
     engine = Engine(tiny_model, device="cpu")
-    assert engine.score(ROWS).equals(tiny.score(ROWS))
+    assert_same_rows(engine.score(ROWS), tiny.score(ROWS), 1e-5)
     assert (engine.precision, "goes on in tf32" in caplog.text) == ("tf32", True)
 
 

@@ -13,20 +13,21 @@ SEQUENCES = st.lists(
 )
 
 
-def pack(sequences, hidden):
+def pack(sequences, hidden, room):
     readouts = [(n, at, at % 3) for n, own in enumerate(sequences) for at in range(len(own))]
     ids, lengths = np.concatenate(sequences).astype(np.int32), np.array(list(map(len, sequences)))
-    sizes = SimpleNamespace(hidden=hidden, vocabulary=300, max_tokens=max(lengths))
+    sizes = SimpleNamespace(hidden=hidden, vocabulary=300, max_tokens=max(lengths) + room)
     return readouts, pack_trees(ids, lengths, tuple(np.array(readouts).T), sizes)
 
 
 @settings(max_examples=150)
-@given(sequences=SEQUENCES, hidden=st.sampled_from([1, 16, 768]))
-def test_a_readout_sees_its_own_prefix_at_its_own_positions(sequences, hidden):
-    readouts, plan = pack(sequences, hidden)
+@given(sequences=SEQUENCES, hidden=st.sampled_from([1, 16, 768]), room=st.integers(0, 60))
+def test_a_readout_sees_its_own_prefix_at_its_own_positions(sequences, hidden, room):
+    readouts, plan = pack(sequences, hidden, room)
     seen = []
     for batch in plan.buckets:
         length = batch.ids.shape[1]
+        assert length <= max(map(len, sequences)) + room
         assert (np.diff(batch.cell) >= 0).all()
         for (row, at), target in zip(
             (divmod(c, length) for c in batch.cell), batch.target, strict=True
@@ -43,5 +44,5 @@ def test_a_readout_sees_its_own_prefix_at_its_own_positions(sequences, hidden):
 
 def test_a_context_is_computed_once_for_all_of_its_targets():
     contexts = [[0, 10 + n, *range(30)] for n in range(5)]
-    _, plan = pack([[*context, 100 + t, t] for context in contexts for t in range(100)], 768)
+    _, plan = pack([[*context, 100 + t, t] for context in contexts for t in range(100)], 768, 990)
     assert sum(batch.ids.size for batch in plan.buckets) == 5 * (32 + 2 * 100)

@@ -59,6 +59,15 @@ def test_a_causal_score_does_not_depend_on_its_batch(checkpoint, bos):
     assert largest_difference(engine.score(rows, bos=bos)["surprisal_bits"], alone) < 1e-3
 
 
+def test_gpt2_scores_a_row_alike_alone_and_in_a_tree():
+    """A real model is needed: only there does a change in the last bit grow through the layers."""
+    engine = Engine("openai-community/gpt2", precision="int8", self_check=False)
+    rows = cloze_rows(12).filter(~pl.col("context").str.starts_with("[MASK]")).drop("target")
+    rows = rows.join(pl.DataFrame({"target": ["hummingbird", "old door"]}), how="cross")
+    alone = [engine.score(row)["surprisal_bits"][0] for row in rows.iter_slices(1)]
+    assert largest_difference(engine.score(rows)["surprisal_bits"], alone) < 1e-4
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_a_causal_models_first_token_is_exact_whichever_token_it_is(checkpoint, kind):
     texts = [f"<strong>{word}</strong> saw <strong>a</strong>" for word in ("the", "a", "bird")]

@@ -16,7 +16,7 @@ from fastcloze.models.batch import Batch
 from fastcloze.runtime.batching import Plan
 
 _LENGTH_MULTIPLE = 8  # CUDA's fused attention takes a mask only if its rows are aligned.
-_MAX_BRANCH_TOKENS = 1536  # That a pack may hold beyond its first sequence.
+_MAX_BRANCH_TOKENS = 1536  # How many a pack may hold beyond those of its first sequence.
 
 
 def pack_trees(
@@ -32,7 +32,7 @@ def pack_trees(
     order, offsets = _sorted(ids, lengths)
     starts, lengths = offsets[order], lengths[order]
     shared = _shared_with_previous(ids, starts, lengths)
-    firsts = _first_of_each_pack(lengths, shared, sizes.hidden)
+    firsts = _first_of_each_pack(lengths, shared, sizes)
     shared[firsts] = 0
 
     # A node is a token that the previous sequence of its pack does not have already.
@@ -69,19 +69,22 @@ def _shared_with_previous(ids: np.ndarray, starts: np.ndarray, lengths: np.ndarr
     return np.append(0, np.minimum(first - offsets[:-1], most))
 
 
-def _first_of_each_pack(lengths: np.ndarray, shared: np.ndarray, hidden: int) -> np.ndarray:
+def _first_of_each_pack(lengths: np.ndarray, shared: np.ndarray, sizes: Sizes) -> np.ndarray:
     """Cut where little is shared, before attention over the whole pack grows dear.
 
+    A tree, with its padding, never has more tokens than the model takes.
     Costs are in tokens. A cut repeats the prefix there, which is squared so that only a word or
     two are ever repeated lightly, and it pads a pack by half a multiple on average.
     """
     total, firsts, first = offsets_of(lengths - shared), [], 0
     cut_cost = np.append(shared, 0) ** 2 + _LENGTH_MULTIPLE / 2
+    max_tree_tokens = sizes.max_tokens - sizes.max_tokens % _LENGTH_MULTIPLE
     while first < len(lengths):
         firsts.append(first)
-        stop = np.searchsorted(total, total[first + 1] + _MAX_BRANCH_TOKENS, "right")
+        room = min(_MAX_BRANCH_TOKENS, max(max_tree_tokens - lengths[first], 0))
+        stop = np.searchsorted(total, total[first + 1] + room, "right")
         size = total[first + 1 : stop] - total[first] + shared[first]
-        first += 1 + int(np.argmin(cut_cost[first + 1 : stop] / size + size / (3 * hidden)))
+        first += 1 + int(np.argmin(cut_cost[first + 1 : stop] / size + size / (3 * sizes.hidden)))
     return np.array(firsts)
 
 
@@ -105,8 +108,7 @@ def _bucket(
     """Packs of one padded length make a bucket. One without branches needs no mask."""
     size = np.diff(bounds)
     is_tree = nodes["positions"][bounds[1:] - 1] != size - 1
-    padded = size + -size % _LENGTH_MULTIPLE
-    padded = np.where(is_tree, padded, np.minimum(padded, sizes.max_tokens))
+    padded = np.minimum(size + -size % _LENGTH_MULTIPLE, sizes.max_tokens)
     keys, place = np.unique(node * sizes.vocabulary + target, return_inverse=True)
     node, target = np.divmod(keys, sizes.vocabulary)
     first_readout = np.searchsorted(node, bounds)

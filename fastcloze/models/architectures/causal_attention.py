@@ -35,9 +35,9 @@ def feed(batch: Batch) -> dict[str, np.ndarray]:
         np.maximum(batch.per_token["ends"], cells + 1) if is_tree else np.full((1, length), length)
     )
     found = {"position_ids": places.astype(np.int64)}
-    for name, is_read in {"tree": is_tree, "long": is_long}.items():
+    found |= {"is_tree": np.array(is_tree), "is_long": np.array(is_long)}
+    for name, is_read in {"tree": is_tree or not is_long, "long": is_long}.items():
         given = ends if is_read else np.full((1, _N_TILES), _N_TILES)  # A small one stands in.
-        found[f"is_{name}"] = np.array(is_read)
         found[f"{name}_cells"] = np.arange(given.shape[1], dtype=np.int32)
         found[f"{name}_ends"] = given[:, None, None].astype(np.int32)
     return found
@@ -71,9 +71,10 @@ class CausalAttention:
         self._in_fp32 = in_fp32 or not g.is_half
         # CUDA fuses attention with grouped keys only in fp16.
         self._repeats_keys = self._in_fp32 and n_key_heads < sizes.n_heads
+        self._hidden = _HIDDEN_FP32 if self._in_fp32 else _HIDDEN_FP16
         cells, ends = _cells_and_ends(g, "tree")
-        dtype, hidden = (np.float32, _HIDDEN_FP32) if self._in_fp32 else (np.float16, _HIDDEN_FP16)
-        added = g.constant(0, dtype), g.constant(hidden, dtype)
+        dtype = np.float32 if self._in_fp32 else np.float16
+        added = g.constant(0, dtype), g.constant(self._hidden, dtype)
         self._mask = g.op("Where", _is_seen(g, cells, cells, ends), *added)
         self._tile_masks = []
         if not g.is_half and sizes.max_tokens > _LONG_TOKENS:
@@ -87,10 +88,17 @@ class CausalAttention:
         if self._repeats_keys:
             key, value, heads["kv_num_heads"] = self._repeated(key), self._repeated(value), n_heads
 
+        def masked(g: Builder, query: Value, key: Value, value: Value, mask: Value) -> Value:
+            if g.rounds_inputs:
+                return self._in_any_order(g, query, key, value, mask)
+            return g.op("Attention", query, key, value, mask, **heads)
+
         def whole(g: Builder) -> Value:
+            if g.rounds_inputs:
+                return masked(g, query, key, value, self._mask)
             return g.branch(
                 g.input("is_tree", bool, []),
-                lambda g: g.op("Attention", query, key, value, self._mask, **heads),
+                lambda g: masked(g, query, key, value, self._mask),
                 lambda g: g.op("Attention", query, key, value, is_causal=1, **heads),
             )
 
@@ -98,11 +106,36 @@ class CausalAttention:
             """The CPU's kernel holds every score at once, which is gigabytes for a long row."""
             parts = _tiles(g, query, 1), _tiles_so_far(g, key, 1), _tiles_so_far(g, value, 1)
             tiles = zip(*parts, self._tile_masks, strict=True)
-            return g.op("Concat", *(g.op("Attention", *tile, **heads) for tile in tiles), axis=1)
+            return g.op("Concat", *(masked(g, *tile) for tile in tiles), axis=1)
 
         if self._tile_masks:
             return g.branch(g.input("is_long", bool, []), tiled, whole)
         return g.narrow(whole(g)) if self._in_fp32 else whole(g)
+
+    def _in_any_order(
+        self, g: Builder, query: Value, key: Value, value: Value, mask: Value
+    ) -> Value:
+        """Attention whose result does not depend on where in a tree its tokens stand.
+
+        That place decides the order of the sums, and so their last bit. int8's rounding would let
+        that bit grow to a tenth of a bit in a score. So the sums over tokens are made in float64.
+        """
+        n_heads, last = self._sizes.n_heads, g.constant([-1])
+        query, key, value = (
+            g.op("Transpose", g.reshape(x, 0, 0, n_heads, -1), perm=[0, 2, 1, 3])
+            for x in (query, key, value)
+        )
+        scale = (self._sizes.hidden // n_heads) ** -0.5
+        scores = g.fused("FusedMatMul", query, key, transB=1, alpha=scale)
+        if mask is self._mask:
+            scores = g.op("Add", scores, mask)
+        else:  # A tile's mask is true or false, to spare memory.
+            scores = g.op("Where", mask, scores, g.constant(self._hidden, np.float32))
+        weights = g.op("Exp", g.op("Sub", scores, g.op("ReduceMax", scores, last)))
+        weights = g.cast(weights, np.float64)
+        sums = g.op("MatMul", weights, g.cast(value, np.float64)), g.op("ReduceSum", weights, last)
+        mixed = g.op("Div", *(g.cast(total, np.float32) for total in sums))
+        return g.reshape(g.op("Transpose", mixed, perm=[0, 2, 1, 3]), 0, 0, -1)
 
     def _repeated(self, x: Value) -> Value:
         """Keys or values, with a copy for each head of their group."""
