@@ -34,6 +34,7 @@ $(VENV)-optimum/.optimum $(VENV)-peers/.peers: pyproject.toml tests/floors.txt
 	$(@D)/bin/pip install --quiet --no-compile $(CONSTRAINTS) -e ".[test,$(subst .,,$(@F))]"
 	touch $@
 
+# transformers 5.40 is to rename the argument by which the tuned loop passes keys and values.
 # For a driver older than 580, give CUDA=cuda12 and a GPU_TORCH that was built for CUDA 12.
 CUDA ?= cuda
 GPU_TORCH ?= torch
@@ -42,7 +43,7 @@ gpu-report: $(VENV)-gpu/.gpu
 
 $(VENV)-gpu/.gpu: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet "$(GPU_TORCH)" -e ".[$(CUDA)]" pytest pytest-xdist
+	$(@D)/bin/pip install --quiet "$(GPU_TORCH)" -e ".[$(CUDA)]" "transformers<5.40" pytest pytest-xdist
 	touch $@
 
 lint: $(VENV)/.dev

@@ -90,6 +90,16 @@ def system_cause(error: BaseException) -> str | None:
     return first_line(error) if isinstance(error, OSError) else None
 
 
+def system_problem(error: BaseException, out: AnyPath) -> str | None:
+    """Blame the output for a system error, unless the error names a file that lies elsewhere."""
+    if not (cause := system_cause(error)):
+        return None
+    named = getattr(error, "filename", None)
+    if isinstance(named, str) and out.name not in named and Path(named).is_file():
+        return f"Cannot use {named}: {cause}."
+    return f"Cannot write to {out}: {cause}."
+
+
 def _error_number(error: BaseException) -> int | None:
     """polars and tokenizers raise errors of their own, with the system's number in the text."""
     if isinstance(error, OSError) and error.errno:
@@ -106,11 +116,9 @@ def writing_to(place: AnyPath) -> Iterator[None]:
     except FastclozeError:
         raise
     except Exception as error:
-        if not (cause := system_cause(error)):
+        if not (problem := system_problem(error, place)):
             raise
-        raise FastclozeError(
-            f"Cannot write to {place}: {cause}. Mend that, and run the same command again."
-        ) from error
+        raise FastclozeError(f"{problem} Mend that, and run the same command again.") from error
 
 
 @contextmanager

@@ -136,6 +136,11 @@ def as_path(given: PathLike) -> AnyPath:
     """Turn a name into a path. `s3:/bucket` counts too, since `Path` drops the second slash."""
     if isinstance(given, S3Path):
         return given
+    if os.fspath(given) == "-":
+        raise FastclozeError(
+            "fastcloze cannot use - for standard input or output, because it reads and writes "
+            "whole files. Give a file's name. Without --out, a small result is printed."
+        )
     address = re.fullmatch(r"([a-z][a-z0-9]+):[/\\]+(.*)", os.fspath(given))
     if not address or (address[1] != "s3" and Path(f"{address[1]}:").exists()):
         return Path(given)

@@ -6,6 +6,7 @@ failing disk just before it committed its second shard.
 
 import json
 import shutil
+from functools import partial
 from importlib import import_module
 
 import pyarrow.csv
@@ -13,6 +14,7 @@ import pytest
 
 import fastcloze
 from fastcloze import Engine, FastclozeError, prime, scan, similarity, stimuli
+from tests.support import odd_causal as odd
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import EXAMPLES, ROOT, assert_same_rows, largest_difference, reference
 from tests.support.interface import commands, parameters
@@ -21,6 +23,8 @@ STORED = ROOT / "tests/stored/v1"
 RELEASED = json.loads((STORED / "interface.json").read_text(encoding="utf-8"))
 EXPECTED = [row["l2r"] for row in reference("scores")["bert"][:6]]  # From plain transformers.
 FP16_BITS = 0.05
+LATER = ROOT / "tests/stored/dee1f87"
+CAUSAL = json.loads((LATER / "expected.json").read_text())["gpt2"]  # From plain transformers.
 
 
 @pytest.fixture(scope="module")
@@ -128,3 +132,39 @@ def test_an_unfinished_priming_study_resumes(engine, tmp_path):
     # The study had finished the unprimed condition, and half of the related one.
     assert [report.resumed_rows for report in found.reports] == [4, 2, 0]
     assert_same_rows(found.trials, run().trials, FP16_BITS)
+
+
+@pytest.mark.parametrize("name", ["causal", "corrected"])
+def test_an_unfinished_causal_run_resumes(name, tmp_path, caplog):
+    out = shutil.copytree(LATER / "unfinished" / name, tmp_path / name)
+    before, engine = shard_states(out), Engine(LATER / "gpt2-bundle", device="cpu")
+    found = engine.score(LATER / "rows.csv", out=out, correct_boundaries=name == "corrected")
+    assert before.items() < shard_states(out).items()
+    assert largest_difference(found.collect()["surprisal_bits"], CAUSAL["target"]) < 0.001
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("start", {}, "their start token was '<pad>', and it is now '<go>'"),
+        ("start-unused", {"bos": False}, None),
+        ("spaces", {"correct_boundaries": True}, "missed some of the tokens that begin with"),
+        ("spaces-plain", {}, None),
+    ],
+)
+def test_a_run_is_refused_with_the_reason_only_if_its_scores_are_now_corrected(
+    name, options, reason, tmp_path
+):
+    if name.startswith("start"):
+        folder = odd.write_odd(tmp_path / "m", *odd.STARTS["only in the template"][:4])
+    else:
+        folder = odd.write_with_runs_of_spaces(tmp_path / "m")
+    out = shutil.copytree(LATER / "unfinished" / name, tmp_path / name)
+    run = partial(Engine(folder, device="cpu").score, LATER / "rows.csv", **options)
+    if reason:
+        with pytest.raises(FastclozeError, match=reason):
+            run(out=out)
+        assert len(shard_states(out)) == 1
+    else:
+        assert_same_rows(run(out=out), run())

@@ -2,6 +2,7 @@
 
 from fastcloze.engine.api import Engine
 from fastcloze.engine.model import LoadedModel
+from fastcloze.engine.tasks.base import Task
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.runtime.backends import Setup, onnx_cpu
 from fastcloze.runtime.network import Network
@@ -24,6 +25,9 @@ class _IdleNetwork(Network):
 
 
 class _IdleModel(LoadedModel):
+    def introduce(self, task: Task) -> None:
+        """The engine that it imitates has done so."""
+
     def open_network(self, setup: Setup) -> Network:
         weights = self.weights_for(setup)
         return _IdleNetwork(self.bundle.architecture, weights, setup, onnx_cpu.Backend(setup))

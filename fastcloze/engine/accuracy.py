@@ -72,7 +72,8 @@ class Yardstick:
         table = pa.table({"context": contexts, "target": [word for _, word, _ in rows]})
         task: Task = Score(surprisal_only=True)
         if self._encoder.objective == "causal":
-            table, task = pa.table({"text": list(map("".join, rows))}), PerText()
+            has_start = bool(self._encoder.special.before)
+            table, task = pa.table({"text": list(map("".join, rows))}), PerText(bos=has_start)
         runner = Runner(network, task.outputs(self._encoder.sizes), None)
         plans = (output.bucket() for output in task.slices(table, self._encoder))
         found = [runner.run(plan, lambda share: None)["log_prob"] for plan in plans]

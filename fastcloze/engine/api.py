@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from fastcloze.choices import DEFAULT_MODEL, Combine, MultiPiece, Pool, SpanSour
 from fastcloze.engine.cluster.executor import RayExecutor, check_cluster_options
 from fastcloze.engine.executor import Executor, LocalExecutor
 from fastcloze.engine.footer import scan
+from fastcloze.engine.forks import claim_thread_pools
 from fastcloze.engine.job import Job, Report, default_shard_rows
 from fastcloze.engine.layers import Layers
 from fastcloze.engine.model import LoadedModel
@@ -44,7 +46,10 @@ def _setting(name: str) -> Any:
 
     def change(engine: Engine, value: object) -> None:
         changes: dict[str, Any] = {name: value}
-        engine._model.config = replace(engine._model.config, **changes)
+        if (config := replace(engine._model.config, **changes)) != engine._model.config:
+            engine.unload()  # What is loaded was made for the old value.
+            engine._model.config = config
+            engine._model.setup = replace(engine._model.setup, threads=config.threads)
 
     return property(lambda engine: getattr(engine._model.config, name), change)
 
@@ -104,6 +109,11 @@ class Engine:
         self._progress = progress
         self.bundle, self.encoder = self._model.bundle, self._model.encoder
         self.weights = self._model.weights
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled engine is only its settings, and loads its model again where it is opened."""
+        settings: dict[str, Any] = vars(self._model.config) | {"progress": self._progress}
+        return partial(type(self), self._model.name, **settings), ()
 
     @property
     def device(self) -> Device:
@@ -332,8 +342,10 @@ class Engine:
         return default_shard_rows(self.device, wanted, self.encoder.sizes)
 
     def job(self, task: Task, source: Source) -> Job:
+        claim_thread_pools()
         source = task.prepared(source)
         next(task.slices(source.no_rows(), self.encoder))  # Refuses unsuitable options.
+        self._model.introduce(task)
         return Job(self._model, self._executor, task, source, self._progress)
 
     def _frame(
@@ -347,6 +359,7 @@ class Engine:
     ) -> pl.DataFrame | pl.LazyFrame:
         import polars as pl  # Not at the top, so that the engine runs where polars is absent.
 
+        claim_thread_pools()
         source = open_source(data, task.columns(), read)
         if out is None:
             table, report = self.collect(task, source)

@@ -11,6 +11,7 @@ from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.read.blocks import Block, blocks
 from fastcloze.engine.read.source import Source
 from fastcloze.engine.tasks.base import OutputSlice, Task
+from fastcloze.errors import each_warning_once, log
 from fastcloze.models.batch import Results
 
 _BLOCK_ROWS = 65_536
@@ -32,12 +33,15 @@ class Findings:
         return lengths[int(np.searchsorted(reached, share * reached[-1]))]
 
 
+@each_warning_once()
 def check(task: Task, source: Source, encoder: Encoder) -> Findings:
     source = task.prepared(source)
     findings, outputs = Findings(), task.outputs(encoder.sizes)
     for block in blocks(source, _BLOCK_ROWS):
         given = {key: texts.to_arrow() for key, texts in task.examples(block.table).items()}
         for output in task.slices(block.table, encoder):
+            for notice in output.notices:
+                log.warning(notice)
             plan = output.bucket()
             for bucket in plan.buckets:
                 findings.lengths[bucket.ids.shape[1]] += len(bucket.ids)

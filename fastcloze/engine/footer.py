@@ -89,7 +89,12 @@ def finished_shards(path: PathLike) -> dict[AnyPath, Footer]:
     """The shards of a run, once it is sure that they hold every row exactly once."""
     path = as_path(path)
     cure = "Run the command that wrote it again, and it will resume."
-    if (path / INCOMPLETE).exists():
+    if path.suffix.lower() in {".csv", ".tsv"} and path.is_file():
+        raise FastclozeError(
+            f"{path} is a text file, which has no record of how it was made. Read it with "
+            "polars.read_csv, or give --out a folder or a .parquet file to have that record."
+        )
+    if not path.is_file() and (path / INCOMPLETE).exists():
         raise FastclozeError(f"{path} holds an unfinished run. {cure}")
     shards: dict[AnyPath, Footer] = {}
     row = 0

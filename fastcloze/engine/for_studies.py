@@ -21,6 +21,7 @@ from fastcloze.engine.read.categories import decoded_bytes, without_unused_categ
 from fastcloze.engine.read.columns import (
     find_column,
     fold,
+    meaning_of_comma,
     number_column,
     require_columns,
     text_column,
@@ -62,6 +63,7 @@ __all__ = [
     "is_formula",
     "keep_names",
     "layer_spec",
+    "meaning_of_comma",
     "number_column",
     "occurrences",
     "open_bytes",

@@ -27,11 +27,12 @@ from fastcloze.engine.progress import progress_bar
 from fastcloze.engine.read.blocks import blocks
 from fastcloze.engine.read.listing import would_list
 from fastcloze.engine.read.source import Source
+from fastcloze.engine.resuming import RULES, require_same_rules, warn_of_other_weights
 from fastcloze.engine.tasks.base import Task, result_bytes
 from fastcloze.engine.write import single
 from fastcloze.engine.write.shards import Shards, count_values
 from fastcloze.errors import RESUME, FastclozeError, first_line, log, require_positive
-from fastcloze.files import system_cause
+from fastcloze.files import system_problem
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs
 from fastcloze.paths import AnyPath, is_same_file
@@ -42,7 +43,6 @@ from fastcloze.version import __version__
 _SHARD_RESULT_BYTES = 256 << 20
 _SHORT_ROW_TOKENS = 16  # What the CPU's usual shard size is made for.
 _LONG_SECONDS = 60
-RULES = 2  # Raised when a correction changes the score or the notes of some rows.
 
 
 @dataclass(frozen=True)
@@ -99,41 +99,27 @@ class Job:
         if source is not self.source:
             job = replace(self, source=source)
             return job.write(out, shard_rows=shard_rows, overwrite=overwrite, escape=escape)
-        started, device = time.perf_counter(), self.executor.setup.device
+        started, setup = time.perf_counter(), self.executor.setup
         with _explained(out):
             run = self._provenance()
             if is_single and (
                 footer := single.finished_already(out, run, overwrite=overwrite, escape=escape)
             ):
+                require_same_rules(out, [footer], run, self.model, self.task, self.source)
                 single.remove_leftovers(out, run)
                 return self._report([footer], self.source.n_rows, started, {})
             folder = single.staging_folder(out) if is_single else out
-            shard_rows = shard_rows or self.shard_rows(device)
+            shard_rows = shard_rows or self.shard_rows(setup.device)
             shards = Shards(folder, run, shard_rows, overwrite=overwrite)
             resumed = shards.finished_rows
-            if any(footer.get("rules") != RULES for footer in shards.finished.values()):
-                log.warning(
-                    f"{out} has shards from version 0.1, which are kept. They lack the newer "
-                    "notes, such as unknown_context, and join a target that begins with a space "
-                    "to a letter before the blank. Add --overwrite to compute all rows alike."
-                )
+            if stored := list(shards.finished.values()):
+                require_same_rules(out, stored, run, self.model, self.task, self.source)
             if not shards.covers_every_row:
-                self._warn_of_other_weights(out, list(shards.finished.values()))
+                warn_of_other_weights(out, stored, self.model.weights_for(setup))
             stages = {} if shards.is_complete else self._fill(shards)
             if is_single:
                 single.merge(out, shards.finished, escape=escape)
         return self._report(list(shards.finished.values()), resumed, started, stages)
-
-    def _warn_of_other_weights(self, out: AnyPath, footers: list[Footer]) -> None:
-        """Calibrating again gives other int8 weights. Version 0.1 did not record its own."""
-        weights = self.model.weights_for(self.executor.setup)
-        stored = {footer.get("weights_checksum") for footer in footers}
-        if weights.is_rotated and stored - {weights.checksum}:
-            log.warning(
-                f"{out} was begun with other int8 weights, and these were made anew. Both are "
-                "close to fp32, but each has its own small errors, so equal rows may differ "
-                "between the old shards and the new. Add --overwrite to compute all rows alike."
-            )
 
     def _source_as_begun(self, out: AnyPath, *, is_single: bool) -> Source:
         """All shards of a run must have the same columns, also if the first release began it."""
@@ -205,6 +191,8 @@ class Job:
             "model": bundle.model,
             "revision": bundle.revision,
             "model_fingerprint": bundle.fingerprint,
+            "model_kind": self.model.encoder.objective,
+            "start_token": self.model.start_token(self.task),
             "model_layers": self.model.encoder.sizes.n_layers,
             "precision": setup.precision.name,
             "weights_checksum": self.model.weights_for(setup).checksum,
@@ -254,8 +242,8 @@ def _explained(out: AnyPath | None) -> Iterator[None]:
     except FastclozeError:
         raise
     except Exception as error:
-        if out and (cause := system_cause(error)):
-            problem = f"Cannot write to {out}: {cause}. Mend that first."
+        if out and (problem := system_problem(error, out)):
+            problem += " Mend that first."
         elif isinstance(error, MemoryError):
             problem = "Out of memory. Lower --shard-rows or --max-batch-tokens."
         else:

@@ -4,11 +4,13 @@ import logging
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from fastcloze.engine.accuracy import Error, Yardstick
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.options import EngineConfig
+from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError, log
 from fastcloze.export.bundle import PROBES, Bundle
 from fastcloze.export.cache import ModelSource
@@ -33,6 +35,7 @@ class LoadedModel:
             name, config.revision, trust_remote_code=config.trust_remote_code
         )
         self.bundle = self._source.bundle()
+        self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
         self.encoder = Encoder(*self.bundle.vocabulary(), self.bundle.architecture.objective)
         self.has_exact_weights = EXACT.name in self.bundle.precisions
         self.setup = self.setup_on(device)
@@ -45,7 +48,7 @@ class LoadedModel:
         exact = partial(_exact_network, self._source, self.bundle, config.threads)
         self.yardstick = Yardstick(self.encoder, self.bundle.fingerprint, exact)
         self.error: Error | None = None  # Of a reduced precision, once it is measured.
-        self._has_suggested = False
+        self._has_suggested, self._introduction = False, ""
         for caution in self.bundle.cautions:
             log.warning(caution)
 
@@ -93,6 +96,20 @@ class LoadedModel:
                 else:
                     raise
 
+    def start_token(self, task: Task) -> str | None:
+        """Give the token that goes before each of the task's texts, if one does."""
+        before = self.encoder.special.before if getattr(task, "bos", True) else []
+        return self.encoder.written(before) or None
+
+    def introduce(self, task: Task) -> None:
+        """Name the model, its kind and its start token, unless the last run has done so."""
+        token = self.start_token(task)
+        start = f"the start token {token}" if token else "no start token"
+        line = f"{self.bundle.model} is a {self.encoder.objective} model, and runs with {start}."
+        if line != self._introduction:
+            log.info(line)
+        self._introduction = line
+
     def suggest_a_faster_precision(self) -> None:
         """For a run that has turned out long. It speaks once, and only if the CPU has one."""
         if self._has_suggested or needs_self_check(self.setup) or self.config.precision:
@@ -119,7 +136,6 @@ class LoadedModel:
         return Network(self.bundle.architecture, self.weights_for(setup), setup)
 
     def _open(self, setup: Setup, outputs: Outputs) -> Runner:
-        setup = replace(setup, threads=self.config.threads)
         if self._network is None or self._network.setup != setup:
             self.unload()
             self._network = self.open_network(setup)

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
 
 from fastcloze.engine.read.tables import Data
 from fastcloze.errors import FastclozeError
@@ -20,6 +20,9 @@ def as_table(data: Data, text_column: str | None, right_call: str) -> Data:
     A list of sentences becomes `text_column`, where the method has one. `right_call` is shown to
     someone who gives text where a path is due, with {} standing for that text.
     """
+    data = _without_datasets(data)
+    if isinstance(data, Iterator) and not hasattr(data, "__arrow_c_stream__"):
+        data = list(data)  # The input is read more than once.
     if isinstance(data, dict):
         return _with_single_values_repeated(data)
     if isinstance(data, str):
@@ -41,6 +44,17 @@ def as_table(data: Data, text_column: str | None, right_call: str) -> Data:
     return {text_column: texts}
 
 
+def _without_datasets(data: Data) -> Data:
+    """Take the rows out of a Hugging Face dataset, or out of one of its columns."""
+    if not type(data).__module__.startswith("datasets."):
+        return data
+    if isinstance(data, dict):
+        splits = ", ".join(map(repr, data))
+        raise FastclozeError(f"This dataset has the splits {splits}. Give one, as in data[NAME].")
+    is_table = hasattr(data, "with_format") and isinstance(data, Sized)
+    return data.with_format("arrow")[:] if is_table else list(data)
+
+
 def _is_missing(value: object) -> bool:
     is_nan = isinstance(value, float) and value != value
     return value is None or is_nan or type(value).__name__ == "NAType"
@@ -55,7 +69,12 @@ def _exists(text: str) -> bool:
 
 def _are_paths(texts: list[str], text_column: str | None) -> bool:
     """A mistyped path must be an error, and not be scored as text. In doubt, the user is asked."""
-    if any(map(_TABLE_NAME.search, texts)) or all(map(_exists, texts)):
+    if all(map(_exists, texts)):
+        return True
+    if any(map(_TABLE_NAME.search, texts)):
+        absent = (text for text in texts if not (re.search(r"://|[*?[]", text) or _exists(text)))
+        if text_column and (first := next(absent, None)) is not None:
+            raise _path_or_text(first, text_column)
         return True
     has_sentence = any(" " in text and not _WITH_FOLDER.fullmatch(text) for text in texts)
     is_one_word = len(texts) == 1 and re.fullmatch(r"[\w-]+", texts[0], re.ASCII)
@@ -65,12 +84,15 @@ def _are_paths(texts: list[str], text_column: str | None) -> bool:
         if _WITH_FOLDER.fullmatch(text) or (text.strip(".") and _exists(text))
     )
     if not has_sentence and (is_one_word or any(doubtful)) and text_column:
-        absent = next(text for text in texts if not _exists(text))
-        raise FastclozeError(
-            f"{absent!r} does not exist. Check the path, or if this list holds texts, give it as "
-            f'{{"{text_column}": [...]}}.'
-        )
+        raise _path_or_text(next(text for text in texts if not _exists(text)), text_column)
     return False
+
+
+def _path_or_text(absent: str, text_column: str) -> FastclozeError:
+    return FastclozeError(
+        f"{absent!r} does not exist. Check the path, or if this list holds texts, give it as "
+        f'{{"{text_column}": [...]}}.'
+    )
 
 
 def _require_a_path(text: str, right_call: str) -> None:

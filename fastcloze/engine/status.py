@@ -32,6 +32,9 @@ class Note(IntFlag):
     VOCABULARY_PIECE = auto()
     RIGHT_CONTEXT_UNUSED = auto()
     FIRST_TOKEN_UNSCORED = auto()
+    MISTYPED_BLANK = auto()
+    SPACED_PUNCTUATION = auto()
+    TARGET_LINE_BREAK = auto()
 
     def where(self, applies: np.ndarray) -> np.ndarray:
         return applies * np.int16(self)
@@ -42,6 +45,27 @@ _NOTES = pa.array(
     ",".join(str(note.name).lower() for note in Note if note & total) or None
     for total in range(1 << len(Note))
 )
+# The notes that are likely to be slips also draw a warning, which gives the cure.
+_WARNINGS = {
+    Note.MISTYPED_BLANK: (
+        "Some contexts have no blank, but hold something like one, or end in their target (note "
+        "mistyped_blank). The target is scored after all of that text. Write a blank as ___, "
+        "[MASK] or <mask>."
+    ),
+    Note.SPACED_PUNCTUATION: (
+        "Some punctuation is scored after a space, which this model finds very surprising (note "
+        "spaced_punctuation). Put it in the cell of the word before it, or leave out the space."
+    ),
+    Note.TARGET_LINE_BREAK: (
+        "Some targets end in a line break, which is scored with them (note target_line_break). "
+        "If it is not meant, remove it."
+    ),
+}
+
+
+def warnings_for(notes: np.ndarray) -> tuple[str, ...]:
+    present = np.bitwise_or.reduce(notes, initial=0)
+    return tuple(warning for note, warning in _WARNINGS.items() if present & note)
 
 
 def all_ok(count: int) -> np.ndarray:

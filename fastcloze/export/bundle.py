@@ -10,9 +10,11 @@ from tokenizers import Tokenizer
 
 from fastcloze.choices import Route
 from fastcloze.errors import FastclozeError
+from fastcloze.export.accounting import weight_cautions
 from fastcloze.export.checkpoint import Checkpoint, Config
 from fastcloze.export.probes import write_probes
 from fastcloze.export.routes import direct_architecture, refuse_for_any_route
+from fastcloze.export.start_token import Named, start_and_ends
 from fastcloze.export.tokenizer import SpecialTokens, prove_tokenizer, switch_off_training
 from fastcloze.export.tokenizer_checks import vocabulary_cautions
 from fastcloze.files import atomic, checksum, sync, text_checksum
@@ -22,6 +24,7 @@ from fastcloze.models.weights import (
     Weights,
     damaged,
     narrowed,
+    unreadable,
     verify,
     weight_files,
     write_weights,
@@ -29,6 +32,9 @@ from fastcloze.models.weights import (
 from fastcloze.precisions import EXACT, PRECISIONS
 
 FORMAT_VERSION = 2
+# From 1 on, an export proves its tokenizer. From 2 on, it also chooses a causal model's start token
+# with care, and accounts for every weight.
+CHECKS = 2
 MANIFEST = "bundle.json"
 TOKENIZER = "tokenizer.json"
 PROBES = "self_check.npz"
@@ -64,13 +70,22 @@ class Bundle:
         return tokenizer
 
     @property
-    def is_tokenizer_proved(self) -> bool:
-        """Version 0.1 stored whatever tokenizer transformers rebuilt."""
-        return bool(self.config.get(EXTRAS, {}).get("is_tokenizer_proved"))
+    def checks(self) -> int:
+        """The edition of the export's checks that this bundle has passed. See `CHECKS`."""
+        extras = self.config.get(EXTRAS, {})
+        return int(extras.get("checks", extras.get("is_tokenizer_proved", 0)))
+
+    @property
+    def former_marks(self) -> list[list[int]]:
+        """The start and the ends with which version 0.1 ran this causal model."""
+        return list(self.config[EXTRAS]["former_marks"])
 
 
 def is_bundle(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file()
+    try:
+        return (folder / MANIFEST).is_file()
+    except PermissionError as error:
+        raise unreadable(folder / MANIFEST, error) from error
 
 
 def open_bundle(folder: Path) -> Bundle:
@@ -87,14 +102,29 @@ def open_bundle(folder: Path) -> Bundle:
         bundle = Bundle(folder, **record | {"special": SpecialTokens(**record["special"])})
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise damaged(path) from error
+    except OSError as error:
+        raise unreadable(path, error) from error
     for name, expected in bundle.checksums.items():
         verify(folder / name, expected)
-    return bundle if bundle.is_tokenizer_proved else _corrected(bundle)
+    return bundle if bundle.checks >= CHECKS else _corrected(bundle)
 
 
 def _corrected(bundle: Bundle) -> Bundle:
-    """Of an unproved tokenizer, mend and report what can be seen without the checkpoint."""
-    tokenizer = Tokenizer.from_file(str(bundle.folder / TOKENIZER))
+    """In an earlier release's bundle, mend and report what can be seen without the checkpoint."""
+    tokenizer, special = Tokenizer.from_file(str(bundle.folder / TOKENIZER)), bundle.special
+    if special.mask is None:
+        before, ends, doubts = start_and_ends(
+            tokenizer, Named(special.before), Named((), special.ends)
+        )
+        extras = bundle.config[EXTRAS] | {"former_marks": [special.before, special.ends]}
+        return replace(
+            bundle,
+            config=bundle.config | {EXTRAS: extras},
+            special=replace(special, before=before, ends=ends),
+            cautions=bundle.cautions + doubts,
+        )
+    if bundle.checks:
+        return bundle
     bundle = replace(bundle, cautions=vocabulary_cautions(tokenizer))
     if switch_off_training(tokenizer):
         return replace(bundle, fingerprint=text_checksum(bundle.fingerprint, "without dropout"))
@@ -139,10 +169,11 @@ def write_bundle(
     sample = tokenizer.encode("Éa's B_1, 東京").ids
     settings = architecture.identity()
     corrected = [proved.correction] if proved.correction else []
-    if architecture.objective == "causal":  # The sample does not show these tokens.
-        settings = *settings, special.before, special.ends
-        corrected = []  # Version 0.1 had no causal models, so it has no run to correct.
-    extras = {"is_tokenizer_proved": True} | (direct.extras(checkpoint) if direct else {})
+    extras: Config = {"is_tokenizer_proved": True, "checks": CHECKS}  # Version 0.1 reads the first.
+    extras |= direct.extras(checkpoint) if direct else {}
+    if architecture.objective == "causal":
+        settings, extras["former_marks"] = (*settings, *proved.former_marks), proved.former_marks
+        corrected = []  # No release ran a causal model with an unproved tokenizer.
     bundle = Bundle(
         folder=folder,
         model=checkpoint.name,
@@ -152,7 +183,7 @@ def write_bundle(
         config=architecture.config | {"_name_or_path": "", EXTRAS: extras},
         special=special,
         precisions=list(precisions),
-        cautions=proved.cautions,
+        cautions=proved.cautions + weight_cautions(checkpoint),
         checksums={name: checksum(folder / name) for name in names},
     )
     # Version 2 differs only in its int8 weights, so earlier releases may open any other bundle.

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from fastcloze.choices import Route
 from fastcloze.errors import FastclozeError, log, require_choice
 from fastcloze.export.bundle import (
+    CHECKS,
     MANIFEST,
     PROBES,
     TOKENIZER,
@@ -62,14 +63,14 @@ class ModelSource:
             return open_bundle(Path(self.name).resolve())
         folder = self._cache_entry()
         cached = None if refresh else _open_if_sound(folder)  # Without a lock: it may be read-only.
-        if cached and cached.is_tokenizer_proved:
+        if cached and cached.checks >= CHECKS:
             return cached
         if cached and not os.access(folder.parent, os.W_OK):
             return _unproved(cached, "the cache is read-only")
         with _locked(folder), writing_to_cache():
             # Another process may have made it meanwhile.
             cached = None if refresh else _open_if_sound(folder)
-            if cached and cached.is_tokenizer_proved:
+            if cached and cached.checks >= CHECKS:
                 return cached
             log.info(f"Exporting {self.name} into the cache.")
             # An entry of version 0.1 is made again from the same commit, so that its runs resume.
@@ -87,7 +88,7 @@ class ModelSource:
         """No weight is downloaded or read for this."""
         if is_bundle(Path(self.name)):
             return self.bundle().vocabulary()
-        if (cached := _open_if_sound(self._cache_entry())) and cached.is_tokenizer_proved:
+        if (cached := _open_if_sound(self._cache_entry())) and cached.checks >= CHECKS:
             return cached.vocabulary()
         source = Checkpoint(self.name, self.revision, trust_remote_code=self.trust_remote_code)
         sizes = stated_sizes(source)
@@ -183,8 +184,8 @@ class ModelSource:
 
 def _unproved(cached: Bundle, reason: str) -> Bundle:
     log.warning(
-        f"Version 0.1 cached {cached.model} without checking its tokenizer, which is wrong for a "
-        f"few checkpoints. It is used as it is, because {reason}."
+        f"Version 0.1 cached {cached.model} without checking its tokenizer and weights as fully, "
+        f"which matters for a few checkpoints. It is used as it is, because {reason}."
     )
     return cached
 

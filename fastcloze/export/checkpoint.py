@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,10 @@ from fastcloze.models.architectures.base import Config
 
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.model"]
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+_ADAPTER = "adapter_config.json"
+_ADAPTER_TENSOR = re.compile(r"\.(lora_\w+|base_layer|ia3_l)\b")
+# What torch.compile and PyTorch's data-parallel wrappers put into the names of a model's weights.
+_WRAPPERS = re.compile(r"\b_orig_mod\.|^(_orig_mod\.)?module\.")
 
 
 class FetchError(FastclozeError):
@@ -41,9 +46,13 @@ class Checkpoint:
         self.name = str(Path(model).resolve()) if self.is_local else model
         self.revision = revision
         self.folder = Path(self.name)
-        self.fetch(["config.json"])
+        self.left_over: list[str] = []  # Tensors that transformers did not use, if it loaded them.
+        self._read: set[str] = set()
+        self.fetch(["config.json", _ADAPTER])
         if not self.is_local:
             self.revision = self.folder.name  # The commit, to which later downloads keep.
+        if (self.folder / _ADAPTER).is_file() or any(self.folder.glob("adapter_model.*")):
+            raise self._adapter_refusal()
 
     def fetch(self, patterns: list[str]) -> Path:
         if not self.is_local:
@@ -95,8 +104,9 @@ class Checkpoint:
         from safetensors import safe_open
 
         if name not in self._tensors:
-            raise FastclozeError(f"{self.name} lacks the weight {name}. Use a whole checkpoint.")
+            raise self.lack_of(name, f"lacks the weight {name}. Use a whole checkpoint.")
         path, key = self._tensors[name]
+        self._read.add(name)
         # Opened for each tensor, because pages of an open mapping count as memory in use.
         with self._reading(path), safe_open(path, "numpy") as file:
             array = file.get_tensor(key)
@@ -109,20 +119,61 @@ class Checkpoint:
             raise FastclozeError(f"{self.name}: {key} holds NaN or infinity. Use a sound copy.")
         return array.astype(np.float32, copy=False)
 
+    def lack_of(self, name: str, problem: str) -> FastclozeError:
+        """Make the error for a missing weight, which may only be under a longer name."""
+        if longer := next((n for n in self._tensors if n.endswith(f".{name}")), None):
+            problem = (
+                f"has the prefix {longer.removesuffix(name)!r} on the names of its weights. It was "
+                "saved from a wrapper: save the model inside it with save_pretrained."
+            )
+        return FastclozeError(f"{self.name} {problem}")
+
+    def unused(self) -> list[str]:
+        """Name the tensors that the export has not read."""
+        return [n for n in self._tensors if n not in self._read] if self._read else self.left_over
+
+    def samples(self, count: int, n_values: int) -> list[bytes]:
+        """Give the first bytes of several matrices from all over the model, as they are stored."""
+        import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
+        from safetensors import safe_open
+
+        names = sorted(n for n in self._tensors if n.endswith(".weight"))
+        found = []
+        for path, key in map(self._tensors.__getitem__, names[:: max(len(names) // count, 1)]):
+            with self._reading(path), safe_open(path, "numpy") as file:
+                found.append(file.get_tensor(key).ravel()[:n_values].tobytes())
+        return found
+
+    def _adapter_refusal(self) -> FastclozeError:
+        return FastclozeError(
+            f"{self.name} holds an adapter, such as LoRA, which fastcloze does not apply. Merge it "
+            "first: load it with PEFT, and save merge_and_unload() and the tokenizer to a new "
+            "folder with save_pretrained. To score the base model, give that model alone."
+        )
+
     @cached_property
     def _tensors(self) -> dict[str, tuple[Path, str]]:
         from safetensors import safe_open
 
-        tensors = {}
-        for path in self._weight_files():
+        tensors: dict[str, tuple[Path, str]] = {}
+        for path in self.weight_files:
             with self._reading(path), safe_open(path, "numpy") as file:
                 for key in file.keys():  # noqa: SIM118  Not a dict.
-                    name = key.replace("Norm.gamma", "Norm.weight")
-                    tensors[name.replace("Norm.beta", "Norm.bias")] = path, key
+                    name = _WRAPPERS.sub("", key).replace("Norm.gamma", "Norm.weight")
+                    name = name.replace("Norm.beta", "Norm.bias")
+                    if name in tensors:  # The earlier of the two is left unused.
+                        tensors[f"{name} in {tensors[name][0].name}"] = tensors[name]
+                    tensors[name] = path, key
+        if any(map(_ADAPTER_TENSOR.search, tensors)):
+            raise self._adapter_refusal()
         return tensors
 
-    def _weight_files(self) -> list[Path]:
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """The safetensors files that transformers would load."""
         folder = self.fetch(_WEIGHT_FILES)
+        if not any(folder.glob("model.safetensors*")):
+            return []
         if (single := folder / "model.safetensors").is_file():
             return [single]
         with self._reading(index := folder / "model.safetensors.index.json"):

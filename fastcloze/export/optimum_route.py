@@ -92,6 +92,7 @@ def _load(checkpoint: Checkpoint) -> Any:
             f"{checkpoint.name} has no trained masked-LM head, or lacks other weights ({missing[0]}"
             "), so its predictions would be random. Use one saved from AutoModelForMaskedLM."
         )
+    checkpoint.left_over = list(found["unexpected_keys"])
     model.base_model.register_forward_hook(_end_with_the_final_norm)
     return model.float().eval()
 

@@ -5,7 +5,7 @@ differently. So a saved tokenizer.json decides, and anything rebuilt is proved a
 """
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tokenizers import AddedToken, Tokenizer
 from fastcloze.errors import FastclozeError, first_line
 from fastcloze.export import tokenizer_checks as checks
 from fastcloze.export.checkpoint import Checkpoint, import_transformers
+from fastcloze.export.start_token import Named, start_and_ends
 from fastcloze.models.architectures import CAUSAL_TYPES
 
 _CURE = "Save the model's own fast tokenizer into its folder with tokenizer.save_pretrained."
@@ -38,11 +39,9 @@ class ProvedTokenizer:
     # What it gives for the probe texts, if version 0.1 would have used other tokens. This goes
     # into the model's fingerprint, so that no run is resumed across the correction.
     correction: list[list[int]] | None
-
-
-def load_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> tuple[Tokenizer, SpecialTokens]:
-    proved = prove_tokenizer(checkpoint, vocab_size)
-    return proved.tokenizer, proved.special
+    # The start and the ends that version 0.1 took for a causal model, rightly or not. They stay in
+    # its fingerprint, so that a run is refused only if their correction changes its scores.
+    former_marks: tuple[list[int], list[int]] = ([], [])
 
 
 def prove_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ProvedTokenizer:
@@ -52,19 +51,42 @@ def prove_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ProvedTokenizer:
     is_saved = (folder / "tokenizer.json").is_file()
     tokenizer = _load_saved(checkpoint, folder, wrapper) if is_saved else rebuilt
     had_dropout = switch_off_training(rebuilt) | switch_off_training(tokenizer)
+    tokenizer = _without_specials_past(tokenizer, vocab_size)
     special = _special_tokens(checkpoint, tokenizer, wrapper, vocab_size)
 
     probes, cautions = checks.probe_texts(tokenizer), checks.vocabulary_cautions(tokenizer)
+    former_marks: tuple[list[int], list[int]] = [], []
+    if special.mask is None:
+        by_tokenizer, by_config = _named_marks(checkpoint, tokenizer, wrapper)
+        before, ends, doubts = start_and_ends(tokenizer, by_tokenizer, by_config)
+        special, cautions = replace(special, before=before, ends=ends), cautions + doubts
+        former_ends = [*by_tokenizer.ends, *by_config.ends]
+        former_starts = [*by_tokenizer.starts, *by_config.starts, *former_ends]
+        former_marks = former_starts[:1], sorted(set(former_ends))
     ours = [encoding.ids for encoding in tokenizer.encode_batch(probes)]
     if not is_saved:
         checks.require_agreement_with_files(checkpoint.name, folder, tokenizer, probes)
+        cautions += checks.spacing_cautions(checkpoint.name, folder, tokenizer)
     differing = checks.differing_texts(rebuilt, probes, ours)
     if plain := [text for text in differing if text.isprintable() and "  " not in text]:
         cautions.append(
             f"The tokenizer.json of {checkpoint.name} and its tokenizer_config.json give other "
             f"tokens for {min(plain, key=len)[:60]!r}. tokenizer.json is followed."
         )
-    return ProvedTokenizer(tokenizer, special, cautions, ours if differing or had_dropout else None)
+    correction = ours if differing or had_dropout else None
+    return ProvedTokenizer(tokenizer, special, cautions, correction, former_marks)
+
+
+def _without_specials_past(tokenizer: Tokenizer, vocab_size: int) -> Tokenizer:
+    """Drop the special tokens that the model has no row for. transformers adds its class's own."""
+    added = tokenizer.get_added_tokens_decoder()
+    if not (past := {i for i, token in added.items() if token.special and i >= vocab_size}):
+        return tokenizer
+    saved = json.loads(tokenizer.to_str())
+    saved["added_tokens"] = [token for token in saved["added_tokens"] if token["id"] not in past]
+    if past.intersection(tokenizer.encode("").ids):  # Its template adds one, so it must stay.
+        return tokenizer
+    return Tokenizer.from_str(json.dumps(saved))
 
 
 def switch_off_training(tokenizer: Tokenizer) -> bool:
@@ -94,8 +116,14 @@ def _load_through_transformers(checkpoint: Checkpoint, folder: Path) -> Any:
     try:
         wrapper = loader.from_pretrained(folder, trust_remote_code=checkpoint.trust_remote_code)
     except Exception as error:
+        cure = _CURE
+        if transformers.__version__ >= "5" and not (folder / "tokenizer.json").is_file():
+            cure = (
+                "transformers 4 builds some older tokenizers that 5 cannot. If the files are "
+                'whole, run pip install "transformers<5". It is needed only for the export.'
+            )
         raise FastclozeError(
-            f"Cannot load the tokenizer of {name}: {first_line(error)}. {_CURE}"
+            f"Cannot load the tokenizer of {name}: {first_line(error)}. {cure}"
         ) from error
     if not hasattr(wrapper, "backend_tokenizer"):
         raise no_fast_form
@@ -137,11 +165,11 @@ def _special_tokens(
     if (size := max(vocabulary.values()) + 1) > vocab_size:
         raise FastclozeError(
             f"The tokenizer of {checkpoint.name} has {size:,} tokens, but the model has only "
-            f"{vocab_size:,}. {_CURE}"
+            f"{vocab_size:,}, and so none for {tokenizer.id_to_token(size - 1)!r}. Use the "
+            "tokenizer that the model was trained with."
         )
     if checkpoint.stated_config["model_type"] in CAUSAL_TYPES:
-        start, ends = _start_and_ends(checkpoint, vocabulary, wrapper)
-        return SpecialTokens(None, [start], [], sorted(unscorable), ends)
+        return SpecialTokens(None, [], [], sorted(unscorable))
     if wrapper.mask_token not in vocabulary:
         raise FastclozeError(f"The tokenizer of {checkpoint.name} has no mask token. {_CURE}")
 
@@ -155,24 +183,20 @@ def _special_tokens(
     return SpecialTokens(vocabulary[wrapper.mask_token], before, after, sorted(unscorable))
 
 
-def _start_and_ends(
-    checkpoint: Checkpoint, vocabulary: dict[str, int], wrapper: Any
-) -> tuple[int, list[int]]:
-    """The tokenizer's word counts before the config's, and an end stands in for a start."""
+def _named_marks(checkpoint: Checkpoint, tokenizer: Tokenizer, wrapper: Any) -> tuple[Named, Named]:
+    """Read the start and the ends that the tokenizer's settings name, and that the config does."""
 
-    def ids(role: str) -> list[int]:
+    def own(role: str) -> list[int]:
+        found = tokenizer.token_to_id(getattr(wrapper, role) or "")
+        return [] if found is None else [found]
+
+    def configured(role: str) -> list[int]:
         stated = checkpoint.stated_config.get(f"{role}_id")
         listed = stated if isinstance(stated, list) else [stated]
-        found = [vocabulary.get(getattr(wrapper, role)), *listed]
-        return [i for i in found if i is not None and i in vocabulary.values()]
+        return [i for i in listed if i is not None and i >= 0 and tokenizer.id_to_token(i)]
 
-    ends = ids("eos_token")
-    if not (starts := ids("bos_token") + ends):
-        raise FastclozeError(
-            f"{checkpoint.name} names no token that starts or ends a text. Set "
-            '"bos_token" or "eos_token" in the tokenizer_config.json of a local copy.'
-        )
-    return starts[0], sorted(set(ends))
+    roles = "bos_token", "eos_token"
+    return Named(*map(own, roles)), Named(*map(configured, roles))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

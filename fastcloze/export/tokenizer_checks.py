@@ -73,6 +73,26 @@ def require_agreement_with_files(
         )
 
 
+def spacing_cautions(name: str, folder: Path, tokenizer: Tokenizer) -> list[str]:
+    """A SentencePiece model may squeeze runs of spaces, which its converted form may not do."""
+    if not (file := _sentencepiece_file(folder)):
+        return []
+    from sentencepiece import SentencePieceProcessor
+
+    original = SentencePieceProcessor(model_file=str(file))
+    if all(
+        (original.encode(text) == original.encode("a b"))
+        == (tokenizer.encode(text).ids == tokenizer.encode("a b").ids)
+        for text in ("a  b", "a   b")
+    ):
+        return []
+    return [
+        f"The tokenizer that transformers builds for {name} and its {file.name} treat two spaces "
+        "in a row differently, so a text that has them gets tokens that the model was not trained "
+        "on. Keep to single spaces."
+    ]
+
+
 def _disagreement(folder: Path, tokenizer: Tokenizer, texts: list[str]) -> str | None:
     if file := _sentencepiece_file(folder):
         return _disagreement_with_sentencepiece(file, tokenizer, texts)

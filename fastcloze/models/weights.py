@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from fastcloze.errors import FastclozeError
-from fastcloze.files import atomic, checksum
+from fastcloze.files import atomic, checksum, system_cause
 from fastcloze.precisions import PRECISIONS, Precision
 
 NamedTensors = Iterable[tuple[str, np.ndarray]]
@@ -95,13 +95,24 @@ def open_weights(folder: Path, precision: str) -> Weights:
         weights = Weights(path, precision, record["checksum"], slots)
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise damaged(index) from error
+    except OSError as error:
+        raise unreadable(index, error) from error
     verify(path, weights.checksum)
     return weights
 
 
 def verify(path: Path, expected_checksum: str) -> None:
-    if not path.is_file() or checksum(path) != expected_checksum:
-        raise damaged(path)
+    try:
+        if not path.is_file() or checksum(path) != expected_checksum:
+            raise damaged(path)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: OSError) -> FastclozeError:
+    return FastclozeError(
+        f"Cannot read the bundle's file {path}: {system_cause(error)}. Check its permissions."
+    )
 
 
 def damaged(path: Path) -> DamagedError:

@@ -17,7 +17,7 @@ from fastcloze.engine.encode.chunks import can_cut, cut
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.ragged import Strings
 from fastcloze.export.checkpoint import Checkpoint
-from fastcloze.export.tokenizer import load_tokenizer
+from fastcloze.export.tokenizer import prove_tokenizer
 from tests.support.checkpoints import write_checkpoint
 from tests.support.comparisons import assert_scores_match
 from tests.support.helpers import BASE, reference
@@ -60,7 +60,8 @@ TEXTS = st.lists(st.sampled_from(AWKWARD) | st.characters(codec="utf-8"), max_si
 
 @functools.cache
 def encoder_and_plain(model):
-    tokenizer, special = load_tokenizer(Checkpoint(model), 300_000)
+    proved = prove_tokenizer(Checkpoint(model), 300_000)
+    tokenizer, special = proved.tokenizer, proved.special
     sizes = SimpleNamespace(max_tokens=512, vocabulary=300_000)
     return Encoder(Tokenizer.from_str(tokenizer.to_str()), special, sizes), tokenizer
 

@@ -129,21 +129,6 @@ def test_a_tied_table_is_stored_once(checkpoint, kind):
     assert slots["tokens"] == slots["decoder.weight"]
 
 
-def test_the_start_is_the_tokenizers_or_else_the_configs_or_else_the_end(tmp_path):
-    folder = write_checkpoint(tmp_path / "m", "llama", bos_token_id=7, eos_token_id=[9, 0])
-
-    def start_and_ends():
-        special = ModelSource(str(folder)).vocabulary()[1]
-        assert (special.mask, special.after) == (None, [])
-        return special.before, special.ends
-
-    assert start_and_ends() == ([0], [0, 9])
-    edit_json(folder / "tokenizer_config.json", bos_token=None)
-    assert start_and_ends() == ([7], [0, 9])
-    edit_json(folder / "config.json", bos_token_id=None)
-    assert start_and_ends() == ([0], [0, 9])
-
-
 def test_a_masked_models_bundle_lists_no_ends(tiny_model):
     assert (
         "ends" not in json.loads((bundle_of(tiny_model).folder / MANIFEST).read_text())["special"]

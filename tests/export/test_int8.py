@@ -59,6 +59,13 @@ def test_a_causal_score_does_not_depend_on_its_batch(checkpoint, bos):
     assert largest_difference(engine.score(rows, bos=bos)["surprisal_bits"], alone) < 1e-3
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "qwen2"])
+def test_a_causal_score_does_not_depend_on_the_threads(checkpoint, kind):
+    engines = (Engine(checkpoint(kind), precision="int8", threads=n) for n in (1, 8))
+    alone, shared = (engine.score(cloze_rows(120))["surprisal_bits"] for engine in engines)
+    assert largest_difference(alone, shared) < 1e-4
+
+
 def test_gpt2_scores_a_row_alike_alone_and_in_a_tree():
     """A real model is needed: only there does a change in the last bit grow through the layers."""
     engine = Engine("openai-community/gpt2", precision="int8", self_check=False)

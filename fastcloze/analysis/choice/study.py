@@ -42,6 +42,7 @@ from fastcloze.paths import AnyPath, PathLike
 
 _FILES = ["choices.parquet", "summary.csv", "accuracy.png", "accuracy.svg"]
 _WRITE_BYTES = 64 << 20  # Of the user's cells, which are repeated for each option.
+_MOST_REPEATS = 20  # Of a cell that lists a row's options.
 
 
 @dataclass(frozen=True)
@@ -221,14 +222,32 @@ def _choices(
             decided = decide(given, scores, tally.model, task)
             tally.add(given, decided)
             given = storable(given).rename_columns(list(names.values()))
-            n_options = _WRITE_BYTES * len(given) // (decoded_bytes(given) + 1) + 1
-            for part in decided.iter_slices(n_options):
-                table = given.take((part["row"] - decided["row"][0]).to_numpy())
-                results = part.to_arrow()
-                table = table.add_column(0, "row", results["row"])
-                for name in part.columns[1:]:
-                    table = table.append_column(name, results[name])
-                yield without_unused_categories(table)
+            listed = find_column(list(names), task.options_column or "")
+            yield from _beside_the_input(decided, given, names.get(listed or ""))
+
+
+def _beside_the_input(
+    decided: pl.DataFrame, given: pa.Table, listed: str | None
+) -> Iterator[pa.Table]:
+    """Repeat the user's cells for each option. The column that lists them is named `listed`.
+
+    A long list stands only beside its first option, or the table would grow with its square.
+    """
+    row = (decided["row"] - decided["row"][0]).to_numpy()
+    is_left_out = (np.bincount(row)[row] > _MOST_REPEATS) & (decided["option_index"] > 0).to_numpy()
+    n_repeated_bytes = decoded_bytes(given.drop_columns([listed] if listed else []))
+    n_options = _WRITE_BYTES * len(given) // (n_repeated_bytes + 1) + 1
+    for first in range(0, len(row), n_options):
+        some = slice(first, first + n_options)
+        results = decided[some].to_arrow()
+        columns = [
+            given[name].take(pa.array(row[some], mask=is_left_out[some] & (name == listed)))
+            for name in given.column_names
+        ]
+        table = pa.table(columns, given.column_names).add_column(0, "row", results["row"])
+        for name in decided.columns[1:]:
+            table = table.append_column(name, results[name])
+        yield without_unused_categories(table)
 
 
 def _write_parquet(tables: Iterator[pa.Table], file: Path, metadata: dict[str, str]) -> None:

@@ -21,14 +21,13 @@ class Comparison:
 
 def effects(source: Source, columns: StimulusColumns, measure: str) -> pl.DataFrame:
     """Each `triple` that has a value in this column, with the mean of its rows as `effect`."""
-    parts, done = [], 0
-    for table in source.tables():
+    parts = []
+    for table, ratings in human_ratings(source.tables, measure, "row"):
         keys = pl.DataFrame(for_polars(table.select(columns.triple))).select(
             triple=columns.triple_key()
         )
-        rows = keys.with_columns(effect=human_ratings(table, measure, "row", done))
+        rows = keys.with_columns(effect=ratings)
         parts.append(rows.fill_nan(None).drop_nulls().group_by("triple", "effect").len())
-        done += len(table)
     effect, count = pl.col("effect"), pl.col("len")
     found = (
         pl.concat(parts)

@@ -22,6 +22,7 @@ from fastcloze.engine.for_studies import (
     EngineConfig,
     ReadOptions,
     Report,
+    as_table,
     for_polars,
     is_formula,
     keep_names,
@@ -96,6 +97,7 @@ def stimuli(
     """
     config = options_from(EngineConfig, locals())
     require_positive("--max-candidates", max_candidates)
+    triples = as_table(triples, None, 'stimuli([{"target": {}, ...}], corpus)')
     source = open_source(triples, dict.fromkeys(TRIPLE, ""), read)
     file = None if out is None else as_path(out)
     corpus = local_path(corpus, "The corpus")

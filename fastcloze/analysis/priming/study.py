@@ -25,6 +25,7 @@ from fastcloze.engine.for_studies import (
     ReadOptions,
     Report,
     Source,
+    as_table,
     count_blanks,
     find_column,
     fold,
@@ -208,7 +209,7 @@ def _open(
 ) -> Source:
     options = {name: f"--{role}-column" for role, name in vars(columns).items()}
     wanted = {name: options[name] for name in columns.triple + [columns.context] * needs_context}
-    source = open_source(data, wanted, read)
+    source = open_source(as_table(data, None, 'prime([{"context": {}, ...}])'), wanted, read)
     require_columns("The table", source.schema.names, dict.fromkeys(measures, "--human"))
     if not source.n_rows:
         raise FastclozeError("The table has no rows. Give at least one stimulus.")

@@ -92,7 +92,7 @@ class Design:
                 else "Each row has a similarity in each of two contexts, so give --gold twice. To "
                 "rate only one context, name it with --text-column."
             )
-        columns = [human_ratings(table, name, "pair") for name in names]
+        columns = [next(human_ratings(lambda: [table], name, "pair"))[1] for name in names]
         if not columns or np.isnan(columns).all():
             log.info("There are no gold ratings, so there are no metrics. --gold names a column.")
             return None

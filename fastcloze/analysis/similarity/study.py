@@ -26,6 +26,7 @@ from fastcloze.engine.for_studies import (
     ReadOptions,
     Report,
     Source,
+    as_table,
     for_polars,
     keep_names,
     open_source,
@@ -136,6 +137,7 @@ def similarity(
     texts, words, named_gold = (
         as_list(names or None) for names in (text_column, word_column, gold)
     )
+    data = as_table(data, None, 'similarity([{"context1": {}, ...}])')
     source = open_source(data, wanted_columns(texts, words), read)
     require_columns("The table", source.schema.names, dict.fromkeys(named_gold, "--gold"))
     table = source.read_all()

@@ -85,7 +85,15 @@ def _fill(
     blank_starts, blank_ends = ends.copy(), ends.copy()
     blank_starts[rows], blank_ends[rows] = found_starts, found_ends
 
+    # White space around a target is left out, but not a line break or a leading tab.
     target_starts, target_ends = targets.trimmed()
+    for at in targets.find(b"\n"), targets.find(b"\r"), targets.find(b"\t"):
+        row = targets.row_of(at)
+        is_break = targets.data[at] != ord("\t")
+        is_kept = (target_starts < target_ends)[row] | (is_break & is_continuation)
+        np.minimum.at(target_starts, row[is_kept], at[is_kept])
+        if is_continuation:
+            np.maximum.at(target_ends, row[is_break], at[is_break] + 1)
     sizes = np.maximum(target_ends - target_starts, 0)
     missing = (sizes == 0) | np.greater_equal(*contexts.trimmed())
     status = flag(all_ok(count), missing, Status.MISSING_VALUE)
@@ -99,6 +107,7 @@ def _fill(
     if is_continuation:
         # Here a space is kept or added after anything but a space, and kept at the very start.
         is_spaced = ((sizes > 0) & (target_starts > targets.starts)) | (has_text & (n_blanks == 0))
+        is_spaced[sizes > 0] &= targets.data[target_starts[sizes > 0]] > ord(" ")
         after_text = is_spaced & has_text
         is_spaced[after_text] = ~_last_character(contexts, blank_starts[after_text], str.isspace)
     after = contexts.between(blank_ends, ends)

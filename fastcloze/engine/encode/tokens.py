@@ -16,6 +16,7 @@ from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.chunks import can_cut, cut
 from fastcloze.engine.encode.lexicon import HAS_NO_PLACES, MAX_BYTES, Lexicon
 from fastcloze.engine.encode.separators import PairForm
+from fastcloze.engine.encode.token_texts import space_mark, token_texts
 from fastcloze.engine.ragged import Strings, offsets_of, ranges
 from fastcloze.engine.status import Status, flag
 from fastcloze.export.tokenizer import SpecialTokens
@@ -183,11 +184,28 @@ class Encoder:
         return start, end
 
     @cached_property
+    def keeps_spaces(self) -> bool:
+        """Whether spaces are part of its tokens, as in GPT-2, and not dropped, as in BERT."""
+        return space_mark(self.tokenizer) is not None
+
+    @cached_property
+    def token_texts(self) -> list[bytes]:
+        return token_texts(self.tokenizer, self.sizes.vocabulary)
+
+    @cached_property
     def begins_with_a_space(self) -> np.ndarray:
-        """For each token of the model's vocabulary, whether it has the mark of a word's start."""
-        found = np.zeros(self.sizes.vocabulary, bool)
-        found[[i for token, i in self.tokenizer.get_vocab().items() if token[:1] in "Ġ▁"]] = True
-        return found
+        """For each token of the model's vocabulary, whether its text begins with a space."""
+        return np.array([text.startswith(b" ") for text in self.token_texts])
+
+    @cached_property
+    def is_only_spaces(self) -> np.ndarray:
+        return (
+            np.array([not text.strip(b" ") for text in self.token_texts]) & self.begins_with_a_space
+        )
+
+    def written(self, ids: list[int]) -> str:
+        """Spell special tokens as a user would write them in a text."""
+        return "".join(str(self.tokenizer.id_to_token(i)) for i in ids)
 
     def begins_word(self, tokens: Tokens) -> np.ndarray:
         """For each token, by the tokenizer's own idea of a word."""

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from fastcloze.choices import Pool
-from fastcloze.engine.encode.blanks import Spans
+from fastcloze.engine.encode.blanks import Spans, without_markers
 from fastcloze.engine.encode.separators import count_separators, joined_as_pairs
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.options import ScoringOptions
@@ -50,6 +50,10 @@ class Objective(ABC):
     @abstractmethod
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
         """Make a text of each context and target. Also gives the target's span, and any notes."""
+
+    def without_markers(self, texts: Strings) -> tuple[np.ndarray, np.ndarray]:
+        """Give where each text starts and ends, once written start and end tokens are left out."""
+        return without_markers(texts)
 
     def locate(self, texts: Strings, spans: Spans) -> Located:
         """Tokenize the texts, and find each span's tokens, its status and the notes on its text."""

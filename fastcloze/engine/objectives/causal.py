@@ -12,7 +12,9 @@ import pyarrow.compute as pc
 from fastcloze.choices import Pool
 from fastcloze.engine.encode.blanks import Spans, continue_contexts
 from fastcloze.engine.encode.buckets import Passes, bucket
+from fastcloze.engine.encode.characters import past_previous_true
 from fastcloze.engine.encode.prefix_trees import pack_trees
+from fastcloze.engine.encode.slips import has_mistyped_blank
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives.base import Located, Objective, ScorePasses
 from fastcloze.engine.options import ScoringOptions, WordsOptions
@@ -35,6 +37,11 @@ class Causal(Objective):
         window = options.window or min(limit, _DEFAULT_WINDOW_TOKENS)
         if not 2 <= window <= limit:
             raise FastclozeError(f"--window must be from 2 to this model's {limit:,} tokens.")
+        if options.bos and not encoder.special.before:
+            raise FastclozeError(
+                "This model has no special token that could start a text. Add --no-bos, or if it "
+                'was trained with one, set "bos_token" in its tokenizer_config.json.'
+            )
         self.lead = encoder.special.before if options.bos else []
         self.capacity = window - len(self.lead)  # The text's own tokens in a window.
         # Running text has windows at fixed places. A target has one that ends where it does.
@@ -45,19 +52,31 @@ class Causal(Objective):
             raise FastclozeError(
                 "--segments is for masked models, and this one is causal. Drop it."
             )
-        if options.correct_boundaries and not encoder.begins_with_a_space.any():
+        if options.correct_boundaries and not encoder.keeps_spaces:
             raise FastclozeError(
-                "--correct-boundaries needs tokens that begin with a space. Drop it."
+                "--correct-boundaries is for tokens that begin with a space, and this model's do "
+                "not. If they mark the end of a word, the plain figure is already right. Drop it."
             )
 
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
         texts, spans, unused = continue_contexts(contexts, targets)
         has_words = pc.match_substring_regex(unused, r"[\pL\pN]").to_numpy(zero_copy_only=False)
-        return texts, spans, Note.RIGHT_CONTEXT_UNUSED.where(has_words)
+        notes = Note.MISTYPED_BLANK.where(has_mistyped_blank(contexts, targets))
+        return texts, spans, notes | Note.RIGHT_CONTEXT_UNUSED.where(has_words)
+
+    def without_markers(self, texts: Strings) -> tuple[np.ndarray, np.ndarray]:
+        """A start token that the user has written out stands for ours."""
+        starts, ends = super().without_markers(texts)
+        written = self.encoder.written(self.lead).encode()
+        return starts + len(written) * texts.has_at(starts, written, ends), ends
 
     def span_tokens(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
         located, status = super().span_tokens(tokens, spans)
         located = replace(located, text_start=self.text_starts(tokens)[spans.row])
+        if self.options.correct_boundaries:  # All of the spaces before a word belong to it.
+            after_text = past_previous_true(~self.encoder.is_only_spaces[tokens.ids])
+            first = after_text[located.first].clip(located.text_start, located.first)
+            located = replace(located, first=first, count=located.count + located.first - first)
         return located, flag(status, located.count > self.capacity, Status.TOO_LONG)
 
     def score_status(self, located: SpanTokens) -> np.ndarray:
@@ -89,7 +108,7 @@ class Causal(Objective):
         return begins
 
     def text_starts(self, tokens: Tokens) -> np.ndarray:
-        """A start token that the user has written out stands for ours."""
+        """Pass over a written start token, in a text that `without_markers` has not cut."""
         starts = tokens.offsets[:-1]
         if not self.lead:
             return starts

@@ -1,6 +1,7 @@
 """Find the columns that a command needs, whatever their case and stray spaces."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,15 @@ from fastcloze.errors import FastclozeError
 MAX_CELL_BYTES = 16_000_000
 _NO_VALUE = ["", "na", "n/a", "nan", "null"]
 _NUMBER = r"^[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d{1,2})?$"  # With a decimal point or comma.
+_GROUPED = r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"  # As in 1,040 or 12,000.5.
+# What a cell shows of the way that its column writes numbers. The first pattern that fits counts.
+_NUMERALS = {
+    "either": r"^[+-]?[1-9]\d{0,2},\d{3}$",
+    "point": _GROUPED + r"|^[+-]?\d*\.\d+([eE].*)?$",
+    "decimal": r"^[+-]?\d*,\d+([eE].*)?$",
+}
+
+Comma = Literal["decimal", "thousands"]
 
 
 def fold(name: str) -> str:
@@ -71,18 +81,58 @@ def list_column(table: pa.Table, wanted: str) -> list[list[str | None] | None]:
     return [cell.split("|" if "|" in cell else None) for cell in cells]
 
 
-def number_column(table: pa.Table, wanted: str) -> tuple[np.ndarray, np.ndarray]:
-    """Return a column's numbers (NaN where a cell has none), and which cells are filled in."""
+def number_column(
+    table: pa.Table, wanted: str, comma: Comma | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return a column's numbers (NaN where a cell has none), and which cells are filled in.
+
+    `comma` says what a comma stands for. Without it, a cell such as 1,040 has no number.
+    """
     column = table[find_column(table.column_names, wanted)]
     if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
         values = column.cast(pa.float64()).to_numpy()
         return values, ~np.isnan(values)
-    cells = pc.utf8_trim_whitespace(text_column(table, wanted).to_arrow())
-    cells = pc.replace_substring(cells, "\u2212", "-")
+    cells = _numerals(table, wanted)
     is_filled = pc.invert(pc.is_in(pc.utf8_lower(cells), pa.array(_NO_VALUE, cells.type)))
+    if comma != "decimal":
+        is_grouped = pc.match_substring_regex(cells, _GROUPED)
+        cells = pc.if_else(
+            is_grouped, pc.replace_substring(cells, ",", "") if comma else None, cells
+        )
     numbers = pc.if_else(pc.match_substring_regex(cells, _NUMBER), cells, None)
     values = pc.replace_substring(numbers, ",", ".").cast(pa.float64())
     return values.to_numpy(zero_copy_only=False), is_filled.to_numpy(zero_copy_only=False)
+
+
+def meaning_of_comma(tables: Iterable[pa.Table], wanted: str) -> Comma:
+    """Decide for a whole column whether a comma is a decimal mark, or separates thousands."""
+    first: dict[str, str] = {}  # The first cell of each kind.
+    for table in tables:
+        kind = table[find_column(table.column_names, wanted)].type
+        if pa.types.is_floating(kind) or pa.types.is_decimal(kind) or pa.types.is_boolean(kind):
+            break
+        cells = _numerals(table, wanted)
+        for name, pattern in _NUMERALS.items():
+            is_alike = pc.match_substring_regex(cells, pattern)
+            for cell in cells.filter(is_alike)[:1].to_pylist():
+                first.setdefault(name, cell)
+            cells = cells.filter(pc.invert(is_alike))
+    if "decimal" in first and "point" in first:
+        raise FastclozeError(
+            f"The column {wanted!r} writes numbers in two ways, as in {first['decimal']!r} and "
+            f"{first['point']!r}. Use one decimal mark, and no separator of thousands."
+        )
+    if first.keys() == {"either"}:
+        raise FastclozeError(
+            f"The column {wanted!r} has {first['either']!r}, whose comma could be a decimal mark "
+            "or could separate thousands. Write it with a point, or without the comma."
+        )
+    return "decimal" if "decimal" in first else "thousands"
+
+
+def _numerals(table: pa.Table, wanted: str) -> pa.Array:
+    cells = pc.utf8_trim_whitespace(text_column(table, wanted).to_arrow())
+    return pc.replace_substring(cells, "\u2212", "-")
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

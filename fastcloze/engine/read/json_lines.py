@@ -8,6 +8,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import pyarrow as pa
 
 from fastcloze.engine.read.columns import fold
 from fastcloze.engine.read.options import ReadOptions
+from fastcloze.engine.read.packing import open_bytes
 from fastcloze.engine.read.reader import Batches, Reader, in_batches
 from fastcloze.engine.read.text import find_encoding, open_text, read_lines
 from fastcloze.errors import FastclozeError
@@ -25,6 +27,7 @@ _TOO_DEEP = (
     f"this is nested too deeply. The limits are {MAX_LIST_DEPTH} lists directly inside each other, "
     f"and {MAX_DEPTH} levels in all. Store the value as text"
 )
+_MAX_OBJECT_BYTES = 256 << 20
 _SPACE = re.compile(r"\s*")
 _MISFITS = (pa.ArrowException, OverflowError)
 
@@ -182,6 +185,13 @@ def _is_too_deep(row: dict[str, Any]) -> bool:
     return bool(level)
 
 
+def _keys_of_a_whole_object(path: Path) -> str | None:
+    """Name the first few keys, if the whole file is one valid object."""
+    with open_bytes(path) as file, suppress(ValueError, RecursionError):
+        return ", ".join(map(repr, list(json.loads(file.read(_MAX_OBJECT_BYTES)))[:5]))
+    return None
+
+
 def _object(path: Path, number: int, line: str) -> dict[str, Any]:
     try:
         row = _DECODER.decode(line)
@@ -196,6 +206,11 @@ def _object(path: Path, number: int, line: str) -> dict[str, Any]:
     except _RefusedError as error:
         raise FastclozeError(f"{path}, line {number:,}: {error}.") from None
     except ValueError as error:
+        if keys := _keys_of_a_whole_object(path) if line.lstrip().startswith("{") else None:
+            raise FastclozeError(
+                f"{path} is one JSON object, with the keys {keys}, and not a list of rows. Give an "
+                'array with an object for each row (in pandas, orient="records"), or JSON Lines.'
+            ) from None
         raise FastclozeError(
             f"{path}, line {number:,}: {getattr(error, 'msg', error)}. "
             "JSON Lines needs one whole object on each line."

@@ -8,23 +8,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.engine.encode.blanks import without_markers
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.options import ChoiceOptions
 from fastcloze.engine.ragged import Strings, expand, offsets_of, split_by_cost
 from fastcloze.engine.read.blocks import BLOCK_BYTES
 from fastcloze.engine.read.columns import find_column, fold, text_column
+from fastcloze.engine.read.source import Source
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task
 from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.tasks.shared_tokens import SharedTokens
 from fastcloze.engine.templates import context_columns, contexts_of
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, log
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs
 
 # These change no score, so a run with other values uses the same shards.
 _OF_THE_SUMMARY = {"answer_column", "by", "per_token_mean"}
+_ANSWER_NAMES = {"answer", "answers", "correct", "correct_answer", "right_answer", "gold", "label"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +64,16 @@ class Alternatives(ChoiceOptions, Task):
         found |= context_columns(self.context_column, self.context_template)
         lone = {self.options_column: "--options-column", self.answer_column: "--answer-column"}
         return found | {name: option for name, option in lone.items() if name is not None}
+
+    def prepared(self, source: Source) -> Source:
+        used = set(map(fold, self.columns()))
+        unused = [name for name in source.schema.names if fold(name) in _ANSWER_NAMES - used]
+        if unused and self.answer_column is None:
+            log.warning(
+                f"The column {unused[0]!r} is not used, and each row's first option counts as "
+                "right. If it holds the right option, name it with --answer-column."
+            )
+        return source
 
     def examples(self, table: pa.Table) -> dict[str, Strings]:
         if self.has_context:
@@ -110,7 +121,7 @@ class Alternatives(ChoiceOptions, Task):
 
     def _score_texts(self, texts: Strings, encoder: Encoder) -> Iterator[OutputSlice]:
         task = (SharedTokens if self.shared_tokens else PerText)(multi_piece=self.multi_piece)
-        return task.score_texts(Strings.from_arrow(texts.between(*without_markers(texts))), encoder)
+        return task.score_texts(texts, encoder)
 
 
 def _listed(table: pa.Table, name: str) -> tuple[np.ndarray, pa.Array]:

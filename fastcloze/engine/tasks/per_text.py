@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from fastcloze.engine.encode.blanks import Spans, without_markers
+from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.spans import failed, text_status
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives import objective_of
@@ -60,12 +60,13 @@ class PerText(_WholeTexts):
     command = "words --per-text"
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        given = text_column(table, self.text_column)
-        return self.score_texts(Strings.from_arrow(given.between(*without_markers(given))), encoder)
+        return self.score_texts(text_column(table, self.text_column), encoder)
 
-    def score_texts(self, texts: Strings, encoder: Encoder) -> Iterator[OutputSlice]:
+    def score_texts(self, given: Strings, encoder: Encoder) -> Iterator[OutputSlice]:
         """A long text may span several slices, and its row comes out with the last of them."""
-        tokens, objective = encoder.tokenize(texts), objective_of(encoder, self)
+        objective = objective_of(encoder, self)
+        texts = Strings.from_arrow(given.between(*objective.without_markers(given)))
+        tokens = encoder.tokenize(texts)
         status = flag(text_status(texts), encoder.is_unscorable(tokens), Status.UNKNOWN_TARGET)
         spans, row, status = _spans_to_score(objective, tokens, status)
         n_seen = tokens.offsets[1:] - objective.text_starts(tokens)
@@ -143,10 +144,10 @@ class PerToken(_WholeTexts):
         return [self.text_column]
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        given = text_column(table, self.text_column)
-        starts, ends = without_markers(given)
+        given, objective = text_column(table, self.text_column), objective_of(encoder, self)
+        starts, ends = objective.without_markers(given)
         texts = Strings.from_arrow(given.between(starts, ends))
-        tokens, objective = encoder.tokenize(texts), objective_of(encoder, self)
+        tokens = encoder.tokenize(texts)
         status = flag(text_status(texts), np.diff(tokens.offsets) == 0, Status.UNKNOWN_TARGET)
         spans, _, status = _spans_to_score(objective, tokens, status)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.engine.encode.blanks import find_blanks, without_markers
+from fastcloze.engine.encode.blanks import find_blanks
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.ragged import Strings, join
@@ -57,7 +57,8 @@ class Condition(Scoring):
         if self.template and self.prime_column:
             given = text_column(table, self.prime_column).to_arrow()
             primes = Strings.from_arrow(pc.utf8_trim_whitespace(given))
-            texts, spans, notes = objective.fill(_primed(self.template, primes, contexts), targets)
+            bare = contexts.between(*objective.without_markers(contexts))
+            texts, spans, notes = objective.fill(_primed(self.template, primes, bare), targets)
             if not self.template.endswith(_CONTEXT):  # Then a causal model needs the blank written.
                 rows = contexts.row_of(find_blanks(contexts)[0])
                 spans = spans.flagged(np.bincount(rows, minlength=len(table)) == 0, Status.NO_BLANK)
@@ -70,9 +71,9 @@ class Condition(Scoring):
             yield output
 
 
-def _primed(template: str, primes: Strings, contexts: Strings) -> Strings:
+def _primed(template: str, primes: Strings, contexts: pa.Array) -> Strings:
     """The prime goes inside a written [CLS] and [SEP]."""
-    values = {_PRIME: primes.to_arrow(), _CONTEXT: contexts.between(*without_markers(contexts))}
+    values = {_PRIME: primes.to_arrow(), _CONTEXT: contexts}
     for placeholder in values:
         template = template.replace(placeholder, f"\0{placeholder}\0")
     return join(*(values.get(p, pa.scalar(p, pa.large_string())) for p in template.split("\0")))

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.engine.encode.blanks import Spans
+from fastcloze.engine.encode.slips import repeats_itself
 from fastcloze.engine.encode.spans import drop_markers, text_status, tightened
 from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.options import WordsOptions
 from fastcloze.engine.ragged import Strings, offsets_of
 from fastcloze.engine.read.columns import MAX_CELL_BYTES, find_column, text_column
@@ -68,6 +71,9 @@ class Regions(WordsOptions, Scoring):
             done += len(used)
         texts, row = Strings.from_arrow(pa.concat_arrays(distinct)), np.concatenate(rows)
         start, end = (table[name].to_numpy() + texts.starts[row] for name in (_START, _END))
+        # A first cell may begin with a written start token, which is no part of its word.
+        first = objective_of(encoder, self).without_markers(texts)[0][row]
+        start = np.where(end > first, np.maximum(start, first), start)
         spans = tightened(texts, Spans(row, start, end, all_ok(len(row))))
         status = np.where(spans.status == Status.OK, text_status(texts)[row], Status.MISSING_VALUE)
         texts, spans = drop_markers(texts, replace(spans, status=status.astype(np.int8)))
@@ -96,6 +102,7 @@ class Regions(WordsOptions, Scoring):
     def _require_neighbours(self, source: Source) -> None:
         seen: dict[str, int] = {}
         done = n_repeats = 0
+        repeating = None  # The first row of a text that repeats itself.
         for table, starts in self._whole_texts(source):
             values = zip(*(key.take(starts).to_pylist() for key in self._keys(table)), strict=True)
             for row, key in zip((starts + done).tolist(), values, strict=True):
@@ -112,11 +119,20 @@ class Regions(WordsOptions, Scoring):
                     )
             words = text_column(table, self.text_column).to_arrow()
             n_repeats += pc.sum(pc.equal(words[1:], words[:-1]), min_count=0).as_py()
+            cells, bounds = words.to_pylist(), pairwise([*starts.tolist(), len(table)])
+            if repeating is None:
+                repeating = next((done + a for a, b in bounds if repeats_itself(cells[a:b])), None)
             done += len(table)
         if 3 * n_repeats > done:
             log.warning(
                 "Many rows repeat the word of the row before, and are scored as such a text. If "
                 "they are other participants' rows, sort by participant, and add that to --by."
+            )
+        elif repeating is not None:
+            log.warning(
+                f"The text that begins in row {repeating:,} (counting from 0) repeats itself, and "
+                "a model finds a repeat far less surprising. If these are several readings, add "
+                "the column that tells them apart, such as the participant, to --by."
             )
 
     def _with_texts(self, table: pa.Table, starts: np.ndarray) -> pa.Table:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.blanks import Spans
+from fastcloze.engine.encode.slips import is_spaced_punctuation
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens
 from fastcloze.engine.layers import check_combine, layer_spec, parse_layers
 from fastcloze.engine.objectives import objective_of
@@ -17,7 +18,7 @@ from fastcloze.engine.objectives.base import ScorePasses
 from fastcloze.engine.options import ScoreOptions, ScoringOptions
 from fastcloze.engine.ragged import Strings, offsets_of
 from fastcloze.engine.read.columns import text_column
-from fastcloze.engine.status import Note, Status, flag, note_column, status_column
+from fastcloze.engine.status import Note, Status, flag, note_column, status_column, warnings_for
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task, slice_ranges
 from fastcloze.engine.tasks.columns import flag_non_finite, lists, spread, vector_columns
 from fastcloze.engine.templates import context_columns, contexts_of
@@ -58,13 +59,17 @@ class Scoring(ScoringOptions, Task):
         status = np.where(status == Status.OK, objective.score_status(located), status)
         notes = notes | found.notes | objective.score_notes(found)
         notes |= Note.VOCABULARY_PIECE.where(_is_written_as_a_piece(texts, spans, encoder))
+        if encoder.keeps_spaces:
+            notes |= Note.SPACED_PUNCTUATION.where(is_spaced_punctuation(texts, spans))
+        notes |= Note.TARGET_LINE_BREAK.where(texts.has_at(spans.end - 1, b"\n", spans.end))
+        notices = self.notices(encoder) + warnings_for(notes[status == Status.OK])
         n_readouts, n_tokens = (cost * (status == Status.OK) for cost in objective.cost(located))
 
         for some in slice_ranges(n_readouts, n_tokens, outputs, encoder.sizes):
             scored = located[some][status[some] == Status.OK]
             passes = objective.score(tokens, scored, outputs)
             finish = partial(self._columns, encoder, scored, passes, status[some], notes[some])
-            yield some, OutputSlice(spans.row[some], passes.bucket, finish, self.notices(encoder))
+            yield some, OutputSlice(spans.row[some], passes.bucket, finish, notices)
 
     def notices(self, encoder: Encoder) -> tuple[str, ...]:
         is_idle = encoder.objective == "causal" and self.multi_piece != "l2r"

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.engine.encode import words as segment
-from fastcloze.engine.encode.blanks import Spans, without_markers
+from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.spans import UNSPACED, failed, merge, text_status
 from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.options import WordsOptions
 from fastcloze.engine.ragged import Strings
 from fastcloze.engine.read.columns import list_column, text_column
@@ -42,6 +43,12 @@ class Words(WordsOptions, Scoring):
             ) from None
 
     def prepared(self, source: Source) -> Source:
+        if re.compile(self.word_pattern or "").groups:
+            log.warning(
+                "--word-pattern has a group, which is ignored: each whole match is a word, and the "
+                "text is scored as it stands, marks included. Write a group as (?:...) if that is "
+                "meant. To score a marked word, put a blank in its place and use score."
+            )
         texts = (text_column(table, self.text_column).to_arrow() for table in source.tables())
         spaced = (pc.match_substring_regex(column, rf"\S\s+\S|{UNSPACED}{{5}}") for column in texts)
         if source.n_rows and not any(pc.any(column).as_py() for column in spaced):
@@ -60,7 +67,7 @@ class Words(WordsOptions, Scoring):
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         given = text_column(table, self.text_column)
-        starts, ends = without_markers(given)
+        starts, ends = objective_of(encoder, self).without_markers(given)
         texts = Strings.from_arrow(given.between(starts, ends))
         spans = self._words(table, texts)
         shift = (starts - texts.starts)[spans.row] * (spans.status == Status.OK)

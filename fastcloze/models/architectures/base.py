@@ -30,6 +30,9 @@ class Checkpoint(Protocol):
     def tensor(self, name: str, *shape: int) -> np.ndarray:
         """The weight in fp32. It is an error if it is absent or has another shape."""
 
+    def lack_of(self, name: str, problem: str) -> FastclozeError:
+        """Make the error for a missing weight. `problem` follows the checkpoint's name."""
+
 
 @dataclass(frozen=True)
 class Sizes:

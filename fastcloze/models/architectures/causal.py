@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import fastcloze.models.architectures.causal_attention as causal_attention
-from fastcloze.errors import FastclozeError
 from fastcloze.models.architectures.base import Checkpoint, Config, Pick, Sizes
 from fastcloze.models.architectures.causal_attention import CausalAttention
 from fastcloze.models.architectures.direct import Direct, Tensors
@@ -119,10 +118,11 @@ class Causal(Direct):
             checkpoint.has(f"{n}.weight") for n in ("score", "classifier", "qa_outputs")
         )
         if not checkpoint.has(decoder) and (not is_tied or has_other_head):
-            raise FastclozeError(
-                f"{checkpoint.name} has no trained language-model head (no weight {decoder}). Use "
+            raise checkpoint.lack_of(
+                decoder,
+                f"has no trained language-model head (no weight {decoder}). Use "
                 "the pretrained model that it was made from, or one saved from "
-                "AutoModelForCausalLM."
+                "AutoModelForCausalLM.",
             )
         if not is_tied:
             yield "tokens", checkpoint.tensor(embeddings, size, hidden)

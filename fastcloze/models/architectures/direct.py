@@ -51,10 +51,11 @@ class Direct(Architecture):
 
     def require_head(self, checkpoint: Checkpoint, name: str) -> None:
         if not checkpoint.has(name):
-            raise FastclozeError(
-                f"{checkpoint.name} has no trained masked-LM head (no weight {name}), so its "
+            raise checkpoint.lack_of(
+                name,
+                f"has no trained masked-LM head (no weight {name}), so its "
                 "predictions would be random. Use the pretrained model that it was made from, "
-                "or one saved from AutoModelForMaskedLM."
+                "or one saved from AutoModelForMaskedLM.",
             )
 
     def embeddings_and_decoder(

@@ -31,7 +31,9 @@ class Rotary:
             "original_max_position_embeddings": config["max_position_embeddings"],
         }
         scaling = config.get("rope_scaling") or newer
-        stated = [*older.items(), *newer.items(), *scaling.items()]
+        # As in transformers 5, the trained length at the top of a config overrides an inner one.
+        trained = "original_max_position_embeddings"
+        stated = [*older.items(), *newer.items(), *scaling.items(), (trained, config.get(trained))]
         self._settings = {key: value for key, value in stated if value is not None}
         self._limit, self._name = config["max_position_embeddings"], name
         self.kind = scaling.get("rope_type") or scaling.get("type") or "default"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from fastcloze.models.first_tokens import FirstTokens
 from fastcloze.models.graph import Graph
 from fastcloze.models.graph_cache import serialized
 from fastcloze.models.head import Distribution
@@ -104,5 +105,7 @@ class Backend:
     def open(self, graph: Graph, n_runs: int = 1) -> _Flushing:
         """Each run has the thread that calls it, and all runs share the remaining threads."""
         threads = self._n_threads - n_runs + 1
+        if isinstance(graph, FirstTokens):  # Its last bit, which int8 shows, depends on them.
+            threads = 1
         is_by_row = threads == 1 and isinstance(graph, Distribution)
         return (_RowByRow if is_by_row else _Flushing)(graph, threads)

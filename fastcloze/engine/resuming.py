@@ -1,0 +1,92 @@
+"""Decide whether the shards of an earlier run may stand beside those that are still to come.
+
+Their model, input and options are known to match. But a release may have corrected how some rows
+are scored, and calibrating again gives other int8 weights.
+"""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastcloze.engine.footer import Footer
+from fastcloze.engine.model import LoadedModel
+from fastcloze.engine.read.columns import find_column
+from fastcloze.engine.read.source import Source
+from fastcloze.engine.tasks.base import Task
+from fastcloze.errors import FastclozeError, log
+from fastcloze.models.weights import Weights
+from fastcloze.paths import AnyPath
+
+RULES = 3  # Raised when a correction changes the score or the notes of some rows.
+
+
+def require_same_rules(
+    out: AnyPath, stored: list[Footer], run: Footer, model: LoadedModel, task: Task, source: Source
+) -> None:
+    """Refuse shards whose scores would differ if they were computed now."""
+    reason = _other_start(stored, run, model)
+    if any(footer.get("rules", 1) < 3 for footer in stored):
+        reason = reason or _corrected_in_rules_3(run, model, task, source)
+    if reason:
+        raise FastclozeError(
+            f"{out} holds scores that cannot stand beside new ones: {reason}. Choose another "
+            "--out, or add --overwrite to compute them all again."
+        )
+    if any("rules" not in footer for footer in stored):
+        log.warning(
+            f"{out} has shards from version 0.1, which are kept. They lack the newer "
+            "notes, such as unknown_context, and join a target that begins with a space "
+            "to a letter before the blank. Add --overwrite to compute all rows alike."
+        )
+
+
+def warn_of_other_weights(out: AnyPath, stored: list[Footer], weights: Weights) -> None:
+    """Version 0.1 recorded no checksum, but none of its int8 weights were rotated."""
+    unrecorded = None if weights.is_rotated else weights.checksum
+    begun_with = {footer.get("weights_checksum", unrecorded) for footer in stored}
+    if weights.precision == "int8" and begun_with - {weights.checksum}:
+        log.warning(
+            f"{out} was begun with other int8 weights, from another calibration. Both are "
+            "close to fp32, but each has its own small errors, so equal rows may differ "
+            "between the old shards and the new. Add --overwrite to compute all rows alike."
+        )
+
+
+def _other_start(stored: list[Footer], run: Footer, model: LoadedModel) -> str | None:
+    if run["model_kind"] != "causal" or run["start_token"] is None:
+        return None
+    former = model.encoder.written(model.bundle.former_marks[0])
+    others = {footer.get("start_token", former) for footer in stored} - {run["start_token"]}
+    if not others:
+        return None
+    return f"their start token was {others.pop()!r}, and it is now {run['start_token']!r}"
+
+
+def _corrected_in_rules_3(
+    run: Footer, model: LoadedModel, task: Task, source: Source
+) -> str | None:
+    encoder, options = model.encoder, run["options"]
+    if options.get("correct_boundaries"):
+        marked = {i for token, i in encoder.tokenizer.get_vocab().items() if token[:1] in "Ġ▁"}
+        if marked != set(encoder.begins_with_a_space.nonzero()[0]):
+            return "their word boundaries missed some of the tokens that begin with a space"
+        if model.bundle.former_marks[1] != encoder.special.ends:
+            return "their word boundaries took other tokens for the end of a text"
+        if _holds(source, list(task.columns()), "  "):
+            return "their word boundaries gave only one space of several to the word that follows"
+    targets = [options.get("target_column") or "target", *(options.get("option_column") or [])]
+    targets = [name for name in targets if name in task.columns()]
+    pattern = r"^\s*[\n\r\t]\s*\S" + r"|[\n\r]\s*$" * (run["model_kind"] == "causal")
+    if encoder.keeps_spaces and _holds(source, targets, pattern):
+        return "a line break or a tab at the edge of a target was not scored as it is written"
+    return None
+
+
+def _holds(source: Source, columns: list[str], pattern: str) -> bool:
+    """Whether any text in these columns matches the pattern."""
+    found = [source.schema.field(find_column(source.schema.names, name)) for name in columns]
+    names = [field.name for field in found if not pa.types.is_nested(field.type)]
+    return bool(names) and any(
+        pc.any(pc.match_substring_regex(table[name].cast(pa.large_string()), pattern)).as_py()
+        for table in source.tables()
+        for name in names
+    )

@@ -1,0 +1,70 @@
+"""Decide which token starts a causal model's text, and which tokens end one.
+
+A config often keeps its class's default ids after the vocabulary has been replaced. So it is
+trusted less than the tokenizer, and only where its id is that of a special token.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+_USUAL_STARTS = "<s>", "<bos>", "<|startoftext|>", "<|begin_of_text|>", "[BOS]", "[CLS]"
+_USUAL_ENDS = "</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "[EOS]", "[SEP]"
+_DOCUMENT_END = "<|endoftext|>"  # It comes before each text in the training of GPT-2 and Qwen.
+_IN_BRACKETS = re.compile(r"<(?!0x..>)\S*\w\S*>|\[[A-Z_]{3,}]")
+_WORD_OR_FILLER = re.compile(r"[Ġ▁ ]*[^\W_]*|\W*(?i:pad(ding)?|unk(nown)?|mask)\W*")
+
+
+@dataclass(frozen=True)
+class Named:
+    """The ids that a tokenizer's settings, or a model's config, give as its start and its ends."""
+
+    starts: Sequence[int] = ()
+    ends: Sequence[int] = ()
+
+
+def start_and_ends(
+    tokenizer: Tokenizer, by_tokenizer: Named, by_config: Named
+) -> tuple[list[int], list[int], list[str]]:
+    """Give the start token (in a list, which is empty if there is none), the ends and cautions."""
+    added = tokenizer.get_added_tokens_decoder()
+
+    def is_special(i: int) -> bool:
+        text = tokenizer.id_to_token(i) or ""
+        is_marked = (i in added and added[i].special) or _IN_BRACKETS.fullmatch(text)
+        return bool(is_marked) and not _WORD_OR_FILLER.fullmatch(text)
+
+    def spelled(*texts: str) -> list[int]:
+        return [i for i in map(tokenizer.token_to_id, texts) if i is not None]
+
+    template = _put_first(tokenizer)
+    ends = [*filter(is_special, [*by_tokenizer.ends, *by_config.ends])]
+    # A config may give the usual end as the start, but not beside a token that is a usual start.
+    usual = spelled(*_USUAL_STARTS)
+    configured = [i for i in by_config.starts if not (usual and i in spelled(*_USUAL_ENDS))]
+    others = [*by_tokenizer.starts, *configured, *usual, *spelled(_DOCUMENT_END), *ends]
+    start = [*template, *filter(is_special, others)][:1]
+
+    cautions = []
+    named = [*template, *by_tokenizer.starts, *by_config.starts, *ends]
+    if start and start[0] not in named:
+        cautions.append(
+            f"The model's files name no special token as the start of a text, so "
+            f"{tokenizer.id_to_token(start[0])} is taken. If the model was trained with another, "
+            'set "bos_token" in its tokenizer_config.json. If with none, add --no-bos.'
+        )
+    if len(template) > 1:
+        cautions.append(
+            f"The tokenizer puts {tokenizer.decode(template, skip_special_tokens=False)!r} before "
+            "a text, and only the first of those tokens is used. Write the others in your texts."
+        )
+    return start, sorted(set(ends or filter(is_special, spelled(*_USUAL_ENDS)))), cautions
+
+
+def _put_first(tokenizer: Tokenizer) -> list[int]:
+    """Give the tokens that the tokenizer's own template puts before a text."""
+    sample = tokenizer.encode("a " + str(tokenizer.id_to_token(tokenizer.get_vocab_size() // 2)))
+    text = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    return sample.ids[: text[0]] if text else []

@@ -1,0 +1,131 @@
+"""Causal checkpoints that are not what they seem, against plain transformers (tests/reference)."""
+
+import json
+import logging
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from fastcloze import Engine, FastclozeError, provenance
+from tests.support import odd_causal as odd
+from tests.support.checkpoints import CAUSAL_VOCABULARY, write_checkpoint
+from tests.support.helpers import largest_difference, reference
+
+RIGHT = reference("odd_causal")
+ROW = {"context": odd.CONTEXT, "target": odd.TARGET}
+
+
+def bits(folder, **options):
+    return Engine(folder, device="cpu").score(ROW, **options)["surprisal_bits"].item()
+
+
+@pytest.mark.parametrize("case", odd.STARTS)
+def test_the_start_token_is_a_special_one_and_is_named_and_recorded(case, tmp_path, caplog):
+    *layout, start = odd.STARTS[case]
+    engine = Engine(odd.write_odd(tmp_path / "m", *layout), device="cpu")
+    caplog.set_level(logging.INFO, "fastcloze")
+    found = engine.score(ROW, bos=bool(start), out=tmp_path / "out").collect()
+    assert found["surprisal_bits"].item() == pytest.approx(RIGHT["starts"][case], abs=1e-3)
+    (footer,) = provenance(tmp_path / "out")
+    assert (footer["model_kind"], footer["start_token"]) == ("causal", start)
+    named = f"the start token {start}" if start else "no start token"
+    assert f"is a causal model, and runs with {named}." in caplog.text
+    assert all(end < len(layout[0]) for end in engine.encoder.special.ends)
+
+
+def test_a_start_that_is_guessed_draws_a_warning_and_none_at_all_a_cure(tmp_path, caplog):
+    bits(odd.write_odd(tmp_path / "guessed", *odd.STARTS["a word in the config"][:4]))
+    assert "so <s> is taken" in caplog.text
+    with pytest.raises(FastclozeError, match="Add bos=False"):
+        bits(odd.write_odd(tmp_path / "none", *odd.STARTS["none"][:4]))
+
+
+def test_a_special_token_past_the_models_vocabulary_is_dropped(tmp_path):
+    folder = write_checkpoint(tmp_path / "m", "llama", eos_token_id=len(CAUSAL_VOCABULARY))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<|past|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert bits(folder) == pytest.approx(RIGHT["plain"], abs=1e-3)
+
+
+def test_tokens_of_real_spaces_end_a_word_and_belong_to_the_next(tmp_path):
+    engine = Engine(odd.write_with_runs_of_spaces(tmp_path / "m"), device="cpu")
+    found = engine.words([odd.SPACED_TEXT], correct_boundaries=True)
+    assert largest_difference(found["corrected_surprisal_bits"], RIGHT["spaces"]) < 1e-3
+
+
+def test_a_tokenizer_that_marks_the_ends_of_words_is_not_corrected(tmp_path):
+    folder, letters = write_checkpoint(tmp_path / "m", "llama"), "abcĠ"
+    tokens = ["<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
+    vocabulary = {token: i for i, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], end_of_word_suffix="</w>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.BPEDecoder()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with pytest.raises(FastclozeError, match="the plain figure is already right"):
+        Engine(folder, device="cpu").words(["a cab"], correct_boundaries=True)
+
+
+def test_yarns_trained_length_may_stand_at_the_top_of_the_config(tmp_path):
+    assert bits(odd.write_yarn(tmp_path / "m")) == pytest.approx(RIGHT["yarn"], abs=1e-3)
+
+
+def renamed(prefix):
+    return lambda tensors: tensors.update({prefix + n: tensors.pop(n) for n in list(tensors)})
+
+
+def test_the_prefix_of_a_known_wrapper_is_removed_and_another_is_named(tmp_path):
+    for prefix in "_orig_mod.", "module.":
+        folder = write_checkpoint(tmp_path / prefix, "llama", edit=renamed(prefix))
+        assert bits(folder) == pytest.approx(RIGHT["plain"], abs=1e-3)
+    for kind in "llama", "qwen2", "bert":
+        with pytest.raises(FastclozeError, match=r"the prefix 'learner\.'"):
+            bits(write_checkpoint(tmp_path / kind, kind, edit=renamed("learner.")))
+
+
+@pytest.mark.parametrize("place", ["beside", "alone", "inside"])
+def test_an_adapter_is_refused(place, tmp_path):
+    lora = {"model.layers.0.self_attn.v_proj.lora_A.weight": np.ones((4, 128), np.float32)}
+    edit = (lambda tensors: tensors.update(lora)) if place == "inside" else None
+    folder = write_checkpoint(tmp_path / "m", "llama", edit=edit)
+    if place != "inside":
+        save_file(lora, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text("{}")
+    if place == "alone":
+        (folder / "config.json").unlink()
+    with pytest.raises(FastclozeError, match=r"holds an adapter.* Merge it"):
+        bits(folder)
+
+
+@pytest.mark.parametrize("other", ["model-00001-of-00001.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_second_set_of_weights_draws_a_warning_unless_it_is_a_copy(other, seed, tmp_path, caplog):
+    folder = write_checkpoint(tmp_path / "m", "llama")
+    second = write_checkpoint(tmp_path / "second", "llama", seed=seed) / "model.safetensors"
+    shutil.copy(second, folder / other)
+    (folder / "optimizer.pt").write_bytes(b"not weights")
+    index = {"weight_map": dict.fromkeys(load_file(second), other)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert bits(folder) == pytest.approx(RIGHT["plain"], abs=1e-3)
+    warning = f"model.safetensors is used, as in transformers, and not {other}."
+    assert (warning in caplog.text) == bool(seed)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "is_harmless"),
+    [
+        ("llama", "model.layers.3.mlp.up_proj.weight", False),
+        ("llama", "model.layers.0.self_attn.q_proj.bias", False),
+        ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq", True),
+        ("gpt2", "transformer.h.0.attn.masked_bias", True),
+        ("bert", "bert.pooler.dense.weight", True),
+        ("bert", "bert.encoder.layer.0.output.adapters.down.weight", False),
+    ],
+)
+def test_a_trained_tensor_that_is_not_used_draws_a_warning(kind, name, is_harmless, tmp_path):
+    extra = {name: np.ones(4, np.float32)}
+    folder = write_checkpoint(tmp_path / "m", kind, edit=lambda tensors: tensors.update(extra))
+    cautions = Engine(folder, device="cpu").bundle.cautions
+    assert [name in caution for caution in cautions] == [True] * (not is_harmless)
