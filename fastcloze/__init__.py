@@ -4,6 +4,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fastcloze.engine.checks import forks  # It must see a fork before the first Engine, too.
 from fastcloze.errors import FastclozeError
 from fastcloze.version import __version__
 
@@ -14,23 +15,8 @@ if TYPE_CHECKING:
     from fastcloze.analysis.similarity.metrics import change_metrics, rating_metrics
     from fastcloze.analysis.similarity.study import similarity
     from fastcloze.engine.api import Engine
-    from fastcloze.engine.footer import provenance, scan
-    from fastcloze.engine.read.options import ReadOptions
-
-__all__ = [
-    "Engine",
-    "FastclozeError",
-    "ReadOptions",
-    "__version__",
-    "change_metrics",
-    "choose",
-    "prime",
-    "provenance",
-    "rating_metrics",
-    "scan",
-    "similarity",
-    "stimuli",
-]
+    from fastcloze.tables.footer import provenance, scan
+    from fastcloze.tables.read.reader import ReadOptions
 
 # ONNX Runtime reports its use to Microsoft unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -44,10 +30,11 @@ _HOMES = {
     "change_metrics": "analysis.similarity.metrics",
     "rating_metrics": "analysis.similarity.metrics",
     "Engine": "engine.api",
-    "ReadOptions": "engine.read.options",
-    "provenance": "engine.footer",
-    "scan": "engine.footer",
+    "ReadOptions": "tables.read.reader",
+    "provenance": "tables.footer",
+    "scan": "tables.footer",
 }
+__all__ = ["FastclozeError", "__version__", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

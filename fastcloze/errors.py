@@ -16,38 +16,27 @@ RESUME = "Finished shards are kept: to resume, run the same command without --ov
 _FLAG = re.compile(
     r"""`[^`]*` | fastcloze\ embed\ INPUT.* | (?<!\w)'[^']*' | (?<!\w)"[^"]*"
     | (?<![^\s(]) --(?P<name>[a-z]+(?:-[a-z]+)*) (?![\w/-]|\.\w)
-      (?:\ (?P<value>cpu|cuda|fp32|tf32|fp16|bf16|int8|none|bert|dce|direct|'"')(?!\w))?""",
+      (?:\ (?P<value>cpu|cuda|[a-z]{2,3}\d{1,2}|none|bert|dce|direct|'"')(?!\w))?""",
     re.VERBOSE,
 )
-_READ_OPTIONS = {"encoding", "separator", "quote", "skip_rows", "sheet"}
-_SWITCHES = {"overwrite", "trust_remote_code", "per_text", "surprisal_only", "sweep"}
-_SWITCHES |= {
-    "segments",
-    "lines",
-    "per_token",
-    "correct_boundaries",
-    "shared_tokens",
-    "per_token_mean",
-}
-_PLURALS = {"scenario", "template", "option_column"}
+# How Python spells each flag that is not simply a keyword that takes a value. {} stands for the
+# value. Each dataclass of options adds its own fields.
+KEYWORDS: dict[str, str] = {}
 
 
 def as_keywords(message: str) -> str:
-    """Messages are written with flags. For Python, `--device cpu` becomes `device="cpu"`."""
+    """Respell a message's flags for Python, so that `--device cpu` becomes `device="cpu"`."""
 
     def keyword(match: re.Match[str]) -> str:
         if not match["name"]:
             return match[0]
         name, value = match["name"].replace("-", "_"), match["value"]
+        spelling = KEYWORDS.get(name, f"{name}={{}}")
         if name.startswith("no_"):
             return f"{name.removeprefix('no_')}=False"
-        if name in _SWITCHES:
-            return f"{name}=True"
-        name += "s" * (name in _PLURALS)
-        value = value and (value if value.startswith("'") else f'"{value}"')
-        if name in _READ_OPTIONS:
-            return f"read=ReadOptions({name}={value or '...'})"
-        return f"{name}={value}" if value else f"`{name}`"
+        if not value and spelling.endswith("={}"):
+            return f"`{spelling.removesuffix('={}')}`"
+        return spelling.format(f'"{value}"' if value and value[0] != "'" else value or "...")
 
     return _FLAG.sub(keyword, message)
 
@@ -62,12 +51,12 @@ log.addFilter(_notices_name_keywords)
 
 
 @contextmanager
-def each_warning_once() -> Iterator[None]:
-    """Within the block, leave out a warning that has been given already."""
+def each_notice_once() -> Iterator[None]:
+    """Within the block, leave out a notice that has been given already."""
     given: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        is_repeat = record.levelno >= logging.WARNING and record.getMessage() in given
+        is_repeat = record.getMessage() in given
         given.add(record.getMessage())
         return not is_repeat
 

@@ -28,6 +28,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastcloze"
 
 
+def keep_cached(path: Path, content: bytes, most_files: int = 1000) -> None:
+    """Store a small file, and drop the oldest of its kind. A read-only cache costs only time."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for old in sorted(path.parent.iterdir(), key=lambda p: -p.stat().st_mtime)[most_files:]:
+            old.unlink()
+        with atomic(path) as temporary:
+            temporary.write_bytes(content)
+
+
 def checksum(path: AnyPath) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -19,10 +19,10 @@ import psutil
 from fastcloze.engine.api import Engine
 from fastcloze.models.builder import Builder
 from fastcloze.models.graph import Graph, GraphOutputs
+from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import write_weights
-from fastcloze.precisions import EXACT, PRECISIONS
 from fastcloze.runtime.backends import Setup, backend_for
-from fastcloze.runtime.device import Device, count_cores, cpu_flags
+from fastcloze.runtime.device import Device, cpu_flags
 
 _PACKAGES = ["fastcloze", "onnxruntime-gpu", "onnxruntime", "tokenizers", "pyarrow", "numpy"]
 
@@ -44,11 +44,6 @@ def describe(device: Device, packages: Iterable[str] = ()) -> dict[str, Any]:
         "gpu": _ask_gpu(device, "name,driver_version,memory.total"),
         "versions": versions,
     }
-
-
-def n_threads(asked: int | None) -> int:
-    """The number that an engine uses, which the peers then get as well."""
-    return asked or count_cores()
 
 
 def is_fast_here(precision: str) -> bool:
@@ -85,7 +80,7 @@ class _Products(Graph):
     def write(self, g: Builder) -> GraphOutputs:
         x = g.lookup("square.weight", g.input("rows", np.int64, ["rows"]))
         for _ in range(self.count):
-            x = g.project(x, "square")
+            x = g.linear(x, "square")
         return {"row": (g.widen(g.op("Gather", x, g.constant([0]))), np.float32)}
 
 

@@ -1,4 +1,4 @@
-"""Time one workload on one engine: from file to shards, the model alone, and the host alone."""
+"""Measure one workload on one engine: its speed in whole and in parts, and its error."""
 
 import shutil
 import time
@@ -7,22 +7,69 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from fastcloze.bench.idle import Idle
-from fastcloze.bench.machine import gpu_memory_bytes, memory_samples, n_threads
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastcloze.bench.machine import gpu_memory_bytes, memory_samples
 from fastcloze.bench.workloads import Workload
 from fastcloze.engine.api import Engine
 from fastcloze.engine.job import Report
-from fastcloze.engine.read.blocks import blocks
-from fastcloze.engine.read.source import open_source
+from fastcloze.engine.model import LoadedModel
 from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError
+from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.models.graph import Body
+from fastcloze.runtime.backends import Setup, onnx_cpu
 from fastcloze.runtime.batching import Plan
+from fastcloze.runtime.device import count_cores
+from fastcloze.runtime.network import Network
+from fastcloze.tables.read.blocks import blocks
+from fastcloze.tables.read.source import open_source
 
 Record = dict[str, Any]
 
 _LEAST_HOST_ROWS = 2000  # With fewer, opening and closing files is most of the time.
 _LEAST_HOST_TEXTS = 10
+MOST_ERROR_ROWS = 200
+_FIRST_ROWS = 4
+
+
+class _IdleNetwork(Network):
+    def prepare(self, outputs: Outputs) -> None:
+        """There is no graph to open."""
+
+    def run(self, batch: Batch, outputs: Outputs, max_head_rows: int = 256) -> Results:
+        """It makes the inputs and fills the outputs, as the host would for a device."""
+        self.body(outputs).feed(batch)
+        results = outputs.empty_results(len(batch), self.architecture.sizes.hidden)
+        for name, array in results.items():
+            if array.shape[1:] > (1,):
+                array.fill(1)
+            else:  # Values that vary, so that they cost as much to spell and to compress.
+                array.ravel()[:] = batch.target if name == "top_ids" else batch.target / -9973
+        return results
+
+
+class _IdleModel(LoadedModel):
+    def open_network(self, setup: Setup) -> Network:
+        weights = self.weights_for(setup)
+        return _IdleNetwork(self.bundle.architecture, weights, setup, onnx_cpu.Backend(setup))
+
+
+class Idle(Engine):
+    """Its results mean nothing. It has the batch and shard sizes of the engine that it imitates."""
+
+    model_class = _IdleModel
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(
+            engine.bundle.folder,
+            device=str(engine.device),
+            precision=engine.precision,
+            max_batch_tokens=engine.max_batch_tokens,
+            self_check=False,
+        )
 
 
 def file_to_shards(engine: Engine, task: Task, file: Path) -> tuple[float, Report]:
@@ -40,7 +87,7 @@ def fitting_rows(
     engine: Engine, workload: Workload, file: Path, seconds: float, least: int = 1
 ) -> int:
     """Find about as many rows as take that long, but at least enough to keep every core busy."""
-    filling = workload.rows_a_core * n_threads(engine.threads)
+    filling = workload.rows_a_core * (engine.threads or count_cores())
     count = min(max(least, filling), workload.most_rows)
     while True:
         workload.write(file, count)
@@ -154,3 +201,45 @@ def count_work(plans: Sequence[Plan], graph: Body) -> dict[str, int]:
         "tokens_computed": sum(bucket.ids.size for bucket in buckets),
         "flops": sum(map(graph.flops, buckets)),
     }
+
+
+def results_of(engine: Engine, task: Task, rows: pa.Table) -> np.ndarray:
+    """Each row's surprisal, or its last vector. A row without a result has NaN."""
+    table, _ = engine.collect(task, open_source(rows, {}))
+    if "surprisal_bits" in table.column_names:
+        return table["surprisal_bits"].to_numpy()
+    is_ok = pc.equal(table["status"], "ok").to_numpy()
+    width = table.schema.types[-1].list_size
+    vectors = np.full((len(table), width), np.nan)
+    vectors[is_ok] = pc.list_flatten(table.columns[-1].filter(is_ok)).to_numpy().reshape(-1, width)
+    return vectors
+
+
+def first_results(engine: Engine, task: Task, rows: pa.Table, seconds: float) -> np.ndarray:
+    """The results of as many of the first rows as take about that long."""
+    engine.runner(task.outputs(engine.encoder.sizes))
+    started, found = time.perf_counter(), results_of(engine, task, rows[:_FIRST_ROWS])
+    done = _FIRST_ROWS
+    while done < len(rows):
+        taken = time.perf_counter() - started
+        if (more := min(int(done * (seconds - taken) / taken), 3 * done)) < _FIRST_ROWS:
+            break
+        found = np.concatenate([found, results_of(engine, task, rows[done : done + more])])
+        done += more
+    return found
+
+
+def error_against(reference: np.ndarray, found: np.ndarray) -> dict[str, Any]:
+    """In bits for scores, and as 1 - cosine for vectors, on the first rows, which both have."""
+    count = min(len(reference), len(found))
+    a, b = (values[:count].astype(float).reshape(count, -1) for values in (reference, found))
+    if reference.ndim == 1:
+        errors, unit = np.abs(a - b)[:, 0], "bits"
+    else:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            cosines = (a * b).sum(axis=1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+        errors, unit = np.abs(1 - cosines), "1 - cosine"
+    errors = errors[np.isfinite(errors)]
+    mean, largest = (float(errors.mean()), float(errors.max())) if len(errors) else (None, None)
+    lost = int((np.isfinite(a).all(axis=1) != np.isfinite(b).all(axis=1)).sum())
+    return {"unit": unit, "mean": mean, "max": largest, "rows": count, "rows_not_finite": lost}

@@ -1,16 +1,20 @@
 """What a benchmark is asked to measure."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from fastcloze.choices import GPU_TUNINGS, WorkloadName
 from fastcloze.engine.options import EngineConfig
-from fastcloze.errors import require_choice, require_positive
-from fastcloze.precisions import PRECISIONS
+from fastcloze.errors import require_choice
+from fastcloze.models.precisions import PRECISIONS
+from fastcloze.options import DEFAULT_MODEL, GPU_TUNINGS, About, Options
 
+WorkloadName = Literal["cloze", "targets", "vectors", "mixed", "text", "completions"]
 DEFAULT_TUNING = "default"
+
+
+def _repeatable(what: str, names: Any) -> About:
+    return About(f"{what} {', '.join(names)}. Repeat it to time several.", "NAME")
 
 
 @dataclass(frozen=True)
@@ -27,39 +31,37 @@ class Setting:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    model: str
+class Plan(Options):
+    model: str = DEFAULT_MODEL
     revision: str | None = None
-    random_weights: bool = False
     device: str = "auto"
     threads: int | None = None
     self_check: bool = True
-    workloads: Sequence[Any] = ()
-    precisions: Sequence[Any] = ()
-    budgets: Sequence[int] = ()
-    gpu_tunings: Sequence[str] = ()
-    sweep_gpu: bool = False
-    peers: bool = False
-    rows: int | None = None
-    seconds: float = 3
-    repeats: int = 3
-    seed: int = 0
+    random_weights: Annotated[bool, About("Use the model's shape, and download nothing.")] = False
+    workload: Annotated[list[str] | None, _repeatable("Time", get_args(WorkloadName))] = None
+    precision: Annotated[list[str] | None, _repeatable("Run in", PRECISIONS)] = None
+    max_batch_tokens: Annotated[list[int] | None, About("A batch's size. Repeatable.")] = None
+    gpu_tuning: Annotated[
+        list[str] | None, _repeatable("Give default, or with commas any of", GPU_TUNINGS)
+    ] = None
+    sweep_gpu: Annotated[bool, About("Time the default, and each --gpu-tuning by itself.")] = False
+    peers: Annotated[bool, About("Also time the other tools that are installed.")] = False
+    seconds: Annotated[float, About("About how long one timing takes.", minimum=0.01)] = 3
+    rows: Annotated[int | None, About("Time this many rows instead.", minimum=1)] = None
+    repeats: Annotated[int, About("How many timings follow the warm-up.", minimum=1)] = 3
+    seed: Annotated[int, About("The seed of the built-in workloads.", minimum=0)] = 0
 
     def __post_init__(self) -> None:
-        for name in self.workloads:
+        for name in self.workload or []:
             require_choice("--workload", name, get_args(WorkloadName))
-        for precision in self.precisions:
-            require_choice("--precision", precision, PRECISIONS)
-        for budget in self.budgets:
-            require_positive("--max-batch-tokens", budget)
         for setting in self.settings:
-            EngineConfig(gpu_tuning=setting.gpu_tuning)  # It refuses an unknown tuning.
+            EngineConfig(**vars(setting))  # It refuses an unknown precision, size or tuning.
 
     @property
     def settings(self) -> list[Setting]:
-        named = [*([DEFAULT_TUNING, *GPU_TUNINGS] if self.sweep_gpu else []), *self.gpu_tunings]
+        named = [DEFAULT_TUNING, *GPU_TUNINGS] * self.sweep_gpu + (self.gpu_tuning or [])
         tunings = [None if name == DEFAULT_TUNING else name for name in named]
-        choices: list[Sequence[Any]] = [self.precisions, self.budgets, tunings]
+        choices: list[Any] = [self.precision, self.max_batch_tokens, tunings]
         every = product(*(each or [None] for each in choices))
         return [Setting(*values) for values in dict.fromkeys(every)]
 

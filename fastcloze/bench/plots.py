@@ -8,10 +8,9 @@ import numpy as np
 
 from fastcloze.bench import report
 from fastcloze.bench.measure import Record
-from fastcloze.figures import figure, label, series
+from fastcloze.plotting.style import figure, label, series
 
 RATE = "Rows a second: median and range"
-_EXACT_BITS = 0.001  # A smaller mean error is only rounding, and is drawn as none.
 
 
 def speeds(stem: Path, record: Record) -> None:
@@ -28,28 +27,10 @@ def speeds(stem: Path, record: Record) -> None:
 
 
 def bars(axes: Any, lines: Sequence[Record]) -> None:
-    (middle, errors), y = _rates(lines), np.arange(len(lines))
+    (middle, errors), y = rates_and_ranges(lines), np.arange(len(lines))
     axes.barh(y, middle, xerr=errors, color=list(map(_colour, lines)))
     axes.set_yticks(y, [line["name"] for line in lines])
     axes.invert_yaxis()
-
-
-def speed_against_error(stem: Path, lines: Sequence[Record], heading: str) -> None:
-    """`lines` are as `report.entries` gives them. The best place is the top left."""
-    with figure(stem, 6.5, 3.6) as drawing:
-        axes = drawing.subplots()
-        for number, line in enumerate(lines):
-            bits = (line["error_against_fp32"] or {"mean": 0})["mean"]
-            middle, errors = _rates([line])
-            look: dict[str, Any] = series(number) | {"linestyle": "", "label": line["name"]}
-            fill = "none" if line["peer"] else "full"
-            axes.errorbar([bits * (bits >= _EXACT_BITS)], middle, errors, fillstyle=fill, **look)
-        axes.set_xscale("symlog", linthresh=0.01, linscale=0.4)
-        axes.set_xticks([0, 0.01, 0.03, 0.1, 0.3, 1], ["0", "0.01", "0.03", "0.1", "0.3", "1"])
-        axes.set_xlim(-0.003, max(1.2, 1.5 * axes.dataLim.xmax))
-        axes.set_ylim(bottom=0)
-        axes.set(xlabel="Mean error against fp32, in bits", ylabel=RATE, title=heading)
-        drawing.legend(loc="outside right center")
 
 
 def title(record: Record) -> str:
@@ -60,7 +41,7 @@ def title(record: Record) -> str:
     )
 
 
-def _rates(lines: Sequence[Record]) -> tuple[np.ndarray, np.ndarray]:
+def rates_and_ranges(lines: Sequence[Record]) -> tuple[np.ndarray, np.ndarray]:
     low, middle, high = np.array([sorted(line["rows_per_second"].values()) for line in lines]).T
     return middle, np.array([middle - low, high - middle])
 

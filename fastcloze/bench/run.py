@@ -10,18 +10,29 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastcloze.bench import machine, race
-from fastcloze.bench.accuracy import MOST_ERROR_ROWS, error_against, first_results, results_of
-from fastcloze.bench.measure import Host, Measurement, Record, fitting_rows, planned
+from fastcloze.bench import machine
+from fastcloze.bench.measure import (
+    MOST_ERROR_ROWS,
+    Host,
+    Measurement,
+    Record,
+    error_against,
+    first_results,
+    fitting_rows,
+    planned,
+    results_of,
+)
+from fastcloze.bench.peers import race
 from fastcloze.bench.plan import Plan, Setting
 from fastcloze.bench.shapes import random_bundle
 from fastcloze.bench.workloads import DEFAULT_WORKLOADS, Sentences, Workload, built_in, from_source
 from fastcloze.engine.api import Engine
-from fastcloze.engine.read.source import Source
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.score import Score
-from fastcloze.errors import FastclozeError, each_warning_once, first_line, log
-from fastcloze.precisions import EXACT, PRECISIONS
+from fastcloze.errors import FastclozeError, each_notice_once, first_line, log
+from fastcloze.models.precisions import EXACT, PRECISIONS
+from fastcloze.runtime.device import count_cores
+from fastcloze.tables.read.source import Source
 
 # The other timings, as multiples of --seconds.
 _HOST, _MATRIX, _PEER_TRIAL, _SLOW_PEER = 0.5, 0.1, 0.7, 3
@@ -29,16 +40,16 @@ _HOST, _MATRIX, _PEER_TRIAL, _SLOW_PEER = 0.5, 0.1, 0.7, 3
 
 def bench(plan: Plan, source: Source | None = None, task: Task | None = None) -> Record:
     """With a `source`, its rows are a workload, and the built-in ones run only if named."""
-    with tempfile.TemporaryDirectory(prefix="fastcloze-") as name, each_warning_once():
+    with tempfile.TemporaryDirectory(prefix="fastcloze-") as name, each_notice_once():
         run = _Run(plan, Path(name))
         first = next(iter(run.engines.values()))
         sentences = Sentences(first.encoder, plan.seed)
-        names = plan.workloads or ([] if source else DEFAULT_WORKLOADS[first.encoder.objective])
+        names = plan.workload or ([] if source else DEFAULT_WORKLOADS[first.encoder.objective])
         workloads = [from_source(source, task or Score(), sentences.is_causal)] if source else []
         workloads += [built_in(name, sentences, first.encoder.sizes.n_layers) for name in names]
         for workload in workloads:
             run.measure(workload)
-    packages = race.PACKAGES if plan.peers else ["openvino"] * ("bf16" in plan.precisions)
+    packages = race.PACKAGES if plan.peers else ["openvino"] * ("bf16" in (plan.precision or []))
     return {
         "model": plan.model,
         "revision": first.bundle.revision,
@@ -46,7 +57,7 @@ def bench(plan: Plan, source: Source | None = None, task: Task | None = None) ->
         "device": str(first.device),
         "self_check": plan.checks_itself,
         "threads": plan.threads,
-        "threads_used": machine.n_threads(plan.threads),
+        "threads_used": plan.threads or count_cores(),
         "seed": plan.seed,
         "repeats": plan.repeats,
         "hardware": machine.describe(first.device, packages),
@@ -86,7 +97,9 @@ class _Run:
         """A setting that cannot run here is left out, unless none can."""
         plan, engines, errors = self.plan, {}, {}
         device = plan.device
-        if device == "auto" and not all(PRECISIONS[name].is_for_gpus for name in plan.precisions):
+        if device == "auto" and not all(
+            PRECISIONS[name].is_for_gpus for name in plan.precision or []
+        ):
             device = "cpu"
         for setting in plan.settings:
             try:
@@ -186,7 +199,7 @@ class _Run:
                     engine,
                     workload.peer_method,
                     rows,
-                    threads=machine.n_threads(plan.threads),
+                    threads=plan.threads or count_cores(),
                     seconds=_PEER_TRIAL * plan.seconds,
                     most_seconds=inf if plan.rows else _SLOW_PEER * plan.seconds,
                 )

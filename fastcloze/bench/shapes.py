@@ -10,8 +10,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from fastcloze.errors import FastclozeError
 from fastcloze.export.bundle import write_bundle
-from fastcloze.export.checkpoint import Checkpoint, Config
+from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.models.architectures import ARCHITECTURES
+from fastcloze.models.architectures.base import Config
 
 _LARGE = {"hidden_size": 1024, "intermediate_size": 4096}
 _LARGE |= {"num_hidden_layers": 24, "num_attention_heads": 16}

@@ -9,23 +9,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fastcloze.choices import WorkloadName
 from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.engine.ragged import join, offsets_of
-from fastcloze.engine.read.blocks import blocks
-from fastcloze.engine.read.source import Source
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.tasks.words import Words
 from fastcloze.errors import FastclozeError
+from fastcloze.tables.ragged import join, offsets_of
+from fastcloze.tables.read.blocks import blocks
+from fastcloze.tables.read.source import Source
 
 TARGETS_A_CONTEXT = 100
 _AROUND = 4  # Tokens beside the drawn words: the marked word, a full stop, the start and the end.
 _ROWS_A_LOT = 100_000
 _CONTEXT_WORDS = 30
 _WORDS_A_SENTENCE = 15
-DEFAULT_WORKLOADS: dict[str, list[WorkloadName]] = {
+DEFAULT_WORKLOADS: dict[str, list[str]] = {
     "masked": ["cloze", "targets", "vectors", "mixed"],
     "causal": ["text", "completions"],
 }
@@ -55,7 +54,7 @@ class Sentences:
         self._seed = seed
         self.is_causal = encoder.objective == "causal"
 
-    def write(self, name: WorkloadName, path: Path, count: int) -> None:
+    def write(self, name: str, path: Path, count: int) -> None:
         random = np.random.default_rng(self._seed)
         lots = (min(_ROWS_A_LOT, count - done) for done in range(0, count, _ROWS_A_LOT))
         tables = (self._rows(name, size, random) for size in lots)
@@ -65,7 +64,7 @@ class Sentences:
             for table in tables:
                 writer.write_table(table)
 
-    def _rows(self, name: WorkloadName, count: int, random: np.random.Generator) -> pa.Table:
+    def _rows(self, name: str, count: int, random: np.random.Generator) -> pa.Table:
         if name == "text":
             return pa.table({"text": self._texts(count, random)})
         if name == "completions":
@@ -125,7 +124,7 @@ def _scalar(text: str) -> pa.Scalar:
     return pa.scalar(text, pa.large_string())
 
 
-def built_in(name: WorkloadName, sentences: Sentences, n_layers: int) -> Workload:
+def built_in(name: str, sentences: Sentences, n_layers: int) -> Workload:
     def write(path: Path, count: int) -> None:
         sentences.write(name, path, count)
 

@@ -8,28 +8,23 @@ from typing import Annotated
 
 import typer
 
-from fastcloze.cli import (
-    bench_command,
-    check_command,
-    choose_command,
-    engine_commands,
-    priming_commands,
-    similarity_command,
-)
+from fastcloze.cli import bench_command, check_command, engine_commands, study_commands
 from fastcloze.cli.display import say, show_notices
-from fastcloze.cli.repeated import WarnsOfRepeats
+from fastcloze.cli.options import Command, Group
 from fastcloze.errors import RESUME, FastclozeError
 from fastcloze.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-_command = app.command(cls=WarnsOfRepeats)
+app = typer.Typer(
+    cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+_command = app.command(cls=Command)
 _command(engine_commands.score)
 _command(engine_commands.embed)
 _command(engine_commands.words)
-_command(choose_command.choose)
-_command(priming_commands.prime)
-_command(priming_commands.stimuli)
-_command(similarity_command.similarity)
+_command(study_commands.choose)
+_command(study_commands.prime)
+_command(study_commands.stimuli)
+_command(study_commands.similarity)
 _command(check_command.check)
 _command(bench_command.bench)
 _command(engine_commands.export)

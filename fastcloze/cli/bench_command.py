@@ -1,12 +1,13 @@
 """The command that measures this machine."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from fastcloze.choices import DEFAULT_MODEL, GPU_TUNINGS
+from fastcloze.bench.plan import Plan
 from fastcloze.cli.display import print_table, say, visible
 from fastcloze.cli.options import (
     ContextColumn,
@@ -18,9 +19,9 @@ from fastcloze.cli.options import (
     Threads,
     with_groups,
 )
-from fastcloze.engine.read.options import ReadOptions
 from fastcloze.errors import FastclozeError
-from fastcloze.precisions import PRECISIONS
+from fastcloze.options import DEFAULT_MODEL
+from fastcloze.tables.read.reader import ReadOptions
 
 
 @with_groups
@@ -30,31 +31,7 @@ def bench(
     ] = None,
     *,
     model: ModelOption = DEFAULT_MODEL,
-    random_weights: Annotated[
-        bool, Option("--random-weights", help="Use the model's shape, and download nothing.")
-    ] = False,
-    workload: Annotated[
-        list[str] | None,
-        Option(help="cloze, targets, vectors, mixed, text or completions; repeatable."),
-    ] = None,
-    precision: Annotated[
-        list[str] | None, Option(help=f"{', '.join(PRECISIONS)}; repeat to sweep.")
-    ] = None,
-    max_batch_tokens: Annotated[list[int] | None, Option(help="Repeat to sweep.")] = None,
-    gpu_tuning: Annotated[
-        list[str] | None,
-        Option(help=f"default, or any of {', '.join(GPU_TUNINGS)}, with commas; repeat to sweep."),
-    ] = None,
-    sweep_gpu: Annotated[
-        bool, Option("--sweep-gpu", help="Time the default, and each --gpu-tuning by itself.")
-    ] = False,
-    peers: Annotated[
-        bool, Option("--peers", help="Also time the other tools that are installed.")
-    ] = False,
-    seconds: Annotated[float, Option(min=0.01, help="About how long one timing takes.")] = 3,
-    rows: Annotated[int | None, Option(min=1, help="A fixed number of rows instead.")] = None,
-    repeats: Annotated[int, Option(min=1, help="Timings after the warm-up.")] = 3,
-    seed: Annotated[int, Option(min=0, help="Of the built-in workloads.")] = 0,
+    plan: Plan,
     json_file: Annotated[
         Path | None, Option("--json", help="Write every figure, the hardware and versions here.")
     ] = None,
@@ -71,30 +48,13 @@ def bench(
 ) -> None:
     """Measure throughput on this GPU or CPU, and find what limits it."""
     from fastcloze.bench import plots, report, run
-    from fastcloze.bench.plan import Plan
-    from fastcloze.engine.read.source import open_source
     from fastcloze.engine.tasks.score import Score
     from fastcloze.files import atomic
     from fastcloze.paths import local_path
+    from fastcloze.tables.read.source import open_source
 
-    plan = Plan(
-        model=model,
-        revision=revision,
-        random_weights=random_weights,
-        device=device,
-        threads=threads,
-        self_check=not no_self_check,
-        workloads=workload or [],
-        precisions=precision or [],
-        budgets=max_batch_tokens or [],
-        gpu_tunings=gpu_tuning or [],
-        sweep_gpu=sweep_gpu,
-        peers=peers,
-        rows=rows,
-        seconds=seconds,
-        repeats=repeats,
-        seed=seed,
-    )
+    running: dict[str, Any] = {"device": device, "threads": threads, "revision": revision}
+    plan = replace(plan, model=model, self_check=not no_self_check, **running)
     task = Score(context_column=context_column, target_column=target_column)
     source = open_source(inputs, task.columns(), reading) if inputs else None
     if (plot and plot.suffix != ".png") or (json_file and json_file.suffix in {".png", ".svg"}):
@@ -114,7 +74,7 @@ def bench(
         print()
     for name, reason in record["not_timed"].items():
         print(visible(f"Not timed: {name}. {reason}"))
-    say(f"Medians and ranges of {repeats} timings on {record['device']}.")
+    say(f"Medians and ranges of {plan.repeats} timings on {record['device']}.")
     if json_file:
         with atomic(json_file) as temporary:
             temporary.write_text(json.dumps(record, indent=1))

@@ -5,21 +5,23 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Context, Option
 
-from fastcloze.choices import DEFAULT_MODEL, described_fields, flag_of
+from fastcloze.analysis.choice.options import ChoiceOptions
 from fastcloze.cli.display import print_table, visible
-from fastcloze.cli.options import Inputs, ModelOption, Out, PerText, Writing, with_groups
+from fastcloze.cli.options import Inputs, ModelOption, Out, with_groups
 from fastcloze.engine.options import (
-    ChoiceOptions,
     EmbedOptions,
     EngineConfig,
     ScoreOptions,
+    WordsMode,
     WordsOptions,
+    Writing,
 )
-from fastcloze.engine.read.options import ReadOptions
 from fastcloze.errors import FastclozeError, log
+from fastcloze.options import DEFAULT_MODEL, described_fields, flag_of
+from fastcloze.tables.read.reader import ReadOptions
 
 if TYPE_CHECKING:
-    from fastcloze.engine.check import Findings
+    from fastcloze.engine.checks.inputs import Findings
     from fastcloze.engine.tasks.base import Task
 
 _SHOWN_TARGETS, _SHOWN_CHARACTERS = 15, 60
@@ -27,7 +29,7 @@ _SHOWN_TARGETS, _SHOWN_CHARACTERS = 15, 60
 _FIELDS = {
     "score": described_fields(ScoreOptions),
     "embed": described_fields(EmbedOptions),
-    "words": described_fields(WordsOptions),
+    "words": described_fields(WordsOptions) | described_fields(WordsMode),
     "choose": described_fields(ChoiceOptions),
 }
 # Version 0.1 took these with any --for, so with the wrong one they only draw a warning.
@@ -35,7 +37,7 @@ _ALWAYS_TAKEN = {"context_column", "target_column", "text_column"}
 
 
 def _commands_with(name: str) -> list[str]:
-    return ["words"] if name == "per_text" else [c for c in _FIELDS if name in _FIELDS[c]]
+    return [c for c in _FIELDS if name in _FIELDS[c]]
 
 
 def _every_task_option() -> type:
@@ -61,7 +63,6 @@ def check(
         Literal["score", "embed", "words", "choose"],
         Option("--for", help="The command to check it for."),
     ] = "score",
-    per_text: PerText = False,
     options: TaskOptions,
     out: Out = None,
     writing: Writing,
@@ -72,12 +73,12 @@ def check(
 
     It takes the options of the command that it checks. Those for output and devices do nothing.
     """
-    from fastcloze.engine import check as checking
+    from fastcloze.engine.checks import inputs as checking
     from fastcloze.engine.encode.tokens import Encoder
-    from fastcloze.engine.read.source import open_source
     from fastcloze.export.cache import ModelSource
+    from fastcloze.tables.read.source import open_source
 
-    values = vars(options) | {"per_text": per_text}
+    values = vars(options)
     task = _task(command, {name: values[name] for name in values if _is_given(context, name)})
     source = open_source(inputs, task.columns(), reading)
     checkpoint = ModelSource(model, config.revision, trust_remote_code=config.trust_remote_code)
@@ -97,10 +98,10 @@ def _is_given(context: Context, name: str) -> bool:
 
 def _task(command: str, given: dict[str, Any]) -> "Task":
     """The command's task, with its own defaults for the options that are not given."""
-    from fastcloze.engine.tasks.alternatives import Alternatives
+    from fastcloze.analysis.choice.task import Alternatives
     from fastcloze.engine.tasks.embed import Embed
-    from fastcloze.engine.tasks.running_text import words_task
     from fastcloze.engine.tasks.score import Score
+    from fastcloze.engine.tasks.words import words_task
 
     for name, value in given.items():
         if command not in (owners := _commands_with(name)):
@@ -111,7 +112,8 @@ def _task(command: str, given: dict[str, Any]) -> "Task":
             log.warning(problem)
     own = {name: value for name, value in given.items() if name in _FIELDS[command]}
     if command == "words":
-        return words_task(WordsOptions(**own), per_text=bool(given.get("per_text")))
+        mode = WordsMode(per_text=own.pop("per_text", False))
+        return words_task(WordsOptions(**own), mode)
     return {"score": Score, "embed": Embed, "choose": Alternatives}[command](**own)
 
 

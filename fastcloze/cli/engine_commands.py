@@ -5,28 +5,28 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from fastcloze.choices import DEFAULT_MODEL, Route
 from fastcloze.cli.display import print_report, print_table, say
 from fastcloze.cli.options import (
     MODEL_HELP,
     Inputs,
     ModelOption,
     Out,
-    PerText,
     Revision,
     TrustRemoteCode,
-    Writing,
     with_groups,
 )
 from fastcloze.engine.options import (
     EmbedOptions,
     EngineConfig,
     ScoreOptions,
+    WordsMode,
     WordsOptions,
+    Writing,
 )
-from fastcloze.engine.read.options import ReadOptions
 from fastcloze.errors import FastclozeError
-from fastcloze.precisions import EXACT
+from fastcloze.models.precisions import EXACT
+from fastcloze.options import DEFAULT_MODEL, Route
+from fastcloze.tables.read.reader import ReadOptions
 
 if TYPE_CHECKING:
     from fastcloze.engine.tasks.base import Task
@@ -73,7 +73,7 @@ def words(
     inputs: Inputs,
     *,
     model: ModelOption = DEFAULT_MODEL,
-    per_text: PerText = False,
+    mode: WordsMode,
     options: WordsOptions,
     out: Out = None,
     writing: Writing,
@@ -81,9 +81,9 @@ def words(
     reading: ReadOptions,
 ) -> None:
     """Score each word of each text, as score would score it."""
-    from fastcloze.engine.tasks.running_text import words_task
+    from fastcloze.engine.tasks.words import words_task
 
-    _run(words_task(options, per_text=per_text), inputs, model, out, writing, config, reading)
+    _run(words_task(options, mode), inputs, model, out, writing, config, reading)
 
 
 @with_groups
@@ -93,7 +93,7 @@ def export(
         Path | None, Option("--out", "-o", help="The bundle's folder. By default, the cache.")
     ] = None,
     precision: Annotated[
-        list[str] | None, Option(help="fp32 (the default), fp16 or int8. May be repeated.")
+        list[str] | None, Option(help="Store fp32 (the default), fp16 or int8. Repeatable.")
     ] = None,
     revision: Revision = None,
     route: Annotated[Route, Option(help="auto takes the direct route where it can.")] = "auto",
@@ -107,10 +107,8 @@ def export(
     from fastcloze.files import writing_to
     from fastcloze.paths import local_path
 
-    source, precisions = (
-        ModelSource(model, revision, route, trust_remote_code),
-        precision or [EXACT.name],
-    )
+    source = ModelSource(model, revision, route, trust_remote_code)
+    precisions = precision or [EXACT.name]
     if out is None:
         bundle = source.bundle(refresh=overwrite)
         for name in precisions:
@@ -132,7 +130,7 @@ def _run(
     reading: ReadOptions,
 ) -> None:
     from fastcloze.engine.api import Engine
-    from fastcloze.engine.read.source import open_source
+    from fastcloze.tables.read.source import open_source
 
     source = open_source(inputs, task.columns(), reading)
     if out is None and source.n_rows > _MAX_PRINTED_ROWS:

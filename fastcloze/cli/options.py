@@ -4,14 +4,15 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from fastcloze.choices import About, MultiPiece, described_fields, flag_of
-from fastcloze.engine.options import EngineConfig, ScoreOptions
+from fastcloze.engine.options import EngineConfig, ScoreOptions, Writing
+from fastcloze.errors import log
+from fastcloze.options import described_fields, flag_of
 
 _output = functools.partial(Option, rich_help_panel="Output")
 
@@ -19,39 +20,26 @@ MODEL_HELP = "A hub name, a checkpoint folder or a bundle."
 Inputs = Annotated[
     list[Path], Argument(metavar="INPUT...", help="Tables: files, folders, patterns or s3://.")
 ]
-ModelOption = Annotated[str, Option("--model", "-m", help=MODEL_HELP)]
+ModelOption = Annotated[str, Option("--model", "-m", metavar="MODEL", help=MODEL_HELP)]
 Models = Annotated[list[str] | None, Option("--model", "-m", help=f"{MODEL_HELP} Repeatable.")]
 Out = Annotated[
     Path | None,
     _output("--out", "-o", help="A folder of shards, or one .parquet, .csv or .tsv file."),
 ]
-PerText = Annotated[bool, Option("--per-text", help="Give one score for each whole text instead.")]
 StudyOut = Annotated[Path, _output("--out", "-o", help="The folder for tables and figures.")]
 
 
-@dataclass(frozen=True)
-class Writing:
-    shard_rows: Annotated[
-        int | None,
-        About("By default 131,072 on CUDA, and from 4,096 on the CPU.", minimum=1, panel="Output"),
-    ] = None
-    overwrite: Annotated[
-        bool, About("Replace an earlier run instead of resuming it.", panel="Output")
-    ] = False
-    escape: Annotated[
-        bool, About("In CSV and TSV, leave cells that look like formulas.", panel="Output")
-    ] = True
-
-
 def flag_for(group: type, name: str) -> Any:
-    """The annotation that shows typer one field. A field that is true by default is `--no-name`."""
+    """Annotate one field for typer. A field that is true by default becomes `--no-name`."""
     kind, about, default = described_fields(group)[name]
-    if about.choices:
+    text, metavar = about.help, about.metavar or ("COLUMN" if name.endswith("column") else None)
+    if about.choices:  # They go into the text, or their column would squeeze all of the others.
+        text, metavar = f"{text} One of {', '.join(about.choices)}.", "NAME"
         kind = Literal[tuple(about.choices)]
         kind = kind | None if default is None else kind
     flag = flag_of(f"no_{name}" if default is True else name)
     option = Option(
-        flag, min=about.minimum, help=about.help, metavar=about.metavar, rich_help_panel=about.panel
+        flag, min=about.minimum, help=text, metavar=metavar, rich_help_panel=about.panel
     )
     return Annotated[kind, option]
 
@@ -62,7 +50,6 @@ TrustRemoteCode = Annotated[bool, EngineConfig]
 DeviceOption = Annotated[str, EngineConfig]
 Threads = Annotated[int | None, EngineConfig]
 NoSelfCheck = Annotated[bool, EngineConfig]
-MultiPieceOption = Annotated[MultiPiece, ScoreOptions]
 ContextColumn = Annotated[str, ScoreOptions]
 TargetColumn = Annotated[str, ScoreOptions]
 ShardRows = Annotated[int | None, Writing]
@@ -105,3 +92,42 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     flattened.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     flattened.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return flattened
+
+
+class _Switches:
+    """Show no type beside a switch, where typer would print <bool> as if it took a value."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        parameters = super().get_params(ctx)  # type: ignore[misc]
+        for switch in (each for each in parameters if getattr(each, "is_flag", False)):
+            switch.metavar = " "
+        return list(parameters)
+
+
+class Group(_Switches, TyperGroup):
+    """The `fastcloze` command itself."""
+
+
+class Command(_Switches, TyperCommand):
+    """A command that warns if an option for one value is given several. The last one counts."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        rest = super().parse_args(ctx, list(args))  # The parser uses up the list that it is given.
+        singles = [
+            option
+            for option in self.params
+            if isinstance(option, TyperOption) and not (option.multiple or option.is_flag)
+        ]
+        parser = self.make_parser(ctx)
+        for option in singles:  # Parse once more, and this time keep every value.
+            parser.add_option(obj=option, opts=option.opts, dest=option.name, action="append")
+        given = parser.parse_args(list(args))[0]
+        for option in singles:
+            values = given.get(str(option.name))
+            if isinstance(values, list) and len(set(values)) > 1:
+                dropped = [repr(value) for value in dict.fromkeys(values) if value != values[-1]]
+                log.warning(
+                    f"{max(option.opts, key=len)} takes one value in this command, so only the "
+                    f"last is used: {values[-1]!r}, not {' or '.join(dropped)}."
+                )
+        return rest

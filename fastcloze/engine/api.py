@@ -10,30 +10,29 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from fastcloze.choices import DEFAULT_MODEL, Combine, MultiPiece, Pool, SpanSource, options_from
+from fastcloze.engine.checks.forks import claim_thread_pools
 from fastcloze.engine.cluster.executor import RayExecutor, check_cluster_options
 from fastcloze.engine.executor import Executor, LocalExecutor
-from fastcloze.engine.footer import scan
-from fastcloze.engine.forks import claim_thread_pools
 from fastcloze.engine.job import Job, Report, default_shard_rows
-from fastcloze.engine.layers import Layers
 from fastcloze.engine.model import LoadedModel
-from fastcloze.engine.options import EngineConfig, WordsOptions
-from fastcloze.engine.read.options import ReadOptions
-from fastcloze.engine.read.source import Source, open_source
-from fastcloze.engine.read.tables import Data
-from fastcloze.engine.sentences import as_table
+from fastcloze.engine.options import EngineConfig, Layers, WordsMode, WordsOptions
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.embed import Embed
-from fastcloze.engine.tasks.running_text import words_task
 from fastcloze.engine.tasks.score import Score
-from fastcloze.engine.write.portable import for_polars
+from fastcloze.engine.tasks.words import words_task
 from fastcloze.errors import FastclozeError, log
 from fastcloze.models.batch import Outputs
 from fastcloze.models.graph import Body
+from fastcloze.options import DEFAULT_MODEL, Combine, MultiPiece, Pool, SpanSource, options_from
 from fastcloze.paths import PathLike, as_path
 from fastcloze.runtime.device import Device
 from fastcloze.runtime.runner import Runner
+from fastcloze.tables.footer import scan
+from fastcloze.tables.portable import for_polars
+from fastcloze.tables.read.in_memory import Data
+from fastcloze.tables.read.notebook import as_table
+from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.source import Source, open_source
 
 if TYPE_CHECKING:
     import polars as pl
@@ -214,13 +213,7 @@ class Engine:
             layers: "last", "last4", "all", "9-12", a number or a list. Layer 0 is the embeddings.
             combine: "sum", "mean" or "concat", to make one `vector` of the layers.
             pool: How a word's tokens make one vector: "mean", "first" or "last".
-            segments: An inner [SEP] or </s> joins a pair of texts, as the tokenizer would.
-            bos, window: For a causal model: whether its start token goes first, and how many
-                tokens it sees at once.
-            read: A `ReadOptions`, for text files whose form cannot be worked out.
-            out: A folder of shards or a .parquet file to stream to. What is there is resumed.
-            shard_rows: The input rows in each shard.
-            overwrite: Replace a different run in `out`.
+            segments, bos, window, read, out, shard_rows, overwrite: As for `score`.
 
         Returns:
             A row for each word, with `row`, your columns but for the text, `span_index`, `start`,
@@ -275,13 +268,7 @@ class Engine:
                 token.
             stride: For a causal model, the tokens between the windows of a long text.
             multi_piece, top_k, surprisal_only, correct_boundaries: As for `score`.
-            segments: An inner [SEP] or </s> joins a pair of texts, as the tokenizer would.
-            bos, window: For a causal model: whether its start token goes first, and how many
-                tokens it sees at once.
-            read: A `ReadOptions`, for text files whose form cannot be worked out.
-            out: A folder of shards or a .parquet file to stream to. What is there is resumed.
-            shard_rows: The input rows in each shard.
-            overwrite: Replace a different run in `out`.
+            segments, bos, window, read, out, shard_rows, overwrite: As for `score`.
 
         Returns:
             A row for each word, with `row`, your columns but for the text, `word_index`, `start`,
@@ -302,7 +289,7 @@ class Engine:
             is_one_list = isinstance(words, list) and all(isinstance(w, str) for w in words)
             data = data | {words_column: [words]} if is_one_list else data
         data = as_table(data, text_column, "words([{}])")
-        chosen = words_task(task, per_text=per_text)
+        chosen = words_task(task, WordsMode(per_text=per_text))
         return self._frame(chosen, data, read, out, shard_rows, overwrite)
 
     def unload(self) -> None:

@@ -4,11 +4,11 @@ from typing import Protocol
 
 from fastcloze.engine.model import LoadedModel
 from fastcloze.engine.pipeline import Advance, stream
-from fastcloze.engine.read.blocks import blocks
-from fastcloze.engine.read.source import Source
 from fastcloze.engine.tasks.base import Task
-from fastcloze.engine.write.shards import ShardWriter
 from fastcloze.runtime.backends import Setup
+from fastcloze.tables.read.blocks import blocks
+from fastcloze.tables.read.source import Source
+from fastcloze.tables.write.shards import ShardWriter
 
 
 class Executor(Protocol):

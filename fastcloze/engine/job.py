@@ -11,26 +11,12 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from fastcloze.engine.checks.resuming import RULES, require_same_rules, warn_of_other_weights
 from fastcloze.engine.executor import Executor
-from fastcloze.engine.footer import (
-    FORMAT_VERSION,
-    Footer,
-    differences,
-    read_footer,
-    shard_name,
-    shard_paths,
-)
 from fastcloze.engine.model import LoadedModel
-from fastcloze.engine.periods import periods_as_text
 from fastcloze.engine.pipeline import Advance, Write, stream
 from fastcloze.engine.progress import progress_bar
-from fastcloze.engine.read.blocks import blocks
-from fastcloze.engine.read.listing import would_list
-from fastcloze.engine.read.source import Source
-from fastcloze.engine.resuming import RULES, require_same_rules, warn_of_other_weights
 from fastcloze.engine.tasks.base import Task, result_bytes
-from fastcloze.engine.write import single
-from fastcloze.engine.write.shards import Shards, count_values
 from fastcloze.errors import RESUME, FastclozeError, first_line, log, require_positive
 from fastcloze.files import system_problem
 from fastcloze.models.architectures.base import Sizes
@@ -38,6 +24,20 @@ from fastcloze.models.batch import Outputs
 from fastcloze.paths import AnyPath, is_same_file
 from fastcloze.runtime.device import Device, Gpu
 from fastcloze.runtime.self_check import needs_self_check
+from fastcloze.tables.footer import (
+    FORMAT_VERSION,
+    Footer,
+    differences,
+    read_footer,
+    shard_name,
+    shard_paths,
+)
+from fastcloze.tables.portable import periods_as_text
+from fastcloze.tables.read.blocks import blocks
+from fastcloze.tables.read.listing import would_list
+from fastcloze.tables.read.source import Source
+from fastcloze.tables.write import single
+from fastcloze.tables.write.shards import Shards, count_values
 from fastcloze.version import __version__
 
 _SHARD_RESULT_BYTES = 256 << 20
@@ -105,7 +105,7 @@ class Job:
             if is_single and (
                 footer := single.finished_already(out, run, overwrite=overwrite, escape=escape)
             ):
-                require_same_rules(out, [footer], run, self.model, self.task, self.source)
+                require_same_rules(out, [footer], run, self.model.bundle, self.task, self.source)
                 single.remove_leftovers(out, run)
                 return self._report([footer], self.source.n_rows, started, {})
             folder = single.staging_folder(out) if is_single else out
@@ -113,7 +113,7 @@ class Job:
             shards = Shards(folder, run, shard_rows, overwrite=overwrite)
             resumed = shards.finished_rows
             if stored := list(shards.finished.values()):
-                require_same_rules(out, stored, run, self.model, self.task, self.source)
+                require_same_rules(out, stored, run, self.model.bundle, self.task, self.source)
             if not shards.covers_every_row:
                 warn_of_other_weights(out, stored, self.model.weights_for(setup))
             stages = {} if shards.is_complete else self._fill(shards)
@@ -129,7 +129,7 @@ class Job:
             return self.source
         if stored.get("input_columns") == self.source.columns_fingerprint:
             return self.source
-        if "input_columns" in stored or not self.source.first_release:
+        if "input_columns" in stored or not self.source.as_first_released:
             raise FastclozeError(
                 f"{out} holds a run that differs in: the input's partition keys or index. "
                 "Match it to resume, choose another --out, or add --overwrite to replace it."
@@ -138,7 +138,7 @@ class Job:
             f"{out} was begun without some of the input's columns or types, such as partition "
             "keys, and keeps the columns that it began with. Add --overwrite to have them all."
         )
-        return self.source.first_release
+        return self.source.as_first_released()
 
     def _fill(self, shards: Shards) -> dict[str, float]:
         with shards.writing() as writer:

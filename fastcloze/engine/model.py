@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fastcloze.engine.accuracy import Error, Yardstick
+from fastcloze.engine.checks.accuracy import Error, Yardstick
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.tasks.base import Task
@@ -15,8 +15,8 @@ from fastcloze.errors import FastclozeError, log
 from fastcloze.export.bundle import PROBES, Bundle
 from fastcloze.export.cache import ModelSource
 from fastcloze.models.batch import Outputs
+from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import PrecisionError, Weights
-from fastcloze.precisions import EXACT, PRECISIONS
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Device, DeviceError, cpu_flags, parse_device
 from fastcloze.runtime.network import Network

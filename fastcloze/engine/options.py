@@ -4,20 +4,23 @@ A task's options are stored in its shards, and must match for a run to resume. S
 must be None, False or True by default, which is how the shards of earlier releases are read.
 """
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Annotated, get_args
 
-from fastcloze.choices import (
+from fastcloze.errors import FastclozeError, require_choice
+from fastcloze.models.precisions import PRECISIONS
+from fastcloze.options import (
     GPU_TUNINGS,
     About,
     Combine,
     MultiPiece,
+    Options,
     Pool,
     SpanSource,
-    check_options,
 )
-from fastcloze.errors import FastclozeError, require_choice
-from fastcloze.precisions import PRECISIONS
 
 LAYERS_HELP = "last, lastN, all, 9-12 or 0,8,12. Layer 0 is the embeddings."
 
@@ -34,22 +37,17 @@ _Window = Annotated[
         "Tokens seen at once. By default the model's limit, up to 2,048.", minimum=1, panel=_CAUSAL
     ),
 ]
-_MultiPiece = Annotated[
+MultiPieceOption = Annotated[
     MultiPiece, About("How to mask a target of several pieces.", choices=get_args(MultiPiece))
 ]
-_ContextTemplate = Annotated[
+ContextTemplateOption = Annotated[
     str | None,
     About("Make the context from columns, as in '{first} {second} ___.'", metavar="TEMPLATE"),
 ]
 _Combine = Annotated[
     Combine | None, About("Make one vector of the layers.", choices=get_args(Combine))
 ]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    def __post_init__(self) -> None:
-        check_options(self)
+Layers = str | int | Iterable[int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,8 +102,29 @@ class EngineConfig(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Writing(Options):
+    shard_rows: Annotated[
+        int | None,
+        About("By default 131,072 on CUDA, and from 4,096 on the CPU.", minimum=1, panel="Output"),
+    ] = None
+    overwrite: Annotated[
+        bool, About("Replace an earlier run instead of resuming it.", panel="Output")
+    ] = False
+    escape: Annotated[
+        bool, About("In CSV and TSV, do not escape cells that look like formulas.", panel="Output")
+    ] = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class WordsMode(Options):
+    """This picks another task, so it is not among the options that a task stores."""
+
+    per_text: Annotated[bool, About("Give one score for each whole text instead.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScoringOptions(Options):
-    multi_piece: _MultiPiece = "l2r"
+    multi_piece: MultiPieceOption = "l2r"
     top_k: Annotated[
         int | None, About("Add the K most probable tokens.", metavar="K", minimum=1)
     ] = None
@@ -123,7 +142,7 @@ class ScoringOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class ScoreOptions(ScoringOptions):
     context_column: Annotated[str, About("The column with the blank.")] = "context"
-    context_template: _ContextTemplate = None
+    context_template: ContextTemplateOption = None
     target_column: Annotated[str, About("The column with the word to score.")] = "target"
     target: Annotated[bool, About("Score no target: give only the blank's distribution.")] = True
     layers: Annotated[
@@ -178,31 +197,36 @@ class EmbedOptions(Options):
     window: _Window = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class ChoiceOptions(Options):
-    option_column: Annotated[
-        list[str] | None, About("A column with one option. Repeat it for each.", metavar="COLUMN")
-    ] = None
-    options_column: Annotated[
-        str | None,
-        About("A column with all of the options: a list, or text split at |.", metavar="COLUMN"),
-    ] = None
-    context_column: Annotated[
-        str | None,
-        About("The options fill its blank. Without a context, each is a text.", metavar="COLUMN"),
-    ] = None
-    context_template: _ContextTemplate = None
-    answer_column: Annotated[
-        str | None,
-        About("Holds the right option's text. By default the first is right.", metavar="COLUMN"),
-    ] = None
-    by: Annotated[
-        list[str] | None, About("Group the summary by this column. Repeatable.", metavar="COLUMN")
-    ] = None
-    shared_tokens: Annotated[
-        bool, About("Score only the tokens that two texts share, as CrowS-Pairs does.")
-    ] = False
-    per_token_mean: Annotated[
-        bool, About("Compare the options' mean surprisal for a token, and not their sums.")
-    ] = False
-    multi_piece: _MultiPiece = "l2r"
+def layer_spec(layers: Layers) -> str:
+    """Spell a number or a list of them, which Python users may give, as the command line does."""
+    if isinstance(layers, str | Integral | int):
+        return str(layers).replace(" ", "").lower()
+    return ",".join(map(str, layers))
+
+
+def parse_layers(spec: str, top: int) -> tuple[int, ...]:
+    """The layers that a specification names, in ascending order, each once."""
+    layers: set[int] = set()
+    for item in spec.split(","):
+        if item == "all":
+            low, high = 0, top
+        elif match := re.fullmatch(r"last([1-9]\d{0,3})?", item):
+            low, high = top + 1 - int(match[1] or 1), top
+        elif match := re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", item):
+            low, high = int(match[1]), int(match[2] or match[1])
+        else:
+            raise FastclozeError(
+                f"--layers cannot be {spec!r}. Write last, last4, all, 9-12 or 0,8,12."
+            )
+        if not 0 <= low <= high <= top:
+            raise FastclozeError(
+                f"--layers {item} does not fit this model. Give layers from 0 (the embeddings) "
+                f"to {top}, and ranges from low to high."
+            )
+        layers.update(range(low, high + 1))
+    return tuple(sorted(layers))
+
+
+def check_combine(combine: str | None, layers: str | None) -> None:
+    if combine is not None and layers is None:
+        raise FastclozeError("--combine needs --layers to say what to combine.")

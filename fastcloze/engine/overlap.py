@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -25,6 +26,7 @@ class Overlap:
         self._stopping = threading.Event()
         self._starting = threading.Lock()
         self._threads: list[threading.Thread] = []
+        self.seconds: dict[str, float] = {}
 
     def __enter__(self) -> "Overlap":
         return self
@@ -49,6 +51,10 @@ class Overlap:
             self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
             thread.start()
         return self._consume(channel)
+
+    def each_ahead(self, groups: Iterable[Iterable[T]]) -> Iterator[T]:
+        """Make each group's items in a thread of its own, for up to three groups at once."""
+        return chain.from_iterable(self.ahead(map(self.ahead, groups)))
 
     def _produce(self, items: Iterable[T], channel: queue.Queue[Any]) -> None:
         try:
@@ -82,23 +88,16 @@ class Overlap:
                 raise item
             yield item
 
-
-class Stopwatch:
-    """Adds up the time that each stage takes, over all of its threads."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-        self._adding = threading.Lock()
-
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
+        """Add the block's time to that of a stage, which is summed over all of its threads."""
         started = time.perf_counter()
         yield
-        with self._adding:
+        with self._starting:
             self.seconds[stage] = self.seconds.get(stage, 0) + time.perf_counter() - started
 
-    def each(self, stage: str, items: Iterable[T]) -> Iterator[T]:
-        """Times the making of each item, none of which may be None."""
+    def timed(self, stage: str, items: Iterable[T]) -> Iterator[T]:
+        """Time the making of each item, none of which may be None."""
         source = iter(items)
         while True:
             with self.timing(stage):

@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 
 import pyarrow as pa
 
 from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.engine.layout import Layout
-from fastcloze.engine.overlap import Overlap, Stopwatch
-from fastcloze.engine.read.blocks import Block
+from fastcloze.engine.overlap import Overlap
 from fastcloze.engine.tasks.base import OutputSlice, Task
-from fastcloze.errors import log
+from fastcloze.errors import each_notice_once, log
 from fastcloze.models.batch import Results
 from fastcloze.runtime.batching import Plan
 from fastcloze.runtime.runner import Runner
+from fastcloze.tables.read.blocks import Block
+from fastcloze.tables.write.layout import beside_the_input
 
 Write = Callable[[pa.Table, bool], None]  # Takes output rows, and whether they end their shard.
 Advance = Callable[[float], None]  # Takes a number of input rows that are done.
@@ -31,34 +30,27 @@ class _PlacedSlice:
 
 
 def stream(
-    blocks: Iterable[Block],
+    source: Iterable[Block],
     task: Task,
     encoder: Encoder,
     runner: Runner,
-    write: Write,
+    sink: Write,
     advance: Advance,
 ) -> dict[str, float]:
-    """Take blocks of input rows all the way to `write`. Returns the host stages' seconds."""
-    layout, watch = Layout(task), Stopwatch()
-    shown: set[str] = set()
-    with Overlap() as overlap:
-        read = watch.each("read", blocks)
-        encoded = (_encode(block, task, encoder) for block in read)
-        bucketed = (watch.each("encode", map(_bucket, slices)) for slices in encoded)
-        # Those two are the host's slowest stages, so each block has a thread: three at the most.
-        ready = chain.from_iterable(overlap.ahead(map(overlap.ahead, bucketed)))
-        ran = overlap.ahead((at, _run(at, plan, runner, overlap, advance)) for at, plan in ready)
-        for at, results in ran:
-            with watch.timing("write"):
-                _show_new(at.output.notices, shown)
-                table = layout.table(at.block, at.output.rows, at.output.finish(results))
-                if len(table) or at.ends_shard:
-                    write(table, at.ends_shard)
-    return watch.seconds
+    """Take blocks of input rows all the way to `sink`, and return the host stages' seconds."""
+    with Overlap() as threads, each_notice_once():
+        blocks = threads.timed("read", source)
+        slices = (encode(block, task, encoder) for block in blocks)
+        plans = (threads.timed("encode", map(bucket, own)) for own in slices)
+        results = (run(*planned, runner, threads, advance) for planned in threads.each_ahead(plans))
+        for finished in threads.ahead(results):
+            with threads.timing("write"):
+                write(*finished, task, sink)
+    return threads.seconds
 
 
-def _encode(block: Block, task: Task, encoder: Encoder) -> Iterator[_PlacedSlice]:
-    """A slice is given out once the next is known, so that the last can be marked as such."""
+def encode(block: Block, task: Task, encoder: Encoder) -> Iterator[_PlacedSlice]:
+    """Tokenize a block and cut it into slices. One is held back, so that the last can be marked."""
     slices = task.slices(block.table, encoder)
     output, reached = next(slices), 0
     for following in slices:
@@ -68,23 +60,31 @@ def _encode(block: Block, task: Task, encoder: Encoder) -> Iterator[_PlacedSlice
     yield _PlacedSlice(output, block, len(block.table) - reached, block.ends_shard)
 
 
-def _bucket(placed: _PlacedSlice) -> tuple[_PlacedSlice, Plan]:
+def bucket(placed: _PlacedSlice) -> tuple[_PlacedSlice, Plan]:
+    """Write out a slice's distinct sequences, grouped by length."""
     return placed, placed.output.bucket()
 
 
-def _run(
-    placed: _PlacedSlice, plan: Plan, runner: Runner, overlap: Overlap, advance: Advance
-) -> Results:
+def run(
+    placed: _PlacedSlice, plan: Plan, runner: Runner, threads: Overlap, advance: Advance
+) -> tuple[_PlacedSlice, Results]:
+    """Run the model on a slice's sequences."""
+
     def on_batch(share: float) -> None:
-        overlap.check()
+        threads.check()
         advance(share * placed.n_input_rows)
 
     if not plan.buckets:
         on_batch(1)
-    return runner.run(plan, on_batch)
+    return placed, runner.run(plan, on_batch)
 
 
-def _show_new(notices: Iterable[str], shown: set[str]) -> None:
-    for notice in set(notices) - shown:
+def write(placed: _PlacedSlice, results: Results, task: Task, sink: Write) -> None:
+    """Turn a slice's results into columns, and give them to `sink` beside the user's own."""
+    for notice in placed.output.notices:
         log.warning(notice)
-        shown.add(notice)
+    names = placed.block.table.column_names
+    columns, left_out = placed.output.finish(results), task.unrepeated_columns(names)
+    table = beside_the_input(placed.block, placed.output.rows, columns, left_out, task.command)
+    if len(table) or placed.ends_shard:
+        sink(table, placed.ends_shard)

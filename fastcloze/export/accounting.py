@@ -2,6 +2,7 @@
 
 import mmap
 import re
+from itertools import groupby
 from pathlib import Path
 
 from fastcloze.export.checkpoint import Checkpoint
@@ -11,9 +12,11 @@ _HARMLESS = re.compile(
     r"(^|\.)(pooler|seq_relationship|sop_classifier)\."
     r"|(attn|attention)\.(masked_bias|bias|causal_mask)$|(inv_freq|position_ids|token_type_ids)$"
 )
-_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
+WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
 _TRAINING_STATE = re.compile("optimizer|scheduler|rng_state|training_args|scaler|openvino")
-_N_SAMPLES, _SAMPLE_VALUES = 8, 32
+_SEARCHED_BYTES = (
+    1 << 36
+)  # Each tensor takes a search of the whole file, so a large one gets fewer.
 
 
 def weight_cautions(checkpoint: Checkpoint) -> list[str]:
@@ -31,6 +34,11 @@ def weight_cautions(checkpoint: Checkpoint) -> list[str]:
             f"{_listed(checkpoint.weight_files)} is used, as in transformers, and not "
             f"{_listed(others)}. Move the set that you do not mean out of the folder."
         )
+    if adapter := next(checkpoint.folder.glob("*/adapter_config.json"), None):
+        cautions.append(
+            f"{checkpoint.name} has an adapter in its folder {adapter.parent.name}, which is not "
+            "applied: these are the base model's scores. To score the adapter, merge it first."
+        )
     return cautions
 
 
@@ -42,16 +50,22 @@ def _other_weights(checkpoint: Checkpoint) -> list[Path]:
     others = [
         path
         for path in sorted(checkpoint.folder.iterdir())
-        if path.suffix in _WEIGHT_SUFFIXES and path.is_file() and path.stat().st_size
+        if path.suffix in WEIGHT_SUFFIXES and path.is_file() and path.stat().st_size
         if path not in checkpoint.weight_files and not _TRAINING_STATE.search(path.name)
     ]
-    if not (others and checkpoint.weight_files):
+    if not checkpoint.weight_files:
         return []
-    lacking = checkpoint.samples(_N_SAMPLES, _SAMPLE_VALUES)
-    for path in others:
+    sets = groupby(others, lambda path: re.sub(r"\d", "", path.name))  # Shards differ in numbers.
+    listed = (list(paths) for _, paths in sets)
+    return [path for paths in listed if _differs(checkpoint, paths) for path in paths]
+
+
+def _differs(checkpoint: Checkpoint, paths: list[Path]) -> bool:
+    lacking = checkpoint.samples(_SEARCHED_BYTES // sum(p.stat().st_size for p in paths) + 8)
+    for path in paths:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             lacking = [sample for sample in lacking if data.find(sample) < 0]
-    return others if lacking else []
+    return bool(lacking)
 
 
 def _listed(paths: list[Path]) -> str:

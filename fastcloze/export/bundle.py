@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from fastcloze.choices import Route
 from fastcloze.errors import FastclozeError
 from fastcloze.export.accounting import weight_cautions
-from fastcloze.export.checkpoint import Checkpoint, Config
+from fastcloze.export.calibration import int8_tensors
+from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.export.probes import write_probes
 from fastcloze.export.routes import direct_architecture, refuse_for_any_route
 from fastcloze.export.start_token import Named, start_and_ends
@@ -19,7 +19,8 @@ from fastcloze.export.tokenizer import SpecialTokens, prove_tokenizer, switch_of
 from fastcloze.export.tokenizer_checks import vocabulary_cautions
 from fastcloze.files import atomic, checksum, sync, text_checksum
 from fastcloze.models.architectures import ARCHITECTURES, traced
-from fastcloze.models.architectures.base import EXTRAS, Architecture, Sizes
+from fastcloze.models.architectures.base import EXTRAS, Architecture, Config, Sizes
+from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import (
     Weights,
     damaged,
@@ -29,7 +30,7 @@ from fastcloze.models.weights import (
     weight_files,
     write_weights,
 )
-from fastcloze.precisions import EXACT, PRECISIONS
+from fastcloze.options import Route
 
 FORMAT_VERSION = 2
 # From 1 on, an export proves its tokenizer. From 2 on, it also chooses a causal model's start token
@@ -187,7 +188,9 @@ def write_bundle(
         checksums={name: checksum(folder / name) for name in names},
     )
     # Version 2 differs only in its int8 weights, so earlier releases may open any other bundle.
-    record: Config = {"format_version": 2 if "int8" in precisions else 1} | asdict(bundle)
+    record: Config = {
+        "format_version": max(PRECISIONS[name].edition for name in precisions)
+    } | asdict(bundle)
     del record["folder"]
     if not special.ends:  # So that earlier versions can open a masked model's bundle.
         del record["special"]["ends"]
@@ -197,10 +200,10 @@ def write_bundle(
 
 
 def require_route(model: str, precision: str, *, is_direct: bool) -> None:
-    if precision == "int8" and not is_direct:
+    if PRECISIONS[precision].is_calibrated and not is_direct:
         raise FastclozeError(
-            f"{model} is exported through optimum, but int8 needs the direct route, which covers "
-            f"the model types {', '.join(ARCHITECTURES)}. Use --precision fp32."
+            f"{model} is exported through optimum, but {precision} needs the direct route, which "
+            f"covers the model types {', '.join(ARCHITECTURES)}. Use --precision fp32."
         )
 
 
@@ -212,10 +215,10 @@ def derive_weights(
     folder: Path,
     precision: str,
 ) -> Weights:
-    if precision == "int8":
-        from fastcloze.export.calibration import int8_tensors  # Slow to import, and seldom needed.
-
-        return write_weights(
-            folder, precision, int8_tensors(architecture, fp32, tokenizer, special)
-        )
-    return write_weights(folder, precision, narrowed(fp32, PRECISIONS[precision]))
+    """Write a precision's weights, which its own converter makes from those in fp32."""
+    wanted = PRECISIONS[precision]
+    tensors = {
+        "narrowed": narrowed(fp32, wanted),
+        "int8_tensors": int8_tensors(architecture, fp32, tokenizer, special),
+    }
+    return write_weights(folder, precision, tensors[wanted.converter])

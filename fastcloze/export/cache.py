@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fastcloze.choices import Route
 from fastcloze.errors import FastclozeError, log, require_choice
+from fastcloze.export.accounting import WEIGHT_SUFFIXES
 from fastcloze.export.bundle import (
     CHECKS,
     MANIFEST,
@@ -30,9 +30,10 @@ from fastcloze.export.routes import stated_sizes
 from fastcloze.export.tokenizer import prove_tokenizer
 from fastcloze.files import TEMPORARY_SUFFIX, cache_folder, text_checksum, writing_to_cache
 from fastcloze.models.architectures.traced import GRAPH, MODEL_TYPE
+from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import DamagedError, Weights, open_weights, weight_files
+from fastcloze.options import Route
 from fastcloze.paths import local_path
-from fastcloze.precisions import EXACT, PRECISIONS
 
 _EDITION = 1  # Of the cache's entries. Raising it has every model exported again.
 
@@ -124,7 +125,7 @@ class ModelSource:
     def export(self, out: Path, precisions: Sequence[str], *, overwrite: bool = False) -> Bundle:
         """Write a bundle that stands alone."""
         precisions = [_stored_as(precision) for precision in precisions]
-        if "int8" in precisions:  # Its error must be measured against fp32 wherever it runs.
+        if any(PRECISIONS[name].is_calibrated for name in precisions):
             precisions = [EXACT.name, *precisions]
         if is_bundle(Path(self.name)):
             raise FastclozeError(f"{self.name} is a bundle already. Copy the folder instead.")
@@ -203,7 +204,7 @@ def _stored_as(precision: str) -> str:
 
 
 def _is_model_file(path: Path) -> bool:
-    suffixes = {".json", ".txt", ".model", ".safetensors", ".bin", ".py"}
+    suffixes = {".json", ".txt", ".model", ".py", *WEIGHT_SUFFIXES}
     return path.suffix in suffixes and path.is_file()
 
 

@@ -10,10 +10,10 @@ from fastcloze.errors import log
 from fastcloze.export.tokenizer import SpecialTokens
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs
-from fastcloze.models.calibration_graphs import ProductInputs
+from fastcloze.models.int8_graphs import ProductInputs
+from fastcloze.models.precisions import EXACT
 from fastcloze.models.quantized import Channels, byte_tensors, choose_rounding
 from fastcloze.models.weights import NamedTensors, Weights
-from fastcloze.precisions import EXACT
 from fastcloze.runtime.backends import Setup, backend_for
 from fastcloze.runtime.device import Device
 

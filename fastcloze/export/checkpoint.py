@@ -100,23 +100,17 @@ class Checkpoint:
         return name in self._tensors
 
     def tensor(self, name: str, *shape: int) -> np.ndarray:
-        import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
-        from safetensors import safe_open
-
         if name not in self._tensors:
             raise self.lack_of(name, f"lacks the weight {name}. Use a whole checkpoint.")
-        path, key = self._tensors[name]
         self._read.add(name)
-        # Opened for each tensor, because pages of an open mapping count as memory in use.
-        with self._reading(path), safe_open(path, "numpy") as file:
-            array = file.get_tensor(key)
+        array = self._stored(name)
         if array.shape != shape or array.dtype.kind in "iub":
             raise FastclozeError(
-                f"{self.name}: {key} is {array.dtype} {array.shape}, but the config calls for "
+                f"{self.name}: {name} is {array.dtype} {array.shape}, but the config calls for "
                 f"floats of shape {shape}. Use the config that was saved with unquantized weights."
             )
         if not np.isfinite(array).all():
-            raise FastclozeError(f"{self.name}: {key} holds NaN or infinity. Use a sound copy.")
+            raise FastclozeError(f"{self.name}: {name} holds NaN or infinity. Use a sound copy.")
         return array.astype(np.float32, copy=False)
 
     def lack_of(self, name: str, problem: str) -> FastclozeError:
@@ -132,17 +126,20 @@ class Checkpoint:
         """Name the tensors that the export has not read."""
         return [n for n in self._tensors if n not in self._read] if self._read else self.left_over
 
-    def samples(self, count: int, n_values: int) -> list[bytes]:
-        """Give the first bytes of several matrices from all over the model, as they are stored."""
+    def samples(self, most: int) -> list[bytes]:
+        """Give some bytes, as they are stored, from the middle of up to `most` trained tensors."""
+        names = sorted(name for name in self._tensors if name.endswith((".weight", ".bias")))
+        arrays = (self._stored(name).ravel() for name in names[:: len(names) // most + 1])
+        return [array[len(array) // 2 :][:32].tobytes() for array in arrays]
+
+    def _stored(self, name: str) -> np.ndarray:
         import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
         from safetensors import safe_open
 
-        names = sorted(n for n in self._tensors if n.endswith(".weight"))
-        found = []
-        for path, key in map(self._tensors.__getitem__, names[:: max(len(names) // count, 1)]):
-            with self._reading(path), safe_open(path, "numpy") as file:
-                found.append(file.get_tensor(key).ravel()[:n_values].tobytes())
-        return found
+        path, key = self._tensors[name]
+        # Opened for each tensor, because pages of an open mapping count as memory in use.
+        with self._reading(path), safe_open(path, "numpy") as file:
+            return np.asarray(file.get_tensor(key))
 
     def _adapter_refusal(self) -> FastclozeError:
         return FastclozeError(

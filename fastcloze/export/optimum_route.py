@@ -26,8 +26,8 @@ from fastcloze.export.probes import LONG_SENTENCE, exact_model, probe
 from fastcloze.files import checksum
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.architectures.traced import GRAPH, MAX_TRACED_TOKENS, Traced
+from fastcloze.models.precisions import EXACT
 from fastcloze.models.weights import NamedTensors, Weights, write_weights
-from fastcloze.precisions import EXACT
 
 _OPSET = 18
 _CHECKED_LENGTHS = 6, 16, 41, 131

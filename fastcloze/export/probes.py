@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 from fastcloze.export.tokenizer import SpecialTokens
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs, Results
+from fastcloze.models.precisions import EXACT
 from fastcloze.models.weights import Weights
-from fastcloze.precisions import EXACT
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Device
 from fastcloze.runtime.network import Network

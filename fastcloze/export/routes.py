@@ -3,13 +3,13 @@
 import re
 from importlib.util import find_spec
 
-from fastcloze.choices import Route
 from fastcloze.errors import FastclozeError
 from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.models.architectures import ARCHITECTURES, CAUSAL_TYPES
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.architectures.direct import Direct
 from fastcloze.models.architectures.traced import MAX_TRACED_TOKENS
+from fastcloze.options import Route
 
 _NO_SAFETENSORS = "has no model.safetensors"
 

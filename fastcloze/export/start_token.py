@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 _USUAL_STARTS = "<s>", "<bos>", "<|startoftext|>", "<|begin_of_text|>", "[BOS]", "[CLS]"
 _USUAL_ENDS = "</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "[EOS]", "[SEP]"
 _DOCUMENT_END = "<|endoftext|>"  # It comes before each text in the training of GPT-2 and Qwen.
-_IN_BRACKETS = re.compile(r"<(?!0x..>)\S*\w\S*>|\[[A-Z_]{3,}]")
-_WORD_OR_FILLER = re.compile(r"[Ġ▁ ]*[^\W_]*|\W*(?i:pad(ding)?|unk(nown)?|mask)\W*")
+_WORD = re.compile(r"[Ġ▁ ]*(?![A-Z]{3}$)[^\W_]*")  # BOS and EOS are not words.
+_FILLER = re.compile(r"(?i)(?<![a-z])(pad(ding)?|unk(nown)?|oov|mask|extra_id|unused)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Named:
 
     starts: Sequence[int] = ()
     ends: Sequence[int] = ()
+    fillers: Sequence[int] = ()  # For padding and unknown words.
 
 
 def start_and_ends(
@@ -33,17 +34,23 @@ def start_and_ends(
 
     def is_special(i: int) -> bool:
         text = tokenizer.id_to_token(i) or ""
-        is_marked = (i in added and added[i].special) or _IN_BRACKETS.fullmatch(text)
-        return bool(is_marked) and not _WORD_OR_FILLER.fullmatch(text)
+        is_filler = i in by_tokenizer.fillers and i not in {
+            *by_tokenizer.starts,
+            *by_tokenizer.ends,
+        }
+        is_other = is_filler or _WORD.fullmatch(text) or _FILLER.search(text)
+        return text in _USUAL_STARTS + _USUAL_ENDS or (
+            i in added and added[i].special and not is_other
+        )
 
     def spelled(*texts: str) -> list[int]:
         return [i for i in map(tokenizer.token_to_id, texts) if i is not None]
 
     template = _put_first(tokenizer)
     ends = [*filter(is_special, [*by_tokenizer.ends, *by_config.ends])]
-    # A config may give the usual end as the start, but not beside a token that is a usual start.
+    # Where the vocabulary has a usual start, a config that names another token is not believed.
     usual = spelled(*_USUAL_STARTS)
-    configured = [i for i in by_config.starts if not (usual and i in spelled(*_USUAL_ENDS))]
+    configured = [i for i in by_config.starts if i in usual or not usual]
     others = [*by_tokenizer.starts, *configured, *usual, *spelled(_DOCUMENT_END), *ends]
     start = [*template, *filter(is_special, others)][:1]
 

@@ -195,8 +195,8 @@ def _named_marks(checkpoint: Checkpoint, tokenizer: Tokenizer, wrapper: Any) -> 
         listed = stated if isinstance(stated, list) else [stated]
         return [i for i in listed if i is not None and i >= 0 and tokenizer.id_to_token(i)]
 
-    roles = "bos_token", "eos_token"
-    return Named(*map(own, roles)), Named(*map(configured, roles))
+    by_tokenizer = Named(own("bos_token"), own("eos_token"), own("pad_token") + own("unk_token"))
+    return by_tokenizer, Named(configured("bos_token"), configured("eos_token"))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

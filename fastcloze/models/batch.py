@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fastcloze.choices import Combine
+from fastcloze.options import Combine
 
 Results = dict[str, np.ndarray]  # By output name, each with one row for each readout.
 

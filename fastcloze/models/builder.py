@@ -2,17 +2,33 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from fastcloze.models.weights import Weights
 
-Value = ir.Value
+
+class _Lazy:
+    """Import onnx_ir on first use. That is slow, and most runs find their graphs in the cache."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_module("onnx_ir"), name)
+
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    Value = ir.Value
+else:
+    ir, Value = _Lazy(), Any
 _Branch = Callable[["Builder"], Value]
+
+# transformers' names for the activations. Ours for a GELU says how it is approximated.
+ACTIVATIONS = {"gelu": "none", "silu": "silu"}
+ACTIVATIONS |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "tanh")
 
 _CONTRIB = "com.microsoft"
 _OPSETS = {"": 23, _CONTRIB: 1}
@@ -20,7 +36,7 @@ _IR_VERSION = 11
 _HEADROOM = 64  # A power of two, so that dividing by it rounds nothing.
 
 
-def _data_type(dtype: Any) -> ir.DataType:
+def _data_type(dtype: Any) -> "ir.DataType":
     return ir.DataType.from_numpy(np.dtype(dtype))
 
 
@@ -56,7 +72,7 @@ class Builder:
             self.graph.outputs.append(value)
         model = ir.Model(self.graph, ir_version=_IR_VERSION, producer_name="fastcloze")
         self.graph.sort()
-        RemoveUnusedNodesPass()(model)
+        import_module("onnx_ir.passes.common").RemoveUnusedNodesPass()(model)
         for unused in [value for value in self.graph.inputs if not value.uses()]:
             self.graph.inputs.remove(unused)
         return ir.to_proto(model).SerializeToString()
@@ -114,6 +130,12 @@ class Builder:
             self._stored[key] = self._root.initializer(tensor)
         return self._stored[key]
 
+    def has(self, name: str) -> bool:
+        return name in self.weights.slots
+
+    def optional(self, name: str) -> Value | None:
+        return self.weight(name) if self.has(name) else None
+
     def reshape(self, x: Value, *shape: int) -> Value:
         return self.op("Reshape", x, self.constant(shape))
 
@@ -133,24 +155,19 @@ class Builder:
         """x @ W. If W is stored in bytes, also an offset that is still to be added to it."""
         return self.op("MatMul", x, self.weight(f"{name}.weight")), None
 
-    def project(self, x: Value, name: str) -> Value:
-        """x @ W. The bias is left to the kernel that follows, which adds it for free."""
-        y, offset = self.product(x, name)
-        return y if offset is None else self.op("Add", y, offset)
-
     def linear(self, x: Value, name: str) -> Value:
-        return self.op("Add", *self._product_and_bias(x, name))
+        """x @ W, with the bias if the weights have one."""
+        y, bias = self._product_and_bias(x, name)
+        return self.op("Add", y, bias) if bias else y
 
-    def linear_gelu(self, x: Value, name: str) -> Value:
-        """The exact (erf) GELU of a linear layer."""
-        if self.is_half:
-            return self.fused("BiasGelu", *self._product_and_bias(x, name))
-        return self.op("Gelu", self.linear(x, name))
-
-    def linear_tanh_gelu(self, x: Value, name: str) -> Value:
-        if self.is_half:
-            return self.fused("FastGelu", *self._product_and_bias(x, name))
-        return self.op("Gelu", self.linear(x, name), approximate="tanh")
+    def activated(self, x: Value, name: str, activation: str) -> Value:
+        """Apply one of the values of `ACTIVATIONS` to a linear layer."""
+        if activation == "silu":  # x * sigmoid(alpha * x), in one kernel.
+            return self.fused("QuickGelu", self.linear(x, name), alpha=1.0)
+        if self.is_half and self.has(f"{name}.bias"):
+            kernel = {"none": "BiasGelu", "tanh": "FastGelu"}[activation]
+            return self.fused(kernel, *self._product_and_bias(x, name))
+        return self.op("Gelu", self.linear(x, name), approximate=activation)
 
     def project_wide(self, x: Value, name: str) -> Value:
         """x @ W in fp32, for a product that may be too large for fp16.
@@ -158,7 +175,7 @@ class Builder:
         A GPU sums in fp32, and applies `alpha` before it rounds the sum to fp16.
         """
         if not self.is_half:
-            return self.project(x, name)
+            return self.linear(x, name)
         shrunk = self.fused("FusedMatMul", x, self.weight(f"{name}.weight"), alpha=1 / _HEADROOM)
         return self.op("Mul", self.widen(shrunk), self.constant(_HEADROOM, np.float32))
 
@@ -175,9 +192,6 @@ class Builder:
         """A linear layer that int8 leaves as it is."""
         matrix, bias = self._scale_and_shift(name)
         return self.op("Add", self.op("MatMul", x, matrix), bias)
-
-    def silu(self, x: Value) -> Value:
-        return self.fused("QuickGelu", x, alpha=1.0)  # x * sigmoid(alpha * x), in one kernel.
 
     def add_wide(self, total: Value, x: Value) -> Value:
         """total + x, where the total is kept in fp32."""
@@ -215,9 +229,9 @@ class Builder:
         inputs = [query, key, value, *filter(None, [mask])]
         return self.op("Attention", *inputs, q_num_heads=n_heads, kv_num_heads=n_heads)
 
-    def _product_and_bias(self, x: Value, name: str) -> tuple[Value, Value]:
-        (y, offset), bias = self.product(x, name), self.weight(f"{name}.bias")
-        return y, bias if offset is None else self.op("Add", bias, offset)
+    def _product_and_bias(self, x: Value, name: str) -> tuple[Value, Value | None]:
+        (y, offset), bias = self.product(x, name), self.optional(f"{name}.bias")
+        return y, self.op("Add", bias, offset) if bias and offset else bias or offset
 
     def _scale_and_shift(self, name: str) -> tuple[Value, Value]:
         return self.weight(f"{name}.weight"), self.weight(f"{name}.bias")

@@ -21,23 +21,26 @@ class ByteBuilder(Builder):
         return {}
 
     def product(self, x: Value, name: str) -> tuple[Value, Value | None]:
-        if f"{name}.bytes" not in self.weights.slots:
+        if not self.has(f"{name}.bytes"):
             return super().product(x, name)
-        mean, gain, rotation, zero = (self._part(name, part) for part in _INPUT_PARTS)
+        mean, gain, rotation, zero = (self.optional(f"{name}.{part}") for part in _INPUT_PARTS)
         if (key := (x, mean, gain, zero)) not in self._rounded:
             even = self._evened(x, mean, gain)
             if rotation:  # The int8 weights of version 0.1 have none.
                 blocks = self.reshape(even, -1, self.weights.slots[rotation.name or ""].shape[0])
-                even = self.op("Reshape", self.op("MatMul", blocks, rotation), self._shape(even))
+                even = self.op(
+                    "Reshape", self.op("MatMul", blocks, rotation), self.op("Shape", even)
+                )
             self._rounded[key] = self._round(even, f"{name}.input_zero")
         levels, steps = self._rounded[key]
-        matrix, scales, offset = (self._part(name, part) for part in ("bytes", "scales", "offset"))
+        matrix, scales, offset = (
+            self.optional(f"{name}.{part}") for part in ("bytes", "scales", "offset")
+        )
         return self.fused("MatMulIntegerToFloat", levels, matrix, steps, scales, zero), offset
 
     def decode(self, features: Value) -> Value:
-        if "decoder.bytes" not in self.weights.slots:
-            return super().decode(features)
-        return self.linear(features, "decoder")
+        is_rounded = self.has("decoder.bytes")
+        return self.linear(features, "decoder") if is_rounded else super().decode(features)
 
     def with_exact_first(self, x: Value, name: str, places: str) -> Value:
         if not self.weights.keeps_first_token_exact:
@@ -46,12 +49,6 @@ class ByteBuilder(Builder):
         tokens = self.input(f"{places}_tokens", np.int64, [places])
         indices = self.input(places, np.int64, [places, f"{places}_axes"])
         return self.op("ScatterND", x, indices, self.op("Gather", exact, tokens))
-
-    def _part(self, name: str, part: str) -> Value | None:
-        return self.weight(f"{name}.{part}") if f"{name}.{part}" in self.weights.slots else None
-
-    def _shape(self, x: Value) -> Value:
-        return self.op("Shape", x)
 
     def _evened(self, x: Value, mean: Value | None, gain: Value | None) -> Value:
         """Compute (x - mean) * gain. Where x comes from a norm, that norm does it for free."""
@@ -81,6 +78,6 @@ class ByteBuilder(Builder):
         sides = step_for("ReduceMax", TOP_LEVEL - n_below), step_for("ReduceMin", -n_below)
         steps = self.op("Max", *sides, self.constant(1e-20, np.float32))
         flat = self.reshape(steps, -1)
-        zeros = self.op("Expand", self.weight(zero), self._shape(flat))
+        zeros = self.op("Expand", self.weight(zero), self.op("Shape", flat))
         levels = self.op("QuantizeLinear", self.op("Flatten", x, axis=-1), flat, zeros, axis=0)
-        return self.op("Reshape", levels, self._shape(x)), steps
+        return self.op("Reshape", levels, self.op("Shape", x)), steps

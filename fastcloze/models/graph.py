@@ -3,20 +3,17 @@
 The graphs of the head follow in `head.py`. Values that pass between graphs stay on the device.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs
+from fastcloze.models.builder import Builder, Value
+from fastcloze.models.byte_builder import ByteBuilder
 from fastcloze.models.weights import Weights
-
-if TYPE_CHECKING:
-    from fastcloze.models.builder import Builder, Value
 
 GraphOutputs = dict[str, tuple["Value", Any]]  # Each with its NumPy type.
 
@@ -41,11 +38,7 @@ class Graph(ABC):
     def write(self, g: Builder) -> GraphOutputs: ...
 
     def serialize(self) -> bytes:
-        # These are slow to import, and graphs are cached.
-        from fastcloze.models.builder import Builder
-        from fastcloze.models.byte_builder import ByteBuilder
-
-        g = (ByteBuilder if self.weights.precision == "int8" else Builder)(self.weights)
+        g = (ByteBuilder if self.weights.has_bytes else Builder)(self.weights)
         return g.serialize(self.write(g))
 
 

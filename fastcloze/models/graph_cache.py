@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from fastcloze.files import atomic, cache_folder, checksum, text_checksum
+from fastcloze.files import cache_folder, checksum, keep_cached, text_checksum
 from fastcloze.models.graph import Graph
 
 _MAX_GRAPHS = 200
@@ -20,12 +20,7 @@ def serialized(graph: Graph) -> bytes:
         if seal == _seal(key, content):
             return content
     content = graph.serialize()
-    with suppress(OSError):  # A read-only cache costs only time.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        for old in sorted(path.parent.iterdir(), key=lambda p: -p.stat().st_mtime)[_MAX_GRAPHS:]:
-            old.unlink()
-        with atomic(path) as temporary:
-            temporary.write_bytes(_seal(key, content) + b"\n" + content)
+    keep_cached(path, _seal(key, content) + b"\n" + content, _MAX_GRAPHS)
     return content
 
 

@@ -4,17 +4,12 @@ Only `Head` has weights. The others read its log probabilities where they lie, o
 they are cheap to open, and asking for other columns does not load the model again.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fastcloze.models.builder import Builder, Value
 from fastcloze.models.graph import Graph, GraphOutputs
-
-if TYPE_CHECKING:
-    from fastcloze.models.builder import Builder, Value
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,11 @@
 """The body as two graphs, for a back end that would otherwise pool in a reduced precision."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fastcloze.models.builder import Builder, Value
 from fastcloze.models.graph import Body, GraphOutputs
-
-if TYPE_CHECKING:
-    from fastcloze.models.builder import Builder, Value
 
 
 @dataclass(frozen=True)

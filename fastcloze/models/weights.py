@@ -10,7 +10,7 @@ import xxhash
 
 from fastcloze.errors import FastclozeError
 from fastcloze.files import atomic, checksum, system_cause
-from fastcloze.precisions import PRECISIONS, Precision
+from fastcloze.models.precisions import PRECISIONS, Precision
 
 NamedTensors = Iterable[tuple[str, np.ndarray]]
 
@@ -44,6 +44,10 @@ class Weights:
     @property
     def float_type(self) -> np.dtype:
         return np.dtype(PRECISIONS[self.precision].float_type)
+
+    @property
+    def has_bytes(self) -> bool:
+        return any(name.endswith(".bytes") for name in self.slots)
 
     @property
     def is_rotated(self) -> bool:

@@ -32,6 +32,8 @@ class Device:
     shard_rows = 4096
     runs_in_flight: ClassVar[int | None] = None  # The CPU's is chosen for the work at hand.
     is_reference = True  # A bundle's stored results were computed on such a device.
+    sums_by_product = False  # Whether the entropy is one batched product, and not two passes.
+    cures: ClassVar[tuple[str, ...]] = ()  # What to try if the self-check fails here.
     # Models that stay open with different outputs. On the CPU each has its own copy of the weights.
     max_open_bodies = 3
 
@@ -52,6 +54,8 @@ class Gpu(Device):
     shard_rows = 131_072
     runs_in_flight = 2  # Two threads on one session get a stream each, so copies overlap kernels.
     is_reference = False
+    sums_by_product = True
+    cures = "another driver or onnxruntime-gpu version", "--device cpu"
     max_open_bodies = 1  # Opening one is quick, since the weights stay, but each holds a workspace.
 
     def __str__(self) -> str:

@@ -9,7 +9,6 @@ import psutil
 
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs, Results
-from fastcloze.models.first_tokens import FirstTokens, find_first_tokens
 from fastcloze.models.graph import Body, Graph
 from fastcloze.models.head import (
     ClassProbabilities,
@@ -18,6 +17,7 @@ from fastcloze.models.head import (
     RanksByComparing,
     RanksBySorting,
 )
+from fastcloze.models.int8_graphs import FirstTokens, find_first_tokens
 from fastcloze.models.weights import Weights
 from fastcloze.runtime.backends import Backend, OutOfMemoryError, Session, Setup, backend_for
 from fastcloze.runtime.device import DeviceError
@@ -42,7 +42,7 @@ class Network:
         self.n_runs = 1  # The batches that the open graphs expect at once.
         self._first_tokens: tuple[object, Results] = None, {}  # The last ones, and their values.
         self._head_graph = Head(architecture, weights)
-        by_product = not setup.device.is_reference and "summed-entropy" not in setup.tunings
+        by_product = setup.device.sums_by_product and "summed-entropy" not in setup.tunings
         self._distribution = Distribution(architecture, weights, by_product)
 
     def body(self, outputs: Outputs) -> Body:

@@ -26,9 +26,7 @@ def self_check(
         found = run(batch)
         fault = _score_fault(found, expected, precision.tolerance_bits)
         if fault := fault or _vector_fault(found, expected, outputs, precision.min_cosine):
-            cures = ["--precision fp32"] * (not precision.is_exact)
-            if not setup.device.is_reference:
-                cures += ["another driver or onnxruntime-gpu version", "--device cpu"]
+            cures = ["--precision fp32"] * (not precision.is_exact) + [*setup.device.cures]
             raise PrecisionError(
                 f"{precision.name} on {setup.device} failed the self-check: {fault}. Its numbers "
                 f"cannot be trusted. Try {', or '.join(cures)}. --no-self-check skips the check, "

@@ -9,16 +9,15 @@ import pyarrow as pa
 import pytest
 
 from fastcloze import FastclozeError
-from fastcloze.bench import race
-from fastcloze.bench.accuracy import error_against, first_results
-from fastcloze.bench.measure import count_work
+from fastcloze.bench.measure import count_work, error_against, first_results
+from fastcloze.bench.peers import race
 from fastcloze.bench.plan import Plan
 from fastcloze.bench.run import bench
 from fastcloze.bench.workloads import Sentences, built_in, from_source
-from fastcloze.choices import GPU_TUNINGS
-from fastcloze.engine.read.source import open_source
 from fastcloze.engine.tasks.score import Score
 from fastcloze.export.cache import ModelSource
+from fastcloze.options import GPU_TUNINGS
+from fastcloze.tables.read.source import open_source
 from tests.support.checkpoints import HIDDEN, LAYERS, VOCABULARY, WIDE
 from tests.support.dry_run import dry_run, needs_dry_run
 from tests.support.helpers import fastcloze
@@ -114,7 +113,7 @@ def test_one_flag_sweeps_every_gpu_tuning(tiny_model, tmp_path):
 
 
 def quick(model, **options):
-    fixed = {"device": "cpu", "workloads": ["cloze"], "rows": 6, "repeats": 1, "seconds": 0.01}
+    fixed = {"device": "cpu", "workload": ["cloze"], "rows": 6, "repeats": 1, "seconds": 0.01}
     return bench(Plan(model=str(model), **fixed | options))
 
 
@@ -122,21 +121,21 @@ def test_gpu_tunings_are_refused_on_the_cpu_and_when_unknown(tiny_model):
     with pytest.raises(FastclozeError, match="need a GPU"):
         quick(tiny_model, sweep_gpu=True)
     with pytest.raises(FastclozeError, match="cannot be 'fast'"):
-        quick(tiny_model, gpu_tunings=["fast"])
+        quick(tiny_model, gpu_tuning=["fast"])
 
 
 def test_a_precision_that_cannot_run_is_named_in_a_sweep_and_an_error_alone(tiny_model, tmp_path):
     bundle = ModelSource(str(tiny_model)).export(tmp_path / "half", ["fp16"]).folder
-    record = quick(bundle, precisions=["fp32", "fp16"])
+    record = quick(bundle, precision=["fp32", "fp16"])
     assert [result["precision"] for result in record["results"]] == ["fp16"]
     assert "holds only fp16" in record["not_timed"]["fastcloze, fp32"]
     with pytest.raises(FastclozeError, match="holds only fp16"):
-        quick(bundle, precisions=["fp32"])
+        quick(bundle, precision=["fp32"])
 
 
 def test_peers_that_are_absent_or_fail_are_named(tiny_model, monkeypatch):
-    peers = [race.Peer("absent", "fp32", "peers.PlainLoop", ("no_such_package",))]
-    peers.append(race.Peer("broken", "fp32", "peers.NoSuchClass"))
+    peers = [race.Peer("absent", "fp32", "masked.PlainLoop", ("no_such_package",))]
+    peers.append(race.Peer("broken", "fp32", "masked.NoSuchClass"))
     monkeypatch.setattr(race, "peers_for", lambda device, method: peers)
     monkeypatch.setattr(race, "find_spec", lambda name: name == "torch")
     record = quick(tiny_model, peers=True)
@@ -167,7 +166,7 @@ def test_an_error_is_taken_on_the_rows_that_both_have():
 def test_a_causal_model_has_its_own_workloads_and_text_counts_words(tmp_path):
     shape = {"model_type": "gpt2", "vocab_size": 500, "n_embd": 32, "n_layer": 1, "n_head": 2}
     (tmp_path / "config.json").write_text(json.dumps(shape))
-    text, completions = quick(tmp_path, random_weights=True, workloads=[], rows=3)["results"]
+    text, completions = quick(tmp_path, random_weights=True, workload=[], rows=3)["results"]
     assert (text["workload"], completions["workload"]) == ("text", "completions")
     assert 3 * 200 <= text["rows"] <= 3 * 400
     assert (text["rows_not_scored"], completions["rows"]) == (0, 3)
@@ -175,16 +174,16 @@ def test_a_causal_model_has_its_own_workloads_and_text_counts_words(tmp_path):
 
 def test_causal_workloads_are_refused_for_a_masked_model(tiny_model):
     with pytest.raises(FastclozeError, match="is for causal models"):
-        quick(tiny_model, workloads=["text"])
+        quick(tiny_model, workload=["text"])
 
 
 def test_a_tokenizers_caution_is_given_once(tiny_model, monkeypatch, caplog):
     bundle = ModelSource.bundle
     monkeypatch.setattr(ModelSource, "bundle", lambda s: replace(bundle(s), cautions=["Beware."]))
-    quick(tiny_model, precisions=["fp32", "fp16"])
+    quick(tiny_model, precision=["fp32", "fp16"])
     assert caplog.text.count("Beware.") == 1
 
 
 def test_a_workload_has_rows_for_every_core_however_short_the_timing(checkpoint):
-    (result,) = quick(checkpoint("gpt2"), workloads=["text"], rows=None, threads=3)["results"]
+    (result,) = quick(checkpoint("gpt2"), workload=["text"], rows=None, threads=3)["results"]
     assert result["rows"] >= 3 * 4 * 50  # A text has 51 words here, of which few are not scored.

@@ -9,9 +9,11 @@ import math
 import pyarrow.parquet as pq
 import torch
 
-from fastcloze.bench import machine, race
-from fastcloze.bench.accuracy import error_against, results_of
-from fastcloze.bench.measure import file_to_shards, spread
+from fastcloze.bench import plots
+from fastcloze.bench.measure import error_against, file_to_shards, results_of, spread
+from fastcloze.bench.peers import race
+from fastcloze.plotting.style import figure, series
+from fastcloze.runtime.device import count_cores
 
 ROUNDS = 3
 TRIAL_SECONDS = 1.5
@@ -22,7 +24,7 @@ def run_race(engines, peers, workload, file, reference, most_seconds=math.inf, e
     table, task, lines = pq.read_table(file), workload.task, {}
     errors = [error_against(reference, results_of(engine, task, table)) for engine in engines]
     rows = race.rows_for_peers(workload, table)
-    limits = {"threads": machine.n_threads(None), "most_seconds": most_seconds}
+    limits = {"threads": count_cores(), "most_seconds": most_seconds}
     entrants = [
         race.Entrant(peer, engines[0], workload.peer_method, rows, seconds=TRIAL_SECONDS, **limits)
         for peer in peers
@@ -47,3 +49,24 @@ def run_race(engines, peers, workload, file, reference, most_seconds=math.inf, e
 
 def rate(line):
     return line["rows_per_second"]["median"]
+
+
+def speed_against_error(stem, lines, heading):
+    """`lines` are as `report.entries` gives them. The best place is the top left.
+
+    A mean error under 0.001 bit is only rounding, and is drawn as none.
+    """
+    with figure(stem, 6.5, 3.6) as drawing:
+        axes = drawing.subplots()
+        for number, line in enumerate(lines):
+            bits = (line["error_against_fp32"] or {"mean": 0})["mean"]
+            middle, errors = plots.rates_and_ranges([line])
+            look = series(number) | {"linestyle": "", "label": line["name"]}
+            fill = "none" if line["peer"] else "full"
+            axes.errorbar([bits * (bits >= 0.001)], middle, errors, fillstyle=fill, **look)
+        axes.set_xscale("symlog", linthresh=0.01, linscale=0.4)
+        axes.set_xticks([0, 0.01, 0.03, 0.1, 0.3, 1], ["0", "0.01", "0.03", "0.1", "0.3", "1"])
+        axes.set_xlim(-0.003, max(1.2, 1.5 * axes.dataLim.xmax))
+        axes.set_ylim(bottom=0)
+        axes.set(xlabel="Mean error against fp32, in bits", ylabel=plots.RATE, title=heading)
+        drawing.legend(loc="outside right center")

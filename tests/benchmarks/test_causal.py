@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastcloze import Engine
-from fastcloze.bench import machine, race
-from fastcloze.bench.accuracy import results_of
+from fastcloze.bench import machine
+from fastcloze.bench.measure import results_of
+from fastcloze.bench.peers import race
 from fastcloze.bench.workloads import Sentences, built_in
 from tests.benchmarks.racing import rate, run_race
 from tests.support.helpers import FASTCLOZE, research_data

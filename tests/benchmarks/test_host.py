@@ -17,8 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastcloze import Engine
-from fastcloze.bench.idle import Idle
-from fastcloze.bench.measure import file_to_shards
+from fastcloze.bench.measure import Idle, file_to_shards
 from fastcloze.bench.workloads import Sentences
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.score import Score

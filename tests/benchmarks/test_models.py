@@ -8,7 +8,7 @@ import pytest
 
 from fastcloze import Engine, scan
 from fastcloze.bench.measure import file_to_shards
-from fastcloze.bench.peers import PlainLoop
+from fastcloze.bench.peers.masked import PlainLoop
 from fastcloze.bench.workloads import Sentences
 from fastcloze.engine.tasks.score import Score
 from tests.support.helpers import BASE, largest_difference

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from fastcloze import Engine
-from fastcloze.bench import machine, plots, race
-from fastcloze.bench.accuracy import results_of
-from fastcloze.bench.measure import count_work, planned
-from fastcloze.bench.peers import Minicons
+from fastcloze.bench import machine, plots
+from fastcloze.bench.measure import count_work, planned, results_of
+from fastcloze.bench.peers import race
+from fastcloze.bench.peers.masked import Minicons
 from fastcloze.bench.workloads import Sentences, built_in
 from fastcloze.engine.tasks.embed import Embed
-from fastcloze.figures import figure
+from fastcloze.plotting.style import figure
 from tests.benchmarks.racing import rate, run_race
 from tests.support.helpers import BASE
 

@@ -10,15 +10,16 @@ import polars as pl
 import pytest
 
 from fastcloze import Engine
-from fastcloze.bench import machine, plots, race
+from fastcloze.bench import machine, plots
+from fastcloze.bench.peers import race
 from fastcloze.bench.workloads import from_source
-from fastcloze.engine.read.source import open_source
 from fastcloze.engine.tasks.score import Score
 from fastcloze.export.calibration import int8_tensors
 from fastcloze.models.batch import Outputs
-from fastcloze.precisions import PRECISIONS
-from fastcloze.runtime.device import Device
-from tests.benchmarks.racing import rate, run_race
+from fastcloze.models.precisions import PRECISIONS
+from fastcloze.runtime.device import Device, count_cores
+from fastcloze.tables.read.source import open_source
+from tests.benchmarks.racing import rate, run_race, speed_against_error
 from tests.support.helpers import BASE, research_data
 
 N_TRIPLES = 80  # Each gives three rows: unprimed, related and unrelated.
@@ -46,9 +47,9 @@ def lines(results, tmp_path_factory):
     device, workload = engines[0].device, from_source(open_source(file, {}), Score())
     peers = [peer for peer in race.peers_for(device, "surprisal") if peer.name in PEERS]
     found = run_race(engines, peers, workload, file, rows["bits"].to_numpy())
-    setting = {"hardware": machine.describe(device), "threads_used": machine.n_threads(None)}
+    setting = {"hardware": machine.describe(device), "threads_used": count_cores()}
     title = plots.title(setting | {"model": BASE, "random_weights": False})
-    plots.speed_against_error(results / "speed-against-error", list(found.values()), title)
+    speed_against_error(results / "speed-against-error", list(found.values()), title)
     return found
 
 

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from fastcloze.engine.encode.blanks import fill_blanks
 from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.engine.ragged import Strings
 from fastcloze.export.tokenizer import SpecialTokens
+from fastcloze.tables.ragged import Strings
 
 LETTERS = ["a", "b", "c", "A", "e", "é", "\u0301", "ﬁ", "f", "i", "İ", "東", ".", "-"]
 TEXT = st.lists(st.sampled_from([*LETTERS, " ", " ", "\u200b"]), max_size=5).map("".join)

@@ -9,10 +9,10 @@ import threading
 import pytest
 
 from fastcloze import FastclozeError, scan
-from fastcloze.engine.read import formats
 from fastcloze.engine.tasks.score import Score
-from fastcloze.engine.write.parquet import ParquetFile
 from fastcloze.runtime.network import Network
+from fastcloze.tables.read import formats
+from fastcloze.tables.write.parquet import ParquetFile
 from tests.support.helpers import (
     FASTCLOZE,
     SMALL,

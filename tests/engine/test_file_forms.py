@@ -14,8 +14,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from fastcloze import FastclozeError
-from fastcloze.engine.read.columns import MAX_CELL_BYTES
-from fastcloze.engine.read.text import MAX_LINE_CHARACTERS
+from fastcloze.tables.read.columns import MAX_CELL_BYTES
+from fastcloze.tables.read.text import MAX_LINE_CHARACTERS
 from tests.support.helpers import assert_same_rows, cloze_rows, read
 
 ROWS = cloze_rows(6)

@@ -17,10 +17,10 @@ import pytest
 
 from fastcloze import FastclozeError, stimuli
 from fastcloze.analysis.priming import stimuli as building
-from fastcloze.engine.read.source import open_source
 from fastcloze.engine.tasks.score import Score
-from fastcloze.engine.write import single
-from fastcloze.engine.write.claim import claim
+from fastcloze.tables.read.source import open_source
+from fastcloze.tables.write import single
+from fastcloze.tables.write.shards import claim
 from tests.support.helpers import EXAMPLES, FASTCLOZE, cloze_rows
 
 ROWS = cloze_rows(6)

@@ -16,11 +16,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastcloze import FastclozeError, ReadOptions, prime
-from fastcloze.engine.periods import periods_as_text
-from fastcloze.engine.read.blocks import BLOCK_BYTES, blocks
-from fastcloze.engine.read.source import open_source
 from fastcloze.engine.tasks.score import Score
-from fastcloze.engine.write.parquet import ParquetFile
+from fastcloze.tables.portable import periods_as_text
+from fastcloze.tables.read.blocks import BLOCK_BYTES, blocks
+from fastcloze.tables.read.source import open_source
+from fastcloze.tables.write.parquet import ParquetFile
 from tests.support.helpers import ROOT, cloze_columns, read, research_data
 
 ROWS = pd.DataFrame(cloze_columns(4))
@@ -326,7 +326,7 @@ def test_a_run_that_began_without_some_columns_is_finished_alike(tiny, tmp_path,
     partitioned(tmp_path / "hive", ROWS.assign(added=[*"aabb"]), "added")
     inputs = {"partitions": tmp_path / "hive/*/*", "frame": ROWS.assign(added=MONTHS)}
     data, out = inputs.get(form, tmp_path / "index"), tmp_path / "out"
-    tiny.write(Score(), open_source(data, {}).first_release, out, shard_rows=2)
+    tiny.write(Score(), open_source(data, {}).as_first_released(), out, shard_rows=2)
     (out / "part-000001.parquet").unlink()
     tiny.score(data, out=out)
     first, second = (pq.read_schema(path) for path in sorted(out.iterdir()))
@@ -341,7 +341,7 @@ def test_a_study_that_began_without_the_index_keeps_its_scores(tiny, tmp_path):
     stimuli = stimuli.assign(month=MONTHS[0]).rename_axis("number")
     stimuli.to_parquet(tmp_path / "a.parquet")
     source = open_source(tmp_path / "a.parquet", {})
-    prime(source.first_release, tmp_path / "out", models=tiny, scenarios="word")
+    prime(source.as_first_released(), tmp_path / "out", models=tiny, scenarios="word")
     found = prime(tmp_path / "a.parquet", tmp_path / "out", models=tiny, scenarios="word")
     assert all(report.resumed_rows == report.rows for report in found.reports)
     assert found.trials.select("number", "month").collect().row(0) == (0, "2020-01")

@@ -8,7 +8,7 @@ import pytest
 
 from fastcloze import Engine, FastclozeError, provenance
 from fastcloze.engine import accuracy, job, model
-from fastcloze.precisions import PRECISIONS
+from fastcloze.models.precisions import PRECISIONS
 from fastcloze.runtime.device import Device
 from tests.support.helpers import SMALL, assert_same_rows, cloze_rows
 

@@ -14,8 +14,8 @@ import pytest
 
 import fastcloze
 from fastcloze import Engine, prime, scan, similarity
-from fastcloze.engine.read.source import open_source
 from fastcloze.engine.tasks.score import Score
+from fastcloze.tables.read.source import open_source
 from tests.support.helpers import ROOT, assert_same_rows
 
 STORED = ROOT / "tests/stored/v1"

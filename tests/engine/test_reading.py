@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from fastcloze import FastclozeError
-from fastcloze.engine.read.text import find_encoding
+from fastcloze.tables.read.text import find_encoding
 from tests.support.helpers import read
 
 ROWS = pl.DataFrame(
@@ -100,10 +100,10 @@ def test_a_broken_file_is_refused_with_the_place(tmp_path, name, text, message):
         read(text_file(tmp_path, text, name))
 
 
-def test_mixed_encodings_are_refused(tmp_path):
+def test_mixed_encodings_draw_a_warning(tmp_path, caplog):
     (tmp_path / "a.csv").write_bytes("context,target\né,b\n".encode() + b"caf\xe9,b\n")
-    with pytest.raises(FastclozeError, match=r"line 3.*encoding="):
-        read(tmp_path / "a.csv")
+    assert read(tmp_path / "a.csv")["context"][1] == "café"
+    assert "If it mixes encodings, save it in one" in caplog.text
 
 
 def test_json_keys_and_types_may_first_appear_late(tmp_path):
@@ -163,7 +163,7 @@ def test_encodings_keep_the_names_in_released_fingerprints(tmp_path, cell, mark,
     assert find_encoding(tmp_path / "a.txt", None) == name
 
 
-def test_utf16_that_is_cut_short_is_refused_with_the_line(tmp_path):
+def test_utf16_that_is_cut_short_is_refused(tmp_path):
     (tmp_path / "a.csv").write_bytes("context,target\na ___,b\nc ___,d".encode("utf-16")[:-1])
-    with pytest.raises(FastclozeError, match="line 3: this is not utf-16"):
+    with pytest.raises(FastclozeError, match=r"is not utf-16 text .*encoding="):
         read(tmp_path / "a.csv")

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastcloze import Engine, FastclozeError, provenance, scan
-from fastcloze.engine.read import blocks
 from fastcloze.engine.tasks import base
-from fastcloze.engine.write.claim import claim
+from fastcloze.tables.read import blocks
+from fastcloze.tables.write.shards import claim
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import FASTCLOZE, assert_same_rows, cloze_rows, fastcloze
 

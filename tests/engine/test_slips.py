@@ -27,7 +27,7 @@ def causal(checkpoint):
 
 
 def test_a_mistyped_blank_is_noted_and_check_counts_it(causal, checkpoint, tmp_path, caplog):
-    slips = ["she saw a __.", "she saw a [mask].", "a <MASK> ran", "a _ ran", "she saw a dog."]
+    slips = ["she saw a __.", "she saw a [mask].", "a <MASK> ran", "a ... ran", "she saw a dog."]
     rows = pl.DataFrame({"context": ["she saw a ___.", "she saw a", *slips], "target": "dog"})
     assert causal.score(rows)["note"].to_list() == [None] * 2 + ["mistyped_blank"] * 5
     assert caplog.text.count("Write a blank as ___") == 1
@@ -51,11 +51,11 @@ def test_a_text_that_repeats_itself_draws_a_warning(causal, text, repeats, caplo
 
 
 def test_punctuation_after_a_space_is_noted_where_the_model_sees_spaces(causal, tiny, caplog):
-    cells = {"id": 1, "text": ["the dog", ",", "a cat", "'s key", ".5"]}
+    cells = {"id": 1, "text": ["the dog", ",", "a cat", "'s key", ".5", "ran ,"]}
     assert tiny.words(cells, by="id")["note"].to_list()[:4] == [None] * 4
     assert not caplog.text
     noted = causal.words(cells, by="id")["note"] == "spaced_punctuation"
-    assert noted.fill_null(False).to_list() == [False, True, False, True, False]
+    assert noted.fill_null(False).to_list() == [False, True, False, True, False, True]
     assert "cell of the word before it" in caplog.text
 
 
@@ -105,6 +105,7 @@ def test_a_prime_goes_after_a_written_start_token(causal):
     ("cells", "expected"),
     [
         (["31", "12", "1,040"], "has '1,040', whose comma"),
+        (["1.040", "1,040"], "has '1,040', whose comma"),
         (["3.5", "2,5", "1"], "in two ways, as in '2,5' and '3.5'"),
         (["31.5", "12", "1,040"], [31.5, 12, 1040]),
         (["31,5", "12", "1,040"], [31.5, 12, 1.04]),
@@ -113,7 +114,7 @@ def test_a_prime_goes_after_a_written_start_token(causal):
     ],
 )
 def test_a_gold_column_is_read_by_one_rule(cells, expected):
-    from fastcloze.analysis.gold import human_ratings
+    from fastcloze.analysis.common import human_ratings
 
     def read():
         tables = [pl.DataFrame({"x": [cell]}).to_arrow() for cell in cells]

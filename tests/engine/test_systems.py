@@ -1,26 +1,22 @@
 """Full disks, network mounts, Windows and S3 addresses, each stood in for on this machine."""
 
 import errno
-import fcntl
 import ntpath
 import os
 import resource
 import stat
-import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from fastcloze import Engine, FastclozeError, files, prime, scan, similarity, stimuli
 from fastcloze.engine.cluster.connect import loopback_only
-from fastcloze.engine.read.source import open_source
 from fastcloze.engine.tasks.score import Score
-from fastcloze.engine.write import claim
 from fastcloze.paths import S3Path, as_path
+from fastcloze.tables.read.source import open_source
 from tests.support.helpers import EXAMPLES, ROOT, cloze_rows
 
 ROWS = cloze_rows(4)
@@ -106,25 +102,6 @@ def test_a_mount_that_cannot_sync_folders(tiny, tmp_path, monkeypatch, number):
     else:
         tiny.score(ROWS, out=tmp_path / "out")
         assert len(scan(tmp_path / "out").collect()) == 4
-
-
-def test_windows_takes_a_lock(tmp_path, monkeypatch):
-    """As Python documents it, msvcrt locks bytes from the file's position, or raises EACCES."""
-
-    def locking(descriptor, mode, n_bytes):
-        assert (os.lseek(descriptor, 0, os.SEEK_CUR), mode, n_bytes) == (0, 2, 1)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OSError(errno.EACCES, "Permission denied") from None
-
-    monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(locking=locking, LK_NBLCK=2))
-    monkeypatch.setattr(claim, "sys", SimpleNamespace(platform="win32"))
-    with claim.claim(tmp_path):
-        with pytest.raises(FastclozeError, match="Another"), claim.claim(tmp_path):
-            pass
-        assert (tmp_path / "INCOMPLETE").read_text().count("unfinished") == 1
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("paths", [os.path, ntpath], ids=["here", "windows"])

@@ -15,9 +15,9 @@ from fastcloze.engine.encode import tokens as tokens_module
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.chunks import can_cut, cut
 from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.engine.ragged import Strings
 from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.export.tokenizer import prove_tokenizer
+from fastcloze.tables.ragged import Strings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.comparisons import assert_scores_match
 from tests.support.helpers import BASE, reference

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from fastcloze import Engine, FastclozeError, scan
 from fastcloze.engine.encode.words import at_white_space
-from fastcloze.engine.ragged import Strings
 from fastcloze.engine.tasks import base as task_base
+from fastcloze.tables.ragged import Strings
 from tests.support.helpers import (
     EXAMPLES,
     assert_same_rows,

@@ -114,7 +114,7 @@ def test_an_int8_bundle_stands_alone_and_is_not_calibrated_again(engine, tmp_pat
     expected = engine.score(rows)["surprisal_bits"]
     bundle = ModelSource(SMALL).export(tmp_path / "bundle", ["int8"])
     assert bundle.precisions == ["fp32", "int8"]  # Its error is measured wherever it runs.
-    monkeypatch.delattr(calibration, "int8_tensors")
+    monkeypatch.delattr(calibration, "_channels")
     for again in Engine(bundle.folder, precision="int8"), Engine(SMALL, precision="int8"):
         assert largest_difference(again.score(rows)["surprisal_bits"], expected) < 1e-3
         assert again.precision == "int8"
@@ -130,7 +130,7 @@ def test_a_traced_model_is_refused():
 
 
 def test_no_calibration_sentence_is_held_out():
-    held_out = (ROOT / "fastcloze/engine/held_out.txt").read_text("utf-8")
+    held_out = (ROOT / "fastcloze/engine/checks/held_out.txt").read_text("utf-8")
     text = (ROOT / "fastcloze/export/calibration.txt").read_text("utf-8")
     lines = held_out.replace("[", "").replace("]", "").splitlines()
     assert lines

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastcloze.export.cache import ModelSource
 from fastcloze.models.batch import Batch, Outputs
-from fastcloze.precisions import PRECISIONS
+from fastcloze.models.precisions import PRECISIONS
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Device
 from fastcloze.runtime.network import Network

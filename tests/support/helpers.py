@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from fastcloze import Engine, ReadOptions
-from fastcloze.engine.read.source import open_source
+from fastcloze.tables.read.source import open_source
 from tests.support.checkpoints import KINDS
 from tests.support.revisions import REVISIONS
 

@@ -15,13 +15,14 @@ _MERGES = [("Ġ", letter) for letter in "abcdefghijklmnopqrstuvwxyz"]
 _ORDINARY = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, _MERGES)]
 _A_WORD = len(_ORDINARY) - 1  # An id that is an ordinary piece, whichever special tokens there are.
 _QWEN = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-_OPT = {"template": "</s>", "bos_token": "<s>"}
 
 # The special tokens, the tokenizer's settings, the config's start and end, and the right start.
 STARTS = {
     "a word in the config": (["<s>", "<pad>", "</s>"], {}, _A_WORD, _A_WORD, "<s>"),
     "a word in the tokenizer": (["<s>", "</s>"], {"bos_token": "Ġz"}, None, 1, "<s>"),
     "padding in the config": (["<|endoftext|>", "<pad>"], {}, 1, 0, "<|endoftext|>"),
+    "named padding": (["<go>", "<nothing>"], {"pad_token": "<nothing>"}, 1, 0, "<go>"),
+    "a word in capitals": (["<|endoftext|>", "BOS"], {"bos_token": "BOS"}, None, 0, "BOS"),
     "unknown in the config": (["<unk>", "<s>", "</s>"], {}, 0, 2, "<s>"),
     "the end in the config": (["<s>", "</s>"], {}, 1, None, "<s>"),
     "only in the template": (["<go>", "<pad>", "</s>"], {"template": "<go>"}, 1, 2, "<go>"),

@@ -7,8 +7,11 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastcloze.engine.for_studies import Alternatives, Source, finished_shards, text_column
+from fastcloze.analysis.choice.task import Alternatives
 from fastcloze.paths import AnyPath, for_arrow
+from fastcloze.tables.footer import finished_shards
+from fastcloze.tables.read.columns import text_column
+from fastcloze.tables.read.source import Source
 
 RESULTS = ["model", "option_index", "option", "surprisal_bits", "n_pieces", "probability"]
 RESULTS += ["chosen", "is_answer", "status", "note"]

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from fastcloze.analysis.dot_plot import draw_dots, height_inches, width_inches
 from fastcloze.analysis.statistics import ALL
 from fastcloze.errors import log
-from fastcloze.figures import figure, label, legend_above
 from fastcloze.paths import AnyPath
+from fastcloze.plotting.dots import draw_dots, height_inches, width_inches
+from fastcloze.plotting.style import figure, label, legend_above
 
 _MAX_GROUPS = 80
 

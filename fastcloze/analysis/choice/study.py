@@ -14,31 +14,33 @@ import pyarrow.parquet as pq
 from fastcloze.analysis.choice import figures
 from fastcloze.analysis.choice.decisions import MEAN, RESULTS, answers_of, decide, scored_rows
 from fastcloze.analysis.choice.summary import COLUMNS, Tally
-from fastcloze.analysis.engines import ModelLike, as_list, folder_name, load_engines
-from fastcloze.analysis.folder import StudyFolder, given_or_temporary, model_record, storable
-from fastcloze.choices import DEFAULT_MODEL, MultiPiece, options_from
-from fastcloze.engine.for_studies import (
-    Alternatives,
-    Data,
-    EngineConfig,
-    ReadOptions,
-    Report,
-    Source,
-    as_table,
-    decoded_bytes,
-    find_column,
-    fold,
-    keep_names,
-    open_source,
-    provenance,
-    require_columns,
-    scan_files,
-    without_unused_categories,
-    write_delimited,
+from fastcloze.analysis.choice.task import Alternatives
+from fastcloze.analysis.common import (
+    ModelLike,
+    StudyFolder,
+    as_list,
+    folder_name,
+    given_or_temporary,
+    load_engines,
+    model_record,
+    storable,
+    with_engine_options,
 )
+from fastcloze.engine.job import Report
+from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import FastclozeError, log
 from fastcloze.files import writing_to
+from fastcloze.options import DEFAULT_MODEL, MultiPiece, options_from
 from fastcloze.paths import AnyPath, PathLike
+from fastcloze.tables.footer import provenance, scan_files
+from fastcloze.tables.read.categories import decoded_bytes, without_unused_categories
+from fastcloze.tables.read.columns import find_column, fold, require_columns
+from fastcloze.tables.read.in_memory import Data
+from fastcloze.tables.read.notebook import as_table
+from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.source import Source, open_source
+from fastcloze.tables.write.delimited import write_delimited
+from fastcloze.tables.write.layout import keep_names
 
 _FILES = ["choices.parquet", "summary.csv", "accuracy.png", "accuracy.svg"]
 _WRITE_BYTES = 64 << 20  # Of the user's cells, which are repeated for each option.
@@ -53,6 +55,7 @@ class Choices:
     reports: list[Report]
 
 
+@with_engine_options
 def choose(
     data: Data,
     out: PathLike | None = None,
@@ -71,16 +74,7 @@ def choose(
     shard_rows: int | None = None,
     overwrite: bool = False,
     escape: bool = True,
-    device: str = "auto",
-    precision: str | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    max_batch_tokens: int | None = None,
-    threads: int | None = None,
-    gpu_tuning: str | None = None,
-    self_check: bool = True,
-    workers: int | None = None,
-    ray_address: str | None = None,
+    config: EngineConfig,
     progress: bool = False,
 ) -> Choices:
     """Which of each row's options a model prefers, and how often that is the right one.
@@ -99,8 +93,7 @@ def choose(
         per_token_mean: Compare the options' mean surprisal for a token, and not their sums.
         multi_piece, read, shard_rows, overwrite: As for `Engine.score`.
         escape: In summary.csv, put an apostrophe before text that looks like a formula.
-        device, precision, revision, trust_remote_code, max_batch_tokens, threads, gpu_tuning,
-            self_check, workers, ray_address, progress: As for `Engine`, for models given by name.
+        progress: As for `Engine`, for models given by name.
 
     Returns:
         `.choices`, a LazyFrame with a row for each model, input row and option: `row`, your
@@ -114,9 +107,8 @@ def choose(
         >>> result.choices.collect()["chosen"].to_list(), result.summary["accuracy"].item()
         ([True, False], 1.0)
     """
-    config = options_from(EngineConfig, locals())
     task = options_from(
-        Alternatives, locals() | {"option_column": as_list(option_columns), "by": as_list(by)}
+        Alternatives, locals() | {"option_columns": as_list(option_columns), "by": as_list(by)}
     )
     source = open_source(
         as_table(data, None, 'choose([{"a": {}, "b": ...}])'), task.columns(), read

@@ -8,8 +8,8 @@ import pyarrow as pa
 from scipy.special import ndtri
 
 from fastcloze.analysis.statistics import ALL, group_label, wilson_interval
-from fastcloze.engine.for_studies import for_polars
 from fastcloze.errors import log
+from fastcloze.tables.portable import for_polars
 
 COLUMNS = ["n", "excluded", "accuracy", "accuracy_low", "accuracy_high"]
 

@@ -5,8 +5,8 @@ from dataclasses import astuple, dataclass
 
 import polars as pl
 
-from fastcloze.engine.for_studies import find_column, fold
 from fastcloze.errors import FastclozeError
+from fastcloze.tables.read.columns import find_column, fold
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ import numpy as np
 import polars as pl
 import xxhash
 
-from fastcloze.engine.for_studies import UNSPACED, find_encoding, occurrences, read_lines, reading
+from fastcloze.engine.encode.spans import UNSPACED, occurrences
 from fastcloze.errors import FastclozeError
+from fastcloze.tables.read.formats import reading
+from fastcloze.tables.read.text import find_encoding, read_lines
 
 _BLOCK_CHARACTERS = 4 << 20
 _BLANK = r"\[MASK\]|<mask>|___"

@@ -7,14 +7,22 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from fastcloze.analysis.dot_plot import draw_dots, height_inches, width_inches
 from fastcloze.analysis.priming.columns import StimulusColumns
 from fastcloze.analysis.priming.human import Comparison
 from fastcloze.analysis.priming.summary import relation_of
 from fastcloze.analysis.priming.trials import N_BINS
 from fastcloze.analysis.statistics import ALL
-from fastcloze.figures import BEYOND, figure, label, legend_above, mark_beyond, scatter, series
 from fastcloze.paths import AnyPath
+from fastcloze.plotting.dots import draw_dots, height_inches, width_inches
+from fastcloze.plotting.style import (
+    BEYOND,
+    figure,
+    label,
+    legend_above,
+    mark_beyond,
+    scatter,
+    series,
+)
 
 _MAX_RELATIONS, _COLUMNS = 10, 4
 _NO_RELATION = r"^((?i)unclass.*|NA|\(none\))$"  # The SPP spells "unclassified" in three ways.

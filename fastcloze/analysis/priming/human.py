@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from fastcloze.analysis.gold import human_ratings
+from fastcloze.analysis.common import human_ratings
 from fastcloze.analysis.priming.columns import StimulusColumns
 from fastcloze.analysis.statistics import MIN_PAIRS, spearman_of, with_intervals
-from fastcloze.engine.for_studies import Source, for_polars
 from fastcloze.errors import FastclozeError, log
+from fastcloze.tables.portable import for_polars
+from fastcloze.tables.read.source import Source
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import polars as pl
 import pyarrow as pa
 
 from fastcloze.analysis.priming.columns import StimulusColumns
-from fastcloze.engine.for_studies import find_column
 from fastcloze.errors import log
+from fastcloze.tables.read.columns import find_column
 
 _TRIPLE, _HAS_NEUTRAL = "\x01triple", "\x01neutral"
 _REGROUP_ROWS = 200_000

@@ -9,33 +9,36 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 
-from fastcloze.analysis.engines import ModelLike, folder_name, load_engines
-from fastcloze.analysis.folder import given_or_temporary, storable, write_parquet
-from fastcloze.analysis.priming.corpus import candidates
-from fastcloze.analysis.priming.scenarios import TRIPLE
-from fastcloze.analysis.priming.trials import N_BINS, bin_of
-from fastcloze.choices import DEFAULT_MAX_CANDIDATES, DEFAULT_MODEL, options_from
-from fastcloze.engine.for_studies import (
-    Condition,
-    Data,
-    Engine,
-    EngineConfig,
-    ReadOptions,
-    Report,
-    as_table,
-    for_polars,
-    is_formula,
-    keep_names,
-    open_source,
-    scan,
-    shard_paths,
-    staging_folder,
-    text_column,
-    write_delimited,
+from fastcloze.analysis.common import (
+    ModelLike,
+    folder_name,
+    given_or_temporary,
+    load_engines,
+    storable,
+    with_engine_options,
+    write_parquet,
 )
+from fastcloze.analysis.priming.conditions import TRIPLE, Condition
+from fastcloze.analysis.priming.corpus import candidates
+from fastcloze.analysis.priming.options import DEFAULT_MAX_CANDIDATES
+from fastcloze.analysis.priming.trials import N_BINS, bin_of
+from fastcloze.engine.api import Engine
+from fastcloze.engine.job import Report
+from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import FastclozeError, log, require_positive
 from fastcloze.files import atomic, checksum, remove_temporary_files, writing_to
+from fastcloze.options import DEFAULT_MODEL
 from fastcloze.paths import AnyPath, as_path, is_same_file, local_path
+from fastcloze.tables.footer import scan, shard_paths
+from fastcloze.tables.portable import for_polars
+from fastcloze.tables.read.columns import text_column
+from fastcloze.tables.read.in_memory import Data
+from fastcloze.tables.read.notebook import as_table
+from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.source import open_source
+from fastcloze.tables.write.delimited import is_formula, write_delimited
+from fastcloze.tables.write.layout import keep_names
+from fastcloze.tables.write.single import staging_folder
 
 PathLike = str | os.PathLike[str]
 
@@ -47,6 +50,7 @@ class Stimuli:
     reports: list[Report]
 
 
+@with_engine_options
 def stimuli(
     triples: Data,
     corpus: PathLike,
@@ -59,16 +63,7 @@ def stimuli(
     corpus_encoding: str | None = None,
     overwrite: bool = False,
     escape: bool = True,
-    device: str = "auto",
-    precision: str | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    max_batch_tokens: int | None = None,
-    threads: int | None = None,
-    gpu_tuning: str | None = None,
-    self_check: bool = True,
-    workers: int | None = None,
-    ray_address: str | None = None,
+    config: EngineConfig,
     progress: bool = False,
 ) -> Stimuli:
     """Give each triple a corpus sentence in each bin of constraint, as the input of `prime`.
@@ -82,8 +77,7 @@ def stimuli(
         read, corpus_encoding: How to read the triples, and the corpus.
         overwrite: Replace `out`.
         escape: In CSV and TSV, keep out text that a spreadsheet would take for a formula.
-        device, precision, revision, trust_remote_code, max_batch_tokens, threads, gpu_tuning,
-            self_check, workers, ray_address, progress: As for `Engine`, for models given by name.
+        progress: As for `Engine`, for models given by name.
 
     Returns:
         `.rows`, with your columns, `context`, `sampled_constraint` and `sampled_bin`. `.unfilled`,
@@ -95,7 +89,6 @@ def stimuli(
         >>> built.rows["context"].str.contains("[MASK]", literal=True).all()
         True
     """
-    config = options_from(EngineConfig, locals())
     require_positive("--max-candidates", max_candidates)
     triples = as_table(triples, None, 'stimuli([{"target": {}, ...}], corpus)')
     source = open_source(triples, dict.fromkeys(TRIPLE, ""), read)

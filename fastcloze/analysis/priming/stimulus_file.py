@@ -7,13 +7,14 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastcloze.analysis.folder import storable
+from fastcloze.analysis.common import storable
 from fastcloze.analysis.priming.columns import StimulusColumns
 from fastcloze.analysis.priming.neutral import distinct_triples, missing_neutral_rows
-from fastcloze.engine.for_studies import Source, open_source, read_metadata
 from fastcloze.errors import FastclozeError, log
 from fastcloze.files import atomic, text_checksum
 from fastcloze.paths import AnyPath, is_same_file
+from fastcloze.tables.footer import read_metadata
+from fastcloze.tables.read.source import Source, open_source
 
 _MADE_FROM = "fastcloze_stimuli"
 

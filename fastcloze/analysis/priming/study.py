@@ -7,39 +7,39 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from fastcloze.analysis.engines import ModelLike, as_list, folder_name, load_engines
-from fastcloze.analysis.folder import StudyFolder, given_or_temporary, model_record
+from fastcloze.analysis.common import (
+    ModelLike,
+    StudyFolder,
+    as_list,
+    folder_name,
+    given_or_temporary,
+    load_engines,
+    model_record,
+    with_engine_options,
+)
 from fastcloze.analysis.priming import figures
 from fastcloze.analysis.priming import human as people
 from fastcloze.analysis.priming.columns import StimulusColumns
-from fastcloze.analysis.priming.scenarios import PRIMES, templates_by_name
+from fastcloze.analysis.priming.conditions import PRIMES, Condition, templates_by_name
+from fastcloze.analysis.priming.options import NEUTRAL_CONTEXT
 from fastcloze.analysis.priming.stimulus_file import StimulusFile
 from fastcloze.analysis.priming.summary import summarise
 from fastcloze.analysis.priming.trials import RESULTS, ModelScores, trials
-from fastcloze.choices import DEFAULT_MODEL, NEUTRAL_CONTEXT, MultiPiece, options_from
-from fastcloze.engine.for_studies import (
-    Condition,
-    Data,
-    Engine,
-    EngineConfig,
-    ReadOptions,
-    Report,
-    Source,
-    as_table,
-    count_blanks,
-    find_column,
-    fold,
-    keep_names,
-    open_source,
-    provenance,
-    require_columns,
-    scan,
-    scan_files,
-    text_column,
-    write_delimited,
-)
+from fastcloze.engine.api import Engine
+from fastcloze.engine.encode.blanks import count_blanks
+from fastcloze.engine.job import Report
+from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import FastclozeError, log
 from fastcloze.files import text_checksum, writing_to
+from fastcloze.options import DEFAULT_MODEL, MultiPiece
+from fastcloze.tables.footer import provenance, scan, scan_files
+from fastcloze.tables.read.columns import find_column, fold, require_columns, text_column
+from fastcloze.tables.read.in_memory import Data
+from fastcloze.tables.read.notebook import as_table
+from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.source import Source, open_source
+from fastcloze.tables.write.delimited import write_delimited
+from fastcloze.tables.write.layout import keep_names
 
 _FILES = ["trials.parquet", "summary.csv"]
 _FILES += [f"{stem}.{kind}" for stem in ("facilitation", "primed") for kind in ("png", "svg")]
@@ -55,6 +55,7 @@ class Priming:
     human: pl.DataFrame | None = None
 
 
+@with_engine_options
 def prime(
     data: Data,
     out: str | os.PathLike[str] | None = None,
@@ -75,16 +76,7 @@ def prime(
     shard_rows: int | None = None,
     overwrite: bool = False,
     escape: bool = True,
-    device: str = "auto",
-    precision: str | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    max_batch_tokens: int | None = None,
-    threads: int | None = None,
-    gpu_tuning: str | None = None,
-    self_check: bool = True,
-    workers: int | None = None,
-    ray_address: str | None = None,
+    config: EngineConfig,
     progress: bool = False,
 ) -> Priming:
     """How much `related` lowers the surprisal of `target` in `context`, against `unrelated`.
@@ -102,8 +94,7 @@ def prime(
         neutral, add_neutral: The neutral context, and whether to add it where a triple lacks it.
         multi_piece, read, shard_rows, overwrite: As for `Engine.score`.
         escape: In summary.csv, put an apostrophe before text that looks like a formula.
-        device, precision, revision, trust_remote_code, max_batch_tokens, threads, gpu_tuning,
-            self_check, workers, ray_address, progress: As for `Engine`, for models given by name.
+        progress: As for `Engine`, for models given by name.
 
     Returns:
         `.trials`, a LazyFrame with a row for each stimulus, model and scenario: `row`, your
@@ -120,7 +111,6 @@ def prime(
         >>> result.trials.select("scenario", "added").collect().rows()
         [('word', False), ('word', True), ('sentence', False), ('sentence', True)]
     """
-    config = options_from(EngineConfig, locals())
     chosen = templates_by_name(
         None if scenarios is None else as_list(scenarios), as_list(templates)
     )

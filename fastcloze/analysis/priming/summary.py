@@ -8,7 +8,7 @@ from scipy.special import stdtrit
 
 from fastcloze.analysis.priming.columns import StimulusColumns
 from fastcloze.analysis.statistics import ALL, group_label, wilson_interval
-from fastcloze.engine.for_studies import find_column
+from fastcloze.tables.read.columns import find_column
 
 MEASURES = ["facilitation_bits", "primed"]
 COLUMNS = ["n", "n_targets", *(m + end for m in MEASURES for end in ("", "_low", "_high"))]

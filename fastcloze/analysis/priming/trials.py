@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import polars as pl
 
 from fastcloze.analysis.priming.columns import StimulusColumns
+from fastcloze.analysis.priming.conditions import PRIMES
 from fastcloze.analysis.priming.neutral import is_neutral
-from fastcloze.analysis.priming.scenarios import PRIMES
 
 N_BINS = 10
 _CONDITIONS = ["unprimed", *PRIMES]

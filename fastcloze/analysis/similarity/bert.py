@@ -8,23 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.analysis.similarity.ratings import Vectors, words_of_rows
-from fastcloze.engine.for_studies import (
-    Embed,
-    Engine,
-    Footer,
-    Layers,
-    Report,
-    Source,
-    finished_shards,
-    fold,
-    layer_spec,
-    parse_layers,
-    read_footer,
-    scan_files,
-    shard_paths,
-)
+from fastcloze.engine.api import Engine
+from fastcloze.engine.job import Report
+from fastcloze.engine.options import Layers, layer_spec, parse_layers
+from fastcloze.engine.tasks.embed import Embed
 from fastcloze.errors import FastclozeError, log
 from fastcloze.paths import AnyPath
+from fastcloze.tables.footer import Footer, finished_shards, read_footer, scan_files, shard_paths
+from fastcloze.tables.read.columns import fold
+from fastcloze.tables.read.source import Source
 
 Configs = dict[str, tuple[int, ...]]
 

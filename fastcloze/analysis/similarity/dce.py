@@ -14,7 +14,7 @@ import pyarrow as pa
 from fastcloze.analysis.similarity.design import Design
 from fastcloze.analysis.similarity.ratings import Vectors, words_of_rows
 from fastcloze.analysis.similarity.static_vectors import read_vectors
-from fastcloze.engine.for_studies import Embed
+from fastcloze.engine.tasks.embed import Embed
 from fastcloze.errors import FastclozeError, first_line
 
 CONFIGS = ["adj", "verb", "noun", "noun+adj", "noun+verb", "noun+verb+adj", "word-only"]

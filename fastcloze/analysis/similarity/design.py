@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.analysis.gold import human_ratings
-from fastcloze.engine.for_studies import Embed, find_column, fold, text_column
+from fastcloze.analysis.common import human_ratings
+from fastcloze.engine.tasks.embed import Embed
 from fastcloze.errors import FastclozeError, log
+from fastcloze.tables.read.columns import find_column, fold, text_column
 
 CONTEXTS = ["context1", "context2"]  # The usual columns, and always the folders of their vectors.
 USUAL_GOLD = ["sim1", "sim2"]

@@ -5,8 +5,8 @@ import polars as pl
 from matplotlib.ticker import MaxNLocator
 
 from fastcloze.analysis.similarity.ratings import rating_names
-from fastcloze.figures import figure, label, legend_above, scatter, series
 from fastcloze.paths import AnyPath
+from fastcloze.plotting.style import figure, label, legend_above, scatter, series
 
 _COLUMNS = 4
 

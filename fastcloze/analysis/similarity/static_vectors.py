@@ -7,8 +7,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fastcloze.engine.for_studies import open_bytes, reading
 from fastcloze.errors import FastclozeError
+from fastcloze.tables.read.formats import reading
+from fastcloze.tables.read.reader import open_bytes
 
 _MAX_LINE_BYTES = 1 << 20
 

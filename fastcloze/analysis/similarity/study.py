@@ -11,31 +11,37 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from fastcloze.analysis.engines import ModelLike, as_list, load_engine
-from fastcloze.analysis.folder import StudyFolder, given_or_temporary, model_record, storable
+from fastcloze.analysis.common import (
+    ModelLike,
+    StudyFolder,
+    as_list,
+    given_or_temporary,
+    load_engine,
+    model_record,
+    storable,
+    with_engine_options,
+)
 from fastcloze.analysis.similarity import bert, dce, figures
 from fastcloze.analysis.similarity.design import CONTEXTS, USUAL_GOLD, Design, wanted_columns
 from fastcloze.analysis.similarity.metrics import metrics_table
+from fastcloze.analysis.similarity.options import DEFAULT_SPACY_MODEL, SimilarityMethod
 from fastcloze.analysis.similarity.ratings import Ratings, pairs_table, rate
 from fastcloze.analysis.statistics import MIN_PAIRS
-from fastcloze.choices import DEFAULT_MODEL, DEFAULT_SPACY_MODEL, SimilarityMethod, options_from
-from fastcloze.engine.for_studies import (
-    Data,
-    EngineConfig,
-    Layers,
-    ReadOptions,
-    Report,
-    Source,
-    as_table,
-    for_polars,
-    keep_names,
-    open_source,
-    require_columns,
-    write_delimited,
-)
+from fastcloze.engine.job import Report
+from fastcloze.engine.objectives import objective_of
+from fastcloze.engine.options import EngineConfig, Layers
 from fastcloze.errors import FastclozeError, log, require_choice
 from fastcloze.files import writing_to
+from fastcloze.options import DEFAULT_MODEL
 from fastcloze.paths import AnyPath, as_path, local_path
+from fastcloze.tables.portable import for_polars
+from fastcloze.tables.read.columns import require_columns
+from fastcloze.tables.read.in_memory import Data
+from fastcloze.tables.read.notebook import as_table
+from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.source import Source, open_source
+from fastcloze.tables.write.delimited import write_delimited
+from fastcloze.tables.write.layout import keep_names
 
 PathLike = str | os.PathLike[str]
 
@@ -58,6 +64,7 @@ class _Rated:
     swept: list[str] = field(default_factory=list)
 
 
+@with_engine_options
 def similarity(
     data: Data,
     out: PathLike | None = None,
@@ -78,16 +85,7 @@ def similarity(
     read: ReadOptions | None = None,
     shard_rows: int | None = None,
     overwrite: bool = False,
-    device: str = "auto",
-    precision: str | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    max_batch_tokens: int | None = None,
-    threads: int | None = None,
-    gpu_tuning: str | None = None,
-    self_check: bool = True,
-    workers: int | None = None,
-    ray_address: str | None = None,
+    config: EngineConfig,
     progress: bool = False,
 ) -> Similarity:
     """Rate how similar two words are within a text, or one word is across two texts.
@@ -110,8 +108,7 @@ def similarity(
         submission: Also write the SemEval task's files.
         seed: Of the bootstrap.
         read, shard_rows, overwrite: As for `Engine.score`.
-        device, precision, revision, trust_remote_code, max_batch_tokens, threads, gpu_tuning,
-            self_check, workers, ray_address, progress: As for `Engine`, for models given by name.
+        progress: As for `Engine`, for models given by name.
 
     Returns:
         `.pairs`, with `row`, `config`, `sim1`, `sim2`, `change`, `status` and your columns.
@@ -124,7 +121,6 @@ def similarity(
         >>> fastcloze.similarity("examples/pairs.tsv").metrics["config", "n"].rows()
         [('last1', 8), ('last2', 8), ('last4', 8)]
     """
-    config = options_from(EngineConfig, locals())
     require_choice("--method", method, get_args(SimilarityMethod))
     specs = [layers] if isinstance(layers, str | int) else None if layers is None else list(layers)
     of_bert = {"--layers": specs, "--sweep": sweep, "--from-shards": from_shards}
@@ -151,7 +147,7 @@ def similarity(
         folder = StudyFolder(path, _FILES, source, method, overwrite=overwrite)
         if method == "bert" and from_shards is None:
             engine = load_engine(model, config, progress)
-            if engine.encoder.objective == "causal":
+            if not objective_of(engine.encoder).sees_both_sides:
                 log.warning(
                     "A causal model does not see the words after a word, so they have no effect "
                     "on its vector. A masked model sees the whole text."

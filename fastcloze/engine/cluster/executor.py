@@ -8,12 +8,12 @@ from fastcloze.engine.cluster.connect import connect, require_ray
 from fastcloze.engine.model import LoadedModel
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.pipeline import Advance
-from fastcloze.engine.read.source import Source
 from fastcloze.engine.tasks.base import Task
-from fastcloze.engine.write.shards import ShardWriter
 from fastcloze.errors import FastclozeError
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Device, Gpu, count_gpus
+from fastcloze.tables.read.source import Source
+from fastcloze.tables.write.shards import ShardWriter
 
 if TYPE_CHECKING:
     from fastcloze.engine.cluster.fleet import Fleet
@@ -87,7 +87,7 @@ class RayExecutor:
 
     def _start(self, setup: Setup, task: Task, is_local: bool) -> None:
         from fastcloze.engine.cluster.fleet import Fleet
-        from fastcloze.engine.cluster.shipping import Shipment
+        from fastcloze.engine.cluster.worker import Shipment
 
         model = self._model
         is_measured = model.config.self_check and not setup.precision.is_exact

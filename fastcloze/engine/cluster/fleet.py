@@ -11,15 +11,14 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from fastcloze.engine.cluster.shipping import Shipment
-from fastcloze.engine.cluster.worker import Assignment, Worker
+from fastcloze.engine.cluster.worker import Assignment, Shipment, Worker
 from fastcloze.engine.options import EngineConfig
-from fastcloze.engine.read.blocks import blocks
-from fastcloze.engine.read.source import Source
 from fastcloze.engine.tasks.base import Task
-from fastcloze.engine.write.shards import ShardWriter
-from fastcloze.errors import RESUME, FastclozeError, first_line, log
+from fastcloze.errors import RESUME, FastclozeError, each_notice_once, first_line, log
 from fastcloze.runtime.device import DeviceError
+from fastcloze.tables.read.blocks import blocks
+from fastcloze.tables.read.source import Source
+from fastcloze.tables.write.shards import ShardWriter
 from fastcloze.version import __version__
 
 _RETRIES = 3
@@ -70,18 +69,17 @@ class Fleet:
         self, shards: ShardWriter, task: Task, source: Source, advance: Callable[[float], None]
     ) -> None:
         """A worker gets shards only once it is ready, so one that Ray cannot place holds none."""
-        todo, said = _assignments(shards, task, source), set()
+        todo = _assignments(shards, task, source)
         running = {actor.ready.remote(task).future(): actor for actor in self._actors}
-        with self._explained():
+        with self._explained(), each_notice_once():
             while len(shards.finished) < max(-(-source.n_rows // shards.shard_rows), 1):
                 actor = running.pop(done := self._next(list(running)))
                 if result := done.result():
                     footer, notices = result
                     shards.finished[footer["first_row"] // shards.shard_rows] = footer
                     advance(footer["end_row"] - footer["first_row"])
-                    for notice in (notice for notice in notices if notice not in said):
+                    for notice in notices:
                         log.warning(notice)
-                        said.add(notice)
                 for _ in range(1 if result else _SHARDS_IN_FLIGHT):
                     if job := next(todo, None):
                         running[actor.write.remote(job).future()] = actor

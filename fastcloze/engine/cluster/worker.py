@@ -1,30 +1,77 @@
-"""What runs in each Ray actor: one device, which reads, scores and commits whole shards."""
+"""What runs in each Ray actor: it is sent a model, and reads, scores and commits whole shards."""
 
 import logging
 import threading
 from dataclasses import dataclass
 from functools import partial
 from logging.handlers import QueueHandler
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 import pyarrow as pa
+import ray
 
-from fastcloze.engine.cluster.shipping import Shipment
-from fastcloze.engine.footer import INCOMPLETE, Footer
 from fastcloze.engine.model import LoadedModel
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.pipeline import stream
-from fastcloze.engine.read.blocks import blocks
-from fastcloze.engine.read.parquet_rows import ParquetRows
-from fastcloze.engine.read.source import Source, reading
 from fastcloze.engine.tasks.base import Task
-from fastcloze.engine.write.shards import ShardWriter
 from fastcloze.errors import FastclozeError, log
-from fastcloze.models.weights import open_weights
+from fastcloze.export.bundle import MANIFEST, Bundle
+from fastcloze.files import atomic, cache_folder, checksum, text_checksum, writing_to_cache
+from fastcloze.models.weights import Weights, open_weights, weight_files
 from fastcloze.paths import AnyPath
 from fastcloze.runtime.runner import Runner
+from fastcloze.tables.footer import INCOMPLETE, Footer
+from fastcloze.tables.read.blocks import blocks
+from fastcloze.tables.read.formats import reading
+from fastcloze.tables.read.parquet_rows import ParquetRows
+from fastcloze.tables.read.source import Source
+from fastcloze.tables.write.shards import ShardWriter
 from fastcloze.version import __version__
+
+_CHUNK_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """A model in Ray's object store, since a worker may not share the driver's disk."""
+
+    bundle_folder: Path
+    weights_folder: Path
+    files: dict[str, tuple[str, list[Any]]]  # Checksum and chunks, by name. None on one machine.
+    reference: list[float] | None  # fp32 scores, which a worker has no weights to compute.
+
+    @classmethod
+    def pack(
+        cls, bundle: Bundle, weights: Weights, reference: list[float] | None, *, is_local: bool
+    ) -> "Shipment":
+        paths = [bundle.folder / name for name in (*bundle.checksums, MANIFEST)]
+        paths += weight_files(weights.path.parent, weights.precision)
+        files = {} if is_local else {path.name: (checksum(path), _put(path)) for path in paths}
+        return cls(bundle.folder, weights.path.parent, files, reference)
+
+    def unpack(self) -> tuple[Path, Path]:
+        """The folders of the bundle and of the weights. A node keeps them in its model cache."""
+        if not self.files:
+            return self.bundle_folder, self.weights_folder
+        key = text_checksum(*(expected for expected, _ in self.files.values()))
+        folder = cache_folder() / f"shipped-{key}"
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, (expected, chunks) in self.files.items():
+            if not (folder / name).is_file() or checksum(folder / name) != expected:
+                with (
+                    writing_to_cache(),
+                    atomic(folder / name) as temporary,
+                    temporary.open("wb") as file,
+                ):
+                    file.writelines(map(ray.get, chunks))
+        return folder, folder
+
+
+def _put(path: Path) -> list[Any]:
+    with path.open("rb") as file:
+        return [ray.put(chunk) for chunk in iter(lambda: file.read(_CHUNK_BYTES), b"")]
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from fastcloze.engine.encode.characters import classify, code_point_before
-from fastcloze.engine.ragged import Strings, join
-from fastcloze.engine.status import Status, all_ok, flag
+from fastcloze.engine.encode.status import Status, all_ok, flag
+from fastcloze.tables.ragged import Strings, classify, code_point_before, join
 
 _MASKS = b"[MASK]", b"<mask>"
 _OPENERS = b"[CLS]", b"<s>"

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fastcloze.engine.ragged import ranges
 from fastcloze.export.tokenizer import SpecialTokens
 from fastcloze.models.batch import Batch
 from fastcloze.runtime.batching import Plan
+from fastcloze.tables.ragged import ranges
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from fastcloze.engine.encode.characters import classify, code_point_before, is_solid
-from fastcloze.engine.ragged import Strings
+from fastcloze.tables.ragged import Strings, classify, code_point_before, is_solid
 
 _SPACE = 0x20
 # These rewrite a character, or a character with its accents, with no regard to other words.

@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 from tokenizers import Tokenizer
 
 from fastcloze.engine.encode.alignment import Alignment
-from fastcloze.engine.encode.characters import classify, next_true, past_previous_true
-from fastcloze.engine.ragged import Strings, offsets_of
+from fastcloze.tables.ragged import Strings, classify, next_true, offsets_of, past_previous_true
 
 MAX_BYTES = 96 << 20
 _CHUNKS_A_CALL = 8192  # The tokenizer's own result objects are large.

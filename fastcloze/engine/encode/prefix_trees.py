@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.engine.encode.buckets import group_by_length
-from fastcloze.engine.ragged import expand, offsets_of, ranges
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Batch
 from fastcloze.runtime.batching import Plan
+from fastcloze.tables.ragged import expand, offsets_of, ranges
 
 _LENGTH_MULTIPLE = 8  # CUDA's fused attention takes a mask only if its rows are aligned.
 _MAX_BRANCH_TOKENS = 1536  # How many a pack may hold beyond those of its first sequence.

@@ -6,8 +6,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from fastcloze.engine.encode.blanks import CLOSERS, Spans
-from fastcloze.engine.ragged import Strings, offsets_of, ranges
-from fastcloze.engine.status import Status
+from fastcloze.engine.encode.status import Status
+from fastcloze.tables.ragged import Strings, offsets_of, ranges
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,16 @@
 """Find the slips in stimuli that can be scored as they stand, but that are seldom meant."""
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.engine.encode.blanks import Spans, find_blanks
-from fastcloze.engine.ragged import Strings
+from fastcloze.tables.ragged import Strings
 
 _LIKE_A_BLANK = (
-    r"__|＿|(^|\s)_(\s|[.,!?]|$)|\bMASK\b|(?i:[\[<({]\s*(mask|blank|gap|target)\s*[\]>)}])"
-    r"|\[\s*(\.\.\.|…)?\s*\]|\{\}"
+    r"__|＿|\s(_|\*+|-{3,}|\.{3,}|…)(\s\pL|[.,!?\"”]|$)|\b(MASK|BLANK|XXX+)\b|<extra_id_\d+>"
+    r"|[\[<({]\|?\s*(?i:m|mask|blank|gap|target)\s*\|?[\]>)}]|[\[({]\s*(\.\.\.|…)?\s*[\])}]"
 )
-_CLOSING = r"^([,.;:!?)\]}”]+(\s|$)|['’](s|re|ve|ll|d|m)\b|n['’]t\b)"
-_CLOSING_BYTES = np.frombuffer(b",.;:!?)]}'n" + "”".encode()[:1], np.uint8)
+CLOSING = r"([,.;:!?)\]}”]+(\s|$)|['’](s|re|ve|ll|d|m)\b|n['’]t\b)"  # It follows a word directly.
 _LEAST_REPEATED_SHARE = 1 / 3
 
 
@@ -28,18 +26,13 @@ def has_mistyped_blank(contexts: Strings, targets: Strings) -> np.ndarray:
     return found
 
 
-def begins_with_closing_punctuation(texts: pa.Array) -> np.ndarray:
-    """Find the texts that belong right after the word before them, as `,` and `'s` do."""
-    return np.asarray(pc.match_substring_regex(texts, _CLOSING).to_numpy(zero_copy_only=False))
-
-
 def is_spaced_punctuation(texts: Strings, spans: Spans) -> np.ndarray:
-    """Find the spans that are closing punctuation, and yet follow a space."""
-    found = (spans.start > texts.starts[spans.row]) & (spans.end > spans.start)
-    start = spans.start[found]
-    found[found] = (texts.data[start - 1] == ord(" ")) & np.isin(texts.data[start], _CLOSING_BYTES)
-    words = texts.gather(spans.start[found], spans.end[found]).to_arrow()
-    found[found] = begins_with_closing_punctuation(words)
+    """Find the spans that hold closing punctuation after a space, or that begin with it so."""
+    is_spaced = texts.has_at(spans.start - 1, b" ", spans.start)
+    start = spans.start - (is_spaced & (spans.start > texts.starts[spans.row]))
+    found = spans.end > spans.start
+    words = texts.gather(start[found], spans.end[found]).to_arrow()
+    found[found] = pc.match_substring_regex(words, f" {CLOSING}").to_numpy(zero_copy_only=False)
     return found
 
 

@@ -6,8 +6,8 @@ import unicodedata
 import numpy as np
 
 from fastcloze.engine.encode.blanks import Spans, find_blanks, without_markers
-from fastcloze.engine.ragged import Strings, expand, offsets_of, ranges
-from fastcloze.engine.status import Status, all_ok, flag
+from fastcloze.engine.encode.status import Status, all_ok, flag
+from fastcloze.tables.ragged import Strings, expand, offsets_of, ranges
 
 _OPEN, _CLOSE = b"<strong>", b"</strong>"
 _NEGATED = re.compile(r"n['’]t\b")  # There is no `won` in `won't`.

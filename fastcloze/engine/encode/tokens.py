@@ -11,16 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tokenizers import Tokenizer
 
-from fastcloze.engine.encode.alignment import Alignment
+from fastcloze.engine.encode.alignment import Alignment, space_mark, token_texts
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.chunks import can_cut, cut
 from fastcloze.engine.encode.lexicon import HAS_NO_PLACES, MAX_BYTES, Lexicon
 from fastcloze.engine.encode.separators import PairForm
-from fastcloze.engine.encode.token_texts import space_mark, token_texts
-from fastcloze.engine.ragged import Strings, offsets_of, ranges
-from fastcloze.engine.status import Status, flag
+from fastcloze.engine.encode.status import Status, flag
 from fastcloze.export.tokenizer import SpecialTokens
 from fastcloze.models.architectures.base import Sizes
+from fastcloze.tables.ragged import Strings, offsets_of, ranges
 
 
 @dataclass(frozen=True)

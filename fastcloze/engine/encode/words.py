@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.characters import classify, next_true, past_previous_true
 from fastcloze.engine.encode.spans import from_offsets, tightened
-from fastcloze.engine.ragged import Strings
-from fastcloze.engine.status import all_ok
+from fastcloze.engine.encode.status import all_ok
+from fastcloze.tables.ragged import Strings, classify, next_true, past_previous_true
 
 _Places = Iterable[tuple[int, int]]
 

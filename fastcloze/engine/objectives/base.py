@@ -7,16 +7,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from fastcloze.choices import Pool
 from fastcloze.engine.encode.blanks import Spans, without_markers
 from fastcloze.engine.encode.separators import count_separators, joined_as_pairs
+from fastcloze.engine.encode.status import Note, Status, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.options import ScoringOptions
-from fastcloze.engine.ragged import Strings
-from fastcloze.engine.status import Note, Status, flag
 from fastcloze.errors import FastclozeError
 from fastcloze.models.batch import Outputs, Results
+from fastcloze.options import Pool
 from fastcloze.runtime.batching import Plan
+from fastcloze.tables.ragged import Strings
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ class Located:
 
 
 class Objective(ABC):
-    total_name: ClassVar[str]  # Of the column with a whole text's log probability.
+    total_name: ClassVar[str]  # The name of the column with a whole text's log probability.
+    sees_both_sides: ClassVar[bool]  # Whether the text after a span affects it.
+    notices: tuple[str, ...] = ()  # Warnings about the options, each of which is shown once.
 
     def __init__(self, encoder: Encoder, options: ScoringOptions) -> None:
         self.encoder, self.options = encoder, options

@@ -9,27 +9,26 @@ from functools import cached_property, partial
 import numpy as np
 import pyarrow.compute as pc
 
-from fastcloze.choices import Pool
 from fastcloze.engine.encode.blanks import Spans, continue_contexts
 from fastcloze.engine.encode.buckets import Passes, bucket
-from fastcloze.engine.encode.characters import past_previous_true
 from fastcloze.engine.encode.prefix_trees import pack_trees
 from fastcloze.engine.encode.slips import has_mistyped_blank
+from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives.base import Located, Objective, ScorePasses
 from fastcloze.engine.options import ScoringOptions, WordsOptions
-from fastcloze.engine.ragged import Strings, expand, offsets_of, ranges
-from fastcloze.engine.status import Note, Status, all_ok, flag
 from fastcloze.errors import FastclozeError
 from fastcloze.models.batch import Outputs, Results
+from fastcloze.options import Pool
 from fastcloze.runtime.batching import Plan
+from fastcloze.tables.ragged import Strings, expand, offsets_of, past_previous_true, ranges
 
 _DEFAULT_WINDOW_TOKENS = 2048  # On the CPU, attention's memory grows with the square of this.
 _PACKING_COST = 4  # Packing a token takes this many times the memory of writing it out.
 
 
 class Causal(Objective):
-    total_name = "log_prob_nats"
+    total_name, sees_both_sides = "log_prob_nats", False
 
     def __init__(self, encoder: Encoder, options: ScoringOptions) -> None:
         super().__init__(encoder, options)
@@ -42,6 +41,8 @@ class Causal(Objective):
                 "This model has no special token that could start a text. Add --no-bos, or if it "
                 'was trained with one, set "bos_token" in its tokenizer_config.json.'
             )
+        if options.multi_piece != "l2r":
+            self.notices = ("--multi-piece does not apply to a causal model.",)
         self.lead = encoder.special.before if options.bos else []
         self.capacity = window - len(self.lead)  # The text's own tokens in a window.
         # Running text has windows at fixed places. A target has one that ends where it does.

@@ -4,21 +4,21 @@ from functools import partial
 
 import numpy as np
 
-from fastcloze.choices import MultiPiece, Pool
 from fastcloze.engine.encode.blanks import Spans, fill_blanks
 from fastcloze.engine.encode.buckets import Passes, bucket
+from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives.base import Located, Objective, ScorePasses
 from fastcloze.engine.options import ScoringOptions
-from fastcloze.engine.ragged import Strings, expand, offsets_of
-from fastcloze.engine.status import Note, Status, all_ok, flag
 from fastcloze.errors import FastclozeError
 from fastcloze.models.batch import Outputs
+from fastcloze.options import MultiPiece, Pool
 from fastcloze.runtime.batching import Plan
+from fastcloze.tables.ragged import Strings, expand, offsets_of
 
 
 class Masked(Objective):
-    total_name = "pll_nats"
+    total_name, sees_both_sides = "pll_nats", True
 
     def __init__(self, encoder: Encoder, options: ScoringOptions) -> None:
         super().__init__(encoder, options)

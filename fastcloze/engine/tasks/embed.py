@@ -12,18 +12,31 @@ import pyarrow.compute as pc
 
 from fastcloze.engine.encode import spans as find
 from fastcloze.engine.encode.blanks import Spans
+from fastcloze.engine.encode.status import Status, note_column, status_column
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens
-from fastcloze.engine.layers import check_combine, layer_spec, parse_layers
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.options import EmbedOptions, ScoringOptions
-from fastcloze.engine.ragged import Strings
-from fastcloze.engine.read.columns import find_column, number_column, text_column
-from fastcloze.engine.status import Status, note_column, status_column
-from fastcloze.engine.tasks.base import Columns, OutputSlice, Task, slice_ranges
-from fastcloze.engine.tasks.columns import flag_non_finite, span_columns, spread, vector_columns
+from fastcloze.engine.options import (
+    EmbedOptions,
+    ScoringOptions,
+    check_combine,
+    layer_spec,
+    parse_layers,
+)
+from fastcloze.engine.tasks.base import (
+    Columns,
+    OutputSlice,
+    Task,
+    flag_non_finite,
+    slice_ranges,
+    span_columns,
+    spread,
+    vector_columns,
+)
 from fastcloze.errors import log
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
+from fastcloze.tables.ragged import Strings
+from fastcloze.tables.read.columns import find_column, number_column, text_column
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,18 +13,17 @@ import pyarrow as pa
 
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.spans import failed, text_status
+from fastcloze.engine.encode.status import Note, Status, all_ok, flag, note_column, status_column
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.objectives.base import Objective, ScorePasses
 from fastcloze.engine.options import WordsOptions
-from fastcloze.engine.ragged import Strings, expand, ranges
-from fastcloze.engine.read.columns import text_column
-from fastcloze.engine.status import Note, Status, all_ok, flag, note_column, status_column
-from fastcloze.engine.tasks.base import Columns, OutputSlice, Task, slice_ranges
-from fastcloze.engine.tasks.columns import span_columns
+from fastcloze.engine.tasks.base import Columns, OutputSlice, Task, slice_ranges, span_columns
 from fastcloze.engine.tasks.score import BITS_PER_NAT
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
+from fastcloze.tables.ragged import Strings, expand, ranges
+from fastcloze.tables.read.columns import text_column
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,16 +11,16 @@ import pyarrow.compute as pc
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.slips import repeats_itself
 from fastcloze.engine.encode.spans import drop_markers, text_status, tightened
+from fastcloze.engine.encode.status import Status, all_ok
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.options import WordsOptions
-from fastcloze.engine.ragged import Strings, offsets_of
-from fastcloze.engine.read.columns import MAX_CELL_BYTES, find_column, text_column
-from fastcloze.engine.read.source import Source
-from fastcloze.engine.status import Status, all_ok
 from fastcloze.engine.tasks.base import OutputSlice
 from fastcloze.engine.tasks.score import Scoring
 from fastcloze.errors import FastclozeError, log
+from fastcloze.tables.ragged import Strings, offsets_of
+from fastcloze.tables.read.columns import MAX_CELL_BYTES, find_column, text_column
+from fastcloze.tables.read.source import Source
 
 # Each row is given its whole text, and its place there, so that a shard may end anywhere. The
 # names begin with a control character, which keeps them apart from the user's.
@@ -59,7 +59,7 @@ class Regions(WordsOptions, Scoring):
             return (self._with_texts(table, starts) for table, starts in self._whole_texts(source))
 
         schema = pa.schema([*source.schema, *_ADDED])
-        return replace(source, schema=schema, tables=tables, parquet=None, first_release=None)
+        return replace(source, schema=schema, tables=tables, parquet=None, as_first_released=None)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         distinct, rows, done = [pa.array([], pa.large_string())], [np.zeros(0, np.int64)], 0

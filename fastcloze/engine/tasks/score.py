@@ -11,20 +11,40 @@ import pyarrow as pa
 
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.slips import is_spaced_punctuation
+from fastcloze.engine.encode.status import (
+    Note,
+    Status,
+    flag,
+    note_column,
+    status_column,
+    warnings_for,
+)
+from fastcloze.engine.encode.templates import context_columns, contexts_of
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens
-from fastcloze.engine.layers import check_combine, layer_spec, parse_layers
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.objectives.base import ScorePasses
-from fastcloze.engine.options import ScoreOptions, ScoringOptions
-from fastcloze.engine.ragged import Strings, offsets_of
-from fastcloze.engine.read.columns import text_column
-from fastcloze.engine.status import Note, Status, flag, note_column, status_column, warnings_for
-from fastcloze.engine.tasks.base import Columns, OutputSlice, Task, slice_ranges
-from fastcloze.engine.tasks.columns import flag_non_finite, lists, spread, vector_columns
-from fastcloze.engine.templates import context_columns, contexts_of
+from fastcloze.engine.options import (
+    ScoreOptions,
+    ScoringOptions,
+    check_combine,
+    layer_spec,
+    parse_layers,
+)
+from fastcloze.engine.tasks.base import (
+    Columns,
+    OutputSlice,
+    Task,
+    flag_non_finite,
+    lists,
+    slice_ranges,
+    spread,
+    vector_columns,
+)
 from fastcloze.errors import FastclozeError
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
+from fastcloze.tables.ragged import Strings, offsets_of
+from fastcloze.tables.read.columns import text_column
 
 BITS_PER_NAT = 1 / math.log(2)
 
@@ -62,7 +82,7 @@ class Scoring(ScoringOptions, Task):
         if encoder.keeps_spaces:
             notes |= Note.SPACED_PUNCTUATION.where(is_spaced_punctuation(texts, spans))
         notes |= Note.TARGET_LINE_BREAK.where(texts.has_at(spans.end - 1, b"\n", spans.end))
-        notices = self.notices(encoder) + warnings_for(notes[status == Status.OK])
+        notices = objective.notices + warnings_for(notes[status == Status.OK])
         n_readouts, n_tokens = (cost * (status == Status.OK) for cost in objective.cost(located))
 
         for some in slice_ranges(n_readouts, n_tokens, outputs, encoder.sizes):
@@ -70,10 +90,6 @@ class Scoring(ScoringOptions, Task):
             passes = objective.score(tokens, scored, outputs)
             finish = partial(self._columns, encoder, scored, passes, status[some], notes[some])
             yield some, OutputSlice(spans.row[some], passes.bucket, finish, notices)
-
-    def notices(self, encoder: Encoder) -> tuple[str, ...]:
-        is_idle = encoder.objective == "causal" and self.multi_piece != "l2r"
-        return ("--multi-piece does not apply to a causal model.",) * is_idle
 
     def _columns(
         self,

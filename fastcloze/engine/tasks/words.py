@@ -1,8 +1,8 @@
-"""The surprisal of each word of running text."""
+"""The surprisal of each word of running text, and the choice among the tasks of `words`."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,18 +12,22 @@ import pyarrow.compute as pc
 from fastcloze.engine.encode import words as segment
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.spans import UNSPACED, failed, merge, text_status
+from fastcloze.engine.encode.status import Status
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.options import WordsOptions
-from fastcloze.engine.ragged import Strings
-from fastcloze.engine.read.columns import list_column, text_column
-from fastcloze.engine.read.source import Source
-from fastcloze.engine.status import Status
-from fastcloze.engine.tasks.base import Columns, OutputSlice
-from fastcloze.engine.tasks.columns import span_columns
+from fastcloze.engine.options import WordsMode, WordsOptions
+from fastcloze.engine.tasks.base import Columns, OutputSlice, Task, span_columns
+from fastcloze.engine.tasks.per_text import PerText, PerToken
+from fastcloze.engine.tasks.regions import Regions
 from fastcloze.engine.tasks.score import Scoring
 from fastcloze.errors import FastclozeError, log
 from fastcloze.models.batch import Results
+from fastcloze.options import flag_of
+from fastcloze.tables.ragged import Strings
+from fastcloze.tables.read.columns import list_column, text_column
+from fastcloze.tables.read.source import Source
+
+_OF_WORDS = "words_column", "word_pattern", "by", "top_k", "segments"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,3 +119,24 @@ def _unspaced(words: pa.Array) -> tuple[str, ...]:
         "as one word. Segment it yourself and name that column with --words-column, or score each "
         "character with --word-pattern '\\w'.",
     )
+
+
+def words_task(options: WordsOptions, mode: WordsMode) -> Task:
+    values = vars(options)
+
+    def refuse(names: tuple[str, ...], flag: str) -> None:
+        if given := [flag_of(name) for name in names if values[name]]:
+            raise FastclozeError(f"{given[0]} has no meaning with {flag}. Drop one of them.")
+
+    if options.join is not None and not options.by:
+        raise FastclozeError("--join needs --by, to say which rows make a text.")
+    if mode.per_text:
+        refuse((*_OF_WORDS, "per_token"), "--per-text")
+        return PerText(**vars(replace(options, surprisal_only=False)))
+    if options.per_token:
+        refuse((*_OF_WORDS, "correct_boundaries"), "--per-token")
+        return PerToken(**vars(replace(options, surprisal_only=False)))
+    if options.by:
+        refuse(("words_column", "word_pattern"), "--by")
+        return Regions(**values)
+    return Words(**values)

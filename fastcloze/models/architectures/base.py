@@ -1,23 +1,27 @@
 """What the engine needs of a model, whichever route exported it."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from fastcloze.errors import FastclozeError
-
-if TYPE_CHECKING:
-    from fastcloze.models.batch import Batch
-    from fastcloze.models.builder import Builder, Value
+from fastcloze.models.batch import Batch
+from fastcloze.models.builder import Builder, Value
 
 Pick = Callable[["Value"], "Value"]  # [batch, length, hidden] -> [wanted rows, hidden]
 Config = dict[str, Any]  # A checkpoint's config.json.
 EXTRAS = "fastcloze"  # The key under which a bundle's config holds what the export adds.
+_USUAL_KEYS = {
+    "n_layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "n_heads": "num_attention_heads",
+    "intermediate": "intermediate_size",
+    "vocabulary": "vocab_size",
+    "max_tokens": "max_position_embeddings",
+}
 
 
 class Checkpoint(Protocol):
@@ -50,6 +54,7 @@ class Architecture(ABC):
     objective = "masked"  # A key of `engine.objectives.OBJECTIVES`.
     is_tuned = True  # Its graph is written fused, and every node can run on CUDA.
     attends_in_fp32 = False  # Its queries and keys must not be rounded, in any precision.
+    size_keys: ClassVar[dict[str, str]] = {}  # The config's keys for `Sizes`, where unusual.
     n_wide_matrices = 2  # In a feed-forward block.
     has_head_transform = True  # A square matrix that comes before the vocabulary's.
 
@@ -58,15 +63,8 @@ class Architecture(ABC):
         self.sizes = self.read_sizes()
 
     def read_sizes(self) -> Sizes:
-        config = self.config
-        return Sizes(
-            n_layers=config["num_hidden_layers"],
-            hidden=config["hidden_size"],
-            n_heads=config["num_attention_heads"],
-            intermediate=config["intermediate_size"],
-            vocabulary=config["vocab_size"],
-            max_tokens=config["max_position_embeddings"],
-        )
+        keys = _USUAL_KEYS | self.size_keys
+        return Sizes(**{name: self.config[key] for name, key in keys.items()})
 
     @property
     def n_logits(self) -> int:

@@ -1,18 +1,13 @@
 """BERT, and the forward pass that its relatives share under other weight names."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fastcloze.models.architectures.base import Checkpoint, Config, Pick
 from fastcloze.models.architectures.direct import Direct, Tensors
-
-if TYPE_CHECKING:
-    from fastcloze.models.batch import Batch
-    from fastcloze.models.builder import Builder, Value
+from fastcloze.models.batch import Batch
+from fastcloze.models.builder import ACTIVATIONS, Builder, Value
 
 
 @dataclass(frozen=True)
@@ -67,19 +62,19 @@ class Bert(Direct):
             if layer == depth - 1:  # From here on no row looks at another.
                 x, attended = pick(x), pick(attended)
             x = g.linear_add_norm(attended, f"{layer}.mix", x, f"{layer}.mix_norm", self.epsilon)
-            wide = g.linear_gelu(x, f"{layer}.up")
+            wide = g.activated(x, f"{layer}.up", ACTIVATIONS["gelu"])
             x = g.linear_add_norm(wide, f"{layer}.down", x, f"{layer}.down_norm", self.epsilon)
             states.append(x)
         return states
 
     def attend(self, g: Builder, x: Value, layer: int) -> Value:
         query = g.linear(x, f"{layer}.query")
-        key = g.project(x, f"{layer}.key")  # Its bias cancels in the softmax.
-        value = g.project(x, f"{layer}.value")  # Its bias is folded into that of `mix`.
+        key = g.linear(x, f"{layer}.key")  # Its bias cancels in the softmax.
+        value = g.linear(x, f"{layer}.value")  # Its bias is folded into that of `mix`.
         return g.attention(query, key, value, self.sizes.n_heads)
 
     def head(self, g: Builder, x: Value) -> Value:
-        return g.norm(g.linear_gelu(x, "head"), "head_norm", self.epsilon)
+        return g.norm(g.activated(x, "head", ACTIVATIONS["gelu"]), "head_norm", self.epsilon)
 
     def convert(self, checkpoint: Checkpoint) -> Tensors:
         names, hidden = self.names, self.sizes.hidden

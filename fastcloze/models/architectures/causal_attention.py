@@ -4,17 +4,13 @@ A batch of trees has `positions` and `ends` for each token. Token i attends to t
 j <= i < ends[j]. A plain batch needs no mask, so on CUDA it can take flash attention.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from fastcloze.models.architectures.base import Sizes
-    from fastcloze.models.batch import Batch
-    from fastcloze.models.builder import Builder, Value
+from fastcloze.models.architectures.base import Sizes
+from fastcloze.models.batch import Batch
+from fastcloze.models.builder import Builder, Value
 
 # What is added to a hidden token's score. Pythia's scores outgrow fp16, so it attends in fp32.
 # CUDA's kernel scales the sum, which would overflow if this were fp32's least number.

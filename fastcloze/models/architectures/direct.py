@@ -1,18 +1,13 @@
 """An architecture whose graph we write ourselves, straight from its safetensors weights."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fastcloze.errors import FastclozeError
 from fastcloze.models.architectures.base import Architecture, Checkpoint, Config
-
-if TYPE_CHECKING:
-    from fastcloze.models.builder import Builder, Value
+from fastcloze.models.builder import Builder, Value
 
 Tensors = Iterator[tuple[str, np.ndarray]]
 

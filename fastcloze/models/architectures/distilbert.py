@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastcloze.models.architectures.base import Checkpoint, Sizes
+from fastcloze.models.architectures.base import Checkpoint
 from fastcloze.models.architectures.bert import Bert, Names
 
 
@@ -24,17 +24,8 @@ class DistilBert(Bert):
         decoder_bias="vocab_projector.bias",
     )
     epsilon = 1e-12
-
-    def read_sizes(self) -> Sizes:
-        config = self.config
-        return Sizes(
-            n_layers=config["n_layers"],
-            hidden=config["dim"],
-            n_heads=config["n_heads"],
-            intermediate=config["hidden_dim"],
-            vocabulary=config["vocab_size"],
-            max_tokens=config["max_position_embeddings"],
-        )
+    size_keys = {"n_layers": "n_layers", "hidden": "dim", "n_heads": "n_heads"}
+    size_keys |= {"intermediate": "hidden_dim"}
 
     def unsupported(self) -> list[str]:
         return self.differing(activation="gelu", sinusoidal_pos_embds=False)

@@ -4,15 +4,10 @@ Each kind is a branch in the graph. The host chooses by the batch's length, so s
 plain, unmasked kernel, which on CUDA is flash attention.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-if TYPE_CHECKING:
-    from fastcloze.models.architectures.base import Sizes
-    from fastcloze.models.builder import Builder, Value
+from fastcloze.models.architectures.base import Sizes
+from fastcloze.models.builder import Builder, Value
 
 _BLOCK_TOKENS = 64
 _KEY_MULTIPLE = 8  # CUDA's fused kernel takes a mask only if its rows are aligned.

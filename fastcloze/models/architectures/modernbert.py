@@ -1,19 +1,14 @@
 """ModernBERT: pre-norm, rotary positions, gated GELU, and local attention in most layers."""
 
-from __future__ import annotations
-
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 import fastcloze.models.architectures.long_attention as long_attention
 from fastcloze.models.architectures.base import Checkpoint, Config, Pick
 from fastcloze.models.architectures.direct import Direct, Tensors
-
-if TYPE_CHECKING:
-    from fastcloze.models.batch import Batch
-    from fastcloze.models.builder import Builder, Value
+from fastcloze.models.batch import Batch
+from fastcloze.models.builder import Builder, Value
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 
@@ -72,12 +67,12 @@ class ModernBert(Direct):
             attended = self.attend(g, g.narrow(normed), layer)
             if layer == depth - 1:  # From here on no row looks at another.
                 x, attended = pick(x), pick(attended)
-            mixed = g.project(attended, f"{layer}.mix")
+            mixed = g.linear(attended, f"{layer}.mix")
             x, normed = g.add_norm(x, mixed, f"fp32.{layer}.mix_norm", epsilon)
             normed = g.narrow(normed)
-            wide = g.op("Gelu", g.project(normed, f"{layer}.up"))
-            wide = g.op("Mul", wide, g.project(normed, f"{layer}.gate"))
-            down = g.project(wide, f"{layer}.down")
+            wide = g.op("Gelu", g.linear(normed, f"{layer}.up"))
+            wide = g.op("Mul", wide, g.linear(normed, f"{layer}.gate"))
+            down = g.linear(wide, f"{layer}.down")
             x, normed = g.add_norm(x, down, f"fp32.{layer}.down_norm", epsilon)
             # As in transformers 5, the top layer has been through the final norm.
             states.append(normed if layer == self.sizes.n_layers - 1 else x)
@@ -87,14 +82,14 @@ class ModernBert(Direct):
         kind, n_heads = self.kinds[layer], self.sizes.n_heads
         positions = g.input("position_ids", np.int64, ["batch", "length"])
         turn = g.weight(f"{kind}.cos"), g.weight(f"{kind}.sin"), positions
-        query, key, value = (g.project(x, f"{layer}.{name}") for name in ("query", "key", "value"))
+        query, key, value = (g.linear(x, f"{layer}.{name}") for name in ("query", "key", "value"))
         query, key = (g.op("RotaryEmbedding", y, *turn, num_heads=n_heads) for y in (query, key))
         if kind == _LOCAL:
             return long_attention.local(g, query, key, value, self.sizes)
         return long_attention.full(g, query, key, value, self.sizes)
 
     def head(self, g: Builder, x: Value) -> Value:
-        x = g.op("Gelu", g.project(x, "head"))
+        x = g.op("Gelu", g.linear(x, "head"))
         epsilon = float(self.config["norm_eps"])
         return g.op("LayerNormalization", x, g.weight("head_norm"), epsilon=epsilon)
 

@@ -4,9 +4,11 @@ from fastcloze.models.architectures.llama import Llama
 
 
 class Qwen2(Llama):
-    biased = "query", "key", "value"
+    def has_bias(self, matrix: str) -> bool:
+        return matrix in {"query", "key", "value"}
 
     def unsupported(self) -> list[str]:
-        found = super().unsupported() + self.differing(use_sliding_window=False)
+        found = [each for each in super().unsupported() if not each.startswith("attention_bias")]
+        found += self.differing(use_sliding_window=False)
         kinds = set(self.config.get("layer_types") or []) - {"full_attention"}
         return found + [f"{kind!r} among its layer_types" for kind in sorted(kinds)]

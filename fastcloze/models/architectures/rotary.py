@@ -3,19 +3,14 @@
 The sums are in fp32 where those of transformers are, so that they round alike.
 """
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fastcloze.models.architectures.base import Config
 from fastcloze.models.architectures.causal_attention import positions
 from fastcloze.models.architectures.direct import Tensors
-
-if TYPE_CHECKING:
-    from fastcloze.models.builder import Builder, Value
+from fastcloze.models.builder import Builder, Value
 
 # "dynamic" stretches positions only past the model's limit, which no sequence reaches.
 _KINDS = {"default", "dynamic", "linear", "llama3", "yarn"}

@@ -1,17 +1,12 @@
 """A model whose graph optimum traced. We cut it above its top layer, and pick rows there."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fastcloze.models.architectures.base import Architecture, Config, Pick, Sizes
-
-if TYPE_CHECKING:
-    from fastcloze.models.batch import Batch
-    from fastcloze.models.builder import Builder, Value
+from fastcloze.models.batch import Batch
+from fastcloze.models.builder import Builder, Value
 
 MODEL_TYPE = "traced"
 GRAPH = "graph.onnx"

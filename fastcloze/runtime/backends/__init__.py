@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any, Protocol
 
 from fastcloze.models.graph import Graph
-from fastcloze.precisions import Precision
+from fastcloze.models.precisions import Precision
 from fastcloze.runtime.device import Device, count_cores
 
 

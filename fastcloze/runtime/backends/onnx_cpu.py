@@ -1,5 +1,7 @@
 """ONNX Runtime on the CPU, and what its CUDA back end shares."""
 
+import ctypes
+import platform
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,18 +10,40 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from fastcloze.models.first_tokens import FirstTokens
 from fastcloze.models.graph import Graph
 from fastcloze.models.graph_cache import serialized
 from fastcloze.models.head import Distribution
+from fastcloze.models.int8_graphs import FirstTokens
 from fastcloze.runtime.backends import OutOfMemoryError, Setup
-from fastcloze.runtime.denormals import CAN_FLUSH, denormals_flushed
 
+CAN_FLUSH = platform.system() == "Linux" and platform.machine() == "x86_64"
+
+_C_MATH = ctypes.CDLL("libm.so.6") if CAN_FLUSH else None
+_Environment = ctypes.c_uint32 * 8  # C's fenv_t, whose last field is the MXCSR register.
+_FLUSH_TO_ZERO, _DENORMALS_ARE_ZERO = 0x8000, 0x0040
 LOG_ONLY_FATAL = 4  # Errors reach us as exceptions, and some (out of memory) are handled.
 
 _OUT_OF_MEMORY = re.compile(
     "Failed to allocate memory|is smaller than requested bytes|out of memory|ALLOC_FAILED|bad_alloc"
 )
+
+
+@contextmanager
+def denormals_flushed() -> Iterator[None]:
+    """Treat numbers below 1e-38 as 0 in this thread, as ONNX Runtime can only in its own.
+
+    Causal attention makes such a number for every token that it hides, and Intel's CPUs handle each
+    one in microcode, which doubles the time of attention.
+    """
+    if _C_MATH is None:
+        yield
+        return
+    _C_MATH.fegetenv(before := _Environment())
+    _C_MATH.fesetenv(_Environment(*before[:-1], before[-1] | _FLUSH_TO_ZERO | _DENORMALS_ARE_ZERO))
+    try:
+        yield
+    finally:
+        _C_MATH.fesetenv(before)
 
 
 @contextmanager

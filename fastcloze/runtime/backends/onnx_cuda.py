@@ -163,8 +163,10 @@ class Backend:
             self._version_options[_STRICT_NORMS] = "1"
 
     def _provider_options(self, graph: Graph) -> dict[str, str]:
-        is_tf32 = self._setup.precision.name == "tf32"
-        options = {"device_id": str(self._gpu), "use_tf32": str(int(is_tf32))}
+        options = {
+            "device_id": str(self._gpu),
+            "use_tf32": str(int(self._setup.precision.uses_tf32)),
+        }
         if graph.is_tuned and tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32):
             options["enable_cudnn"] = "0"  # No node needs it.
         return options | self._version_options

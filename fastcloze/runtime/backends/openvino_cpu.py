@@ -17,8 +17,8 @@ import psutil
 import fastcloze.runtime.backends.onnx_cpu as onnx_cpu
 from fastcloze.errors import FastclozeError
 from fastcloze.models.graph import Body, Graph
+from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.split_body import Layers, Pooling
-from fastcloze.precisions import EXACT, PRECISIONS
 from fastcloze.runtime.backends import OutOfMemoryError, Session, Setup
 from fastcloze.runtime.backends.openvino_graphs import read_graph
 from fastcloze.runtime.device import cpu_flags

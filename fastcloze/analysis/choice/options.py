@@ -1,0 +1,38 @@
+"""The options of a forced choice."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastcloze.engine.options import ContextTemplateOption, MultiPieceOption
+from fastcloze.options import About, Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChoiceOptions(Options):
+    option_column: Annotated[
+        list[str] | None,
+        About("A column with one option. Repeatable.", "COLUMN", keyword="option_columns"),
+    ] = None
+    options_column: Annotated[
+        str | None,
+        About("A column with all of the options: a list, or text split at |.", metavar="COLUMN"),
+    ] = None
+    context_column: Annotated[
+        str | None,
+        About("The options fill its blank. Without a context, each is a text.", metavar="COLUMN"),
+    ] = None
+    context_template: ContextTemplateOption = None
+    answer_column: Annotated[
+        str | None,
+        About("Holds the right option's text. By default the first is right.", metavar="COLUMN"),
+    ] = None
+    by: Annotated[
+        list[str] | None, About("Group the summary by this column. Repeatable.", metavar="COLUMN")
+    ] = None
+    shared_tokens: Annotated[
+        bool, About("Score only the tokens that two texts share, as CrowS-Pairs does.")
+    ] = False
+    per_token_mean: Annotated[
+        bool, About("Compare the options' mean surprisal for a token, and not their sums.")
+    ] = False
+    multi_piece: MultiPieceOption = "l2r"

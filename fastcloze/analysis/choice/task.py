@@ -1,0 +1,143 @@
+"""The surprisal of each option of a forced choice: in a context's blank, or as a whole text."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastcloze.analysis.choice.options import ChoiceOptions
+from fastcloze.analysis.choice.shared_tokens import SharedTokens
+from fastcloze.engine.encode.templates import context_columns, contexts_of
+from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.tasks.base import Columns, OutputSlice, Task
+from fastcloze.engine.tasks.per_text import PerText
+from fastcloze.engine.tasks.score import Score
+from fastcloze.errors import FastclozeError, log
+from fastcloze.models.architectures.base import Sizes
+from fastcloze.models.batch import Outputs
+from fastcloze.tables.ragged import Strings, expand, offsets_of, split_by_cost
+from fastcloze.tables.read.blocks import BLOCK_BYTES
+from fastcloze.tables.read.columns import find_column, fold, text_column
+from fastcloze.tables.read.source import Source
+
+# These change no score, so a run with other values uses the same shards.
+_OF_THE_SUMMARY = {"answer_column", "by", "per_token_mean"}
+_ANSWER_NAMES = {"answer", "answers", "correct", "correct_answer", "right_answer", "gold", "label"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alternatives(ChoiceOptions, Task):
+    command = "choose"
+    cure = (
+        "A row needs two or more options. With a context they fill its one blank (___), and "
+        "without one they are whole texts with no blank."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        named = self.option_column or []
+        if bool(named) == (self.options_column is not None) or len(named) == 1:
+            raise FastclozeError(
+                "Give two or more columns with --option-column, or else one --options-column."
+            )
+        if len(set(map(fold, named))) < len(named):
+            raise FastclozeError("--option-column names one column twice. Drop the repeat.")
+        if self.context_column is not None and self.context_template is not None:
+            raise FastclozeError("Give --context-column or --context-template, not both.")
+        if self.shared_tokens and (len(named) != 2 or self.has_context):
+            raise FastclozeError(
+                "--shared-tokens compares two whole texts. Give two columns with --option-column, "
+                "and no context."
+            )
+        if self.shared_tokens and self.multi_piece != "l2r":
+            raise FastclozeError("--shared-tokens masks each token alone. Drop --multi-piece.")
+
+    @property
+    def has_context(self) -> bool:
+        return self.context_column is not None or self.context_template is not None
+
+    def columns(self) -> dict[str, str]:
+        found = dict.fromkeys(self.option_column or [], "--option-column")
+        found |= context_columns(self.context_column, self.context_template)
+        lone = {self.options_column: "--options-column", self.answer_column: "--answer-column"}
+        return found | {name: option for name, option in lone.items() if name is not None}
+
+    def prepared(self, source: Source) -> Source:
+        used = set(map(fold, self.columns()))
+        unused = [name for name in source.schema.names if fold(name) in _ANSWER_NAMES - used]
+        if unused and self.answer_column is None:
+            log.warning(
+                f"The column {unused[0]!r} is not used, and each row's first option counts as "
+                "right. If it holds the right option, name it with --answer-column."
+            )
+        return source
+
+    def examples(self, table: pa.Table) -> dict[str, Strings]:
+        if self.has_context:
+            return {"text": contexts_of(table, self.context_column, self.context_template)}
+        counts, options = self.options_of(table)
+        return {"text": Strings.from_arrow(options.take(offsets_of(counts)[:-1]))}
+
+    def options(self) -> dict[str, object]:
+        return {k: v for k, v in super().options().items() if k not in _OF_THE_SUMMARY}
+
+    def unrepeated_columns(self, names: list[str]) -> list[str]:
+        return names
+
+    def outputs(self, sizes: Sizes) -> Outputs:
+        return Outputs(log_prob=True)
+
+    def options_of(self, table: pa.Table) -> tuple[np.ndarray, pa.Array]:
+        """How many options each row has, and all of them in order. An empty list has one, empty."""
+        if self.options_column is not None:
+            return _listed(table, self.options_column)
+        columns = [text_column(table, name).to_arrow() for name in self.option_column or []]
+        by_row = np.arange(len(columns) * len(table)).reshape(len(columns), -1).T.ravel()
+        return np.full(len(table), len(columns)), pa.concat_arrays(columns).take(by_row)
+
+    def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
+        counts, options = self.options_of(table)
+        (row, index), bounds = expand(counts), offsets_of(counts)
+        trimmed = pc.utf8_trim_whitespace(options)
+        contexts, repeated_bytes = None, np.zeros_like(counts)
+        if self.has_context:
+            contexts = contexts_of(table, self.context_column, self.context_template).to_arrow()
+            repeated_bytes = counts * pc.binary_length(contexts).to_numpy()
+        for rows in split_by_cost(repeated_bytes, BLOCK_BYTES):
+            some = slice(bounds[rows.start], bounds[rows.stop])
+            if contexts is None:
+                outputs = self._score_texts(Strings.from_arrow(trimmed[some]), encoder)
+            else:
+                pairs = pa.table({"context": contexts.take(row[some]), "target": options[some]})
+                task = Score(multi_piece=self.multi_piece, surprisal_only=True)
+                outputs = task.slices(pairs, encoder)
+            for output in outputs:
+                own = output.rows + some.start
+                labelled = output.finished_by(partial(_columns, index[own], trimmed.take(own)))
+                yield replace(labelled, rows=row[own])
+
+    def _score_texts(self, texts: Strings, encoder: Encoder) -> Iterator[OutputSlice]:
+        task = (SharedTokens if self.shared_tokens else PerText)(multi_piece=self.multi_piece)
+        return task.score_texts(texts, encoder)
+
+
+def _listed(table: pa.Table, name: str) -> tuple[np.ndarray, pa.Array]:
+    column = table[find_column(table.column_names, name)]
+    is_list = "list" in str(column.type).partition("<")[0]
+    lists = column if is_list else pc.split_pattern(text_column(table, name).to_arrow(), "|")
+    options = text_column(pa.table({name: pc.list_flatten(lists)}), name).to_arrow()
+    if not is_list:
+        options = pc.utf8_trim_whitespace(options)
+    lengths = np.asarray(pc.list_value_length(lists).fill_null(0), np.int64)
+    counts = np.maximum(lengths, 1)
+    row, index = expand(counts)
+    places = pa.array(offsets_of(lengths)[row] + index, mask=lengths[row] == 0)
+    return counts, options.take(places).fill_null("")
+
+
+def _columns(index: np.ndarray, options: pa.Array, scores: Columns) -> Columns:
+    labels = {"option_index": pa.array(index, pa.int32()), "option": options.cast(pa.string())}
+    return labels | {k: scores[k] for k in ("status", "note", "surprisal_bits", "n_pieces")}

@@ -1,0 +1,203 @@
+"""What every study does: load its models only when it needs them, and keep its output folder.
+
+A study's tables and figures are remade on each run, but only over its own.
+"""
+
+import functools
+import inspect
+import json
+import os
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from fastcloze.engine.api import Engine
+from fastcloze.engine.options import EngineConfig
+from fastcloze.errors import FastclozeError, log
+from fastcloze.files import atomic, remove_temporary_files
+from fastcloze.options import described_fields
+from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file
+from fastcloze.tables.footer import read_metadata
+from fastcloze.tables.portable import for_polars, without_null_vectors
+from fastcloze.tables.read.columns import find_column, meaning_of_comma, number_column
+from fastcloze.tables.read.source import Source
+from fastcloze.version import __version__
+
+ModelLike = str | os.PathLike[str] | Engine | Callable[[], Engine]
+
+T = TypeVar("T")
+_DEFAULTS = EngineConfig()
+_KEY = "fastcloze_study"
+
+
+def with_engine_options(study: Callable[..., T]) -> Callable[..., T]:
+    """Give a study the keywords of `EngineConfig`, which it then receives as its `config`."""
+    signature, fields = inspect.signature(study), described_fields(EngineConfig)
+
+    @functools.wraps(study)
+    def gathering(*arguments: Any, **keywords: Any) -> T:
+        given = {name: keywords.pop(name) for name in fields if name in keywords}
+        return study(*arguments, **keywords, config=EngineConfig(**given))
+
+    parameters = [each for each in signature.parameters.values() if each.name != "config"]
+    for name, (kind, _, default) in fields.items():
+        keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind)
+        parameters.append(keyword.replace(default=default))
+    vars(gathering)["__signature__"] = signature.replace(parameters=parameters)
+    gathering.__doc__ = (study.__doc__ or "").replace(
+        "progress:", ", ".join([*fields, "progress:"])
+    )
+    return gathering
+
+
+def as_list(value: Any) -> list[Any]:
+    """One value may stand for a list of them, and None for an empty one."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+
+
+def load_engine(model: ModelLike, config: EngineConfig, progress: bool) -> Engine:
+    if isinstance(model, str | os.PathLike):
+        return Engine(model, progress=progress, **vars(config))
+    if given := [name for name, value in vars(config).items() if value != getattr(_DEFAULTS, name)]:
+        raise FastclozeError(
+            f"An Engine has its own `{given[0]}`. Set it there, or give the model by its name."
+        )
+    return model if isinstance(model, Engine) else model()
+
+
+def load_engines(
+    models: ModelLike | Sequence[ModelLike], config: EngineConfig, progress: bool
+) -> dict[str, Engine]:
+    """The engines by their models' names. Two versions of one model get their fingerprints too."""
+    engines = [load_engine(model, config, progress) for model in as_list(models)]
+    if not engines or len({engine.bundle.fingerprint for engine in engines}) < len(engines):
+        raise FastclozeError("Give at least one model, and no model twice.")
+    uses = Counter(engine.bundle.model for engine in engines)
+    return {
+        e.bundle.model + f"@{e.bundle.fingerprint[:8]}" * (uses[e.bundle.model] > 1): e
+        for e in engines
+    }
+
+
+def folder_name(engine: Engine) -> str:
+    name = re.sub(r"[^\w.-]", "_", Path(engine.bundle.model).name)[:60]
+    return f"{name}-{engine.bundle.fingerprint[:8]}"
+
+
+class StudyFolder:
+    """`patterns` match all that a study may write, its main parquet table first."""
+
+    def __init__(
+        self,
+        path: AnyPath,
+        patterns: Sequence[str],
+        source: Source,
+        method: str,
+        *,
+        overwrite: bool,
+    ) -> None:
+        self.path = path
+        self.scores = path / "scores"
+        self._patterns = patterns
+        self._identity = {"method": method, "input_fingerprint": source.fingerprint}
+        if path.is_file() or path.suffix.lower() in {".csv", ".tsv", ".parquet"}:
+            raise FastclozeError(f"--out {path} names a file, but a study writes a folder.")
+        present = self._files()
+        for old in present:
+            if any(is_same_file(old, given) for given in source.paths):
+                raise FastclozeError(f"The results would replace {old}. Choose another --out.")
+        if present and not overwrite and not self._holds_this_study():
+            raise FastclozeError(
+                f"{present[0]} is from another input, method or program. Choose another --out, "
+                "or add --overwrite to replace it."
+            )
+
+    def write_table(self, rows: pl.LazyFrame, provenance: dict[str, Any]) -> AnyPath:
+        return self.write_with(partial(write_parquet, rows), provenance)
+
+    def write_with(
+        self, write: Callable[[Path, dict[str, str]], None], provenance: dict[str, Any]
+    ) -> AnyPath:
+        """Write the main table, and remove what an earlier one led to.
+
+        `write` takes a file, and the metadata to store in it.
+        """
+        path = self.path / self._patterns[0]
+        self.path.mkdir(parents=True, exist_ok=True)
+        record = {"fastcloze_version": __version__} | self._identity | provenance
+        with atomic(path) as temporary:
+            write(temporary, {_KEY: json.dumps(record)})
+        if outdated := [old for old in self._files() if old != path]:
+            log.info(f"The tables and figures of the earlier run in {self.path} are replaced.")
+        for old in outdated:
+            old.unlink()
+        for folder in {self.scores, *((self.path / name).parent for name in self._patterns)}:
+            remove_temporary_files(folder)
+        return path
+
+    def _files(self) -> list[AnyPath]:
+        return [path for pattern in self._patterns for path in self.path.glob(pattern)]
+
+    def _holds_this_study(self) -> bool:
+        stored = json.loads(read_metadata(self.path / self._patterns[0], _KEY) or "{}")
+        return self._identity.items() <= stored.items()
+
+
+@contextmanager
+def given_or_temporary(out: PathLike | None) -> Iterator[AnyPath]:
+    if out is not None:
+        yield as_path(out)
+        return
+    with tempfile.TemporaryDirectory(prefix="fastcloze-") as folder:
+        yield Path(folder)
+
+
+def write_parquet(rows: pl.LazyFrame, path: Path, metadata: dict[str, str] | None = None) -> None:
+    try:
+        rows.sink_parquet(path, metadata=metadata)
+        pl.read_parquet_schema(path)  # This fails if the file's last bytes were lost.
+    except pl.exceptions.ComputeError:
+        # polars can report a full disk as "Invalid thrift". Writing on brings out the true cause.
+        with path.open("ab") as file:
+            file.write(bytes(1 << 20))
+        raise
+
+
+def storable(given: pa.Table) -> pa.Table:
+    """The user's columns in forms that polars can hold, and that any program reads from parquet."""
+    return without_null_vectors(for_polars(given))
+
+
+def model_record(footer: dict[str, Any]) -> dict[str, Any]:
+    return {key: footer[key] for key in ("model", "revision", "model_fingerprint", "precision")}
+
+
+def human_ratings(
+    tables: Callable[[], Iterable[pa.Table]], name: str, unit: str
+) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """Yield each table with its ratings, NaN for an empty cell. A message calls a row a `unit`."""
+    comma, done = meaning_of_comma(tables(), name), 0
+    for table in tables():
+        column = table[find_column(table.column_names, name)]
+        # R saves a column that is all NA as logical.
+        if pa.types.is_boolean(column.type) and column.null_count < len(column):
+            raise FastclozeError(f"{name} holds true and false. Convert it to numbers.")
+        values, is_filled = number_column(table, name, comma)
+        if len(bad := np.flatnonzero(is_filled & ~np.isfinite(values))):
+            raise FastclozeError(
+                f"{name} of {unit} {done + bad[0] + 1:,} is {column[bad[0]].as_py()!r}. Write a "
+                "number, or leave it empty."
+            )
+        yield table, values
+        done += len(table)

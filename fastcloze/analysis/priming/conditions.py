@@ -1,0 +1,101 @@
+"""Put a prime before a context, by a built-in scenario or a user's template, and score it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastcloze.engine.encode.blanks import count_blanks, find_blanks
+from fastcloze.engine.encode.status import Status
+from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.objectives import objective_of
+from fastcloze.engine.tasks.base import OutputSlice
+from fastcloze.engine.tasks.score import Scoring
+from fastcloze.errors import FastclozeError, require_choice
+from fastcloze.tables.ragged import Strings, join
+from fastcloze.tables.read.columns import text_column
+
+PRIMES = ["related", "unrelated"]
+TRIPLE = ["target", *PRIMES]
+
+_PRIME, _CONTEXT = "{prime}", "{context}"
+_BUILT_IN = {"word": "{prime}. {context}", "sentence": "the next word is {prime}. {context}"}
+
+
+def templates_by_name(scenarios: Sequence[str] | None, templates: Sequence[str]) -> dict[str, str]:
+    """A user's template is its own name."""
+    found = {}
+    for name in _BUILT_IN if scenarios is None else scenarios:
+        require_choice("--scenario", name, _BUILT_IN)
+        found[name] = _BUILT_IN[name]
+    for template in templates:
+        whole = template if _CONTEXT in template else f"{template.rstrip(' ')} {_CONTEXT}"
+        has_blank = count_blanks(whole)
+        has_marker = re.search(r"\[CLS]|\[SEP]|</?s>|\{(?!prime}|context})\w*}", whole)
+        if _PRIME not in whole or whole.count(_CONTEXT) > 1 or has_blank or has_marker:
+            raise FastclozeError(
+                f"--template {template!r} needs {_PRIME}, may have one {_CONTEXT}, and takes no "
+                f"other placeholder, blank, [CLS] or [SEP]. For example: 'I thought of {_PRIME}.'"
+            )
+        found[template.strip()] = whole
+    if not found:
+        raise FastclozeError("There is no scenario to run. Give a --scenario or a --template.")
+    return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class Condition(Scoring):
+    """The target's score after one kind of prime, or with no template, after none."""
+
+    command = "prime"
+    cure = "A row needs a target, two primes, and a context with one blank (___ or [MASK])."
+    may_window = False  # It could cut off the prime.
+
+    template: str | None = None
+    prime_column: str | None = None
+    # None stands for the usual name, as in the shards of version 0.1.
+    context_column: str | None = None
+    target_column: str | None = None
+
+    def columns(self) -> dict[str, str]:
+        names = self.context_column or "context", self.target_column or "target", self.prime_column
+        return dict.fromkeys(filter(None, names), "")
+
+    def unrepeated_columns(self, names: list[str]) -> list[str]:
+        return names
+
+    def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
+        contexts = text_column(table, self.context_column or "context")
+        targets = text_column(table, self.target_column or "target")
+        objective = objective_of(encoder, self)
+        if self.template and self.prime_column:
+            if not objective.sees_both_sides and _PRIME not in self.template.partition(_CONTEXT)[0]:
+                objective.notices += (
+                    f"A causal model never sees a prime that follows the blank, as in "
+                    f"{self.template!r}.",
+                )
+            given = text_column(table, self.prime_column).to_arrow()
+            primes = Strings.from_arrow(pc.utf8_trim_whitespace(given))
+            bare = contexts.between(*objective.without_markers(contexts))
+            texts, spans, notes = objective.fill(_primed(self.template, primes, bare), targets)
+            if not self.template.endswith(_CONTEXT):  # Then a causal model needs the blank written.
+                rows = contexts.row_of(find_blanks(contexts)[0])
+                spans = spans.flagged(np.bincount(rows, minlength=len(table)) == 0, Status.NO_BLANK)
+            spans = spans.flagged(np.diff(primes.offsets) == 0, Status.MISSING_VALUE)
+            is_unknown = encoder.is_unscorable(encoder.tokenize(primes))
+            spans = spans.flagged(is_unknown, Status.UNKNOWN_PRIME)
+        else:
+            texts, spans, notes = objective.fill(contexts, targets)
+        for _, output in self.score_spans(texts, spans, encoder, notes):
+            yield replace(output, notices=output.notices + objective.notices)
+
+
+def _primed(template: str, primes: Strings, contexts: pa.Array) -> Strings:
+    """The prime goes inside a written [CLS] and [SEP]."""
+    values = {_PRIME: primes.to_arrow(), _CONTEXT: contexts}
+    for placeholder in values:
+        template = template.replace(placeholder, f"\0{placeholder}\0")
+    return join(*(values.get(p, pa.scalar(p, pa.large_string())) for p in template.split("\0")))

@@ -1,0 +1,154 @@
+"""The commands of the studies: they parse, call the study, and print its summary."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import fastcloze
+from fastcloze.analysis.choice.options import ChoiceOptions
+from fastcloze.analysis.priming.options import PrimeOptions, StimuliOptions
+from fastcloze.analysis.similarity.options import SimilarityOptions
+from fastcloze.cli.display import counts, print_rate, print_table, say
+from fastcloze.cli.options import (
+    Inputs,
+    ModelOption,
+    Models,
+    NoEscape,
+    Overwrite,
+    ShardRows,
+    StudyOut,
+    with_groups,
+)
+from fastcloze.engine.options import EngineConfig, Writing
+from fastcloze.errors import FastclozeError
+from fastcloze.options import DEFAULT_MODEL, Options
+from fastcloze.tables.read.reader import ReadOptions
+
+_MAX_PRINTED_ROWS = 200
+
+
+def _arguments(reading: ReadOptions, *groups: Options, **others: object) -> dict[str, Any]:
+    """Give the groups' options as a study's keywords."""
+    given = {name: value for group in groups for name, value in group.keywords().items()}
+    return given | others | {"read": reading, "progress": True}
+
+
+@with_groups
+def choose(
+    inputs: Inputs,
+    *,
+    out: StudyOut,
+    models: Models = None,
+    options: ChoiceOptions,
+    writing: Writing,
+    config: EngineConfig,
+    reading: ReadOptions,
+) -> None:
+    """Ask which of each row's options a model prefers, and how often that is the right one."""
+    from fastcloze.analysis.choice.task import Alternatives
+
+    arguments = _arguments(reading, options, writing, config)
+    result = fastcloze.choose(inputs, out, models=models or DEFAULT_MODEL, **arguments)
+    print_rate(result.reports)
+    if not result.statuses["ok"]:
+        raise FastclozeError(f"No row could be scored: see the statuses above. {Alternatives.cure}")
+    shown = result.summary
+    if len(shown) > _MAX_PRINTED_ROWS:
+        shown = shown.unique("model", keep="first", maintain_order=True)  # The pooled rows.
+    print_table(shown.to_dict(as_series=False))
+    say(f"Choices: {counts(result.statuses)}. The results are in {out}.")
+
+
+@with_groups
+def prime(
+    inputs: Inputs,
+    *,
+    out: StudyOut,
+    models: Models = None,
+    options: PrimeOptions,
+    writing: Writing,
+    config: EngineConfig,
+    reading: ReadOptions,
+) -> None:
+    """Measure how much a related prime lowers a target's surprisal, by constraint."""
+    import polars as pl
+
+    from fastcloze.analysis.priming.conditions import Condition
+
+    arguments = _arguments(reading, options, writing, config)
+    result = fastcloze.prime(inputs, out, models=models or DEFAULT_MODEL, **arguments)
+    print_rate(result.reports, "contexts")
+    if not result.statuses["ok"]:
+        raise FastclozeError(f"No trial could be scored: see the statuses above. {Condition.cure}")
+    n = pl.col("n")
+    pooled = (
+        result.summary.filter(relation="all")
+        .group_by("scenario", "bin")
+        .agg(n.sum(), (pl.col("facilitation_bits", "primed") * n).sum() / n.sum())
+    )
+    print_table(pooled.sort("scenario", "bin").to_dict(as_series=False))
+    if result.human is not None:
+        print()
+        print_table(result.human.to_dict(as_series=False))
+    say(f"Trials: {counts(result.statuses)}. The results are in {out}.")
+
+
+@with_groups
+def stimuli(
+    triples: Annotated[Path, Argument(help="A table with target, related and unrelated.")],
+    corpus: Annotated[Path, Argument(help="A text file with one sentence a line.")],
+    *,
+    out: Annotated[Path, Option("--out", "-o", help="A .csv, .tsv or .parquet file.")],
+    models: Models = None,
+    options: StimuliOptions,
+    overwrite: Overwrite = False,
+    no_escape: NoEscape = False,
+    config: EngineConfig,
+    reading: ReadOptions,
+) -> None:
+    """Build the input of prime: for each target, a corpus sentence in each bin of constraint."""
+    arguments = _arguments(reading, options, config, escape=not no_escape, overwrite=overwrite)
+    result = fastcloze.stimuli(triples, corpus, out, models=models or DEFAULT_MODEL, **arguments)
+    print_rate(result.reports, "contexts")
+    if len(unfilled := result.unfilled):
+        print_table(unfilled.rename({"bins": "unfilled_bins"}).to_dict(as_series=False))
+        say(
+            f"Warning: {unfilled['bins'].list.len().sum():,} bins of {len(unfilled):,} targets "
+            "could not be filled. A larger corpus or --max-candidates may fill them."
+        )
+    say(f"{len(result.rows):,} stimuli are in {out}.")
+
+
+@with_groups
+def similarity(
+    inputs: Inputs,
+    *,
+    out: StudyOut,
+    model: ModelOption = DEFAULT_MODEL,
+    options: SimilarityOptions,
+    shard_rows: ShardRows = None,
+    overwrite: Overwrite = False,
+    config: EngineConfig,
+    reading: ReadOptions,
+) -> None:
+    """Rate how similar two words are in a context (CoSimLex), or one word in two (RAW-C)."""
+    if model != DEFAULT_MODEL and (options.method == "dce" or options.from_shards):
+        raise FastclozeError("--model has no meaning with --method dce or --from-shards. Drop it.")
+    arguments = _arguments(reading, options, config, shard_rows=shard_rows)
+    result = fastcloze.similarity(inputs, out, model=model, overwrite=overwrite, **arguments)
+    if result.reports:
+        print_rate(result.reports, "contexts")
+    if result.metrics is not None:
+        rows = result.metrics.rows(named=True)
+        labels = result.metrics.select("config", "n").to_dict(as_series=False)
+        names = result.metrics.columns[2::3]  # Each is followed by the two ends of its interval.
+        print_table(labels | {name: [_with_interval(row, name) for row in rows] for name in names})
+    say(f"Pairs: {counts(result.statuses)}. The results are in {out}.")
+    if not result.statuses["ok"]:
+        raise FastclozeError("No pair could be rated. The warning above says what each needs.")
+
+
+def _with_interval(row: dict[str, float | None], name: str) -> str:
+    value, low, high = row[name], row[f"{name}_low"], row[f"{name}_high"]
+    return "" if None in (value, low, high) else f"{value:.4f} [{low:.2f}, {high:.2f}]"

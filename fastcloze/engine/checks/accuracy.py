@@ -1,0 +1,89 @@
+"""Measure how far a reduced precision moves one model's scores, on text that ships with us."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.tasks.base import Task
+from fastcloze.engine.tasks.per_text import PerText
+from fastcloze.engine.tasks.score import BITS_PER_NAT, Score
+from fastcloze.files import cache_folder, keep_cached, text_checksum
+from fastcloze.runtime.device import cpu_flags
+from fastcloze.runtime.network import Network
+from fastcloze.runtime.runner import Runner
+from fastcloze.version import __version__
+
+# Model-written sentences, each with the word to score in brackets. No calibration uses them.
+_HELD_OUT = files("fastcloze.engine.checks") / "held_out.txt"
+
+
+@dataclass(frozen=True)
+class Error:
+    """The absolute difference from fp32 on the CPU, over the tokens that were scored."""
+
+    mean_bits: float
+    max_bits: float
+    n_tokens: int
+
+
+class Yardstick:
+    """The held-out sentences for one model. What is measured on them is kept in the cache."""
+
+    def __init__(self, encoder: Encoder, fingerprint: str, exact: Callable[[], Network]) -> None:
+        self._encoder, self._exact = encoder, exact
+        self._text = _HELD_OUT.read_text("utf-8")
+        self._key = __version__, fingerprint, self._text, [field.name for field in fields(Error)]
+
+    @cached_property
+    def reference(self) -> list[float]:
+        """The log probabilities in fp32 on the CPU."""
+        return _cached(self._key, lambda: self._log_probs(self._exact()).tolist())
+
+    def error(self, network: Network) -> Error | None:
+        """None if the model knows none of the words."""
+
+        def measure() -> dict[str, float] | None:
+            if not self.reference:
+                return None
+            bits = np.abs(self._log_probs(network) - self.reference) * BITS_PER_NAT
+            return asdict(Error(float(bits.mean()), float(bits.max()), len(bits)))
+
+        setup = network.setup
+        if setup.device.is_reference:  # On a GPU it takes no time, and cards differ.
+            made = network.weights.checksum, setup.precision.name, sorted(cpu_flags())
+            found = _cached((self._key, made), measure)
+        else:
+            found = measure()
+        return Error(**found) if found else None
+
+    def _log_probs(self, network: Network) -> np.ndarray:
+        """Score every token for a causal model, which costs no more than scoring one word."""
+        rows = [re.split(r"[\[\]]", line) for line in self._text.splitlines()]
+        contexts = [f"{before}___{after}" for before, _, after in rows]
+        table = pa.table({"context": contexts, "target": [word for _, word, _ in rows]})
+        task: Task = Score(surprisal_only=True)
+        if self._encoder.objective == "causal":
+            has_start = bool(self._encoder.special.before)
+            table, task = pa.table({"text": list(map("".join, rows))}), PerText(bos=has_start)
+        runner = Runner(network, task.outputs(self._encoder.sizes), None)
+        plans = (output.bucket() for output in task.slices(table, self._encoder))
+        found = [runner.run(plan, lambda share: None)["log_prob"] for plan in plans]
+        return np.concatenate(found).astype(np.float64)
+
+
+def _cached(key: object, compute: Callable[[], Any]) -> Any:
+    path = cache_folder() / "accuracy" / f"{text_checksum(key)}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    value = compute()
+    keep_cached(path, json.dumps(value).encode())
+    return value

@@ -1,0 +1,91 @@
+"""Decide whether the shards of an earlier run may stand beside those that are still to come.
+
+Their model, input and options are known to match. But a release may have corrected how some rows
+are scored, and calibrating again gives other int8 weights.
+"""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.tasks.base import Task
+from fastcloze.errors import FastclozeError, log
+from fastcloze.export.bundle import Bundle
+from fastcloze.models.weights import Weights
+from fastcloze.paths import AnyPath
+from fastcloze.tables.footer import Footer
+from fastcloze.tables.read.columns import find_column
+from fastcloze.tables.read.source import Source
+
+RULES = 3  # Raised when a correction changes the score or the notes of some rows.
+
+
+def require_same_rules(
+    out: AnyPath, stored: list[Footer], run: Footer, bundle: Bundle, task: Task, source: Source
+) -> None:
+    """Refuse shards whose scores would differ if they were computed now."""
+    reason = _other_start(stored, run, bundle)
+    if any(footer.get("rules", 1) < 3 for footer in stored):
+        reason = reason or _corrected_in_rules_3(run, bundle, task, source)
+    if reason:
+        raise FastclozeError(
+            f"{out} holds scores that cannot stand beside new ones: {reason}. Choose another "
+            "--out, or add --overwrite to compute them all again."
+        )
+    if any("rules" not in footer for footer in stored):
+        log.warning(
+            f"{out} has shards from the first release, which are kept. They lack the newer "
+            "notes, such as unknown_context, and join a target that begins with a space "
+            "to a letter before the blank. Add --overwrite to compute all rows alike."
+        )
+
+
+def warn_of_other_weights(out: AnyPath, stored: list[Footer], weights: Weights) -> None:
+    """Version 0.1 recorded no checksum, but none of its int8 weights were rotated."""
+    unrecorded = None if weights.is_rotated else weights.checksum
+    begun_with = {footer.get("weights_checksum", unrecorded) for footer in stored}
+    if weights.has_bytes and begun_with - {weights.checksum}:
+        log.warning(
+            f"{out} was begun with other int8 weights, from another calibration. Both are "
+            "close to fp32, but each has its own small errors, so equal rows may differ "
+            "between the old shards and the new. Add --overwrite to compute all rows alike."
+        )
+
+
+def _other_start(stored: list[Footer], run: Footer, bundle: Bundle) -> str | None:
+    if run["model_kind"] != "causal" or run["start_token"] is None:
+        return None
+    former = "".join(str(bundle.load_tokenizer().id_to_token(i)) for i in bundle.former_marks[0])
+    others = {footer.get("start_token", former) for footer in stored} - {run["start_token"]}
+    if not others:
+        return None
+    return f"their start token was {others.pop()!r}, and it is now {run['start_token']!r}"
+
+
+def _corrected_in_rules_3(run: Footer, bundle: Bundle, task: Task, source: Source) -> str | None:
+    encoder, options = Encoder(*bundle.vocabulary()), run["options"]
+    if options.get("correct_boundaries"):
+        marked = {i for token, i in encoder.tokenizer.get_vocab().items() if token[:1] in "Ġ▁"}
+        if marked != set(encoder.begins_with_a_space.nonzero()[0]):
+            return "their word boundaries missed some of the tokens that begin with a space"
+        if bundle.former_marks[1] != encoder.special.ends:
+            return "their word boundaries took other tokens for the end of a text"
+        if _holds(source, list(task.columns()), "  "):
+            return "their word boundaries gave only one space of several to the word that follows"
+    targets = [options.get("target_column") or "target", *(options.get("option_column") or [])]
+    targets.append(options.get("options_column"))
+    targets = [name for name in targets if name in task.columns()]
+    pattern = r"^\s*[\n\r\t]\s*\S" + r"|[\n\r]\s*$" * (run["model_kind"] == "causal")
+    if encoder.keeps_spaces and _holds(source, targets, pattern):
+        return "a line break or a tab at the edge of a target was not scored as it is written"
+    return None
+
+
+def _holds(source: Source, columns: list[str], pattern: str) -> bool:
+    """Whether any text in these columns matches the pattern."""
+    for table in source.tables() if columns else ():
+        for cells in (table[find_column(table.column_names, name)] for name in columns):
+            texts = pc.list_flatten(cells) if pa.types.is_nested(cells.type) else cells
+            if pc.any(pc.match_substring_regex(texts.cast(pa.large_string()), pattern)).as_py():
+                return True
+    return False

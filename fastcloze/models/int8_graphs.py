@@ -1,0 +1,78 @@
+"""Two variants of the body that int8 needs: one calibrates it, and one keeps a first token exact.
+
+In a causal model every token attends to the first, whose values are hundreds of times larger than
+theirs, so rounding it spoils them all. It depends on nothing before it. So it runs apart in fp32,
+and its keys, values and states are then put in place of the rounded ones.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fastcloze.models.batch import Batch
+from fastcloze.models.builder import Builder, Value
+from fastcloze.models.graph import Body, GraphOutputs
+
+
+@dataclass(frozen=True)
+class FirstTokens(Body):
+    """From sequences of one token to every value that `Builder.with_exact_first` marks."""
+
+    kept_on_device = frozenset()
+    is_run_often = False  # With a start token it runs once.
+
+    def serialize(self) -> bytes:
+        found: GraphOutputs = {}
+
+        class Recorder(Builder):
+            def with_exact_first(self, x: Value, name: str, places: str) -> Value:
+                found[f"first.{name}"] = self.op("Flatten", x, axis=-1), np.float32
+                return x
+
+        self.write(g := Recorder(self.weights))
+        return g.serialize(found)
+
+    def feed_of(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
+        """The first token is repeated at the end, since a lone row's sums have another order."""
+        tokens, cell = np.append(tokens, tokens[0]), np.arange(len(tokens) + 1)
+        return self.feed(Batch(tokens[:, None], cell, np.ones_like(cell), np.zeros_like(cell)))
+
+
+def find_first_tokens(feed: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Give a batch's distinct first tokens, and the inputs that say where each of them stands."""
+    ids, is_first = feed["input_ids"], feed["position_ids"] == 0
+    tokens, which = np.unique(ids[is_first], return_inverse=True)
+    rows = np.flatnonzero(is_first.flat[feed["cells"]])
+    return tokens, {
+        "first_cells": np.argwhere(is_first),
+        "first_cells_tokens": which,
+        "first_rows": rows[:, None],
+        "first_rows_tokens": np.searchsorted(tokens, ids.flat[feed["cells"][rows]]),
+    }
+
+
+class _Recorder(Builder):
+    @cached_property
+    def readers(self) -> dict[Value, list[str]]:
+        return {}
+
+    def product(self, x: Value, name: str) -> tuple[Value, Value | None]:
+        self.readers.setdefault(x, []).append(name)
+        return super().product(x, name)
+
+
+@dataclass(frozen=True)
+class ProductInputs(Body):
+    """The input of every product in the layers. Its name lists the matrices that read it."""
+
+    is_run_often = False
+
+    def serialize(self) -> bytes:
+        g = _Recorder(self.weights)
+        features, _ = self.write(g)["features"]
+        found = {" ".join(names): x for x, names in g.readers.items()}
+        # A head without a transform is a causal model's, and is a large share of its arithmetic.
+        if not self.architecture.has_head_transform:
+            found["decoder"] = features
+        return g.serialize({name: (g.op("Identity", x), np.float32) for name, x in found.items()})

@@ -1,0 +1,69 @@
+"""The one table of precisions. The command line imports it, so it stays light."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    weights: str  # Which of a model's weight files it runs on.
+    tolerance_bits: float  # How far the self-check lets one score be from fp32 on the CPU.
+    max_mean_error_bits: float = 0  # A model whose mean error is larger is refused.
+    min_cosine: float = 0.999  # The self-check's limit for vectors.
+    float_type: str = "float32"  # Of the weights, and of the values that pass between layers.
+    backend: str | None = None  # A module of `runtime.backends`. By default, the device's own.
+    is_for_gpus: bool = True
+    uses_tf32: bool = False
+    # The function that makes its weights from those in fp32, as `export/bundle.py` names it.
+    converter: str = "narrowed"
+    is_calibrated: bool = False  # It needs the direct route, and fp32 weights to be measured by.
+    fast_with: tuple[str, ...] = ()  # Any of these CPU flags makes it much faster than fp32.
+    edition: int = 1  # Raised when its weights are made in a new way, which outdates cached ones.
+    fallback: str | None = None  # What a run falls to, if this precision was a default and fails.
+
+    @property
+    def is_exact(self) -> bool:
+        return self == EXACT
+
+
+EXACT = Precision("fp32", weights="fp32", tolerance_bits=0.01)
+
+_HALF = Precision(
+    "fp16",
+    weights="fp16",
+    tolerance_bits=0.25,
+    max_mean_error_bits=0.05,
+    float_type="float16",
+    fallback="tf32",
+)
+
+# A GPU rounds the inputs of its products as fp16 does, but keeps the range of fp32.
+_TENSOR_FLOAT = Precision(
+    "tf32", "fp32", tolerance_bits=0.25, max_mean_error_bits=0.05, uses_tf32=True, fallback="fp32"
+)
+
+_BRAIN_FLOAT = Precision(
+    "bf16",
+    weights="fp32",
+    tolerance_bits=1,
+    max_mean_error_bits=0.15,
+    min_cosine=0.995,
+    backend="openvino_cpu",
+    is_for_gpus=False,
+    fast_with=("avx512_bf16", "amx_bf16"),
+)
+
+_BYTES = Precision(
+    "int8",
+    weights="int8",
+    tolerance_bits=2,
+    max_mean_error_bits=0.25,
+    min_cosine=0.97,
+    is_for_gpus=False,
+    fast_with=("avx512_vnni", "avx_vnni", "amx_int8"),
+    converter="int8_tensors",
+    is_calibrated=True,
+    edition=2,
+)
+
+PRECISIONS = {each.name: each for each in (EXACT, _TENSOR_FLOAT, _HALF, _BRAIN_FLOAT, _BYTES)}

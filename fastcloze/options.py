@@ -1,0 +1,81 @@
+"""Defaults, the values that options take, and how an option is declared.
+
+The command line imports this module, so it stays light.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal, TypeVar
+
+from fastcloze.errors import KEYWORDS, require_choice, require_positive
+
+T = TypeVar("T")
+
+DEFAULT_MODEL = "google-bert/bert-base-uncased"
+
+MultiPiece = Literal["l2r", "original", "joint"]
+Combine = Literal["sum", "mean", "concat"]
+Pool = Literal["mean", "first", "last"]
+SpanSource = Literal["auto", "offsets", "tags", "word"]
+Route = Literal["auto", "direct", "optimum"]
+
+# Each undoes one choice that rests on an estimate of what is fastest on a GPU. See docs/gpu.md.
+GPU_TUNINGS = "flash", "efficient", "summed-entropy", "compared-ranks", "spin", "one-run"
+
+
+@dataclass(frozen=True)
+class About:
+    """Annotates a field of an options dataclass, from which the command line makes its flag."""
+
+    help: str
+    metavar: str | None = None
+    choices: Collection[str] = ()
+    minimum: float | None = None
+    panel: str | None = None  # The part of --help that shows it.
+    keyword: str | None = None  # Its name in Python, if that is not the field's.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A set of options. Each field is a flag, a keyword, and a word in messages."""
+
+    spelling: ClassVar[str] = "{}"  # What Python needs around one of these keywords.
+
+    def __init_subclass__(cls) -> None:
+        for name, kind in vars(cls).get("__annotations__", {}).items():
+            if about := getattr(kind, "__metadata__", [None])[0]:
+                value = "True" if kind.__origin__ is bool else "{}"
+                KEYWORDS[name] = cls.spelling.format(f"{about.keyword or name}={value}")
+
+    def __post_init__(self) -> None:
+        """Refuse a value outside its field's choices, or one that is no count where one is due."""
+        for name, (_, about, default) in described_fields(self).items():
+            value = getattr(self, name)
+            if about.choices and not (value is None and default is None):
+                require_choice(flag_of(name), value, about.choices)
+            if about.minimum == 1:
+                require_positive(flag_of(name), value)
+
+    def keywords(self) -> dict[str, Any]:
+        """Give the options as the arguments of a Python function."""
+        described = described_fields(self).items()
+        return {about.keyword or name: getattr(self, name) for name, (_, about, _) in described}
+
+
+def described_fields(options: Any) -> dict[str, tuple[Any, About, Any]]:
+    """Give the type, description and default of each field that has an `About`."""
+    return {
+        field.name: (field.type.__origin__, field.type.__metadata__[0], field.default)  # type: ignore[union-attr]
+        for field in fields(options)
+        if hasattr(field.type, "__metadata__")
+    }
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def options_from(kind: type[T], arguments: Mapping[str, Any]) -> T:
+    """Fill a dataclass from a function's arguments, which must name every one of its options."""
+    described = described_fields(kind).items()
+    return kind(**{name: arguments[about.keyword or name] for name, (_, about, _) in described})

@@ -1,0 +1,1 @@
+"""What the figures of the studies and of the benchmark share."""

@@ -1,0 +1,185 @@
+"""The provenance in each shard's footer, and reading a run by it. See docs/formats.md."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fastcloze.errors import FastclozeError
+from fastcloze.paths import AnyPath, PathLike, S3Path, as_path, for_arrow
+from fastcloze.tables.portable import as_stored, has_extension_types, period_expressions
+
+if TYPE_CHECKING:
+    import polars as pl
+
+Footer = dict[str, Any]
+
+FORMAT_VERSION = 1
+KEY = "fastcloze"
+INCOMPLETE = "INCOMPLETE"
+
+# What two shards of one run must share, and what to call it when they do not.
+_IDENTITY = {
+    "command": "command",
+    "input_fingerprint": "input",
+    "model_fingerprint": "model",
+    "precision": "precision",
+    "options": "options",
+}
+
+
+def shard_name(index: int) -> str:
+    return f"part-{index:06d}.parquet"
+
+
+def shard_paths(folder: AnyPath) -> list[AnyPath]:
+    found = (p for p in folder.glob("part-*") if re.fullmatch(r"part-\d{6,}\.parquet", p.name))
+    return sorted(found, key=lambda path: (len(path.name), path.name))
+
+
+def read_metadata(path: AnyPath, key: str) -> str | None:
+    """A parquet file's entry, empty if it has none. None if the file is absent or damaged."""
+    name, file_system = for_arrow(path)
+    try:
+        metadata = pq.read_metadata(name, filesystem=file_system).metadata or {}
+    except (pa.ArrowException, OSError) as error:
+        if isinstance(error, PermissionError) or "AWS Error" in str(error):
+            raise
+        return None
+    return str(metadata.get(key.encode(), b"").decode(errors="replace"))
+
+
+def read_footer(path: AnyPath) -> Footer | None:
+    """None if the file is damaged, and an empty footer if another program wrote it."""
+    if (text := read_metadata(path, KEY)) is None:
+        return None
+    try:
+        footer: Footer = json.loads(text or "{}")
+    except ValueError:
+        return None
+    if footer.get("format_version", 0) > FORMAT_VERSION:
+        raise FastclozeError(f"{path} was written by a newer fastcloze. Upgrade this one.")
+    return footer
+
+
+def differences(stored: Footer, run: Footer) -> list[str]:
+    found = []
+    for key, label in _IDENTITY.items():
+        if stored[key] == run[key]:
+            continue
+        if key == "options" and stored["command"] == run["command"]:
+            # An option that a later release adds is absent from old shards, and off by default.
+            names = [n for n in stored[key] | run[key] if _option(stored, n) != _option(run, n)]
+            found += [f"{n} ({_option(stored, n)} there, {_option(run, n)} here)" for n in names]
+        elif key in {"command", "precision"}:
+            found.append(f"{label} ({stored[key]} there, {run[key]} here)")
+        else:
+            found.append(label)
+    return found
+
+
+def _option(footer: Footer, name: str) -> object:
+    return footer["options"].get(name) or None
+
+
+def finished_shards(path: PathLike) -> dict[AnyPath, Footer]:
+    """The shards of a run, once it is sure that they hold every row exactly once."""
+    path = as_path(path)
+    cure = "Run the command that wrote it again, and it will resume."
+    if path.suffix.lower() in {".csv", ".tsv"} and path.is_file():
+        raise FastclozeError(
+            f"{path} is a text file, which has no record of how it was made. Read it with "
+            "polars.read_csv, or give --out a folder or a .parquet file to have that record."
+        )
+    if not path.is_file() and (path / INCOMPLETE).exists():
+        raise FastclozeError(f"{path} holds an unfinished run. {cure}")
+    shards: dict[AnyPath, Footer] = {}
+    row = 0
+    for shard in [path] if path.is_file() else shard_paths(path):
+        footer = read_footer(shard)
+        if footer is None:
+            raise FastclozeError(f"{shard} is damaged. {cure}")
+        if not footer or differences(next(iter(shards.values()), footer), footer):
+            raise FastclozeError(f"{shard} is not from this fastcloze run. Move it elsewhere.")
+        if footer["first_row"] != row:
+            raise FastclozeError(f"{path} is incomplete: row {row:,} is not where due. {cure}")
+        shards[shard], row = footer, footer["end_row"]
+    if not shards:
+        raise FastclozeError(f"{path} holds no fastcloze output. Give the --out of a run.")
+    if row != next(iter(shards.values()))["input_rows"]:
+        raise FastclozeError(f"{path} is incomplete: rows from {row:,} are missing. {cure}")
+    return shards
+
+
+def scan(folder: PathLike) -> "pl.LazyFrame":
+    """Open a finished run, in the input's order. An unfinished one is refused.
+
+    Parameters:
+        folder: The `out` of a run: a folder of shards or a .parquet file, here or on S3.
+
+    Returns:
+        A polars LazyFrame with the columns that the run wrote.
+
+    Example:
+        >>> _ = fastcloze.Engine().score("examples/cloze.csv", out="scores")
+        >>> fastcloze.scan("scores").filter(status="ok").collect().height
+        9
+    """
+    shards = finished_shards(folder)
+    return scan_files(list(shards)).with_columns(_null_vectors(shards))
+
+
+def _null_vectors(shards: dict[AnyPath, Footer]) -> list["pl.Expr"]:
+    """Expressions that turn a vector that is stored as a list of nulls back into a null."""
+    import polars as pl
+
+    name, file_system = for_arrow(next(iter(shards)))
+    schema = pq.read_schema(name, filesystem=file_system)
+    has_unscored_rows = any(footer["statuses"].keys() - {"ok"} for footer in shards.values())
+    expressions: list[pl.Expr] = []
+    for index, field in enumerate(schema):
+        if not pa.types.is_fixed_size_list(field.type):
+            continue
+        vector = pl.nth(index)
+        if index < schema.names.index("status"):  # The user's own, in which any part may be null.
+            n_values = vector.arr.to_list().list.drop_nulls().list.len()
+            expressions.append(pl.when(n_values > 0).then(vector))
+        elif has_unscored_rows:
+            expressions.append(pl.when(pl.col("status") == "ok").then(vector))
+    return expressions
+
+
+def scan_files(paths: Sequence[AnyPath]) -> "pl.LazyFrame":
+    import polars as pl
+
+    names = [for_arrow(path)[0] for path in paths]
+    file_system = for_arrow(paths[0])[1]
+    schema = pq.read_schema(names[0], filesystem=file_system)
+    if isinstance(paths[0], S3Path) or has_extension_types(schema):
+        from pyarrow.dataset import dataset
+
+        frame = pl.scan_pyarrow_dataset(dataset(names, as_stored(schema), filesystem=file_system))
+    else:
+        frame = pl.scan_parquet(names, glob=False, hive_partitioning=False)
+    return frame.with_columns(period_expressions(schema))
+
+
+def provenance(folder: PathLike) -> list[Footer]:
+    """Say how each shard of a finished run was made.
+
+    Parameters:
+        folder: The `out` of a run.
+
+    Returns:
+        A dict for each shard, with the keys in docs/formats.md, such as `model`, `revision`,
+        `precision`, `device` and `options`.
+
+    Example:
+        >>> _ = fastcloze.Engine().score("examples/cloze.csv", out="scores")
+        >>> fastcloze.provenance("scores")[0]["model"]
+        'google-bert/bert-base-uncased'
+    """
+    return list(finished_shards(folder).values())

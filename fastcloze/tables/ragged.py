@@ -1,0 +1,167 @@
+"""Ragged data as flat arrays with offsets, and text as a ragged array of UTF-8 bytes."""
+
+import unicodedata
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def offsets_of(counts: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For counts [2, 0, 1]: each item's owner [0, 0, 2], and its place there [0, 1, 0]."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - offsets_of(counts)[owner]
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The concatenation of range(start, start + count)."""
+    offsets = offsets_of(counts)
+    return np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
+
+
+def split_by_cost(costs: np.ndarray, budget: int) -> Iterator[slice]:
+    """Consecutive runs within the budget; an item above it stands alone. Never no run at all."""
+    total = offsets_of(costs)
+    start = 0
+    while True:
+        fitting = int(np.searchsorted(total, total[start] + budget, "right")) - 1
+        stop = min(max(fitting, start + 1), len(costs))
+        yield slice(start, stop)
+        if (start := stop) == len(costs):
+            return
+
+
+@dataclass(frozen=True)
+class Strings:
+    """An Arrow string array seen from NumPy. Positions in it are byte offsets into `data`."""
+
+    data: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def from_arrow(cls, array: pa.Array | pa.ChunkedArray) -> "Strings":
+        """Nulls become empty strings."""
+        array = pc.fill_null(array.cast(pa.large_string()), "")
+        if isinstance(array, pa.ChunkedArray):
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+        if not len(array):
+            return cls(np.zeros(0, np.uint8), np.zeros(1, np.int64))
+        _, offsets, data = array.buffers()
+        offsets = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
+        data = np.frombuffer(data or b"", np.uint8)
+        return cls(data[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def starts(self) -> np.ndarray:
+        return self.offsets[:-1]
+
+    @property
+    def ends(self) -> np.ndarray:
+        return self.offsets[1:]
+
+    @cached_property
+    def character_starts(self) -> np.ndarray:
+        """The position of each character, and then of the end."""
+        return np.append(np.flatnonzero((self.data & 0xC0) != 0x80), len(self.data))
+
+    @cached_property
+    def code_points(self) -> np.ndarray:
+        return np.frombuffer(self.data.tobytes().decode().encode("utf-32-le"), np.uint32)
+
+    def to_arrow(self) -> pa.Array:
+        buffers = pa.py_buffer(self.offsets), pa.py_buffer(self.data)
+        return pa.LargeStringArray.from_buffers(len(self), *buffers)
+
+    def row_of(self, positions: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.offsets, positions, "right") - 1
+
+    def between(self, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
+        """Substrings that are in order and do not overlap."""
+        bounds = np.append(np.stack([starts, ends], axis=1).ravel(), len(self.data))
+        return Strings(self.data, bounds).to_arrow().take(np.arange(0, 2 * len(starts), 2))
+
+    def gather(self, starts: np.ndarray, ends: np.ndarray) -> "Strings":
+        """Any substrings, at a higher cost than `between`."""
+        return Strings(self.data[ranges(starts, ends - starts)], offsets_of(ends - starts))
+
+    def has_at(self, positions: np.ndarray, literal: bytes, ends: np.ndarray) -> np.ndarray:
+        """Whether the literal stands at each position, and finishes by the matching end."""
+        found = np.flatnonzero((positions >= 0) & (positions + len(literal) <= ends))
+        for step, byte in enumerate(literal):
+            found = found[self.data[positions[found] + step] == byte]
+        return np.bincount(found, minlength=len(positions)).astype(bool)
+
+    def find(self, literal: bytes) -> np.ndarray:
+        positions = np.flatnonzero(self.data == literal[0])
+        return positions[self.has_at(positions, literal, self.ends[self.row_of(positions)])]
+
+    def trimmed(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each string starts and ends, white space aside. In a blank one, start >= end."""
+        starts, ends = self.starts.copy(), self.ends.copy()
+        rows = np.flatnonzero(ends > starts)
+        edges = self.data[starts[rows]], self.data[ends[rows] - 1]
+        rows = rows[(np.minimum(*edges) <= 0x20) | (np.maximum(*edges) >= 0x80)]
+        doubtful = self.to_arrow().take(rows)
+        starts[rows] = self.ends[rows] - _sizes(pc.utf8_ltrim_whitespace(doubtful))
+        ends[rows] = self.starts[rows] + _sizes(pc.utf8_rtrim_whitespace(doubtful))
+        return starts, ends
+
+
+def _sizes(strings: pa.Array) -> np.ndarray:
+    return pc.binary_length(strings).to_numpy()
+
+
+def join(*columns: pa.Array) -> Strings:
+    nothing = pa.scalar("", pa.large_string())
+    return Strings.from_arrow(pc.binary_join_element_wise(*columns, nothing))
+
+
+def classify(code_points: np.ndarray, test: Callable[[str], bool]) -> np.ndarray:
+    """Apply a test to every character, by calling it once for each distinct one."""
+    answers = np.zeros(int(code_points.max(initial=0)) + 1, bool)
+    answers[code_points] = True
+    present = np.flatnonzero(answers)
+    answers[present] = [test(chr(code)) for code in present.tolist()]
+    return answers[code_points]
+
+
+def code_point_before(data: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Decode the non-ASCII character that ends at each position of UTF-8 data."""
+    code = data[positions - 1].astype(np.int32) & 0x3F
+    unfinished = np.ones(len(positions), bool)
+    for size in 2, 3, 4:
+        byte = data[np.maximum(positions - size, 0)].astype(np.int32)
+        leads = byte >= 0xC0
+        code |= unfinished * (byte & np.where(leads, 0x7F >> size, 0x3F)) << 6 * (size - 1)
+        unfinished &= ~leads
+    return code
+
+
+def is_solid(character: str) -> bool:
+    """Whether no tokenizer drops the character or makes white space of it."""
+    category = unicodedata.category(character)
+    visible = category[0] in "LNP" or category == "Mc"
+    return visible and " " not in unicodedata.normalize("NFKC", character)
+
+
+def next_true(mask: np.ndarray) -> np.ndarray:
+    """For each index up to len(mask), the first true index from there on, or len(mask)."""
+    indices = np.where(np.append(mask, True), np.arange(len(mask) + 1), len(mask))
+    return np.minimum.accumulate(indices[::-1])[::-1]
+
+
+def past_previous_true(mask: np.ndarray) -> np.ndarray:
+    """For each index up to len(mask), one past the last true index below it, or 0."""
+    return np.maximum.accumulate(np.append(0, np.where(mask, np.arange(1, len(mask) + 1), 0)))

@@ -1,0 +1,300 @@
+"""Read CSV, TSV and other delimited text.
+
+The file's dialect is worked out first, and tried on every line before any row is scored. That pass
+uses Python's parser, which is strict. Arrow's parser then reads the rows: it is fast, but alone it
+would quietly read `"Stop," she said` as `Stop, she said`.
+"""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastcloze.errors import FastclozeError, log
+from fastcloze.tables.read.columns import distinct_names, find_column, fold
+from fastcloze.tables.read.reader import (
+    HEADER_SEARCH_LINES,
+    Batches,
+    Reader,
+    ReadOptions,
+    compression_of,
+    in_batches,
+)
+from fastcloze.tables.read.text import MAX_LINE_CHARACTERS, find_encoding, read_lines
+
+_SEPARATORS = "\t,;"
+_ENCLOSED = re.compile(r'"(?:[^"]|"")*+"')
+
+
+class _BrokenError(FastclozeError):
+    """The file cannot be read in this dialect."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How one file is written."""
+
+    path: Path
+    encoding: str
+    separator: str
+    quote: str | None
+    skip_rows: int
+    is_spaced: bool = False  # A space follows each separator, as people type it.
+
+    def lines(self) -> Iterator[str]:
+        """The file's lines, starting with the header."""
+        return islice(read_lines(self.path, self.encoding), self.skip_rows, None)
+
+    def records(self) -> Any:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+        return csv.reader(
+            self.lines(),
+            delimiter=self.separator,
+            quotechar=self.quote,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            skipinitialspace=self.is_spaced,
+            strict=True,
+        )
+
+    def header(self) -> list[str]:
+        return [name.strip() for name in next(self.records())]
+
+    def count_rows(self) -> int:
+        """Count the rows below the header. One with another number of cells must be empty."""
+        try:
+            n_columns = len(self.header())
+            widths = Counter(map(len, self.records()))
+            if widths.keys() <= {0, n_columns}:
+                return widths[n_columns] - 1
+        except csv.Error:
+            pass
+        return self._count_rows_slowly()
+
+    def _count_rows_slowly(self) -> int:
+        """Count line by line, so that an error can say where the file is broken."""
+        count, n_columns, line = -1, 0, self.skip_rows + 1
+        records = self.records()
+        try:
+            for cells in records:
+                n_columns = n_columns or len(cells)
+                if len(cells) != n_columns and "".join(cells).strip():
+                    raise _BrokenError(
+                        f"{self.path}, line {line:,}: {len(cells)} cells, where the header has "
+                        f"{n_columns}. Put quotes around a cell that holds "
+                        f"{self.separator!r}, or check --separator, --quote and --skip-rows."
+                    )
+                count += len(cells) == n_columns
+                line = self.skip_rows + records.line_num + 1
+        except csv.Error as error:
+            raise _BrokenError(
+                f"{self.path}, line {line:,}: a cell opens with a quote mark that does not "
+                f"close at its end ({error}). Quote the cell and double the marks inside it, "
+                "or give --quote none if quote marks are ordinary text in this file."
+            ) from None
+        return count
+
+
+def read_delimited(path: Path, options: ReadOptions, wanted: Mapping[str, str]) -> Reader:
+    dialect, n_stated = _find_dialect(path, options, wanted)
+    header = dialect.header()
+    for name in wanted:
+        find_column(header, name)  # Refuse a wanted name that stands twice in the header.
+    schema = pa.schema([(name, pa.string()) for name in distinct_names(header)])
+
+    # Arrow would take the quote marks after a space for text.
+    suits_arrow = dialect.encoding == "utf-8" and not dialect.is_spaced
+    parse = _parse_with_arrow if suits_arrow else _parse_with_python
+    try:
+        n_parsed, n_rows = _count(parse(dialect, schema)) if n_stated else (0, 0)
+    except pa.ArrowInvalid:  # Some empty rows have too few or too many cells.
+        parse = _parse_with_python
+        n_parsed, n_rows = _count(parse(dialect, schema))
+
+    def batches() -> Batches:
+        return map(_without_empty_rows, parse(dialect, schema))
+
+    if n_parsed != n_stated:
+        raise FastclozeError(
+            f"{path} has {n_stated:,} rows by one reading and {n_parsed:,} by another. "
+            "Check its quote marks and line ends, or save it as parquet."
+        )
+    if dialect.skip_rows and options.skip_rows is None:
+        log.warning(f"{path}: the header is taken from line {dialect.skip_rows + 1}.")
+    if n_rows < n_parsed:
+        log.warning(f"{path}: {n_parsed - n_rows:,} rows with no text in any cell are passed over.")
+    reading = f"{dialect.encoding} {dialect.separator} {dialect.quote} {dialect.skip_rows}"
+    return Reader(schema, n_rows, batches if n_rows else lambda: iter([]), reading)
+
+
+def _count(batches: Batches) -> tuple[int, int]:
+    """Count all rows, and those that are not empty."""
+    counts = [(len(batch), len(_without_empty_rows(batch))) for batch in batches]
+    return sum(n for n, _ in counts), sum(n for _, n in counts)
+
+
+def _find_dialect(
+    path: Path, options: ReadOptions, wanted: Mapping[str, str]
+) -> tuple[Dialect, int]:
+    """Return the file's dialect, and the number of rows that it has in that dialect."""
+    encoding = find_encoding(path, options.encoding)
+    quote = None if options.quote == "none" else options.quote or '"'
+    dialect = _find_header(Dialect(path, encoding, ",", quote, 0), options, wanted)
+    if len(wanted) == 1:
+        _refuse_plain_text(dialect, options, *next(iter(wanted.items())))
+    if dialect.separator != "\t" or options.quote:
+        return dialect, dialect.count_rows()
+    return _settle_quoting(dialect)
+
+
+def _find_header(dialect: Dialect, options: ReadOptions, wanted: Collection[str]) -> Dialect:
+    """Find the first line that names the wanted columns, and the separator between them."""
+    first = options.skip_rows or 0
+    lines = islice(replace(dialect, skip_rows=first).lines(), HEADER_SEARCH_LINES)
+    filled = [(at, line) for at, line in enumerate(lines, first) if line.strip(" \r\n,;\t")]
+    if not filled:
+        raise FastclozeError(f"{dialect.path} is empty. It needs a header line and rows.")
+    if "\0" in filled[0][1]:
+        raise FastclozeError(
+            f"{dialect.path} is not a text file. Give parquet, Arrow, CSV, TSV, JSONL or .xlsx."
+        )
+    names = set(map(fold, wanted))
+    candidates = []
+    for at, line in filled[:1] if options.skip_rows is not None else filled:
+        for separator in options.separator or _SEPARATORS:
+            cells = line.split(separator)
+            found = names & {fold(cell).strip(dialect.quote or "") for cell in cells}
+            is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+            merit = found == names, -at, len(found), len(cells)
+            candidates.append((merit, at, separator, is_spaced and separator != "\t"))
+    _, at, separator, is_spaced = max(candidates, key=lambda candidate: candidate[0])
+    return replace(dialect, separator=separator, skip_rows=at, is_spaced=is_spaced)
+
+
+def _refuse_plain_text(dialect: Dialect, options: ReadOptions, column: str, option: str) -> None:
+    """A file of sentences has no header, and would lose the line that was taken for one."""
+    try:
+        names = dialect.header()
+    except csv.Error:
+        names = [next(dialect.lines()).strip()]
+    cure = "If the file is plain text with one text a line, give --lines."
+    if find_column(names, column) is None:
+        found = ", ".join(repr(name[:40]) for name in names[:30])
+        other = f"name the right column with {option}" if option else "add or rename a column"
+        raise FastclozeError(
+            f"{dialect.path} has no column {column!r}. It has: {found}. {cure} "
+            f"If that line is a header, {other}."
+        )
+    above = islice(replace(dialect, skip_rows=0).lines(), dialect.skip_rows)
+    could_be_prose = len(names) == 1 or dialect.is_spaced
+    if could_be_prose and options.skip_rows is None and any(map(str.strip, above)):
+        raise FastclozeError(
+            f"{dialect.path}, line {dialect.skip_rows + 1}: this could be a header, but the text "
+            f"above it would then be lost. {cure} If the lines above it are a title, set "
+            f"--skip-rows to {dialect.skip_rows}."
+        )
+
+
+def _settle_quoting(quoted: Dialect) -> tuple[Dialect, int]:
+    """Decide whether quote marks in a tab-separated file enclose cells or belong to the text.
+
+    Both kinds of file are common. If this one could be either, the user is asked for --quote.
+    """
+    plain = replace(quoted, quote=None)
+    opening = re.compile(r'(?:^|\t)"')
+    opens = (n for n, line in enumerate(quoted.lines(), 1) if '"' in line and opening.search(line))
+    if (line := next(opens, None)) is None:
+        return plain, plain.count_rows()
+    if line == 1:
+        return quoted, quoted.count_rows()
+    try:
+        n_plain = plain.count_rows()
+    except _BrokenError:
+        return quoted, quoted.count_rows()
+
+    # Both readings are possible so far, so look for cells that only one kind of file would have.
+    signs = {sign for cells in plain.records() for sign in _signs(cells, quoted.path)}
+    try:
+        same_rows = quoted.count_rows() == n_plain
+    except _BrokenError:
+        same_rows = True
+    if same_rows and "bare" in signs and "quoting" not in signs:
+        return plain, n_plain
+    if same_rows and "quoting" in signs and "bare" not in signs:
+        return quoted, n_plain
+    if ".csv" in quoted.path.name.lower() and len(quoted.header()) == 1:
+        with suppress(_BrokenError):  # One column shows no separator, but the file is valid CSV.
+            replace(quoted, separator=",").count_rows()
+            return quoted, quoted.count_rows()
+    raise FastclozeError(
+        f"{quoted.path}, line {quoted.skip_rows + line:,}: a cell begins with a quote mark, which "
+        "could be part of the text or could enclose it. Give --quote none to keep such marks, or "
+        "--quote '\"' to read them as enclosing."
+    )
+
+
+def _signs(cells: list[str], path: Path) -> Iterator[str]:
+    """Yield "bare" for a row whose quote marks are text, and "quoting" if they enclose cells.
+
+    `"Stop," she said` is bare. `"a ""b"" c"` shows quoting, and so does a row in which every cell
+    with a word is enclosed.
+    """
+    marked = [cell for cell in cells if '"' in cell]
+    enclosed = [cell for cell in marked if _ENCLOSED.fullmatch(cell)]
+    if len(enclosed) < len(marked):
+        yield "bare"
+    if len(enclosed) > 1 and all(c in enclosed or not re.search("[a-z]", c) for c in cells):
+        yield "quoting"
+    for cell in enclosed:
+        # A one-column CSV file is read as tab-separated, and its writer quotes for commas.
+        for_comma = "," in cell and len(cells) == 1 and ".csv" in path.name.lower()
+        if '""' in cell or for_comma:
+            yield "quoting"
+
+
+def _parse_with_python(dialect: Dialect, schema: pa.Schema) -> Batches:
+    rows = (cells for cells in islice(dialect.records(), 1, None) if len(cells) == len(schema))
+    for batch in in_batches(rows, lambda cells: sum(map(len, cells))):
+        yield pa.record_batch(list(map(list, zip(*batch, strict=True))), schema=schema)
+
+
+def _parse_with_arrow(dialect: Dialect, schema: pa.Schema) -> Batches:
+    """Arrow must be given nothing of Python's: no handler of invalid rows, and no encoding.
+
+    It reads ahead on a thread of its own, which may be the last to let go of such an object. If
+    Python is exiting by then, the thread is killed as it asks for the GIL, and the process aborts.
+    """
+    from pyarrow import csv
+
+    read = csv.ReadOptions(
+        use_threads=False,
+        block_size=4 * MAX_LINE_CHARACTERS,
+        skip_rows=dialect.skip_rows,
+        column_names=schema.names,
+    )
+    parse = csv.ParseOptions(
+        delimiter=dialect.separator,
+        quote_char=dialect.quote or False,
+        newlines_in_values=bool(dialect.quote),
+    )
+    convert = csv.ConvertOptions(column_types=schema, strings_can_be_null=False)
+    with pa.input_stream(dialect.path, compression=compression_of(dialect.path)) as stream:
+        batches = csv.open_csv(stream, read, parse, convert)
+        yield next(iter(batches)).slice(1)  # The header.
+        yield from batches
+
+
+def _without_empty_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
+    is_empty = pa.scalar(True)
+    for column in batch.columns:
+        is_empty = pc.and_(is_empty, pc.or_(pc.equal(column, ""), pc.utf8_is_space(column)))
+        if not pc.any(is_empty).as_py():
+            return batch
+    return batch.filter(pc.invert(is_empty))

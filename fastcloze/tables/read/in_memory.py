@@ -1,0 +1,121 @@
+"""Tables in memory as Arrow, and the plain types that the engine keeps columns in."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from fastcloze.errors import FastclozeError, first_line, log
+from fastcloze.tables.read.columns import distinct_names, fold
+
+Data = Any  # A path, several paths, a polars, pandas or Arrow table, or a dict of columns.
+
+
+def to_arrow(data: Data, *, keeps_pandas_types: bool = True) -> pa.Table:
+    """Without `keeps_pandas_types`, periods and intervals become text, as in the first release."""
+    column = partial(_column, keeps_pandas_types=keeps_pandas_types)
+    library = type(data).__module__.partition(".")[0]
+    try:
+        if library == "polars":
+            return data.lazy().collect().to_arrow()
+        if library == "pandas":
+            return _from_pandas(data, column)
+        if isinstance(data, list):
+            data = {key: [row.get(key) for row in data] for key in _keys(data)}
+        if isinstance(data, dict):
+            return pa.table({key: column(key, values) for key, values in data.items()})
+        return pa.table(data)
+    except (pa.ArrowException, TypeError, ValueError, AttributeError) as error:
+        raise FastclozeError(
+            f"Cannot read this {type(data).__name__} as a table ({first_line(error)}). Give a "
+            "path, or a polars, pandas or Arrow table whose columns each hold one type."
+        ) from error
+
+
+def _from_pandas(frame: Any, column: Callable[[str, Any], pa.Array]) -> pa.Table:
+    if any(name is not None for name in frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    names = [str(name) for name in frame.columns]
+    return pa.table([column(str(name), values) for name, values in frame.items()], names=names)
+
+
+def _column(name: str, values: Any, *, keeps_pandas_types: bool) -> pa.Array:
+    """Convert one column. NaN becomes null, and a type that Arrow lacks (pd.cut's) becomes text."""
+    if isinstance(values, str):
+        raise TypeError(f"{name!r} must be a list of values")
+    with suppress(pa.ArrowInvalid, pa.ArrowTypeError):
+        array = pa.array(values, from_pandas=True)
+        if "pandas." not in str(array.type):
+            return array
+        if is_pandas_type(array.type):
+            return array if keeps_pandas_types else _as_text(values)
+    if keeps_pandas_types:  # The other conversion only follows this one, so it has been said.
+        log.warning(f"The column {name!r} has no one plain type, so it is kept as text.")
+    return _as_text(values)
+
+
+def is_pandas_type(kind: pa.DataType) -> bool:
+    return str(getattr(kind, "extension_name", "")).startswith("pandas.")
+
+
+def _as_text(values: Any) -> pa.Array:
+    return pa.array([None if v is None or v != v else str(v) for v in values], pa.string())
+
+
+def _keys(rows: list[dict[str, Any]]) -> dict[str, None]:
+    return dict.fromkeys(key for row in rows for key in row)
+
+
+def plain_schema(schema: pa.Schema) -> pa.Schema:
+    """Drop a schema's metadata and replace its view types.
+
+    pandas would apply the metadata to our output, and few of Arrow's functions take view types.
+    """
+    return pa.schema(
+        pa.field(name, _plain_type(field.type), metadata=_extension_notes(field))
+        for name, field in zip(distinct_names(schema.names), schema, strict=True)
+    )
+
+
+def _extension_notes(field: pa.Field) -> dict[bytes, bytes] | None:
+    """A type that Arrow does not know, such as pandas' period, is named in the field's metadata."""
+    notes = (field.metadata or {}).items()
+    kept = {key: value for key, value in notes if key.startswith(b"ARROW:extension:")}
+    return None if isinstance(field.type, pa.BaseExtensionType) else kept or None
+
+
+def without_notes(schema: pa.Schema) -> pa.Schema:
+    return pa.schema(field.remove_metadata() for field in schema)
+
+
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), _plain_type(kind.value_type), kind.ordered)
+    views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    return views.get(kind, kind)
+
+
+def spelled_as(model: list[str], names: list[str]) -> list[str]:
+    """Respell `names` to match `model` where they differ only in case or stray spaces."""
+    known, given = set(model), set(names)
+    spelling = {fold(name): name for name in model if name not in given}
+    return [name if name in known else spelling.pop(fold(name), name) for name in names]
+
+
+def _is_all_null(column: pa.ChunkedArray) -> bool:
+    return bool(column.null_count == len(column))
+
+
+def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Give a table the schema's column names, order and types. Absent columns are null."""
+    names = spelled_as(schema.names, distinct_names(table.column_names))
+    given = dict(zip(names, table.columns, strict=True))
+    columns = []
+    for field in schema:
+        column = given.get(field.name)
+        if column is None or (column.type == pa.string() != field.type and _is_all_null(column)):
+            column = pa.nulls(len(table), field.type)
+        columns.append(column.cast(field.type))
+    return pa.Table.from_arrays(columns, schema=schema)

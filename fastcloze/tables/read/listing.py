@@ -1,0 +1,110 @@
+"""The files that inputs name: themselves, those in a folder, or those that a pattern matches."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+
+from fastcloze.errors import FastclozeError, log
+from fastcloze.paths import AnyPath, S3Path
+from fastcloze.tables.footer import INCOMPLETE, finished_shards, read_footer, shard_paths
+from fastcloze.tables.read.formats import is_named_as_table
+from fastcloze.tables.read.implied import PARTITION
+
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def list_files(inputs: Sequence[AnyPath]) -> list[AnyPath]:
+    files = [file for given in inputs for file in _files_of(given)]
+    seen: set[AnyPath] = set()
+    for file in files:
+        if (whole := file.resolve()) in seen:
+            raise FastclozeError(
+                f"{file} is given twice, which would double its rows. Give it once."
+            )
+        seen.add(whole)
+    return files
+
+
+def _files_of(given: AnyPath) -> list[AnyPath]:
+    if given.is_file():
+        return [given]
+    if given.is_dir():
+        files, passed_over = _folder_contents(given)
+        if others := sorted("/".join(_parts(path)[len(_parts(given)) :]) for path in passed_over):
+            log.warning(
+                f"{given}: not read, as subfolders or not named as tables: {', '.join(others[:10])}"
+                f"{', ...' * (len(others) > 10)}. A pattern such as 'DIR/**/*.csv' reaches them."
+            )
+    elif given.exists():
+        raise FastclozeError(f"{given} is a pipe. Save it as a file: it is read more than once.")
+    elif _WILDCARD.search(str(given)):
+        files = [path for path in _matches(given) if not path.is_dir()]
+    else:
+        raise FastclozeError(f"{given} does not exist. Check the path.")
+    if not files:
+        raise FastclozeError(f"{given} holds or matches no table. Check the path.")
+    for folder in {path.parent for path in files}:
+        if (folder / INCOMPLETE).exists():
+            raise FastclozeError(f"{folder} holds an unfinished run. Finish it first.")
+    return sorted(files, key=_natural_order)
+
+
+def _folder_contents(folder: AnyPath) -> tuple[list[AnyPath], list[AnyPath]]:
+    """Return a folder's tables, and the entries that are passed over.
+
+    A folder with no table of its own gives those of its partitions, such as cond=a.
+    """
+    entries: list[AnyPath] = [path for path in folder.glob("*") if not _is_hidden(path.name)]
+    files = [path for path in entries if is_named_as_table(path.name) and not path.is_dir()]
+    # Beside other tables, these are often archived copies. The first release passed over them too.
+    files = [path for path in files if path.suffix.lower() not in {".zst", ".bz2", ".lz4"}] or files
+    if any(map(read_footer, shard_paths(folder)[:1])):
+        finished_shards(folder)  # The folder holds our own output: refuse it if a shard is lost.
+    partitions = [p for p in entries if PARTITION.fullmatch(p.name) and p.is_dir() and not files]
+    others = list(set(entries) - {*files, *partitions})
+    for inner_files, inner_others in map(_folder_contents, partitions):
+        files += inner_files
+        others += inner_others
+    return files, others
+
+
+def _matches(pattern: AnyPath) -> list[AnyPath]:
+    parts = _parts(pattern)
+    first = next(at for at, part in enumerate(parts) if _WILDCARD.search(part))
+    top = S3Path("/".join(parts[:first])) if isinstance(pattern, S3Path) else Path(*parts[:first])
+    try:
+        found: list[AnyPath] = [*top.glob("/".join(parts[first:]))]
+    except ValueError as error:
+        raise FastclozeError(f"{pattern}: {error}. Write it as in 'DIR/**/*.csv'.") from None
+    return [path for path in found if not any(map(_is_hidden, _parts(path)[first:]))]
+
+
+def would_list(given: AnyPath, file: AnyPath) -> bool:
+    """Whether a file that is yet to be written would join this input the next time."""
+    if given.is_dir():
+        folder = file.resolve().parent
+        while folder != given.resolve() and PARTITION.fullmatch(folder.name):
+            folder = folder.parent
+        return folder == given.resolve() and is_named_as_table(file.name)
+    if given.exists() or not is_named_as_table(file.name):
+        return False
+    pattern, name = str(given.resolve()), str(file.resolve())
+    return fnmatch(name, pattern.replace("**/", "*")) and (
+        "**" in pattern or len(_parts(given.resolve())) == len(_parts(file.resolve()))
+    )
+
+
+def _parts(path: AnyPath) -> Sequence[str]:
+    return path.key.split("/") if isinstance(path, S3Path) else path.parts
+
+
+def _is_hidden(name: str) -> bool:
+    """Dot files are hidden, and so are the lock files of open workbooks and Spark's markers."""
+    is_marker = name in {"_SUCCESS", "_metadata", "_common_metadata"}
+    return is_marker or (name.startswith((".", "~$")) and name != "..")
+
+
+def _natural_order(path: AnyPath) -> list[str]:
+    """A sort key that compares numbers by their value, so that list2 comes before list10."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), str(path)]

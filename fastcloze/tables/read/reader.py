@@ -1,0 +1,147 @@
+"""What the readers of all formats share: their options, unpacking, and what they return."""
+
+import codecs
+import gzip
+import io
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, BinaryIO, TypeVar, cast
+
+import pyarrow as pa
+
+from fastcloze.errors import FastclozeError
+from fastcloze.options import About, Options
+from fastcloze.paths import AnyPath
+
+_SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
+_about = partial(About, panel="Reading text files and workbooks")
+Batches = Iterator[pa.RecordBatch | pa.Table]
+
+HEADER_SEARCH_LINES = 50  # How far down a header is looked for, past titles and notes.
+BATCH_ROWS = 16_384
+BATCH_BYTES = 8 << 20
+
+Row = TypeVar("Row")
+# Arrow's name for each kind of compression, and a regular expression for the start of such a file.
+_FIRST_BYTES = {
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "bz2": rb"BZh[1-9]1AY&SY",
+    "lz4": rb"\x04\x22\x4d\x18",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(Options):
+    """How to read text files and workbooks. Whatever is None is worked out from each file.
+
+    Parameters:
+        encoding: Such as "utf-8", "utf-16" or "cp1250".
+        separator: One character, or "comma", "semicolon", "tab" or "space".
+        quote: One character, or "none" if quote marks are ordinary text.
+        skip_rows: The number of lines above the header.
+        sheet: The name of a workbook's sheet.
+        lines: The file is plain text with one text on each line, and has no header.
+
+    Example:
+        >>> read = fastcloze.ReadOptions(encoding="utf-8", separator="comma")
+        >>> len(fastcloze.Engine().score("examples/cloze.csv", read=read))
+        10
+    """
+
+    spelling = "read=ReadOptions({})"
+
+    encoding: Annotated[str | None, _about("The encoding, such as utf-8, utf-16 or cp1250.")] = None
+    separator: Annotated[str | None, _about("A character, or comma, semicolon or tab.")] = None
+    quote: Annotated[str | None, _about("The quote mark, or none.")] = None
+    skip_rows: Annotated[
+        int | None, _about("How many lines stand above the header.", minimum=0)
+    ] = None
+    sheet: Annotated[str | None, _about("The name of a workbook's sheet.")] = None
+    lines: Annotated[bool, _about("Read plain text, one text a line, with no header.")] = False
+
+    def __post_init__(self) -> None:
+        separator = _SEPARATOR_NAMES.get(self.separator or "", self.separator)
+        object.__setattr__(self, "separator", separator)
+        if separator is not None and not _is_mark(separator):
+            raise FastclozeError("--separator takes one ASCII character, or comma, semicolon, tab.")
+        if self.quote not in {None, "none"} and not _is_mark(self.quote or ""):
+            raise FastclozeError("--quote takes one ASCII character, or none.")
+        if separator == (self.quote or '"'):
+            raise FastclozeError("--separator and --quote must differ.")
+        if self.lines and (separator or self.quote not in {None, "none"}):
+            raise FastclozeError("--lines takes each line whole, with no --separator or --quote.")
+        if (self.skip_rows or 0) < 0:
+            raise FastclozeError("--skip-rows cannot be negative.")
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except LookupError:
+            raise FastclozeError(
+                f"--encoding {self.encoding!r} is unknown. Try utf-8, utf-16, cp1252 or cp1250."
+            ) from None
+
+
+def _is_mark(text: str) -> bool:
+    return len(text) == 1 and text.isascii() and text not in "\r\n\0"
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A file that has been checked and counted. Each call of `batches` reads it from the start."""
+
+    schema: pa.Schema
+    n_rows: int
+    batches: Callable[[], Batches]
+    # The choices that decide which rows the bytes give, such as the encoding and the separator.
+    # This is part of the input's fingerprint: a new wording would stop old runs from resuming.
+    reading: str = ""
+    # Whether a worker can read its own range of rows straight from the user's file.
+    is_parquet: bool = False
+    # Only JSON has these two, because its types are worked out from the values. The first reads the
+    # file with the given keys as text, and the second lists the keys that are null in every row.
+    with_text_keys: Callable[[Collection[str]], Batches] | None = None
+    null_keys: Collection[str] = ()
+    # The file as the first release read it, where that gave other columns.
+    first_release: "Reader | None" = None
+
+
+def in_batches(rows: Iterable[Row], size: Callable[[Row], int]) -> Iterator[list[Row]]:
+    """Group rows into lists that are bounded both in rows and in the sum of their sizes."""
+    batch: list[Row] = []
+    total = 0
+    for row in rows:
+        batch.append(row)
+        total += size(row)
+        if total >= BATCH_BYTES or len(batch) == BATCH_ROWS:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def compression_of(path: AnyPath) -> str | None:
+    with path.open("rb") as file:
+        head = file.read(10)
+    return next((name for name, start in _FIRST_BYTES.items() if re.match(start, head)), None)
+
+
+def unpacked_name(name: str) -> str:
+    return re.sub(r"\.(gz|zst|bz2|lz4)$", "", name.lower())
+
+
+@contextmanager
+def open_bytes(path: AnyPath) -> Iterator[BinaryIO]:
+    """Open a file for reading, and unpack it on the way if it is compressed."""
+    compression = compression_of(path)
+    with path.open("rb") as file:
+        if compression is None:
+            yield file
+        elif compression == "gzip":  # Python's reader can also go back, which Arrow's cannot.
+            with gzip.open(file) as unpacked:
+                yield cast(BinaryIO, unpacked)
+        else:
+            with io.BufferedReader(pa.CompressedInputStream(file, compression)) as buffered:
+                yield buffered

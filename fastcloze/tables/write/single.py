@@ -1,0 +1,169 @@
+"""One output file. It is built from shards in a folder beside it, so that it too can resume.
+
+A CSV or TSV file has no room for a footer, so a *receipt* holds the run's footer and the file's
+checksum. One copy lies among the shards until they are gone. Another stays in the cache, for a run
+that is killed between removing the first copy and exiting.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+
+from fastcloze.errors import FastclozeError
+from fastcloze.files import (
+    atomic,
+    cache_folder,
+    checksum,
+    keep_cached,
+    remove_temporary_files,
+    text_checksum,
+)
+from fastcloze.paths import AnyPath
+from fastcloze.tables.footer import Footer, differences, read_footer, shard_name, shard_paths
+from fastcloze.tables.portable import for_polars
+from fastcloze.tables.read.parquet_rows import open_parquet
+from fastcloze.tables.write.parquet import ParquetFile
+from fastcloze.tables.write.shards import claim
+
+_NOT_WRITTEN = {".json", ".jsonl", ".xlsx", ".gz", ".arrow", ".feather", ".txt", ".rds"}
+RECEIPT = ".receipt.json"
+
+
+def is_single_file(out: AnyPath) -> bool:
+    if out.suffix.lower() in _NOT_WRITTEN and not out.is_dir():
+        raise FastclozeError(
+            f"fastcloze does not write {out.suffix} files. Give --out a folder, or a name that "
+            "ends in .parquet, .csv or .tsv."
+        )
+    return out.suffix.lower() in {".parquet", ".csv", ".tsv"}
+
+
+def staging_folder(out: AnyPath) -> AnyPath:
+    return out.with_name(f"{out.name}.shards")
+
+
+def finished_already(out: AnyPath, run: Footer, *, overwrite: bool, escape: bool) -> Footer | None:
+    """The file's footer if it holds this very run. Any other file needs `overwrite`."""
+    if out.is_dir():
+        raise FastclozeError(f"{out} is a folder, but its name asks for one file. Choose another.")
+    if overwrite or not out.exists():
+        return None
+    staging = staging_folder(out)
+    is_parquet = out.suffix.lower() == ".parquet"
+    footer = read_footer(out) if is_parquet else footer_by_receipt(out, staging, escape=escape)
+    if footer and not differences(footer, run):
+        has_every_row = footer["end_row"] == run["input_rows"]
+        if has_every_row and footer.get("input_columns") in {None, run.get("input_columns")}:
+            return footer
+    resume = ", or remove it to resume the unfinished run" if shard_paths(staging) else ""
+    raise FastclozeError(f"{out} already exists. Add --overwrite to replace it{resume}.")
+
+
+def total(footers: list[Footer], key: str) -> Counter[str]:
+    return sum((Counter(footer[key]) for footer in footers), Counter())
+
+
+def merge(out: AnyPath, shards: dict[int, Footer], *, escape: bool) -> None:
+    """Write the file and remove its shards. After a kill at any step, the next run goes on."""
+    staging = staging_folder(out)
+    paths = [staging / shard_name(index) for index in sorted(shards)]
+    footer = _merged_footer(list(shards.values()))
+    with _emptied(out):
+        if out.suffix.lower() == ".parquet":
+            _merge_parquet(out, paths, footer)
+        else:
+            import polars as pl
+
+            from fastcloze.tables.write.delimited import write_delimited
+
+            frames = (pl.DataFrame(for_polars(table)) for table in _row_groups(paths))
+            vouch = partial(write_receipt, out, staging, footer=footer, escape=escape)
+            write_delimited(out, frames, escape=escape, when_whole=vouch)
+
+
+def remove_leftovers(out: AnyPath, run: Footer) -> None:
+    """Remove what a killed run left beside its finished file. Another run's shards stay."""
+    staging = staging_folder(out)
+    footers = map(read_footer, shard_paths(staging))
+    if staging.is_dir() and all(footer and not differences(footer, run) for footer in footers):
+        with _emptied(out):
+            pass
+
+
+@contextmanager
+def _emptied(out: AnyPath) -> Iterator[None]:
+    """Keep other runs out of the folder of shards, and remove it if the block succeeds."""
+    staging = staging_folder(out)
+    with claim(staging):
+        remove_temporary_files(out.parent, out.name)
+        remove_temporary_files(staging)
+        yield
+        for path in shard_paths(staging):
+            path.unlink()
+    with suppress(FileNotFoundError):
+        (staging / RECEIPT).unlink()
+    with suppress(OSError):  # The user has put something into it.
+        staging.rmdir()
+
+
+def _merged_footer(footers: list[Footer]) -> Footer:
+    n_rows = footers[0]["input_rows"]
+    footer = footers[0] | {"first_row": 0, "end_row": n_rows, "shard_rows": max(n_rows, 1)}
+    footer |= {key: dict(total(footers, key)) for key in ("statuses", "notes")}
+    # These may differ between a run and its resumption.
+    for key in "device", "self_check", "weights_checksum":
+        footer[key] = ",".join(sorted({shard.get(key, "unknown") for shard in footers}))
+    return footer
+
+
+def _merge_parquet(out: AnyPath, paths: list[AnyPath], footer: Footer) -> None:
+    with open_parquet(paths[0]) as first:
+        schema = first.schema_arrow.remove_metadata()
+    file = ParquetFile(out, schema)
+    try:
+        for table in _row_groups(paths):
+            file.write(table)
+    except BaseException as error:
+        file.abandon(error)
+        raise
+    file.commit(footer)
+
+
+def _row_groups(paths: list[AnyPath]) -> Iterator[pa.Table]:
+    for path in paths:
+        with open_parquet(path) as file:
+            yield from map(file.read_row_group, range(file.num_row_groups))
+
+
+def write_receipt(
+    out: AnyPath, staging: AnyPath, content: Path, footer: Footer, *, escape: bool
+) -> None:
+    """`content` is the temporary file that is about to become `out`."""
+    record = {"bytes": content.stat().st_size, "checksum": checksum(content), "escape": escape}
+    text = json.dumps(record | {"footer": footer})
+    with atomic(staging / RECEIPT) as temporary:
+        temporary.write_text(text)
+    keep_cached(_cached(out), text.encode())
+
+
+def footer_by_receipt(out: AnyPath, staging: AnyPath, *, escape: bool) -> Footer | None:
+    """The footer of the run that wrote `out`, if the file is still as that run left it."""
+    for path in staging / RECEIPT, _cached(out):
+        try:
+            with path.open("rb") as file:
+                record = json.loads(file.read())
+        except (OSError, ValueError):
+            continue
+        is_alike = record["escape"] == escape and record["bytes"] == out.stat().st_size
+        if is_alike and record["checksum"] == checksum(out):
+            return dict(record["footer"])
+    return None
+
+
+def _cached(out: AnyPath) -> Path:
+    return cache_folder() / "receipts" / f"{text_checksum(str(out.resolve()))}.json"
