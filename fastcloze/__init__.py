@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fastcloze.analysis.similarity.study import similarity
     from fastcloze.engine.api import Engine
     from fastcloze.tables.footer import provenance, scan
-    from fastcloze.tables.read.reader import ReadOptions
+    from fastcloze.tables.read.options import ReadOptions
 
 # ONNX Runtime reports its use to Microsoft unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -30,7 +30,7 @@ _HOMES = {
     "change_metrics": "analysis.similarity.metrics",
     "rating_metrics": "analysis.similarity.metrics",
     "Engine": "engine.api",
-    "ReadOptions": "tables.read.reader",
+    "ReadOptions": "tables.read.options",
     "provenance": "tables.footer",
     "scan": "tables.footer",
 }

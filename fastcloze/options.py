@@ -3,7 +3,7 @@
 The command line imports this module, so it stays light.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -17,6 +17,7 @@ MultiPiece = Literal["l2r", "original", "joint"]
 Combine = Literal["sum", "mean", "concat"]
 Pool = Literal["mean", "first", "last"]
 SpanSource = Literal["auto", "offsets", "tags", "word"]
+Several = Sequence[str]  # A repeatable option. In Python, one name may stand for a list of them.
 Route = Literal["auto", "direct", "optimum"]
 
 # Each undoes one choice that rests on an estimate of what is fastest on a GPU. See docs/gpu.md.
@@ -33,6 +34,7 @@ class About:
     minimum: float | None = None
     panel: str | None = None  # The part of --help that shows it.
     keyword: str | None = None  # Its name in Python, if that is not the field's.
+    spell: Callable[[Any], Any] | None = None  # Turns a Python value into the stored one.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,8 @@ class Options:
         """Refuse a value outside its field's choices, or one that is no count where one is due."""
         for name, (_, about, default) in described_fields(self).items():
             value = getattr(self, name)
+            if default == () or (about.spell and value is not None):
+                object.__setattr__(self, name, (about.spell or as_list)(value))
             if about.choices and not (value is None and default is None):
                 require_choice(flag_of(name), value, about.choices)
             if about.minimum == 1:
@@ -71,11 +75,18 @@ def described_fields(options: Any) -> dict[str, tuple[Any, About, Any]]:
     }
 
 
+def as_list(value: Any) -> list[Any]:
+    """One value may stand for a list of them, and None for an empty one."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+
+
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
 def options_from(kind: type[T], arguments: Mapping[str, Any]) -> T:
-    """Fill a dataclass from a function's arguments, which must name every one of its options."""
-    described = described_fields(kind).items()
-    return kind(**{name: arguments[about.keyword or name] for name, (_, about, _) in described})
+    """Fill a dataclass from those of a function's arguments that are among its options."""
+    keys = {name: about.keyword or name for name, (_, about, _) in described_fields(kind).items()}
+    return kind(**{name: arguments[key] for name, key in keys.items() if key in arguments})

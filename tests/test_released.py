@@ -1,7 +1,8 @@
 """What was released keeps working: its interface, and the runs that it left unfinished.
 
 The files in stored/v1 were written by commit 9ca3d5d. Each unfinished run was stopped by a
-failing disk just before it committed its second shard.
+failing disk just before it committed its second shard. Those in stored/dee1f87 were written by
+that commit.
 """
 
 import json
@@ -9,22 +10,32 @@ import shutil
 from functools import partial
 from importlib import import_module
 
+import polars as pl
 import pyarrow.csv
 import pytest
 
 import fastcloze
-from fastcloze import Engine, FastclozeError, prime, scan, similarity, stimuli
+from fastcloze import Engine, FastclozeError, choose, prime, scan, similarity, stimuli
 from tests.support import odd_causal as odd
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import EXAMPLES, ROOT, assert_same_rows, largest_difference, reference
 from tests.support.interface import commands, parameters
 
 STORED = ROOT / "tests/stored/v1"
-RELEASED = json.loads((STORED / "interface.json").read_text(encoding="utf-8"))
 EXPECTED = [row["l2r"] for row in reference("scores")["bert"][:6]]  # From plain transformers.
 FP16_BITS = 0.05
 LATER = ROOT / "tests/stored/dee1f87"
 CAUSAL = json.loads((LATER / "expected.json").read_text())["gpt2"]  # From plain transformers.
+CHOICE = {"option_columns": ["target", "other"], "context_column": "context"}
+INTERFACES = {
+    folder.name: json.loads((folder / "interface.json").read_text(encoding="utf-8"))
+    for folder in (STORED, LATER)
+}
+
+
+def each_released(part):
+    """Pair each release with each name in one part of its interface."""
+    return [(release, name) for release, found in INTERFACES.items() for name in found[part]]
 
 
 @pytest.fixture(scope="module")
@@ -32,38 +43,42 @@ def engine():
     return Engine(STORED / "bundle", device="cpu")
 
 
-@pytest.mark.parametrize("command", RELEASED["commands"])
-def test_every_flag_of_every_command_is_kept(command):
-    found = commands()[command]
-    for flag, released in RELEASED["commands"][command].items():
+@pytest.mark.parametrize(("release", "command"), each_released("commands"))
+def test_every_flag_of_every_command_is_kept(release, command):
+    found, flags = commands()[command], INTERFACES[release]["commands"][command]
+    for flag, released in flags.items():
         assert flag in found
         assert found[flag]["takes_a_value"] == released["takes_a_value"], flag
         assert found[flag]["takes_several"] >= released["takes_several"], flag
         assert released["default"] in {"required", found[flag]["default"]}, flag
-    added = found.keys() - RELEASED["commands"][command].keys()
+    added = found.keys() - flags.keys()
     assert not [flag for flag in added if found[flag]["default"] == "required"]
 
 
-def test_every_name_is_kept_also_in_the_module_that_defined_it():
-    assert set(fastcloze.__all__) >= set(RELEASED["names"])
-    for name, module in RELEASED["modules"].items():
+@pytest.mark.parametrize("release", INTERFACES)
+def test_every_name_is_kept_also_in_the_module_that_defined_it(release):
+    assert set(fastcloze.__all__) >= set(INTERFACES[release]["names"])
+    for name, module in INTERFACES[release]["modules"].items():
         assert getattr(import_module(module), name) is getattr(fastcloze, name)
 
 
-@pytest.mark.parametrize("name", RELEASED["functions"])
-def test_every_parameter_keeps_its_name_place_and_default(name, engine):
+@pytest.mark.parametrize(("release", "name"), each_released("functions"))
+def test_every_parameter_keeps_its_name_place_and_default(release, name, engine):
     owner, _, attribute = name.rpartition(".")
     found = parameters(getattr(engine if owner else fastcloze, attribute))
-    for keyword, released in RELEASED["functions"][name].items():
+    keywords = INTERFACES[release]["functions"][name]
+    for keyword, released in keywords.items():
         assert keyword in found
         assert released["place"] in {None, found[keyword]["place"]}, keyword
         assert released["default"] in {"required", found[keyword]["default"]}, keyword
-    added = found.keys() - RELEASED["functions"][name].keys()
+    added = found.keys() - keywords.keys()
     assert not [keyword for keyword in added if found[keyword]["default"] == "required"]
 
 
-def test_every_attribute_of_an_engine_is_kept(engine):
-    assert [name for name in RELEASED["engine_attributes"] if not hasattr(engine, name)] == []
+@pytest.mark.parametrize("release", INTERFACES)
+def test_every_attribute_of_an_engine_is_kept(release, engine):
+    attributes = INTERFACES[release]["engine_attributes"]
+    assert [name for name in attributes if not hasattr(engine, name)] == []
 
 
 def test_every_field_of_a_result_is_kept(engine):
@@ -71,9 +86,11 @@ def test_every_field_of_a_result_is_kept(engine):
         "Priming": prime(STORED / "stimuli.csv", models=engine, scenarios="word"),
         "Similarity": similarity(EXAMPLES / "pairs.tsv", model=engine, layers="last"),
         "Stimuli": stimuli(EXAMPLES / "triples.csv", EXAMPLES / "corpus.txt", models=engine),
+        "Choices": choose(LATER / "rows.csv", models=engine, **CHOICE),
     }
     results["Report"] = results["Priming"].reports[0]
-    for kind, fields in RELEASED["fields"].items():
+    for release, kind in each_released("fields"):
+        fields = INTERFACES[release]["fields"][kind]
         assert [name for name in fields if not hasattr(results[kind], name)] == [], kind
 
 
@@ -142,6 +159,27 @@ def test_an_unfinished_causal_run_resumes(name, tmp_path, caplog):
     assert before.items() < shard_states(out).items()
     assert largest_difference(found.collect()["surprisal_bits"], CAUSAL["target"]) < 0.001
     assert not caplog.text
+
+
+def test_a_folder_of_choices_opens_whole():
+    (shards,) = (LATER / "choose/scores").iterdir()
+    expected = [bits for row in zip(CAUSAL["target"], CAUSAL["other"], strict=True) for bits in row]
+    assert largest_difference(scan(shards).collect()["surprisal_bits"], expected) < 0.001
+    assert [footer["command"] for footer in fastcloze.provenance(shards)] == ["choose"] * 2
+
+
+@pytest.mark.parametrize(("by", "groups"), [([], []), (["target"], [1, 1, 2, 1, 1])])
+def test_a_folder_of_choices_is_summarised_again_from_its_stored_scores(by, groups, tmp_path):
+    out = shutil.copytree(LATER / "choose", tmp_path / "choose")
+    before, engine = shard_states(out), Engine(LATER / "gpt2-bundle", device="cpu")
+    found = choose(LATER / "rows.csv", out, models=engine, by=by, **CHOICE)
+    assert shard_states(out) == before
+    assert [report.resumed_rows for report in found.reports] == [6]
+    assert_same_rows(found.choices.collect(), pl.read_parquet(LATER / "choose/choices.parquet"))
+    summary, released = (pl.read_csv(each / "summary.csv") for each in (out, LATER / "choose"))
+    assert_same_rows(summary.drop(by).head(1), released)
+    assert sorted(summary["n"][1:]) == sorted(groups)
+    assert (out / "accuracy.png").exists()
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,7 +25,7 @@ from fastcloze.engine.api import Engine
 from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import FastclozeError, log
 from fastcloze.files import atomic, remove_temporary_files
-from fastcloze.options import described_fields
+from fastcloze.options import as_list, described_fields, options_from
 from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file
 from fastcloze.tables.footer import read_metadata
 from fastcloze.tables.portable import for_polars, without_null_vectors
@@ -37,33 +38,31 @@ ModelLike = str | os.PathLike[str] | Engine | Callable[[], Engine]
 T = TypeVar("T")
 _DEFAULTS = EngineConfig()
 _KEY = "fastcloze_study"
+MODEL_KEYS = "model", "revision", "model_fingerprint", "precision"  # As a shard's footer has them.
 
 
-def with_engine_options(study: Callable[..., T]) -> Callable[..., T]:
-    """Give a study the keywords of `EngineConfig`, which it then receives as its `config`."""
-    signature, fields = inspect.signature(study), described_fields(EngineConfig)
+def with_keywords(study: Callable[..., T]) -> Callable[..., T]:
+    """Show callers each dataclass parameter as its keywords, and hand the study the dataclass."""
+    signature = inspect.signature(study)
+    groups: dict[str, Any] = {
+        n: p.annotation for n, p in signature.parameters.items() if is_dataclass(p.annotation)
+    }
+    shown = [each for each in signature.parameters.values() if each.name not in groups]
+    for group in groups.values():
+        for name, (kind, about, default) in described_fields(group).items():
+            keyword = inspect.Parameter(about.keyword or name, inspect.Parameter.KEYWORD_ONLY)
+            shown.append(keyword.replace(annotation=kind, default=default))
 
     @functools.wraps(study)
     def gathering(*arguments: Any, **keywords: Any) -> T:
-        given = {name: keywords.pop(name) for name in fields if name in keywords}
-        return study(*arguments, **keywords, config=EngineConfig(**given))
+        given = inspect.signature(gathering).bind(*arguments, **keywords).arguments
+        own = {name: value for name, value in given.items() if name in signature.parameters}
+        return study(**own, **{name: options_from(kind, given) for name, kind in groups.items()})
 
-    parameters = [each for each in signature.parameters.values() if each.name != "config"]
-    for name, (kind, _, default) in fields.items():
-        keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind)
-        parameters.append(keyword.replace(default=default))
-    vars(gathering)["__signature__"] = signature.replace(parameters=parameters)
-    gathering.__doc__ = (study.__doc__ or "").replace(
-        "progress:", ", ".join([*fields, "progress:"])
-    )
+    vars(gathering)["__signature__"] = signature.replace(parameters=shown)
+    of_the_engine = ", ".join([*described_fields(EngineConfig), "progress:"])
+    gathering.__doc__ = (study.__doc__ or "").replace("progress:", of_the_engine)
     return gathering
-
-
-def as_list(value: Any) -> list[Any]:
-    """One value may stand for a list of them, and None for an empty one."""
-    if value is None:
-        return []
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
 
 
 def load_engine(model: ModelLike, config: EngineConfig, progress: bool) -> Engine:
@@ -179,8 +178,10 @@ def storable(given: pa.Table) -> pa.Table:
     return without_null_vectors(for_polars(given))
 
 
-def model_record(footer: dict[str, Any]) -> dict[str, Any]:
-    return {key: footer[key] for key in ("model", "revision", "model_fingerprint", "precision")}
+def model_record(engine: Engine) -> dict[str, Any]:
+    bundle = engine.bundle
+    found = bundle.model, bundle.revision, bundle.fingerprint, engine.precision
+    return dict(zip(MODEL_KEYS, found, strict=True))
 
 
 def human_ratings(

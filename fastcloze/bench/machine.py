@@ -71,11 +71,8 @@ def _ask_gpu(device: Device, fields: str) -> str | None:
 class _Products(Graph):
     """A chain of large square products, which reads one row back."""
 
+    holds_the_model = False
     count: int
-
-    @property
-    def is_tuned(self) -> bool:
-        return True
 
     def write(self, g: Builder) -> GraphOutputs:
         x = g.lookup("square.weight", g.input("rows", np.int64, ["rows"]))
@@ -87,7 +84,7 @@ class _Products(Graph):
 def matrix_product(engine: Engine, scratch: Path, seconds: float) -> Callable[[], float]:
     """Each call times large square products on the device for that long, and gives FLOP/s."""
     device = engine.device
-    # On the CPU the yardstick is fp32 for every precision.
+    # On the CPU every precision is compared with products in fp32.
     size, n_products = (2048, 1) if device.is_reference else (8192, 8)
     precision = EXACT if device.is_reference else PRECISIONS[engine.precision]
     matrix = np.random.default_rng(0).standard_normal((size, size), np.float32) / size**0.5

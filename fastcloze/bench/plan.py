@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Annotated, Any, Literal, get_args
 
-from fastcloze.engine.options import EngineConfig
+from fastcloze.engine.options import DeviceName, EngineConfig, Revision, SelfCheck, Threads
 from fastcloze.errors import require_choice
 from fastcloze.models.precisions import PRECISIONS
 from fastcloze.options import DEFAULT_MODEL, GPU_TUNINGS, About, Options
@@ -33,10 +33,10 @@ class Setting:
 @dataclass(frozen=True, kw_only=True)
 class Plan(Options):
     model: str = DEFAULT_MODEL
-    revision: str | None = None
-    device: str = "auto"
-    threads: int | None = None
-    self_check: bool = True
+    revision: Revision = None
+    device: DeviceName = "auto"
+    threads: Threads = None
+    self_check: SelfCheck = True
     random_weights: Annotated[bool, About("Use the model's shape, and download nothing.")] = False
     workload: Annotated[list[str] | None, _repeatable("Time", get_args(WorkloadName))] = None
     precision: Annotated[list[str] | None, _repeatable("Run in", PRECISIONS)] = None

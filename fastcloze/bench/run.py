@@ -135,7 +135,7 @@ class _Run:
         reference = self._reference(task, table[:n_checked])
         host = Host(first, workload, self.scratch / "host.parquet", _HOST * plan.seconds)
         plans = planned(first, task, file)
-        entrants = self._entrants(first, workload, table) if plan.peers else {}
+        tuned_peers = self._tuned_peers(first, workload, table) if plan.peers else {}
 
         errors = {}
         for number in range(plan.repeats):  # Interleaved, so that a slow spell touches all alike.
@@ -149,17 +149,17 @@ class _Run:
                 if number == 0 and reference is not None and not _is_reference(engine):
                     found = results_of(engine, task, table[: min(n_checked, len(reference))])
                     errors[setting] = error_against(reference, found)
-            for peer in list(entrants):
+            for peer in list(tuned_peers):
                 with self._named_if_it_fails(peer, workload):
-                    entrant = entrants.pop(peer)
-                    entrant.time_round()
-                    entrants[peer] = entrant
+                    tuned = tuned_peers.pop(peer)
+                    tuned.time_round()
+                    tuned_peers[peer] = tuned
 
         named = {"workload": workload.name}
         for setting, measurement in ours.items():
             further = {"gpu_tuning": setting.gpu_tuning, "error_against_fp32": errors.get(setting)}
             self.results.append(named | measurement.record(plans, host) | further)
-        self.peer_results += [named | entrant.record(reference) for entrant in entrants.values()]
+        self.peer_results += [named | tuned.record(reference) for tuned in tuned_peers.values()]
         self._unload_all_but(first)
 
     def _unload_all_but(self, kept: Engine) -> None:
@@ -183,10 +183,10 @@ class _Run:
             self._matrix_rates[precision] = machine.matrix_product(engine, self.scratch, seconds)
         return self._matrix_rates[precision]()
 
-    def _entrants(
+    def _tuned_peers(
         self, engine: Engine, workload: Workload, table: pa.Table
-    ) -> dict[race.Peer, race.Entrant]:
-        plan, rows, entrants = self.plan, race.rows_for_peers(workload, table), {}
+    ) -> dict[race.Peer, race.TunedPeer]:
+        plan, rows, tuned_peers = self.plan, race.rows_for_peers(workload, table), {}
         for peer in race.peers_for(engine.device, workload.peer_method):
             if absent := peer.absent_packages:
                 cure = 'In the fastcloze checkout, run: pip install ".[peers]"'
@@ -194,7 +194,7 @@ class _Run:
                 continue
             log.info(f"{workload.name}: tuning {peer}.")
             with self._named_if_it_fails(peer, workload):
-                entrants[peer] = race.Entrant(
+                tuned_peers[peer] = race.TunedPeer(
                     peer,
                     engine,
                     workload.peer_method,
@@ -203,7 +203,7 @@ class _Run:
                     seconds=_PEER_TRIAL * plan.seconds,
                     most_seconds=inf if plan.rows else _SLOW_PEER * plan.seconds,
                 )
-        return entrants
+        return tuned_peers
 
     @contextmanager
     def _named_if_it_fails(self, peer: race.Peer, workload: Workload) -> Iterator[None]:

@@ -3,25 +3,16 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from fastcloze.bench.plan import Plan
 from fastcloze.cli.display import print_table, say, visible
-from fastcloze.cli.options import (
-    ContextColumn,
-    DeviceOption,
-    ModelOption,
-    NoSelfCheck,
-    Revision,
-    TargetColumn,
-    Threads,
-    with_groups,
-)
+from fastcloze.cli.options import ContextColumn, ModelOption, TargetColumn, with_groups
 from fastcloze.errors import FastclozeError
 from fastcloze.options import DEFAULT_MODEL
-from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.options import ReadOptions
 
 
 @with_groups
@@ -40,10 +31,6 @@ def bench(
     ] = None,
     context_column: ContextColumn = "context",
     target_column: TargetColumn = "target",
-    revision: Revision = None,
-    device: DeviceOption = "auto",
-    threads: Threads = None,
-    no_self_check: NoSelfCheck = False,
     reading: ReadOptions,
 ) -> None:
     """Measure throughput on this GPU or CPU, and find what limits it."""
@@ -53,8 +40,7 @@ def bench(
     from fastcloze.paths import local_path
     from fastcloze.tables.read.source import open_source
 
-    running: dict[str, Any] = {"device": device, "threads": threads, "revision": revision}
-    plan = replace(plan, model=model, self_check=not no_self_check, **running)
+    plan = replace(plan, model=model)
     task = Score(context_column=context_column, target_column=target_column)
     source = open_source(inputs, task.columns(), reading) if inputs else None
     if (plot and plot.suffix != ".png") or (json_file and json_file.suffix in {".png", ".svg"}):

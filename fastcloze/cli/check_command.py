@@ -7,18 +7,12 @@ from typer import Context, Option
 
 from fastcloze.analysis.choice.options import ChoiceOptions
 from fastcloze.cli.display import print_table, visible
+from fastcloze.cli.engine_commands import COMMANDS, TaskCommand
 from fastcloze.cli.options import Inputs, ModelOption, Out, with_groups
-from fastcloze.engine.options import (
-    EmbedOptions,
-    EngineConfig,
-    ScoreOptions,
-    WordsMode,
-    WordsOptions,
-    Writing,
-)
+from fastcloze.engine.options import EngineConfig, Writing
 from fastcloze.errors import FastclozeError, log
 from fastcloze.options import DEFAULT_MODEL, described_fields, flag_of
-from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.options import ReadOptions
 
 if TYPE_CHECKING:
     from fastcloze.engine.checks.inputs import Findings
@@ -26,12 +20,8 @@ if TYPE_CHECKING:
 
 _SHOWN_TARGETS, _SHOWN_CHARACTERS = 15, 60
 
-_FIELDS = {
-    "score": described_fields(ScoreOptions),
-    "embed": described_fields(EmbedOptions),
-    "words": described_fields(WordsOptions) | described_fields(WordsMode),
-    "choose": described_fields(ChoiceOptions),
-}
+_COMMANDS = COMMANDS | {"choose": TaskCommand(ChoiceOptions, "analysis.choice.task:Alternatives")}
+_FIELDS = {name: described_fields(command.options) for name, command in _COMMANDS.items()}
 # Version 0.1 took these with any --for, so with the wrong one they only draw a warning.
 _ALWAYS_TAKEN = {"context_column", "target_column", "text_column"}
 
@@ -51,6 +41,7 @@ def _every_task_option() -> type:
 
 
 TaskOptions: Any = _every_task_option()
+_Name: Any = Literal[tuple(_COMMANDS)]
 
 
 @with_groups
@@ -59,10 +50,7 @@ def check(
     inputs: Inputs,
     *,
     model: ModelOption = DEFAULT_MODEL,
-    command: Annotated[
-        Literal["score", "embed", "words", "choose"],
-        Option("--for", help="The command to check it for."),
-    ] = "score",
+    command: Annotated[_Name, Option("--for", help="The command to check it for.")] = "score",
     options: TaskOptions,
     out: Out = None,
     writing: Writing,
@@ -98,11 +86,6 @@ def _is_given(context: Context, name: str) -> bool:
 
 def _task(command: str, given: dict[str, Any]) -> "Task":
     """The command's task, with its own defaults for the options that are not given."""
-    from fastcloze.analysis.choice.task import Alternatives
-    from fastcloze.engine.tasks.embed import Embed
-    from fastcloze.engine.tasks.score import Score
-    from fastcloze.engine.tasks.words import words_task
-
     for name, value in given.items():
         if command not in (owners := _commands_with(name)):
             flag = flag_of(f"no_{name}" if value is False else name)
@@ -110,11 +93,9 @@ def _task(command: str, given: dict[str, Any]) -> "Task":
             if name not in _ALWAYS_TAKEN:
                 raise FastclozeError(problem)
             log.warning(problem)
-    own = {name: value for name, value in given.items() if name in _FIELDS[command]}
-    if command == "words":
-        mode = WordsMode(per_text=own.pop("per_text", False))
-        return words_task(WordsOptions(**own), mode)
-    return {"score": Score, "embed": Embed, "choose": Alternatives}[command](**own)
+    return _COMMANDS[command].task(
+        {n: value for n, value in given.items() if n in _FIELDS[command]}
+    )
 
 
 def _print(findings: "Findings", max_tokens: int | None) -> None:

@@ -1,7 +1,10 @@
 """The commands that stream rows through a model, and `export`."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -15,18 +18,11 @@ from fastcloze.cli.options import (
     TrustRemoteCode,
     with_groups,
 )
-from fastcloze.engine.options import (
-    EmbedOptions,
-    EngineConfig,
-    ScoreOptions,
-    WordsMode,
-    WordsOptions,
-    Writing,
-)
+from fastcloze.engine.options import EmbedOptions, EngineConfig, ScoreOptions, WordsMode, Writing
 from fastcloze.errors import FastclozeError
 from fastcloze.models.precisions import EXACT
 from fastcloze.options import DEFAULT_MODEL, Route
-from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.options import ReadOptions
 
 if TYPE_CHECKING:
     from fastcloze.engine.tasks.base import Task
@@ -34,56 +30,54 @@ if TYPE_CHECKING:
 _MAX_PRINTED_ROWS = 500
 
 
-@with_groups
-def score(
-    inputs: Inputs,
-    *,
-    model: ModelOption = DEFAULT_MODEL,
-    options: ScoreOptions,
-    out: Out = None,
-    writing: Writing,
-    config: EngineConfig,
-    reading: ReadOptions,
-) -> None:
-    """Score each row's target in its context's blank (___, [MASK] or <mask>)."""
-    from fastcloze.engine.tasks.score import Score
+@dataclass(frozen=True)
+class TaskCommand:
+    options: type
+    maker: str  # What makes its task from those options, as `module:name`. It is imported late.
+    help: str = ""
 
-    _run(Score(**vars(options)), inputs, model, out, writing, config, reading)
+    def task(self, given: dict[str, Any]) -> "Task":
+        return resolve_name(f"fastcloze.{self.maker}")(**given)
 
 
-@with_groups
-def embed(
-    inputs: Inputs,
-    *,
-    model: ModelOption = DEFAULT_MODEL,
-    options: EmbedOptions,
-    out: Out = None,
-    writing: Writing,
-    config: EngineConfig,
-    reading: ReadOptions,
-) -> None:
-    """Write the vectors of words given by start and end columns, <strong> tags or a word column."""
-    from fastcloze.engine.tasks.embed import Embed
+COMMANDS = {
+    "score": TaskCommand(
+        ScoreOptions,
+        "engine.tasks.score:Score",
+        "Score each row's target in its context's blank (___, [MASK] or <mask>).",
+    ),
+    "embed": TaskCommand(
+        EmbedOptions,
+        "engine.tasks.embed:Embed",
+        "Write the vectors of words given by start and end, <strong> tags or a word column.",
+    ),
+    "words": TaskCommand(
+        WordsMode, "engine.tasks.words:words_task", "Score each word of each text, as score would."
+    ),
+}
 
-    _run(Embed(**vars(options)), inputs, model, out, writing, config, reading)
 
+def task_command(name: str) -> Callable[..., None]:
+    """Make the command for one entry of `COMMANDS`."""
 
-@with_groups
-def words(
-    inputs: Inputs,
-    *,
-    model: ModelOption = DEFAULT_MODEL,
-    mode: WordsMode,
-    options: WordsOptions,
-    out: Out = None,
-    writing: Writing,
-    config: EngineConfig,
-    reading: ReadOptions,
-) -> None:
-    """Score each word of each text, as score would score it."""
-    from fastcloze.engine.tasks.words import words_task
+    def command(
+        inputs: Inputs,
+        *,
+        model: ModelOption = DEFAULT_MODEL,
+        options: Any,
+        out: Out = None,
+        writing: Writing,
+        config: EngineConfig,
+        reading: ReadOptions,
+    ) -> None:
+        _run(COMMANDS[name].task(vars(options)), inputs, model, out, writing, config, reading)
 
-    _run(words_task(options, mode), inputs, model, out, writing, config, reading)
+    command.__annotations__["options"], command.__doc__ = (
+        COMMANDS[name].options,
+        COMMANDS[name].help,
+    )
+    command.__name__ = name
+    return with_groups(command)
 
 
 @with_groups

@@ -33,6 +33,7 @@ def flag_for(group: type, name: str) -> Any:
     """Annotate one field for typer. A field that is true by default becomes `--no-name`."""
     kind, about, default = described_fields(group)[name]
     text, metavar = about.help, about.metavar or ("COLUMN" if name.endswith("column") else None)
+    kind = list[str] | None if default == () else kind
     if about.choices:  # They go into the text, or their column would squeeze all of the others.
         text, metavar = f"{text} One of {', '.join(about.choices)}.", "NAME"
         kind = Literal[tuple(about.choices)]
@@ -47,9 +48,6 @@ def flag_for(group: type, name: str) -> Any:
 # For commands that take only some fields of a group. Each names the group that describes it.
 Revision = Annotated[str | None, EngineConfig]
 TrustRemoteCode = Annotated[bool, EngineConfig]
-DeviceOption = Annotated[str, EngineConfig]
-Threads = Annotated[int | None, EngineConfig]
-NoSelfCheck = Annotated[bool, EngineConfig]
 ContextColumn = Annotated[str, ScoreOptions]
 TargetColumn = Annotated[str, ScoreOptions]
 ShardRows = Annotated[int | None, Writing]
@@ -73,7 +71,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
             inspect.Parameter(
                 field,
                 parameter.KEYWORD_ONLY,
-                default=False if default is True else default,
+                default=False if default is True else None if default == () else default,
                 annotation=flag_for(groups[name], field),
             )
             for field, (_, _, default) in described_fields(groups[name]).items()

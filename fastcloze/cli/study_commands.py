@@ -23,7 +23,7 @@ from fastcloze.cli.options import (
 from fastcloze.engine.options import EngineConfig, Writing
 from fastcloze.errors import FastclozeError
 from fastcloze.options import DEFAULT_MODEL, Options
-from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.options import ReadOptions
 
 _MAX_PRINTED_ROWS = 200
 

@@ -15,7 +15,7 @@ _MOVED = {
     "core": {"Core": "engine.api.Engine", "Report": "engine.job.Report"},
     "footer": _FOOTER,
     "read": {},
-    "read.options": {"ReadOptions": "tables.read.reader.ReadOptions"},
+    "read.options": {"ReadOptions": "tables.read.options.ReadOptions"},
     "write": {},
     "write.footer": _FOOTER,
 }

@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from fastcloze.engine.checks.forks import claim_thread_pools
 from fastcloze.engine.cluster.executor import RayExecutor, check_cluster_options
-from fastcloze.engine.executor import Executor, LocalExecutor
+from fastcloze.engine.executor import Executor
 from fastcloze.engine.job import Job, Report, default_shard_rows
 from fastcloze.engine.model import LoadedModel
-from fastcloze.engine.options import EngineConfig, Layers, WordsMode, WordsOptions
+from fastcloze.engine.options import EngineConfig, Layers, WordsMode
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.score import Score
@@ -31,7 +31,7 @@ from fastcloze.tables.footer import scan
 from fastcloze.tables.portable import for_polars
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
-from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source, open_source
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Engine:
         if self._uses_ray:
             check_cluster_options(config)
         self._model = self.model_class(os.fspath(model), config)
-        self._executor: Executor = (RayExecutor if self._uses_ray else LocalExecutor)(self._model)
+        self._executor = (RayExecutor if self._uses_ray else Executor)(self._model)
         self._progress = progress
         self.bundle, self.encoder = self._model.bundle, self._model.encoder
         self.weights = self._model.weights
@@ -117,7 +117,7 @@ class Engine:
     @property
     def device(self) -> Device:
         """With device="auto", it may change to the CPU when the model is first run."""
-        return self._executor.setup.device
+        return self._model.setup.device
 
     @device.setter
     def device(self, device: Device) -> None:
@@ -126,7 +126,7 @@ class Engine:
 
     @property
     def precision(self) -> str:
-        return self._executor.setup.precision.name
+        return self._model.setup.precision.name
 
     def score(
         self,
@@ -184,7 +184,7 @@ class Engine:
         """
         task = options_from(Score, locals())
         data = as_table(data, None, 'score({"context": {}, "target": "word"})')
-        return self._frame(task, data, read, out, shard_rows, overwrite)
+        return self._frame(task, data, locals())
 
     def embed(
         self,
@@ -226,7 +226,7 @@ class Engine:
         """
         task = options_from(Embed, locals())
         data = as_table(data, text_column, "embed([{}])")
-        return self._frame(task, data, read, out, shard_rows, overwrite)
+        return self._frame(task, data, locals())
 
     def words(
         self,
@@ -282,15 +282,14 @@ class Engine:
             ('hummingbird', 2)
         """
         by = [by] if isinstance(by, str) else by and list(by)
-        task = options_from(WordsOptions, locals())
+        task = words_task(**vars(options_from(WordsMode, locals())))
         read = replace(read or ReadOptions(), lines=True) if lines else read
         if words_column and isinstance(data, dict) and isinstance(data.get(text_column), str):
             words = data.get(words_column)  # One text's own list of words is a single value.
             is_one_list = isinstance(words, list) and all(isinstance(w, str) for w in words)
             data = data | {words_column: [words]} if is_one_list else data
         data = as_table(data, text_column, "words([{}])")
-        chosen = words_task(task, WordsMode(per_text=per_text))
-        return self._frame(chosen, data, read, out, shard_rows, overwrite)
+        return self._frame(task, data, locals())
 
     def unload(self) -> None:
         """Free the device's memory, and stop any workers. The next run loads the model again."""
@@ -322,7 +321,7 @@ class Engine:
         return self._model.runner(wanted)
 
     def graph(self, wanted: Outputs) -> Body:
-        weights = self._model.weights_for(self._executor.setup)
+        weights = self._model.weights_for(self._model.setup)
         return Body(self.bundle.architecture, weights, wanted)
 
     def shard_rows(self, wanted: Outputs) -> int:
@@ -335,26 +334,20 @@ class Engine:
         self._model.introduce(task)
         return Job(self._model, self._executor, task, source, self._progress)
 
-    def _frame(
-        self,
-        task: Task,
-        data: Data,
-        read: ReadOptions | None,
-        out: Out,
-        shard_rows: int | None,
-        overwrite: bool,
-    ) -> pl.DataFrame | pl.LazyFrame:
+    def _frame(self, task: Task, data: Data, given: dict[str, Any]) -> pl.DataFrame | pl.LazyFrame:
+        """Run a task for a method. `given` holds that method's arguments."""
         import polars as pl  # Not at the top, so that the engine runs where polars is absent.
 
         claim_thread_pools()
-        source = open_source(data, task.columns(), read)
-        if out is None:
+        source = open_source(data, task.columns(), given["read"])
+        if (out := given["out"]) is None:
             table, report = self.collect(task, source)
             _warn_of_nulls(report)
             return pl.DataFrame(for_polars(table).combine_chunks())  # polars 1 needs whole vectors.
         if as_path(out).suffix.lower() in {".csv", ".tsv"}:
             raise FastclozeError("out= takes a folder or a .parquet file. For CSV, use write_csv.")
-        _warn_of_nulls(self.write(task, source, out, shard_rows=shard_rows, overwrite=overwrite))
+        writing = {name: given[name] for name in ("shard_rows", "overwrite")}
+        _warn_of_nulls(self.write(task, source, out, **writing))
         return scan(out)
 
 

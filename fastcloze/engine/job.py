@@ -99,7 +99,7 @@ class Job:
         if source is not self.source:
             job = replace(self, source=source)
             return job.write(out, shard_rows=shard_rows, overwrite=overwrite, escape=escape)
-        started, setup = time.perf_counter(), self.executor.setup
+        started, setup = time.perf_counter(), self.model.setup
         with _explained(out):
             run = self._provenance()
             if is_single and (
@@ -154,10 +154,7 @@ class Job:
 
             def advance(rows: float) -> None:
                 advance_bar(rows)
-                if (
-                    time.monotonic() - started > _LONG_SECONDS
-                    and self.executor.setup.device.is_reference
-                ):
+                if time.monotonic() - started > _LONG_SECONDS:
                     self.model.suggest_a_faster_precision()
 
             yield advance
@@ -179,7 +176,7 @@ class Job:
         return min(usual << (sharing.bit_length() - 1), most) if sharing >= 4 else usual
 
     def _provenance(self) -> Footer:
-        bundle, setup = self.model.bundle, self.executor.setup
+        bundle, setup = self.model.bundle, self.model.setup
         checked = "passed" if self.model.config.self_check else "skipped"
         columns = self.source.columns_fingerprint
         return {
@@ -212,7 +209,7 @@ class Job:
             resumed_rows=resumed,
             seconds=time.perf_counter() - started,
             device=self.executor.place,
-            precision=self.executor.setup.precision.name,
+            precision=self.model.setup.precision.name,
             statuses=single.total(footers, "statuses"),
             notes=single.total(footers, "notes"),
             stage_seconds=stages,

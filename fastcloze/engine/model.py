@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fastcloze.engine.checks.accuracy import Error, Yardstick
+from fastcloze.engine.checks.accuracy import Error, HeldOutText
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.tasks.base import Task
@@ -36,17 +36,17 @@ class LoadedModel:
         )
         self.bundle = self._source.bundle()
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
-        self.encoder = Encoder(*self.bundle.vocabulary(), self.bundle.architecture.objective)
+        self.encoder = Encoder(*self.bundle.vocabulary())
         self.has_exact_weights = EXACT.name in self.bundle.precisions
         self.setup = self.setup_on(device)
         self.weights: dict[str, Weights] = {}  # By precision.
-        self._is_settled = False  # Once it is, the device and the precision no longer change.
+        self.is_settled = False  # Once it is, the device and the precision no longer change.
         self._network: Network | None = None
         self._runner: Runner | None = None
         self._checked: set[Outputs] = set()
         # It must not refer back to this object, or deleting an engine would not free its GPU.
         exact = partial(_exact_network, self._source, self.bundle, config.threads)
-        self.yardstick = Yardstick(self.encoder, self.bundle.fingerprint, exact)
+        self.held_out = HeldOutText(self.encoder, self.bundle.fingerprint, exact)
         self.error: Error | None = None  # Of a reduced precision, once it is measured.
         self._has_suggested, self._introduction = False, ""
         for caution in self.bundle.cautions:
@@ -70,19 +70,19 @@ class LoadedModel:
     def runner(self, outputs: Outputs) -> Runner:
         if self._runner is None or self._runner.outputs != outputs:
             self._runner = None
-            if self._is_settled:
-                self._runner = self._open(self.setup, outputs)
-            else:
-                self.setup, self._runner = self.settle(self.setup, lambda s: self._open(s, outputs))
-                self._is_settled = True
+            self._runner = self.settle(self.setup, lambda setup: self._open(setup, outputs))
         return self._runner
 
-    def settle(self, setup: Setup, attempt: Callable[[Setup], T]) -> tuple[Setup, T]:
-        """The first setup on which `attempt` works. Only what the user left open may change."""
+    def settle(self, setup: Setup, attempt: Callable[[Setup], T]) -> T:
+        """Keep the first setup on which `attempt` works. Only what the user left open changes."""
         while True:
             try:
-                return setup, attempt(setup)
+                result = attempt(setup)
+                self.setup, self.is_settled = setup, True
+                return result
             except (DeviceError, PrecisionError) as error:
+                if self.is_settled:
+                    raise
                 is_free = self.config.precision is None and self.has_exact_weights
                 fallback = setup.precision.fallback
                 if isinstance(error, PrecisionError) and is_free and fallback:
@@ -153,7 +153,7 @@ class LoadedModel:
         if not self.has_exact_weights:
             log.warning(f"The bundle has no fp32 weights to measure {precision.name}'s error by.")
             return
-        if not (error := self.yardstick.error(network)):
+        if not (error := self.held_out.error(network)):
             return
         found = (
             f"{precision.name} moves the scores of {self.bundle.model} by {error.mean_bits:.2g} "

@@ -7,35 +7,25 @@ must be None, False or True by default, which is how the shards of earlier relea
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Annotated, get_args
 
 from fastcloze.errors import FastclozeError, require_choice
 from fastcloze.models.precisions import PRECISIONS
-from fastcloze.options import (
-    GPU_TUNINGS,
-    About,
-    Combine,
-    MultiPiece,
-    Options,
-    Pool,
-    SpanSource,
-)
+from fastcloze.options import GPU_TUNINGS, About, Combine, MultiPiece, Options, Pool, SpanSource
 
 LAYERS_HELP = "last, lastN, all, 9-12 or 0,8,12. Layer 0 is the embeddings."
 
-_DEVICE = "Device"
+_device, _causal, _output = (partial(About, panel=p) for p in ("Device", "Causal models", "Output"))
 _TextColumn = Annotated[str, About("The column with the text.")]
 _Segments = Annotated[
     bool, About("An inner [SEP] or </s> joins a pair of texts, as the tokenizer would.")
 ]
-_CAUSAL = "Causal models"
-_Bos = Annotated[bool, About("Do not put the start token first.", panel=_CAUSAL)]
+_Bos = Annotated[bool, _causal("Do not put the start token first.")]
 _Window = Annotated[
     int | None,
-    About(
-        "Tokens seen at once. By default the model's limit, up to 2,048.", minimum=1, panel=_CAUSAL
-    ),
+    _causal("Tokens seen at once. By default the model's limit, up to 2,048.", minimum=1),
 ]
 MultiPieceOption = Annotated[
     MultiPiece, About("How to mask a target of several pieces.", choices=get_args(MultiPiece))
@@ -47,47 +37,48 @@ ContextTemplateOption = Annotated[
 _Combine = Annotated[
     Combine | None, About("Make one vector of the layers.", choices=get_args(Combine))
 ]
+Revision = Annotated[str | None, About("A hub model's branch, tag or commit.")]
+DeviceName = Annotated[str, _device("auto, cpu, cuda or cuda:N.")]
+Threads = Annotated[int | None, _device("CPU threads. By default, all.", minimum=1)]
+SelfCheck = Annotated[bool, _device("Do not test the model against stored fp32 CPU results.")]
 Layers = str | int | Iterable[int]
+
+
+def layer_spec(layers: Layers) -> str:
+    """Spell a number or a list of them, which Python users may give, as the command line does."""
+    if isinstance(layers, str | Integral | int):
+        return str(layers).replace(" ", "").lower()
+    return ",".join(map(str, layers))
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(Options):
     """Which version of a model runs, where, and how."""
 
-    revision: Annotated[str | None, About("A hub model's branch, tag or commit.")] = None
+    revision: Revision = None
     trust_remote_code: Annotated[
         bool, About("Let the export run code that comes with the model.")
     ] = False
-    device: Annotated[str, About("auto, cpu, cuda or cuda:N.", panel=_DEVICE)] = "auto"
+    device: DeviceName = "auto"
     precision: Annotated[
         str | None,
-        About(
+        _device(
             "By default fp16 on CUDA and fp32 on the CPU, where bf16 and int8 are faster.",
             choices=PRECISIONS,
-            panel=_DEVICE,
         ),
     ] = None
     max_batch_tokens: Annotated[
-        int | None,
-        About("By default 32,768 on CUDA, and up to 2,048 on the CPU.", minimum=1, panel=_DEVICE),
+        int | None, _device("By default 32,768 on CUDA, and up to 2,048 on the CPU.", minimum=1)
     ] = None
-    threads: Annotated[
-        int | None, About("CPU threads. By default, all.", minimum=1, panel=_DEVICE)
-    ] = None
+    threads: Threads = None
     gpu_tuning: Annotated[
-        str | None,
-        About(f"Any of {', '.join(GPU_TUNINGS)}, with commas. bench compares them.", panel=_DEVICE),
+        str | None, _device(f"Any of {', '.join(GPU_TUNINGS)}, with commas. bench compares them.")
     ] = None
-    self_check: Annotated[
-        bool, About("Do not test the model against stored fp32 CPU results.", panel=_DEVICE)
-    ] = True
+    self_check: SelfCheck = True
     workers: Annotated[
-        int | None,
-        About("Run on Ray: one worker for each GPU, or CPU workers.", minimum=1, panel=_DEVICE),
+        int | None, _device("Run on Ray: one worker for each GPU, or CPU workers.", minimum=1)
     ] = None
-    ray_address: Annotated[
-        str | None, About("A Ray cluster: HOST:PORT, or auto.", panel=_DEVICE)
-    ] = None
+    ray_address: Annotated[str | None, _device("A Ray cluster: HOST:PORT, or auto.")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -104,22 +95,12 @@ class EngineConfig(Options):
 @dataclass(frozen=True, kw_only=True)
 class Writing(Options):
     shard_rows: Annotated[
-        int | None,
-        About("By default 131,072 on CUDA, and from 4,096 on the CPU.", minimum=1, panel="Output"),
+        int | None, _output("By default 131,072 on CUDA, and from 4,096 on the CPU.", minimum=1)
     ] = None
-    overwrite: Annotated[
-        bool, About("Replace an earlier run instead of resuming it.", panel="Output")
-    ] = False
+    overwrite: Annotated[bool, _output("Replace an earlier run instead of resuming it.")] = False
     escape: Annotated[
-        bool, About("In CSV and TSV, do not escape cells that look like formulas.", panel="Output")
+        bool, _output("In CSV and TSV, do not escape cells that look like formulas.")
     ] = True
-
-
-@dataclass(frozen=True, kw_only=True)
-class WordsMode(Options):
-    """This picks another task, so it is not among the options that a task stores."""
-
-    per_text: Annotated[bool, About("Give one score for each whole text instead.")] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +114,7 @@ class ScoringOptions(Options):
     ] = False
     segments: _Segments = False
     correct_boundaries: Annotated[
-        bool, About("Add the surprisal of the word with its end decided.", panel=_CAUSAL)
+        bool, _causal("Add the surprisal of the word with its end decided.")
     ] = False
     bos: _Bos = True
     window: _Window = None
@@ -146,9 +127,14 @@ class ScoreOptions(ScoringOptions):
     target_column: Annotated[str, About("The column with the word to score.")] = "target"
     target: Annotated[bool, About("Score no target: give only the blank's distribution.")] = True
     layers: Annotated[
-        str | None, About(f"Add the vector at the blank. {LAYERS_HELP}", metavar="SPEC")
+        str | None, About(f"Add the vector at the blank. {LAYERS_HELP}", "SPEC", spell=layer_spec)
     ] = None
     combine: _Combine = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.combine is not None and self.layers is None:
+            raise FastclozeError("--combine needs --layers to say what to combine.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,12 +159,15 @@ class WordsOptions(ScoringOptions):
     per_token: Annotated[bool, About("Give a row for each token.")] = False
     stride: Annotated[
         int | None,
-        About(
-            "Tokens between a long text's windows. By default half of one.",
-            minimum=1,
-            panel=_CAUSAL,
-        ),
+        _causal("Tokens between a long text's windows. By default half of one.", minimum=1),
     ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WordsMode(WordsOptions):
+    """All the options of `words`. This last one picks another task, and so no task stores it."""
+
+    per_text: Annotated[bool, About("Give one score for each whole text instead.")] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,19 +178,12 @@ class EmbedOptions(Options):
         SpanSource,
         About("What gives the word. auto tries each in this order.", choices=get_args(SpanSource)),
     ] = "auto"
-    layers: Annotated[str, About(LAYERS_HELP, metavar="SPEC")] = "last"
+    layers: Annotated[str, About(LAYERS_HELP, "SPEC", spell=layer_spec)] = "last"
     combine: _Combine = None
     pool: Annotated[Pool, About("How to pool a word's pieces.", choices=get_args(Pool))] = "mean"
     segments: _Segments = False
     bos: _Bos = True
     window: _Window = None
-
-
-def layer_spec(layers: Layers) -> str:
-    """Spell a number or a list of them, which Python users may give, as the command line does."""
-    if isinstance(layers, str | Integral | int):
-        return str(layers).replace(" ", "").lower()
-    return ",".join(map(str, layers))
 
 
 def parse_layers(spec: str, top: int) -> tuple[int, ...]:
@@ -225,8 +207,3 @@ def parse_layers(spec: str, top: int) -> tuple[int, ...]:
             )
         layers.update(range(low, high + 1))
     return tuple(sorted(layers))
-
-
-def check_combine(combine: str | None, layers: str | None) -> None:
-    if combine is not None and layers is None:
-        raise FastclozeError("--combine needs --layers to say what to combine.")

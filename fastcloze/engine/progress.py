@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
@@ -44,8 +44,5 @@ def progress_bar(total: int, done: int, *, show: bool) -> Iterator[Callable[[flo
             logged = time.monotonic()
             console.print(pace.render(bar.tasks[0]))
 
-    if not is_live:
-        yield advance
-        return
-    with bar:
+    with bar if is_live else nullcontext():
         yield advance

@@ -14,9 +14,7 @@ _HARMLESS = re.compile(
 )
 WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
 _TRAINING_STATE = re.compile("optimizer|scheduler|rng_state|training_args|scaler|openvino")
-_SEARCHED_BYTES = (
-    1 << 36
-)  # Each tensor takes a search of the whole file, so a large one gets fewer.
+_SEARCHED_BYTES = 1 << 36  # Each sample takes a search of the file, so a large file gets fewer.
 
 
 def weight_cautions(checkpoint: Checkpoint) -> list[str]:

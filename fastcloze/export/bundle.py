@@ -23,9 +23,8 @@ from fastcloze.models.architectures.base import EXTRAS, Architecture, Config, Si
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import (
     Weights,
-    damaged,
     narrowed,
-    unreadable,
+    reading_bundle,
     verify,
     weight_files,
     write_weights,
@@ -83,28 +82,21 @@ class Bundle:
 
 
 def is_bundle(folder: Path) -> bool:
-    try:
+    with reading_bundle(folder / MANIFEST):
         return (folder / MANIFEST).is_file()
-    except PermissionError as error:
-        raise unreadable(folder / MANIFEST, error) from error
 
 
 def open_bundle(folder: Path) -> Bundle:
     """Check all but the weights, of which a run checks only the precision that it uses."""
-    path = folder / MANIFEST
-    try:
-        record = json.loads(path.read_bytes())
+    with reading_bundle(folder / MANIFEST):
+        record = json.loads((folder / MANIFEST).read_bytes())
+        is_sound = record.pop("checksum") == text_checksum(json.dumps(record, sort_keys=True))
         is_known = record["model_type"] in {*ARCHITECTURES, traced.MODEL_TYPE}
-        if record["format_version"] > FORMAT_VERSION or not is_known:
+        if record.pop("format_version") > FORMAT_VERSION or (is_sound and not is_known):
             raise FastclozeError(f"{folder} was written by a newer fastcloze. Upgrade this one.")
-        if record.pop("checksum") != text_checksum(json.dumps(record, sort_keys=True)):
-            raise damaged(path)
-        del record["format_version"]
+        if not is_sound:
+            raise ValueError("its checksum differs")
         bundle = Bundle(folder, **record | {"special": SpecialTokens(**record["special"])})
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise damaged(path) from error
-    except OSError as error:
-        raise unreadable(path, error) from error
     for name, expected in bundle.checksums.items():
         verify(folder / name, expected)
     return bundle if bundle.checks >= CHECKS else _corrected(bundle)

@@ -30,18 +30,13 @@ def start_and_ends(
     tokenizer: Tokenizer, by_tokenizer: Named, by_config: Named
 ) -> tuple[list[int], list[int], list[str]]:
     """Give the start token (in a list, which is empty if there is none), the ends and cautions."""
-    added = tokenizer.get_added_tokens_decoder()
+    special = {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    fillers = set(by_tokenizer.fillers) - {*by_tokenizer.starts, *by_tokenizer.ends}
 
     def is_special(i: int) -> bool:
         text = tokenizer.id_to_token(i) or ""
-        is_filler = i in by_tokenizer.fillers and i not in {
-            *by_tokenizer.starts,
-            *by_tokenizer.ends,
-        }
-        is_other = is_filler or _WORD.fullmatch(text) or _FILLER.search(text)
-        return text in _USUAL_STARTS + _USUAL_ENDS or (
-            i in added and added[i].special and not is_other
-        )
+        is_other = i in fillers or _WORD.fullmatch(text) or _FILLER.search(text)
+        return text in _USUAL_STARTS + _USUAL_ENDS or (i in special and not is_other)
 
     def spelled(*texts: str) -> list[int]:
         return [i for i in map(tokenizer.token_to_id, texts) if i is not None]

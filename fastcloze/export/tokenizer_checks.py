@@ -55,7 +55,8 @@ def vocabulary_cautions(tokenizer: Tokenizer) -> list[str]:
 
 
 def require_sentencepiece_if_needed(name: str, folder: Path) -> None:
-    if _sentencepiece_file(folder) and not (find_spec("sentencepiece") and _has_protobuf()):
+    needed = "sentencepiece", "google", "google.protobuf"
+    if _sentencepiece_file(folder) and not all(map(find_spec, needed)):
         raise FastclozeError(
             f"{name} has a SentencePiece model and no tokenizer.json. To convert it, run: "
             "pip install sentencepiece protobuf"
@@ -134,10 +135,6 @@ def _disagreement_with_sentencepiece(
 def _sentencepiece_file(folder: Path) -> Path | None:
     has_better = any((folder / name).is_file() for name in ("tokenizer.json", "vocab.txt"))
     return None if has_better else next(iter(sorted(folder.glob("*.model"))), None)
-
-
-def _has_protobuf() -> bool:
-    return bool(find_spec("google") and find_spec("google.protobuf"))
 
 
 def _sampled_words(tokenizer: Tokenizer) -> list[str]:

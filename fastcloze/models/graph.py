@@ -26,13 +26,14 @@ class Graph(ABC):
     kept_on_device: ClassVar[frozenset[str]] = frozenset()
     # Whether it runs often enough to be worth a copy of its matrices, laid out for the CPU.
     is_run_often: ClassVar[bool] = True
+    holds_the_model: ClassVar[bool] = True  # If not, no part of it was traced.
 
     architecture: Architecture = field(compare=False, repr=False)
     weights: Weights = field(compare=False, repr=False)
 
     @property
     def is_tuned(self) -> bool:
-        return self.architecture.is_tuned
+        return self.architecture.is_tuned or not self.holds_the_model
 
     @abstractmethod
     def write(self, g: Builder) -> GraphOutputs: ...
@@ -131,9 +132,7 @@ class Body(Graph):
 class Trial(Graph):
     """One kernel and no weights, to find out whether a device works at all."""
 
-    @property
-    def is_tuned(self) -> bool:
-        return True
+    holds_the_model = False
 
     def write(self, g: Builder) -> GraphOutputs:
         return {"negated": (g.op("Neg", g.input("number", np.float32, [1])), np.float32)}

@@ -29,9 +29,7 @@ class Head(Graph):
 
 @dataclass(frozen=True)
 class _Reduction(Graph):
-    @property
-    def is_tuned(self) -> bool:
-        return True
+    holds_the_model = False
 
     def log_probs(self, g: Builder) -> Value:
         return g.input("log_probs", np.float32, ["rows", self.architecture.n_logits])
@@ -101,6 +99,5 @@ class ClassProbabilities(_Reduction):
 
     def write(self, g: Builder) -> GraphOutputs:
         classes = g.input("token_classes", np.float32, [self.architecture.n_logits, 2])
-        return {
-            "class_probs": (g.op("MatMul", g.op("Exp", self.log_probs(g)), classes), np.float32)
-        }
+        totals = g.op("MatMul", g.op("Exp", self.log_probs(g)), classes)
+        return {"class_probs": (totals, np.float32)}

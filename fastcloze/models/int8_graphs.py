@@ -6,13 +6,28 @@ and its keys, values and states are then put in place of the rounded ones.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from fastcloze.models.batch import Batch
 from fastcloze.models.builder import Builder, Value
 from fastcloze.models.graph import Body, GraphOutputs
+from fastcloze.models.weights import Weights
+
+
+class _Recorder(Builder):
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(weights)
+        self.marked: GraphOutputs = {}
+        self.readers: dict[Value, list[str]] = {}
+
+    def with_exact_first(self, x: Value, name: str, places: str) -> Value:
+        self.marked[f"first.{name}"] = self.op("Flatten", x, axis=-1), np.float32
+        return x
+
+    def product(self, x: Value, name: str) -> tuple[Value, Value | None]:
+        self.readers.setdefault(x, []).append(name)
+        return super().product(x, name)
 
 
 @dataclass(frozen=True)
@@ -23,15 +38,8 @@ class FirstTokens(Body):
     is_run_often = False  # With a start token it runs once.
 
     def serialize(self) -> bytes:
-        found: GraphOutputs = {}
-
-        class Recorder(Builder):
-            def with_exact_first(self, x: Value, name: str, places: str) -> Value:
-                found[f"first.{name}"] = self.op("Flatten", x, axis=-1), np.float32
-                return x
-
-        self.write(g := Recorder(self.weights))
-        return g.serialize(found)
+        self.write(g := _Recorder(self.weights))
+        return g.serialize(g.marked)
 
     def feed_of(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
         """The first token is repeated at the end, since a lone row's sums have another order."""
@@ -50,16 +58,6 @@ def find_first_tokens(feed: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str
         "first_rows": rows[:, None],
         "first_rows_tokens": np.searchsorted(tokens, ids.flat[feed["cells"][rows]]),
     }
-
-
-class _Recorder(Builder):
-    @cached_property
-    def readers(self) -> dict[Value, list[str]]:
-        return {}
-
-    def product(self, x: Value, name: str) -> tuple[Value, Value | None]:
-        self.readers.setdefault(x, []).append(name)
-        return super().product(x, name)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -93,37 +94,33 @@ def write_weights(folder: Path, precision: str, tensors: NamedTensors) -> Weight
 
 def open_weights(folder: Path, precision: str) -> Weights:
     path, index = weight_files(folder, precision)
-    try:
+    with reading_bundle(index):
         record = json.loads(index.read_bytes())
         slots = {name: Slot(**slot) for name, slot in record["slots"].items()}
-        weights = Weights(path, precision, record["checksum"], slots)
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise damaged(index) from error
-    except OSError as error:
-        raise unreadable(index, error) from error
-    verify(path, weights.checksum)
-    return weights
+        verify(path, record["checksum"])
+    return Weights(path, precision, record["checksum"], slots)
 
 
 def verify(path: Path, expected_checksum: str) -> None:
+    with reading_bundle(path):
+        if checksum(path) != expected_checksum:
+            raise ValueError("its checksum differs")
+
+
+@contextmanager
+def reading_bundle(path: Path) -> Iterator[None]:
+    """Turn a failure to read or to parse one of a bundle's files into a message."""
     try:
-        if not path.is_file() or checksum(path) != expected_checksum:
-            raise damaged(path)
+        yield
+    except (FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError) as error:
+        raise DamagedError(
+            f"{path} is missing or damaged. Copy the bundle again, or make it anew with "
+            "`fastcloze export MODEL --out DIR --overwrite`."
+        ) from error
     except OSError as error:
-        raise unreadable(path, error) from error
-
-
-def unreadable(path: Path, error: OSError) -> FastclozeError:
-    return FastclozeError(
-        f"Cannot read the bundle's file {path}: {system_cause(error)}. Check its permissions."
-    )
-
-
-def damaged(path: Path) -> DamagedError:
-    return DamagedError(
-        f"{path} is missing or damaged. Copy the bundle again, or make it anew with "
-        "`fastcloze export MODEL --out DIR --overwrite`."
-    )
+        raise FastclozeError(
+            f"Cannot read the bundle's file {path}: {system_cause(error)}. Check its permissions."
+        ) from error
 
 
 def narrowed(weights: Weights, precision: Precision) -> Iterator[tuple[str, np.ndarray]]:

@@ -7,16 +7,10 @@ from typing import Any
 import numpy as np
 import psutil
 
+from fastcloze.models import head
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.models.graph import Body, Graph
-from fastcloze.models.head import (
-    ClassProbabilities,
-    Distribution,
-    Head,
-    RanksByComparing,
-    RanksBySorting,
-)
 from fastcloze.models.int8_graphs import FirstTokens, find_first_tokens
 from fastcloze.models.weights import Weights
 from fastcloze.runtime.backends import Backend, OutOfMemoryError, Session, Setup, backend_for
@@ -41,9 +35,9 @@ class Network:
         self._opening = threading.Lock()
         self.n_runs = 1  # The batches that the open graphs expect at once.
         self._first_tokens: tuple[object, Results] = None, {}  # The last ones, and their values.
-        self._head_graph = Head(architecture, weights)
+        self._head_graph = head.Head(architecture, weights)
         by_product = setup.device.sums_by_product and "summed-entropy" not in setup.tunings
-        self._distribution = Distribution(architecture, weights, by_product)
+        self._distribution = head.Distribution(architecture, weights, by_product)
 
     def body(self, outputs: Outputs) -> Body:
         return Body(self.architecture, self.weights, outputs)
@@ -114,10 +108,9 @@ class Network:
         results = self._session(self._head_graph).run(feed | {"rows": rows, "targets": targets})
         log_probs, log_prob = results.pop("log_probs"), results["log_prob"]
         if outputs.boundaries:
-            classes = self._session(ClassProbabilities(self.architecture, self.weights))
-            results["class_probs"] = classes.run(feed | {"log_probs": log_probs})["class_probs"][
-                place
-            ]
+            classes = self._session(head.ClassProbabilities(self.architecture, self.weights))
+            by_row = classes.run(feed | {"log_probs": log_probs})
+            results["class_probs"] = by_row["class_probs"][place]
         if outputs.top_k:
             given = {"thresholds": log_prob[first, None], "top_k": np.array([outputs.top_k])}
             by_row = self._session(self._distribution).run({"log_probs": log_probs} | given)
@@ -141,12 +134,14 @@ class Network:
             rows, place = np.unique(row[is_crowded], return_inverse=True)
             starts = (place * self.architecture.n_logits).astype(np.int32)
             feed = {"sorted_rows": rows, "row_starts": starts, "thresholds": log_prob[is_crowded]}
-            found = self._session(RanksBySorting(*model)).run(feed | {"log_probs": log_probs})
+            found = self._session(head.RanksBySorting(*model)).run(feed | {"log_probs": log_probs})
             n_above[is_crowded] = found["n_above"]
         others, lot = np.flatnonzero(~is_crowded), max(n_rows, _LEAST_LOT)
         for some in (others[at : at + lot] for at in range(0, len(others), lot)):
             feed = {"target_rows": row[some], "thresholds": log_prob[some, None]}
-            found = self._session(RanksByComparing(*model)).run(feed | {"log_probs": log_probs})
+            found = self._session(head.RanksByComparing(*model)).run(
+                feed | {"log_probs": log_probs}
+            )
             n_above[some] = found["n_above"]
         return n_above
 

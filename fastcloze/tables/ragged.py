@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -38,6 +39,17 @@ def split_by_cost(costs: np.ndarray, budget: int) -> Iterator[slice]:
         yield slice(start, stop)
         if (start := stop) == len(costs):
             return
+
+
+class Records:
+    """A base for dataclasses whose fields are arrays of one length, with an entry for each item."""
+
+    def __getitem__(self, index: np.ndarray | slice) -> Self:
+        return type(self)(*(array[index] for array in vars(self).values()))
+
+    def joined(self, *others: Self) -> Self:
+        fields = zip(*(vars(each).values() for each in (self, *others)), strict=True)
+        return type(self)(*map(np.concatenate, fields))
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,10 @@ from scipy import stats
 
 from fastcloze import Engine, FastclozeError, choose
 from fastcloze.analysis.choice import decisions
-from fastcloze.engine.tasks import alternatives, base
+from fastcloze.analysis.choice import task as alternatives
+from fastcloze.engine.tasks import base
 from tests.support.helpers import (
+    BASE,
     EXAMPLES,
     SMALL,
     assert_same_rows,
@@ -205,7 +207,13 @@ def test_cprag(base):
         context_template="{context_s1} {context_s2} ___.",
         models=base,
     )
-    assert result.summary["n", "accuracy"].row(0) == (34, pytest.approx(25 / 34))
+    expected = np.array([item["bits"] for item in reference("cprag")[BASE]])  # From transformers.
+    is_right = expected.argmin(axis=1) == 0
+    found = result.choices.collect()
+    assert largest_difference(found["surprisal_bits"], expected.ravel()) < 0.001
+    assert found.filter("is_answer")["chosen"].to_list() == is_right.tolist()
+    assert result.summary["n", "accuracy"].row(0) == (34, pytest.approx(is_right.mean()))
+    assert is_right.sum() == 25  # As docs/recipes.md says.
 
 
 @pytest.mark.full

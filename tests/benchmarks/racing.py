@@ -20,13 +20,15 @@ TRIAL_SECONDS = 1.5
 
 
 def run_race(engines, peers, workload, file, reference, most_seconds=math.inf, each_round=None):
-    """One record for each entrant, by its name. Only we are given the rows as they are saved."""
+    """One record for each engine and peer, by its name. Only we are given the rows as they are saved."""
     table, task, lines = pq.read_table(file), workload.task, {}
     errors = [error_against(reference, results_of(engine, task, table)) for engine in engines]
     rows = race.rows_for_peers(workload, table)
     limits = {"threads": count_cores(), "most_seconds": most_seconds}
-    entrants = [
-        race.Entrant(peer, engines[0], workload.peer_method, rows, seconds=TRIAL_SECONDS, **limits)
+    tuned_peers = [
+        race.TunedPeer(
+            peer, engines[0], workload.peer_method, rows, seconds=TRIAL_SECONDS, **limits
+        )
         for peer in peers
     ]
     rates = [[] for _ in engines]
@@ -36,14 +38,14 @@ def run_race(engines, peers, workload, file, reference, most_seconds=math.inf, e
             found.append((n_rows := report.statuses["ok"]) / seconds)
         if each_round:
             each_round()
-        for entrant in entrants:
+        for tuned in tuned_peers:
             assert torch.get_num_threads() == limits["threads"], "one peer has slowed the others"
-            entrant.time_round()
+            tuned.time_round()
     for engine, found, error in zip(engines, rates, errors, strict=True):
         line = {"peer": None, "precision": engine.precision, "rows": n_rows}
         line |= {"rows_per_second": spread(found), "error_against_fp32": error}
         lines[f"fastcloze, {engine.precision}"] = line
-    lines |= {str(entrant.peer): entrant.record(reference) for entrant in entrants}
+    lines |= {str(tuned.peer): tuned.record(reference) for tuned in tuned_peers}
     return {name: line | {"name": name} for name, line in lines.items()}
 
 

@@ -36,7 +36,7 @@ def test_the_lead_with_gpt2(name, count, least, record, tmp_path):
 
     ours, *theirs = lines.values()
     leads = {line["peer"]: rate(ours) / rate(line) for line in theirs}
-    record({"lead": leads, "entrants": lines} | machine.describe(engine.device, race.PACKAGES))
+    record({"lead": leads, "lines": lines} | machine.describe(engine.device, race.PACKAGES))
     for line in theirs:
         error = line["error_against_fp32"]
         assert (error["max"] < 0.002, error["rows_not_finite"]) == (True, 0), line["name"]

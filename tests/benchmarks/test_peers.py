@@ -59,7 +59,7 @@ def test_the_lead(device, name, record, results, tmp_path):
     flops = count_work(planned(engine, workload.task, file), graph)["flops"]
     share = flops * rate(ours) / ours["rows"] / median(matrix_rates)
     hardware = machine.describe(engine.device, race.PACKAGES)
-    record({"lead": leads, "share_of_matrix_rate": share, "entrants": lines} | hardware)
+    record({"lead": leads, "share_of_matrix_rate": share, "lines": lines} | hardware)
     with figure(results / f"peers-{device}-{name}", 5.5, 2.6) as drawing:
         plots.bars(axes := drawing.subplots(), sorted(lines.values(), key=rate, reverse=True))
         axes.set_xlabel(plots.RATE)

@@ -58,8 +58,8 @@ def require_instructions(precision):
         pytest.skip(f"this CPU has none of {', '.join(PRECISIONS[precision].fast_with)}")
 
 
-def test_every_entrant_in_fp32_gives_the_published_scores(lines, record):
-    record({"entrants": lines} | machine.describe(Device(), race.PACKAGES))
+def test_every_tool_in_fp32_gives_the_published_scores(lines, record):
+    record({"lines": lines} | machine.describe(Device(), race.PACKAGES))
     exact = [line for line in lines.values() if line["precision"] == "fp32"]
     assert max(line["error_against_fp32"]["max"] for line in exact) < 0.001
     assert not any(line["error_against_fp32"]["rows_not_finite"] for line in lines.values())

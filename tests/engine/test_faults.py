@@ -57,7 +57,10 @@ def test_a_signal_stops_the_run_with_a_message(job, number):
         wait_for(lambda: n_shards(job.out))
         process.send_signal(number)
         message = process.communicate(timeout=60)[1]
-    assert (process.returncode, message.partition(".")[0]) == (128 + number, "Stopped")
+    assert (process.returncode, message.splitlines()[-1].partition(".")[0]) == (
+        128 + number,
+        "Stopped",
+    )
     assert not list(job.out.glob(".*"))
     job.assert_resumes()
 

@@ -7,7 +7,8 @@ import polars as pl
 import pytest
 
 from fastcloze import Engine, FastclozeError, provenance
-from fastcloze.engine import accuracy, job, model
+from fastcloze.engine import job, model
+from fastcloze.engine.checks import accuracy
 from fastcloze.models.precisions import PRECISIONS
 from fastcloze.runtime.device import Device
 from tests.support.helpers import SMALL, assert_same_rows, cloze_rows

@@ -149,8 +149,6 @@ def test_pandas_index_bins_and_nan(tiny, tmp_path):
         ("", "utf-8", "utf-8"),
         ("\ufeff", "utf-8", "utf-8"),
         ("", "cp1252", "cp1252"),
-        ("", "utf-16-le", "utf-16-le"),
-        ("", "utf-16-be", "utf-16-be"),
         ("\ufeff", "utf-16-le", "utf-16"),
         ("\ufeff", "utf-16-be", "utf-16"),
         ("\ufeff", "utf-32-le", "utf-32"),
@@ -161,6 +159,13 @@ def test_encodings_keep_the_names_in_released_fingerprints(tmp_path, cell, mark,
     """The expected names are those that commit 9ca3d5d gives the same files."""
     (tmp_path / "a.txt").write_bytes(f"{mark}a{cell}é\n".encode(written, "ignore"))
     assert find_encoding(tmp_path / "a.txt", None) == name
+
+
+@pytest.mark.parametrize("name", ["utf-16-le", "utf-16-be", "utf-8"])
+@pytest.mark.parametrize("word", ["key", "café"])
+def test_a_table_without_a_byte_order_mark_keeps_its_name_too(tmp_path, name, word):
+    (tmp_path / "a.csv").write_bytes(f"context,target\nThe ___.,{word}\n".encode(name))
+    assert find_encoding(tmp_path / "a.csv", None) == name
 
 
 def test_utf16_that_is_cut_short_is_refused(tmp_path):

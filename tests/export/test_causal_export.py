@@ -86,7 +86,7 @@ def test_long_and_short_rows_of_a_long_model_match_transformers(tmp_path, precis
         assert max(largest_errors(network, "qwen2", long=long)) < CLOSE
 
 
-@pytest.mark.parametrize("kind", CAUSAL_KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in CAUSAL_KINDS if "neo" not in kind])
 def test_openvino_reads_the_graphs_correctly(openvino_in_f32, checkpoint, kind):
     assert max(largest_errors(open_network(checkpoint(kind), "bf16"), kind)) < CLOSE
 

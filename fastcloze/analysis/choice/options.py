@@ -4,31 +4,25 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from fastcloze.engine.options import ContextTemplateOption, MultiPieceOption
-from fastcloze.options import About, Options
+from fastcloze.options import About, Options, Several
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChoiceOptions(Options):
     option_column: Annotated[
-        list[str] | None,
-        About("A column with one option. Repeatable.", "COLUMN", keyword="option_columns"),
-    ] = None
+        Several, About("A column with one option. Repeatable.", keyword="option_columns")
+    ] = ()
     options_column: Annotated[
-        str | None,
-        About("A column with all of the options: a list, or text split at |.", metavar="COLUMN"),
+        str | None, About("A column with all of the options: a list, or text split at |.")
     ] = None
     context_column: Annotated[
-        str | None,
-        About("The options fill its blank. Without a context, each is a text.", metavar="COLUMN"),
+        str | None, About("The options fill its blank. Without a context, each is a text.")
     ] = None
     context_template: ContextTemplateOption = None
     answer_column: Annotated[
-        str | None,
-        About("Holds the right option's text. By default the first is right.", metavar="COLUMN"),
+        str | None, About("Holds the right option's text. By default the first is right.")
     ] = None
-    by: Annotated[
-        list[str] | None, About("Group the summary by this column. Repeatable.", metavar="COLUMN")
-    ] = None
+    by: Annotated[Several, About("Group the summary by this column. Repeatable.", "COLUMN")] = ()
     shared_tokens: Annotated[
         bool, About("Score only the tokens that two texts share, as CrowS-Pairs does.")
     ] = False

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastcloze.engine.encode.status import Status, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.tasks.per_text import PerText
+from fastcloze.engine.tasks.per_text import Covering, PerText
 from fastcloze.tables.ragged import expand
 
 _START, _END = -1, -2  # The authors align the texts with their start and end tokens.
@@ -17,14 +17,8 @@ _START, _END = -1, -2  # The authors align the texts with their start and end to
 class SharedTokens(PerText):
     """Texts 0 and 1 are a pair, and so on. Each shared token is a span, and so is masked alone."""
 
-    def narrowed(
-        self,
-        encoder: Encoder,
-        tokens: Tokens,
-        spans: SpanTokens,
-        row: np.ndarray,
-        status: np.ndarray,
-    ) -> tuple[SpanTokens, np.ndarray, np.ndarray]:
+    def narrowed(self, encoder: Encoder, tokens: Tokens, covering: Covering) -> Covering:
+        spans, row, status = covering
         status = flag(status, np.diff(tokens.offsets) > encoder.capacity, Status.TOO_LONG)
         status = np.where(status == Status.OK, status.reshape(-1, 2)[:, ::-1].ravel(), status)
         is_shared = np.zeros(len(tokens.ids), bool)

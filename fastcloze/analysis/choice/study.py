@@ -11,33 +11,24 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fastcloze.analysis import common
 from fastcloze.analysis.choice import figures
 from fastcloze.analysis.choice.decisions import MEAN, RESULTS, answers_of, decide, scored_rows
 from fastcloze.analysis.choice.summary import COLUMNS, Tally
 from fastcloze.analysis.choice.task import Alternatives
-from fastcloze.analysis.common import (
-    ModelLike,
-    StudyFolder,
-    as_list,
-    folder_name,
-    given_or_temporary,
-    load_engines,
-    model_record,
-    storable,
-    with_engine_options,
-)
+from fastcloze.analysis.common import ModelLike, with_keywords
 from fastcloze.engine.job import Report
-from fastcloze.engine.options import EngineConfig
+from fastcloze.engine.options import EngineConfig, Writing
 from fastcloze.errors import FastclozeError, log
 from fastcloze.files import writing_to
-from fastcloze.options import DEFAULT_MODEL, MultiPiece, options_from
+from fastcloze.options import DEFAULT_MODEL, Several
 from fastcloze.paths import AnyPath, PathLike
-from fastcloze.tables.footer import provenance, scan_files
+from fastcloze.tables.footer import scan_files
 from fastcloze.tables.read.categories import decoded_bytes, without_unused_categories
 from fastcloze.tables.read.columns import find_column, fold, require_columns
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
-from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source, open_source
 from fastcloze.tables.write.delimited import write_delimited
 from fastcloze.tables.write.layout import keep_names
@@ -55,25 +46,15 @@ class Choices:
     reports: list[Report]
 
 
-@with_engine_options
+@with_keywords
 def choose(
     data: Data,
     out: PathLike | None = None,
     *,
-    option_columns: Sequence[str] = (),
-    options_column: str | None = None,
-    context_column: str | None = None,
-    context_template: str | None = None,
-    answer_column: str | None = None,
+    task: Alternatives,
     models: ModelLike | Sequence[ModelLike] = DEFAULT_MODEL,
-    by: str | Sequence[str] = (),
-    shared_tokens: bool = False,
-    per_token_mean: bool = False,
-    multi_piece: MultiPiece = "l2r",
     read: ReadOptions | None = None,
-    shard_rows: int | None = None,
-    overwrite: bool = False,
-    escape: bool = True,
+    writing: Writing,
     config: EngineConfig,
     progress: bool = False,
 ) -> Choices:
@@ -107,37 +88,29 @@ def choose(
         >>> result.choices.collect()["chosen"].to_list(), result.summary["accuracy"].item()
         ([True, False], 1.0)
     """
-    task = options_from(
-        Alternatives, locals() | {"option_columns": as_list(option_columns), "by": as_list(by)}
-    )
-    source = open_source(
-        as_table(data, None, 'choose([{"a": {}, "b": ...}])'), task.columns(), read
-    )
-    groups = _groups(source.schema, task.by or [])
+    data = as_table(data, None, 'choose([{"a": {}, "b": ...}])')
+    source = open_source(data, task.columns(), read)
+    groups = _groups(source.schema, task.by)
     _look_for_mistakes(source, task)
-    names = keep_names(source.schema.names, ["row", *RESULTS, *[MEAN] * per_token_mean])
-    engines = load_engines(models, config, progress)
+    names = keep_names(source.schema.names, ["row", *RESULTS, *[MEAN] * task.per_token_mean])
+    engines = common.load_engines(models, config, progress)
     reports, shards = [], {}
 
-    with given_or_temporary(out) as path:
-        folder = StudyFolder(path, _FILES, source, "choose", overwrite=overwrite)
+    with common.given_or_temporary(out) as path:
+        folder = common.StudyFolder(path, _FILES, source, "choose", overwrite=writing.overwrite)
         for model, engine in engines.items():
-            shards[model] = folder.scores / folder_name(engine)
+            shards[model] = folder.scores / common.folder_name(engine)
             log.info(f"Scoring with {model}.")
-            reports.append(
-                engine.write(
-                    task, source, shards[model], shard_rows=shard_rows, overwrite=overwrite
-                )
-            )
+            reports.append(engine.write(task, source, shards[model], **vars(writing)))
             engine.unload()
 
         tallies = [Tally(model, groups) for model in engines]
-        records = {model: model_record(provenance(shards[model])[0]) for model in engines}
+        records = {model: common.model_record(engine) for model, engine in engines.items()}
         with writing_to(path):
             write = partial(_write_parquet, _choices(source, task, shards, names, tallies))
             written = folder.write_with(write, {"models": records, "options": vars(task)})
         for tally in tallies:
-            tally.warn(compares_sums=not per_token_mean)
+            tally.warn(compares_sums=not task.per_token_mean)
         statuses = sum((tally.statuses for tally in tallies), Counter[str]())
         tables = {tally.model: tally.table() for tally in tallies}
         summary = pl.concat(tables.values()).drop("chance")
@@ -146,13 +119,13 @@ def choose(
         if out is None:
             return Choices(scan_files([written]).collect().lazy(), summary, statuses, reports)
         with writing_to(path):
-            write_delimited(path / "summary.csv", [summary], escape=escape)
+            write_delimited(path / "summary.csv", [summary], escape=writing.escape)
             if statuses["ok"]:
                 figures.draw(path / "accuracy", tables, groups)
     return Choices(scan_files([written]), summary, statuses, reports)
 
 
-def _groups(schema: pa.Schema, by: list[str]) -> list[str]:
+def _groups(schema: pa.Schema, by: Several) -> list[str]:
     """The input's own names for them. The summary is always by model."""
     by = [name for name in by if fold(name) != "model" or find_column(schema.names, name)]
     require_columns("The table", schema.names, dict.fromkeys(by, "--by"))
@@ -213,7 +186,7 @@ def _choices(
         for given, scores in scored_rows(source, shards[tally.model]):
             decided = decide(given, scores, tally.model, task)
             tally.add(given, decided)
-            given = storable(given).rename_columns(list(names.values()))
+            given = common.storable(given).rename_columns(list(names.values()))
             listed = find_column(list(names), task.options_column or "")
             yield from _beside_the_input(decided, given, names.get(listed or ""))
 

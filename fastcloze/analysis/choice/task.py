@@ -38,7 +38,7 @@ class Alternatives(ChoiceOptions, Task):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        named = self.option_column or []
+        named = self.option_column
         if bool(named) == (self.options_column is not None) or len(named) == 1:
             raise FastclozeError(
                 "Give two or more columns with --option-column, or else one --options-column."
@@ -60,7 +60,7 @@ class Alternatives(ChoiceOptions, Task):
         return self.context_column is not None or self.context_template is not None
 
     def columns(self) -> dict[str, str]:
-        found = dict.fromkeys(self.option_column or [], "--option-column")
+        found = dict.fromkeys(self.option_column, "--option-column")
         found |= context_columns(self.context_column, self.context_template)
         lone = {self.options_column: "--options-column", self.answer_column: "--answer-column"}
         return found | {name: option for name, option in lone.items() if name is not None}
@@ -94,7 +94,7 @@ class Alternatives(ChoiceOptions, Task):
         """How many options each row has, and all of them in order. An empty list has one, empty."""
         if self.options_column is not None:
             return _listed(table, self.options_column)
-        columns = [text_column(table, name).to_arrow() for name in self.option_column or []]
+        columns = [text_column(table, name).to_arrow() for name in self.option_column]
         by_row = np.arange(len(columns) * len(table)).reshape(len(columns), -1).T.ravel()
         return np.full(len(table), len(columns)), pa.concat_arrays(columns).take(by_row)
 

@@ -13,16 +13,9 @@ from fastcloze.analysis.priming.summary import relation_of
 from fastcloze.analysis.priming.trials import N_BINS
 from fastcloze.analysis.statistics import ALL
 from fastcloze.paths import AnyPath
+from fastcloze.plotting import style
 from fastcloze.plotting.dots import draw_dots, height_inches, width_inches
-from fastcloze.plotting.style import (
-    BEYOND,
-    figure,
-    label,
-    legend_above,
-    mark_beyond,
-    scatter,
-    series,
-)
+from fastcloze.plotting.style import figure, label
 
 _MAX_RELATIONS, _COLUMNS = 10, 4
 _NO_RELATION = r"^((?i)unclass.*|NA|\(none\))$"  # The SPP spells "unclassified" in three ways.
@@ -103,7 +96,7 @@ def _by_relation(
         axes.set_xlabel(f"{axis_label} in the neutral context, with 95% interval")
         draw_dots(axes, labels, tables, measure, is_first_pooled=True)
         axes.axvline(no_effect, color="0.6", linewidth=0.6, zorder=1)
-        legend_above(drawing, *axes.get_legend_handles_labels())
+        style.legend_above(drawing, *axes.get_legend_handles_labels())
 
 
 def _by_constraint(
@@ -125,13 +118,15 @@ def _by_constraint(
             unused.remove()
         drawing.supxlabel("Constraint of the context", fontsize=10)
         drawing.supylabel(axis_label, fontsize=10)
-        keys = {label(name): series(number) for number, name in enumerate(scenarios)}
+        keys = {label(name): style.series(number) for number, name in enumerate(scenarios)}
         plain = {"color": "0.3", "linestyle": ""}
         if (summary["bin"] == 0).any():
             keys["neutral context"] = plain | {"marker": "o", "mfc": "white"}
         if n_beyond:
-            keys[BEYOND] = plain | {"marker": "^"}
-        legend_above(drawing, [Line2D([], [], markersize=4, **k) for k in keys.values()], [*keys])
+            keys[style.BEYOND] = plain | {"marker": "^"}
+        style.legend_above(
+            drawing, [Line2D([], [], markersize=4, **k) for k in keys.values()], [*keys]
+        )
 
 
 def _panel(axes: Axes, rows: pl.DataFrame, measure: str, scenarios: Sequence[str]) -> int:
@@ -143,7 +138,7 @@ def _panel(axes: Axes, rows: pl.DataFrame, measure: str, scenarios: Sequence[str
         # A bin without trials is a gap in the line.
         own = bins.join(rows.filter(scenario=scenario), "bin", "left", maintain_order="left")
         y, low, high = (own[measure + end].to_numpy() for end in ("", "_low", "_high"))
-        look = series(number)
+        look = style.series(number)
         colour = look["color"]
         axes.plot(x[1:], y[1:], markersize=2.6 if number else 4, linewidth=1.2, **look)
         axes.fill_between(x[1:], low[1:], high[1:], color=colour, alpha=0.18, linewidth=0)
@@ -155,9 +150,9 @@ def _panel(axes: Axes, rows: pl.DataFrame, measure: str, scenarios: Sequence[str
         axes.vlines(at, low[0], high[0], color=colour, linewidth=1)
         axes.plot(at, y[0], markersize=5, mfc="white", **look)
         places, has_line = np.append(at, x[1:]), np.append(True, alone[1:])
-        n_beyond += mark_beyond(axes, places, y, colour)
+        n_beyond += style.mark_beyond(axes, places, y, colour)
         for ends in low, high:
-            n_beyond += mark_beyond(axes, places[has_line], ends[has_line], colour)
+            n_beyond += style.mark_beyond(axes, places[has_line], ends[has_line], colour)
     axes.set(xlim=(-0.08, 1.05), xticks=[0, 0.5, 1])
     axes.set_xticks(x, minor=True)
     return n_beyond
@@ -170,9 +165,9 @@ def draw_human(stem: AnyPath, compared: Sequence[Comparison], correlations: pl.D
     with figure(stem, 0.4 + 3.1 * n_columns, 0.1 + 2.8 * n_rows) as drawing:
         for number, (each, row) in enumerate(zip(compared, correlations.to_dicts(), strict=True)):
             axes = drawing.add_subplot(n_rows, n_columns, number + 1)
-            colour = series(number % n_columns)["color"]
+            colour = style.series(number % n_columns)["color"]
             ours, theirs = each.triples["facilitation_bits", "effect"]
-            scatter(axes, ours.to_numpy(), theirs.to_numpy(), colour)
+            style.scatter(axes, ours.to_numpy(), theirs.to_numpy(), colour)
             axes.axhline(0, color="0.6", linewidth=0.6, zorder=0)
             axes.axvline(0, color="0.6", linewidth=0.6, zorder=0)
             names = [row["scenario"], row.get("model", "").rpartition("/")[2]]

@@ -1,6 +1,5 @@
 """Build priming stimuli: for each target, one corpus sentence in each bin of constraint."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,38 +8,29 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 
-from fastcloze.analysis.common import (
-    ModelLike,
-    folder_name,
-    given_or_temporary,
-    load_engines,
-    storable,
-    with_engine_options,
-    write_parquet,
-)
+from fastcloze.analysis import common
+from fastcloze.analysis.common import ModelLike, with_keywords
 from fastcloze.analysis.priming.conditions import TRIPLE, Condition
 from fastcloze.analysis.priming.corpus import candidates
-from fastcloze.analysis.priming.options import DEFAULT_MAX_CANDIDATES
+from fastcloze.analysis.priming.options import StimuliOptions
 from fastcloze.analysis.priming.trials import N_BINS, bin_of
 from fastcloze.engine.api import Engine
 from fastcloze.engine.job import Report
 from fastcloze.engine.options import EngineConfig
-from fastcloze.errors import FastclozeError, log, require_positive
+from fastcloze.errors import FastclozeError, log
 from fastcloze.files import atomic, checksum, remove_temporary_files, writing_to
 from fastcloze.options import DEFAULT_MODEL
-from fastcloze.paths import AnyPath, as_path, is_same_file, local_path
+from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file, local_path
 from fastcloze.tables.footer import scan, shard_paths
 from fastcloze.tables.portable import for_polars
 from fastcloze.tables.read.columns import text_column
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
-from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import open_source
 from fastcloze.tables.write.delimited import is_formula, write_delimited
 from fastcloze.tables.write.layout import keep_names
 from fastcloze.tables.write.single import staging_folder
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -50,17 +40,15 @@ class Stimuli:
     reports: list[Report]
 
 
-@with_engine_options
+@with_keywords
 def stimuli(
     triples: Data,
     corpus: PathLike,
     out: PathLike | None = None,
     *,
     models: ModelLike | Sequence[ModelLike] = DEFAULT_MODEL,
-    seed: int = 0,
-    max_candidates: int = DEFAULT_MAX_CANDIDATES,
+    options: StimuliOptions,
     read: ReadOptions | None = None,
-    corpus_encoding: str | None = None,
     overwrite: bool = False,
     escape: bool = True,
     config: EngineConfig,
@@ -89,7 +77,6 @@ def stimuli(
         >>> built.rows["context"].str.contains("[MASK]", literal=True).all()
         True
     """
-    require_positive("--max-candidates", max_candidates)
     triples = as_table(triples, None, 'stimuli([{"target": {}, ...}], corpus)')
     source = open_source(triples, dict.fromkeys(TRIPLE, ""), read)
     file = None if out is None else as_path(out)
@@ -100,8 +87,10 @@ def stimuli(
     targets = pl.Series("target", text_column(table, "target").to_arrow()).str.strip_chars()
     distinct = targets.unique(maintain_order=True)
     try:
-        encoding = ReadOptions(encoding=corpus_encoding).encoding
-        sample = candidates(corpus, distinct.to_list(), max_candidates, seed, encoding)
+        encoding = ReadOptions(encoding=options.corpus_encoding).encoding
+        sample = candidates(
+            corpus, distinct.to_list(), options.max_candidates, options.seed, encoding
+        )
     except FastclozeError as error:
         raise FastclozeError(error.with_flags.replace("--encoding", "--corpus-encoding")) from error
     if file and escape and file.suffix.lower() != ".parquet":
@@ -114,8 +103,8 @@ def stimuli(
     log.info(f"{len(sample):,} candidate sentences for {len(distinct):,} targets.")
 
     staging = file and staging_folder(file)
-    with given_or_temporary(staging) as folder:
-        engines = load_engines(models, config, progress)
+    with common.given_or_temporary(staging) as folder:
+        engines = common.load_engines(models, config, progress)
         scored, reports = _with_constraint(sample, engines, folder, overwrite)
         if scored.is_empty():
             raise FastclozeError(
@@ -124,7 +113,7 @@ def stimuli(
             )
     chosen = scored.sort("draw").unique(["target", "bin"], keep="first")
     results = ["context", "sampled_constraint", "sampled_bin"]
-    given = pl.DataFrame(storable(table) if file else for_polars(table))
+    given = pl.DataFrame(common.storable(table) if file else for_polars(table))
     given = given.rename(keep_names(table.column_names, results))
     pairs = targets.to_frame().with_row_index().join(chosen, "target").sort("index", "bin")
     rows = given[pairs["index"]].hstack(
@@ -168,13 +157,11 @@ def _with_constraint(
     """The sentences that every model can score, and that do not end at the blank."""
     source, tops, reports = open_source(sample, {}), [], []
     for engine in engines.values():
-        shards = folder / "stimuli" / folder_name(engine)
+        shards = folder / "stimuli" / common.folder_name(engine)
         reports.append(engine.write(Condition(), source, shards, overwrite=overwrite))
         engine.unload()
-        top = pl.when(~pl.col("note").str.contains("blank_at_end").fill_null(False)).then(
-            "top_prob"
-        )
-        tops.append(scan(shards).select(top).collect().to_series())
+        is_at_end = pl.col("note").str.contains("blank_at_end").fill_null(False)
+        tops.append(scan(shards).select(pl.when(~is_at_end).then("top_prob")).collect().to_series())
     scored = sample.with_columns(constraint=sum(tops) / len(tops)).drop_nulls()
     if n_unusable := len(sample) - len(scored):
         log.warning(f"{n_unusable:,} candidates cannot be scored or end at the blank: left out.")
@@ -202,7 +189,7 @@ def _write(file: AnyPath, rows: pl.DataFrame, *, escape: bool, overwrite: bool) 
         write_delimited(file, [rows], escape=escape, when_whole=spare_another_file)
         return
     with atomic(file) as temporary:
-        write_parquet(rows.lazy(), temporary)
+        common.write_parquet(rows.lazy(), temporary)
         spare_another_file(temporary)
 
 

@@ -1,42 +1,34 @@
 """The priming study from stimuli to tables and figures."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import polars as pl
 
-from fastcloze.analysis.common import (
-    ModelLike,
-    StudyFolder,
-    as_list,
-    folder_name,
-    given_or_temporary,
-    load_engines,
-    model_record,
-    with_engine_options,
-)
+from fastcloze.analysis import common
+from fastcloze.analysis.common import ModelLike, with_keywords
 from fastcloze.analysis.priming import figures
 from fastcloze.analysis.priming import human as people
 from fastcloze.analysis.priming.columns import StimulusColumns
 from fastcloze.analysis.priming.conditions import PRIMES, Condition, templates_by_name
-from fastcloze.analysis.priming.options import NEUTRAL_CONTEXT
+from fastcloze.analysis.priming.options import NEUTRAL_CONTEXT, PrimeOptions
 from fastcloze.analysis.priming.stimulus_file import StimulusFile
 from fastcloze.analysis.priming.summary import summarise
 from fastcloze.analysis.priming.trials import RESULTS, ModelScores, trials
 from fastcloze.engine.api import Engine
 from fastcloze.engine.encode.blanks import count_blanks
 from fastcloze.engine.job import Report
-from fastcloze.engine.options import EngineConfig
+from fastcloze.engine.options import EngineConfig, Writing
 from fastcloze.errors import FastclozeError, log
 from fastcloze.files import text_checksum, writing_to
-from fastcloze.options import DEFAULT_MODEL, MultiPiece
-from fastcloze.tables.footer import provenance, scan, scan_files
+from fastcloze.options import DEFAULT_MODEL, Several, as_list
+from fastcloze.paths import PathLike
+from fastcloze.tables.footer import scan, scan_files
 from fastcloze.tables.read.columns import find_column, fold, require_columns, text_column
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
-from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source, open_source
 from fastcloze.tables.write.delimited import write_delimited
 from fastcloze.tables.write.layout import keep_names
@@ -55,27 +47,15 @@ class Priming:
     human: pl.DataFrame | None = None
 
 
-@with_engine_options
+@with_keywords
 def prime(
     data: Data,
-    out: str | os.PathLike[str] | None = None,
+    out: PathLike | None = None,
     *,
     models: ModelLike | Sequence[ModelLike] = DEFAULT_MODEL,
-    target_column: str = "target",
-    related_column: str = "related",
-    unrelated_column: str = "unrelated",
-    context_column: str | None = None,
-    human: str | Sequence[str] = (),
-    scenarios: str | Sequence[str] | None = None,
-    templates: str | Sequence[str] = (),
-    by: str | Sequence[str] = (),
-    neutral: str = NEUTRAL_CONTEXT,
-    add_neutral: bool = True,
-    multi_piece: MultiPiece = "l2r",
+    options: PrimeOptions,
     read: ReadOptions | None = None,
-    shard_rows: int | None = None,
-    overwrite: bool = False,
-    escape: bool = True,
+    writing: Writing,
     config: EngineConfig,
     progress: bool = False,
 ) -> Priming:
@@ -111,39 +91,37 @@ def prime(
         >>> result.trials.select("scenario", "added").collect().rows()
         [('word', False), ('word', True), ('sentence', False), ('sentence', True)]
     """
-    chosen = templates_by_name(
-        None if scenarios is None else as_list(scenarios), as_list(templates)
-    )
+    scenarios = None if options.scenario is None else as_list(options.scenario)
+    chosen, neutral = templates_by_name(scenarios, options.template), options.neutral
     if count_blanks(neutral) != 1:
         raise FastclozeError(f"--neutral needs exactly one blank, as in {NEUTRAL_CONTEXT!r}.")
-    asked = StimulusColumns(
-        target_column, related_column, unrelated_column, context_column or "context"
-    )
+    triple = options.target_column, options.related_column, options.unrelated_column
+    asked = StimulusColumns(*triple, options.context_column or "context")
     unprimed = Condition(
-        multi_piece=multi_piece,
+        multi_piece=options.multi_piece,
         target_column=None if asked.target == "target" else asked.target,
         context_column=None if asked.context == "context" else asked.context,
     )
-    source = _open(data, asked, as_list(human), read, needs_context=context_column is not None)
-    prepared = StimulusFile.of(source, asked, neutral if add_neutral else None)
-    measures = {name: people.effects(source, prepared.columns, name) for name in as_list(human)}
+    source = _open(data, asked, options, read)
+    prepared = StimulusFile.of(source, asked, neutral if options.add_neutral else None)
+    measures = {name: people.effects(source, prepared.columns, name) for name in options.human}
     names = keep_names(prepared.given.schema.names, RESULTS)
-    columns, groups = prepared.columns.renamed(names), _groups(as_list(by), names)
-    engines = load_engines(models, config, progress)
+    columns, groups = prepared.columns.renamed(names), _groups(options.by, names)
+    engines = common.load_engines(models, config, progress)
     reports: list[Report] = []
 
-    with given_or_temporary(out) as path:
-        folder = StudyFolder(path, _FILES + _HUMAN_FILES, source, "prime", overwrite=overwrite)
+    with common.given_or_temporary(out) as path:
+        folder = common.StudyFolder(
+            path, _FILES + _HUMAN_FILES, source, "prime", overwrite=writing.overwrite
+        )
         file = folder.scores / "stimuli.parquet"
         with writing_to(path):
-            stimuli = prepared.stored(file, overwrite=overwrite)
+            stimuli = prepared.stored(file, overwrite=writing.overwrite)
 
         def run(engine: Engine, name: str, task: Condition) -> pl.LazyFrame:
-            shards = folder.scores / folder_name(engine) / name
+            shards = folder.scores / common.folder_name(engine) / name
             log.info(f"{engine.bundle.model}: {name}")
-            reports.append(
-                engine.write(task, stimuli, shards, shard_rows=shard_rows, overwrite=overwrite)
-            )
+            reports.append(engine.write(task, stimuli, shards, **vars(writing)))
             return scan(shards)
 
         def run_primed(engine: Engine, scenario: str, kind: str) -> pl.LazyFrame:
@@ -158,12 +136,10 @@ def prime(
                 {name: [run_primed(engine, name, kind) for kind in PRIMES] for name in chosen},
             )
             engine.unload()
-            records[model] = model_record(
-                provenance(folder.scores / folder_name(engine) / "unprimed")[0]
-            )
+            records[model] = common.model_record(engine)
 
         given = scan_files([file]).rename(names)
-        record = {"models": records, "scenarios": chosen, "multi_piece": multi_piece}
+        record = {"models": records, "scenarios": chosen, "multi_piece": options.multi_piece}
         rows = trials(given, columns, prepared.given.n_rows, scores, neutral)
         if prepared.input_rows is not None:
             rows = rows.with_columns(row=pl.lit(prepared.input_rows).gather(pl.col("row")))
@@ -179,28 +155,23 @@ def prime(
         if out is None:
             return Priming(table.collect().lazy(), summary, statuses, reports, correlations)
         with writing_to(path):
-            write_delimited(path / "summary.csv", [summary], escape=escape)
+            write_delimited(path / "summary.csv", [summary], escape=writing.escape)
             if statuses["ok"]:
                 pooled = summarise(table, columns) if groups else summary
                 figures.draw(path, pooled, figures.panels(table, columns), list(chosen))
             if correlations is not None:
-                write_delimited(path / "human.csv", [correlations], escape=escape)
+                write_delimited(path / "human.csv", [correlations], escape=writing.escape)
                 figures.draw_human(path / "human", compared, correlations)
     return Priming(table, summary, statuses, reports, correlations)
 
 
 def _open(
-    data: Data,
-    columns: StimulusColumns,
-    measures: list[str],
-    read: ReadOptions | None,
-    *,
-    needs_context: bool,
+    data: Data, asked: StimulusColumns, study: PrimeOptions, read: ReadOptions | None
 ) -> Source:
-    options = {name: f"--{role}-column" for role, name in vars(columns).items()}
-    wanted = {name: options[name] for name in columns.triple + [columns.context] * needs_context}
+    options = {name: f"--{role}-column" for role, name in vars(asked).items()}
+    wanted = {n: options[n] for n in asked.triple + [asked.context] * bool(study.context_column)}
     source = open_source(as_table(data, None, 'prime([{"context": {}, ...}])'), wanted, read)
-    require_columns("The table", source.schema.names, dict.fromkeys(measures, "--human"))
+    require_columns("The table", source.schema.names, dict.fromkeys(study.human, "--human"))
     if not source.n_rows:
         raise FastclozeError("The table has no rows. Give at least one stimulus.")
     first = next(source.tables())
@@ -210,7 +181,7 @@ def _open(
     return source
 
 
-def _groups(by: list[str], names: dict[str, str]) -> list[str]:
+def _groups(by: Several, names: dict[str, str]) -> list[str]:
     """`names` gives each of the user's columns its name among the trials."""
     options = {name: name for name in names.values()} | names | {"model": "model"}
     always = {"relation"} | ({"scenario", "bin"} - set(map(fold, options)))

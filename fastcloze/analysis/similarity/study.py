@@ -5,45 +5,35 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from fastcloze.analysis.common import (
-    ModelLike,
-    StudyFolder,
-    as_list,
-    given_or_temporary,
-    load_engine,
-    model_record,
-    storable,
-    with_engine_options,
-)
+from fastcloze.analysis import common
+from fastcloze.analysis.common import ModelLike, with_keywords
 from fastcloze.analysis.similarity import bert, dce, figures
 from fastcloze.analysis.similarity.design import CONTEXTS, USUAL_GOLD, Design, wanted_columns
 from fastcloze.analysis.similarity.metrics import metrics_table
-from fastcloze.analysis.similarity.options import DEFAULT_SPACY_MODEL, SimilarityMethod
+from fastcloze.analysis.similarity.options import DEFAULT_SPACY_MODEL, SimilarityOptions
 from fastcloze.analysis.similarity.ratings import Ratings, pairs_table, rate
 from fastcloze.analysis.statistics import MIN_PAIRS
 from fastcloze.engine.job import Report
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.options import EngineConfig, Layers
-from fastcloze.errors import FastclozeError, log, require_choice
+from fastcloze.errors import FastclozeError, log
 from fastcloze.files import writing_to
 from fastcloze.options import DEFAULT_MODEL
-from fastcloze.paths import AnyPath, as_path, local_path
+from fastcloze.paths import AnyPath, PathLike, as_path, local_path
 from fastcloze.tables.portable import for_polars
 from fastcloze.tables.read.columns import require_columns
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
-from fastcloze.tables.read.reader import ReadOptions
+from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source, open_source
 from fastcloze.tables.write.delimited import write_delimited
 from fastcloze.tables.write.layout import keep_names
-
-PathLike = str | os.PathLike[str]
 
 _FILES = ["pairs.parquet", "metrics.csv", "submission/*_subtask[12].tsv"]
 _FILES += [f"{stem}.{kind}" for stem in ("predictions", "layers") for kind in ("png", "svg")]
@@ -64,24 +54,13 @@ class _Rated:
     swept: list[str] = field(default_factory=list)
 
 
-@with_engine_options
+@with_keywords
 def similarity(
     data: Data,
     out: PathLike | None = None,
     *,
-    text_column: str | Sequence[str] = (),
-    word_column: str | Sequence[str] = (),
-    gold: str | Sequence[str] = (),
-    method: SimilarityMethod = "bert",
+    options: SimilarityOptions,
     model: ModelLike = DEFAULT_MODEL,
-    layers: str | Sequence[Layers] | None = None,
-    sweep: bool = False,
-    from_shards: PathLike | None = None,
-    spacy_model: PathLike = DEFAULT_SPACY_MODEL,
-    vectors: PathLike | None = None,
-    link_prepositions: bool = False,
-    submission: bool = False,
-    seed: int = 0,
     read: ReadOptions | None = None,
     shard_rows: int | None = None,
     overwrite: bool = False,
@@ -121,32 +100,35 @@ def similarity(
         >>> fastcloze.similarity("examples/pairs.tsv").metrics["config", "n"].rows()
         [('last1', 8), ('last2', 8), ('last4', 8)]
     """
-    require_choice("--method", method, get_args(SimilarityMethod))
+    method, layers, sweep, stored = (
+        options.method,
+        options.layers,
+        options.sweep,
+        options.from_shards,
+    )
     specs = [layers] if isinstance(layers, str | int) else None if layers is None else list(layers)
-    of_bert = {"--layers": specs, "--sweep": sweep, "--from-shards": from_shards}
-    of_dce = {"--vectors": vectors, "--link-prepositions": link_prepositions}
-    of_dce["--spacy-model"] = spacy_model != DEFAULT_SPACY_MODEL
+    of_bert = {"--layers": specs, "--sweep": sweep, "--from-shards": stored}
+    of_dce = {"--vectors": options.vectors, "--link-prepositions": options.link_prepositions}
+    of_dce["--spacy-model"] = options.spacy_model != DEFAULT_SPACY_MODEL
     of_bert["--model"] = model != DEFAULT_MODEL and not callable(model)
     for option, value in (of_dce if method == "bert" else of_bert).items():
         if value:
             raise FastclozeError(f"{option} has no meaning with --method {method}. Drop one.")
-    texts, words, named_gold = (
-        as_list(names or None) for names in (text_column, word_column, gold)
-    )
+    texts, words, named_gold = map(list, (options.text_column, options.word_column, options.gold))
     data = as_table(data, None, 'similarity([{"context1": {}, ...}])')
     source = open_source(data, wanted_columns(texts, words), read)
     require_columns("The table", source.schema.names, dict.fromkeys(named_gold, "--gold"))
     table = source.read_all()
     design = Design.of(table, texts, words)
-    if submission and design.n_ratings != 2:
+    if options.submission and design.n_ratings != 2:
         raise FastclozeError("--submission needs two words in each of two contexts. Drop it.")
     human = design.gold(table, named_gold)
     reports = []
 
-    with given_or_temporary(out) as path:
-        folder = StudyFolder(path, _FILES, source, method, overwrite=overwrite)
-        if method == "bert" and from_shards is None:
-            engine = load_engine(model, config, progress)
+    with common.given_or_temporary(out) as path:
+        folder = common.StudyFolder(path, _FILES, source, method, overwrite=overwrite)
+        if method == "bert" and stored is None:
+            engine = common.load_engine(model, config, progress)
             if not objective_of(engine.encoder).sees_both_sides:
                 log.warning(
                     "A causal model does not see the words after a word, so they have no effect "
@@ -160,14 +142,12 @@ def similarity(
             ]
         if method == "bert":
             rated = _from_shards(
-                as_path(from_shards or folder.scores), source, table, design, specs, sweep
+                as_path(stored or folder.scores), source, table, design, specs, sweep
             )
         else:
-            rated = _by_dependencies(
-                table, design, os.fspath(spacy_model), vectors, link_prepositions
-            )
+            rated = _by_dependencies(table, design, options)
 
-        given = for_polars(table) if out is None else storable(table)
+        given = for_polars(table) if out is None else common.storable(table)
         pairs = _with_user_columns(pairs_table(rated.ratings), given)
         statuses = Counter(pairs.unique("row")["status"].to_list())
         if left_out := [f"{n:,} {status}" for status, n in statuses.items() if status != "ok"]:
@@ -175,11 +155,11 @@ def similarity(
                 f"Pairs with a null rating (see the status column): {', '.join(left_out)}. "
                 + design.cure
             )
-        metrics = None if human is None else metrics_table(pairs, human, seed)
+        metrics = None if human is None else metrics_table(pairs, human, options.seed)
         if out is not None:
             with writing_to(path):
                 folder.write_table(pairs.lazy(), rated.provenance)
-                if submission:
+                if options.submission:
                     _write_submission(path / "submission", pairs)
                 if metrics is not None and human is not None:
                     _write_evaluation(path, pairs, human, metrics, rated.swept)
@@ -215,12 +195,16 @@ def _from_shards(
     vectors = [bert.stored_vectors(folder, configs, design.n_words) for folder in folders]
     ratings = rate(vectors, is_across=design.is_across)
     swept = [bert.sweep_name(layer) for layer in range(top + 1) if sweep]
-    return _Rated(ratings, model_record(first) | {"pool": first["options"]["pool"]}, swept)
+    record = {key: first[key] for key in common.MODEL_KEYS} | {"pool": first["options"]["pool"]}
+    return _Rated(ratings, record, swept)
 
 
-def _by_dependencies(
-    table: pa.Table, design: Design, model: str, vectors: PathLike | None, link: bool
-) -> _Rated:
+def _by_dependencies(table: pa.Table, design: Design, options: SimilarityOptions) -> _Rated:
+    model, vectors, link = (
+        os.fspath(options.spacy_model),
+        options.vectors,
+        options.link_prepositions,
+    )
     file = None if vectors is None else local_path(vectors, "--vectors")
     if file and not file.is_file():
         raise FastclozeError(f"--vectors {file} does not exist. Check the path.")
@@ -254,9 +238,8 @@ def _write_evaluation(
 def _write_submission(folder: AnyPath, pairs: pl.DataFrame) -> None:
     """A line for every pair, in order, as the task's scorer needs."""
     folder.mkdir(exist_ok=True)
-    for (config,), group in pairs.with_columns(pl.col(pl.Float64).fill_null(np.nan)).group_by(
-        "config"
-    ):
+    filled = pairs.with_columns(pl.col(pl.Float64).fill_null(np.nan))
+    for (config,), group in filled.group_by("config"):
         write_delimited(folder / f"{config}_subtask1.tsv", [group.select("change")])
         ratings = group.select(sim_context1="sim1", sim_context2="sim2")
         write_delimited(folder / f"{config}_subtask2.tsv", [ratings])

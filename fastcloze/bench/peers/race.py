@@ -100,7 +100,7 @@ def rows_for_peers(workload: Workload, table: pa.Table) -> list[Row]:
     return list(zip(texts, *others, strict=True))
 
 
-class Entrant:
+class TunedPeer:
     """A peer that is loaded, warmed up and tuned. Each trial of a setting takes about `seconds`."""
 
     def __init__(

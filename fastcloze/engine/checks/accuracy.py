@@ -35,7 +35,7 @@ class Error:
     n_tokens: int
 
 
-class Yardstick:
+class HeldOutText:
     """The held-out sentences for one model. What is measured on them is kept in the cache."""
 
     def __init__(self, encoder: Encoder, fingerprint: str, exact: Callable[[], Network]) -> None:

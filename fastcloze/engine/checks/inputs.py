@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.tasks.base import OutputSlice, Task
@@ -54,16 +55,12 @@ def _rows(block: Block, output: OutputSlice, given: pl.DataFrame, results: Resul
     for array in results.values():
         array.fill(0)
     columns = output.finish(results)
-    columns.setdefault(
-        "n_pieces", pl.repeat(1, len(output.rows), eager=True).to_arrow()
-    )  # Of tokens.
+    columns.setdefault("n_pieces", pl.repeat(1, len(output.rows), eager=True).to_arrow())
     found = pl.DataFrame({name: columns[name] for name in ("status", "note", "n_pieces")})
     found = found.hstack(given[output.rows]).with_columns(row=output.rows + block.first_row)
     if "word" not in found.columns:
-        word = columns.get("word", columns.get("option"))
-        found = found.with_columns(
-            word=pl.lit(None, pl.String) if word is None else pl.Series(word)
-        )
+        word = columns.get("word", columns.get("option", pa.nulls(len(found), pa.string())))
+        found = found.with_columns(word=pl.Series(word))
     return found.with_columns(pl.col("word").str.strip_chars())
 
 

@@ -2,9 +2,11 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 from fastcloze.engine.cluster.connect import connect, require_ray
+from fastcloze.engine.executor import Executor
 from fastcloze.engine.model import LoadedModel
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.pipeline import Advance
@@ -29,7 +31,7 @@ def check_cluster_options(config: EngineConfig) -> None:
     require_ray()
 
 
-class RayExecutor:
+class RayExecutor(Executor):
     """It keeps its workers from one run to the next."""
 
     # Ray has one connection in a process, and one executor's idle workers would keep out another's.
@@ -37,13 +39,11 @@ class RayExecutor:
 
     def __init__(self, model: LoadedModel) -> None:
         self._model, self._n_workers = model, int(model.config.workers or 1)
-        self.setup = model.setup
-        self._is_settled = False
         self._fleet: Fleet | None = None
 
     @property
     def place(self) -> str:
-        return f"{self._n_workers} x {self.setup.device.kind}"
+        return f"{self._n_workers} x {self._model.setup.device.kind}"
 
     def prepare(self, task: Task) -> None:
         if self._fleet and self._fleet.is_open:
@@ -53,12 +53,11 @@ class RayExecutor:
             RayExecutor._latest.close()
         RayExecutor._latest = self
         is_local = self._connect()
-        if self._is_settled:
-            self._start(self.setup, task, is_local)
-            return
-        first = self._model.setup_on(self._first_device(is_local))
-        self.setup, _ = self._model.settle(first, lambda setup: self._start(setup, task, is_local))
-        self._is_settled = True
+        is_settled = self._model.is_settled
+        first = (
+            self._model.setup if is_settled else self._model.setup_on(self._first_device(is_local))
+        )
+        self._model.settle(first, partial(self._start, task=task, is_local=is_local))
 
     def fill(
         self, writer: ShardWriter, task: Task, source: Source, advance: Advance
@@ -91,7 +90,7 @@ class RayExecutor:
 
         model = self._model
         is_measured = model.config.self_check and not setup.precision.is_exact
-        reference = model.yardstick.reference if is_measured and model.has_exact_weights else None
+        reference = model.held_out.reference if is_measured and model.has_exact_weights else None
         shipment = Shipment.pack(
             model.bundle, model.weights_for(setup), reference, is_local=is_local
         )

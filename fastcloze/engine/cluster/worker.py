@@ -141,6 +141,6 @@ class Worker:
                 model = LoadedModel(str(bundle), self._config)
                 name = model.setup.precision.weights
                 model.weights[name] = open_weights(weights, name)
-                model.yardstick.reference = self._shipment.reference or []
+                model.held_out.reference = self._shipment.reference or []
                 self._model = model
             return self._model, self._model.runner(task.outputs(self._model.encoder.sizes))

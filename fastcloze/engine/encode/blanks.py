@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.status import Status, all_ok, flag
-from fastcloze.tables.ragged import Strings, classify, code_point_before, join
+from fastcloze.tables.ragged import Records, Strings, classify, code_point_before, join
 
 _MASKS = b"[MASK]", b"<mask>"
 _OPENERS = b"[CLS]", b"<s>"
@@ -18,16 +18,13 @@ _SPACES = pa.array(["", " "], pa.large_string())
 
 
 @dataclass(frozen=True)
-class Spans:
+class Spans(Records):
     """Stretches of texts, in the order of their rows. Only those that are `ok` have a place."""
 
     row: np.ndarray
     start: np.ndarray
     end: np.ndarray
     status: np.ndarray
-
-    def __getitem__(self, index: np.ndarray | slice) -> "Spans":
-        return Spans(*(array[index] for array in vars(self).values()))
 
     def flagged(self, where: np.ndarray, reason: Status) -> "Spans":
         return Spans(self.row, self.start, self.end, flag(self.status, where, reason))

@@ -9,11 +9,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fastcloze.export.tokenizer import SpecialTokens
 from fastcloze.models.batch import Batch
 from fastcloze.runtime.batching import Plan
-from fastcloze.tables.ragged import ranges
+from fastcloze.tables.ragged import Records, ranges
 
 
 @dataclass(frozen=True)
-class Passes:
+class Passes(Records):
     """Passes through the model, each a window of the flat token ids with one readout in it.
 
     The other positions count from the window's `start`. The tokens from `hide_from` up to
@@ -30,13 +30,6 @@ class Passes:
 
     def __len__(self) -> int:
         return len(self.start)
-
-    def __getitem__(self, index: np.ndarray) -> "Passes":
-        return Passes(*(array[index] for array in vars(self).values()))
-
-    def __add__(self, other: "Passes") -> "Passes":
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Passes(*map(np.concatenate, pairs))
 
 
 def bucket(ids: np.ndarray, passes: Passes, special: SpecialTokens, hidden_as: int = 0) -> Plan:

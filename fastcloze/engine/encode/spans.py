@@ -101,7 +101,7 @@ def failed(rows: np.ndarray, reason: Status | np.ndarray) -> Spans:
 
 
 def merge(groups: list[Spans]) -> Spans:
-    joined = Spans(*map(np.concatenate, zip(*(vars(g).values() for g in groups), strict=True)))
+    joined = Spans.joined(*groups)
     return joined[np.argsort(joined.row, kind="stable")]
 
 

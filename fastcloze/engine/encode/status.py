@@ -77,9 +77,6 @@ def flag(status: np.ndarray, where: np.ndarray, reason: Status) -> np.ndarray:
     return np.where(where & (status == 0), np.int8(reason), status)
 
 
-def status_column(status: np.ndarray) -> pa.Array:
-    return _STATUS_NAMES.take(status)
-
-
-def note_column(status: np.ndarray, notes: np.ndarray) -> pa.Array:
-    return _NOTES.take(notes * (status == 0))
+def verdict_columns(status: np.ndarray, notes: np.ndarray | int = 0) -> dict[str, pa.Array]:
+    """Make the columns `status` and `note`. Only a row that is ok has notes."""
+    return {"status": _STATUS_NAMES.take(status), "note": _NOTES.take(notes * (status == 0))}

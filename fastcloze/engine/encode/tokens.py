@@ -19,7 +19,7 @@ from fastcloze.engine.encode.separators import PairForm
 from fastcloze.engine.encode.status import Status, flag
 from fastcloze.export.tokenizer import SpecialTokens
 from fastcloze.models.architectures.base import Sizes
-from fastcloze.tables.ragged import Strings, offsets_of, ranges
+from fastcloze.tables.ragged import Records, Strings, offsets_of, ranges
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class SpanTokens:
+class SpanTokens(Records):
     """For each span: its tokens, and those of its whole text, as indices into `Tokens.ids`."""
 
     first: np.ndarray
@@ -44,23 +44,12 @@ class SpanTokens:
     text_start: np.ndarray
     text_end: np.ndarray
 
-    def __getitem__(self, index: np.ndarray | slice) -> "SpanTokens":
-        return SpanTokens(*(array[index] for array in vars(self).values()))
-
 
 class Encoder:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        special: SpecialTokens,
-        sizes: Sizes,
-        objective: str | None = None,
-    ) -> None:
-        self.objective = objective or ("causal" if special.mask is None else "masked")
+    def __init__(self, tokenizer: Tokenizer, special: SpecialTokens, sizes: Sizes) -> None:
+        self.objective = "causal" if special.mask is None else "masked"
         self.tokenizer, self.special, self.sizes = tokenizer, special, sizes
-        self.pair_form = (
-            PairForm.of(tokenizer, special.unscorable[0]) if special.unscorable else None
-        )
+        self.pair_form = special.unscorable and PairForm.of(tokenizer, special.unscorable[0])
         # We add the start and end tokens, and want offsets that have not been trimmed.
         self.tokenizer.post_processor = None
         self.capacity = self.sizes.max_tokens - len(self.special.before + self.special.after)

@@ -87,9 +87,9 @@ class Objective(ABC):
     def seen_to(self, located: SpanTokens) -> np.ndarray:
         """Where the tokens end that the model sees for each span."""
 
-    @abstractmethod
     def score_notes(self, found: Located) -> np.ndarray:
         """Further notes, which apply to a span's score but not to its vector."""
+        return np.zeros_like(found.notes)
 
     @abstractmethod
     def is_windowed(self, located: SpanTokens) -> np.ndarray:

@@ -15,7 +15,7 @@ from fastcloze.engine.encode.prefix_trees import pack_trees
 from fastcloze.engine.encode.slips import has_mistyped_blank
 from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.objectives.base import Located, Objective, ScorePasses
+from fastcloze.engine.objectives.base import Objective, ScorePasses
 from fastcloze.engine.options import ScoringOptions, WordsOptions
 from fastcloze.errors import FastclozeError
 from fastcloze.models.batch import Outputs, Results
@@ -88,9 +88,6 @@ class Causal(Objective):
 
     def seen_to(self, located: SpanTokens) -> np.ndarray:
         return located.first + located.count
-
-    def score_notes(self, found: Located) -> np.ndarray:
-        return np.zeros_like(found.notes)
 
     def is_windowed(self, located: SpanTokens) -> np.ndarray:
         return self.seen_to(located) - located.text_start > self.capacity

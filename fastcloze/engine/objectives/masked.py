@@ -33,9 +33,8 @@ class Masked(Objective):
         return *fill_blanks(contexts, targets), np.zeros(len(contexts), np.int16)
 
     def score_status(self, located: SpanTokens) -> np.ndarray:
-        return flag(
-            all_ok(len(located.count)), located.count > self.encoder.capacity, Status.TOO_LONG
-        )
+        is_long = located.count > self.encoder.capacity
+        return flag(all_ok(len(is_long)), is_long, Status.TOO_LONG)
 
     def seen_to(self, located: SpanTokens) -> np.ndarray:
         return located.text_end
@@ -64,12 +63,11 @@ class Masked(Objective):
         if outputs.top_k or outputs.layers:  # These are defined under a single mask.
             several = np.flatnonzero(located.count > 1)
             at_blank[several] = len(passes) + np.arange(len(several))
-            passes += _one_mask(located[several], capacity)
+            passes = passes.joined(_one_mask(located[several], capacity))
         return ScorePasses(partial(self._bucket, tokens, passes), at_blank)
 
     def embed(self, tokens: Tokens, located: SpanTokens, pool: Pool) -> Plan:
-        passes = _unmasked(located, pool, self.encoder.capacity)
-        return self._bucket(tokens, passes)
+        return self._bucket(tokens, _unmasked(located, pool, self.encoder.capacity))
 
     def _bucket(self, tokens: Tokens, passes: Passes) -> Plan:
         special, form = self.encoder.special, self.encoder.pair_form

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.status import Status, flag
+from fastcloze.engine.encode.status import Status, flag, verdict_columns
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
@@ -35,6 +35,10 @@ class OutputSlice:
 
     def finished_by(self, change: Callable[[Columns], Columns]) -> "OutputSlice":
         return replace(self, finish=lambda results: change(self.finish(results)))
+
+    def labelled(self, labels: Columns, rows: slice) -> "OutputSlice":
+        """Put some rows of these columns before the results."""
+        return self.finished_by(lambda found: {n: labels[n][rows] for n in labels} | found)
 
 
 @dataclass(frozen=True)
@@ -91,25 +95,20 @@ def slice_ranges(
     return split_by_cost(cost_bytes, SLICE_BYTES)
 
 
-def flag_non_finite(status: np.ndarray, values: list[np.ndarray]) -> np.ndarray:
-    """`values` hold one entry for each row that is ok."""
-    bad = np.zeros(len(status), bool)
-    for array in values:
-        bad[status == Status.OK] |= ~np.isfinite(array).all(axis=tuple(range(1, array.ndim)))
-    return flag(status, bad, Status.NON_FINITE)
+def result_columns(
+    status: np.ndarray, notes: np.ndarray, values: Columns, checked: list[np.ndarray]
+) -> Columns:
+    """Give `status`, `note` and the `values`, which have an entry for each row that was run.
 
-
-def spread(values: dict[str, pa.Array], ran: np.ndarray, ok: np.ndarray) -> dict[str, pa.Array]:
-    """`values` hold one entry for each row that ran. Rows that are not ok get null."""
-    if ok.all():
-        return values
-    index = pa.array(np.cumsum(ran) - 1, mask=~ok)
-    return {name: array.take(index) for name, array in values.items()}
-
-
-def lists(flat: pa.Array, size: int) -> pa.Array:
-    offsets = np.arange(0, len(flat) + 1, size, dtype=np.int32)
-    return pa.ListArray.from_arrays(offsets, flat)
+    The other rows get nulls, and so does a row that has a NaN or an infinity in `checked`.
+    """
+    was_run, is_bad = status == Status.OK, np.zeros(len(status), bool)
+    for array in checked:
+        is_bad[was_run] |= ~np.isfinite(array).all(axis=tuple(range(1, array.ndim)))
+    if (status := flag(status, is_bad, Status.NON_FINITE)).any():
+        index = pa.array(np.cumsum(was_run) - 1, mask=status != Status.OK)
+        values = {name: array.take(index) for name, array in values.items()}
+    return verdict_columns(status, notes) | values
 
 
 def vector_columns(vectors: Results) -> dict[str, pa.Array]:

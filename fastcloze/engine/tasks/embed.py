@@ -12,24 +12,17 @@ import pyarrow.compute as pc
 
 from fastcloze.engine.encode import spans as find
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.status import Status, note_column, status_column
+from fastcloze.engine.encode.status import Status, verdict_columns
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.options import (
-    EmbedOptions,
-    ScoringOptions,
-    check_combine,
-    layer_spec,
-    parse_layers,
-)
+from fastcloze.engine.options import EmbedOptions, ScoringOptions, parse_layers
 from fastcloze.engine.tasks.base import (
     Columns,
     OutputSlice,
     Task,
-    flag_non_finite,
+    result_columns,
     slice_ranges,
     span_columns,
-    spread,
     vector_columns,
 )
 from fastcloze.errors import log
@@ -46,11 +39,6 @@ class Embed(EmbedOptions, Task):
         "Mark each word with <strong> tags, or give it in a word column, or in start and end "
         "columns that count characters from 0."
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "layers", layer_spec(self.layers))
-        check_combine(self.combine, self.layers)
 
     def columns(self) -> dict[str, str]:
         needed = {self.text_column: "--text-column"}
@@ -72,24 +60,22 @@ class Embed(EmbedOptions, Task):
         labels = span_columns(texts, spans, "span_index")
         self._warn_of_other_words(table, spans.row, labels["word"])
         texts, spans = find.drop_markers(texts, spans)
-        objective = objective_of(
-            encoder, ScoringOptions(segments=self.segments, bos=self.bos, window=self.window)
-        )
+        options = ScoringOptions(segments=self.segments, bos=self.bos, window=self.window)
+        objective = objective_of(encoder, options)
         placed = objective.locate(texts, spans)
         tokens, located, status = placed.tokens, placed.span_tokens, placed.status
         n_tokens = np.minimum(located.text_end - located.text_start, encoder.capacity)
         outputs = self.outputs(encoder.sizes)
         for some in slice_ranges(np.ones_like(n_tokens), n_tokens, outputs, encoder.sizes):
             found = located[some][status[some] == Status.OK]
-            own_labels = {name: column[some] for name, column in labels.items()}
             bucket = partial(objective.embed, tokens, found, self.pool)
-            finish = partial(_columns, own_labels, found, status[some], placed.notes[some])
-            yield OutputSlice(spans.row[some], bucket, finish)
+            finish = partial(_columns, found, status[some], placed.notes[some])
+            yield OutputSlice(spans.row[some], bucket, finish).labelled(labels, some)
 
     def places(self, table: pa.Table) -> tuple[pa.Array, pa.Table]:
         """Without a model: the texts, and each span's `row`, `start`, `end` and `status`."""
         texts, spans = self.find_spans(table)
-        found = {"row": spans.row, "status": status_column(spans.status)}
+        found = {"row": spans.row} | verdict_columns(spans.status)
         return texts.to_arrow(), pa.table(found | span_columns(texts, spans, "span_index"))
 
     def find_spans(self, table: pa.Table) -> tuple[Strings, Spans]:
@@ -162,9 +148,7 @@ def _disagreements(
 
 
 def _columns(
-    labels: Columns, located: SpanTokens, status: np.ndarray, notes: np.ndarray, results: Results
+    located: SpanTokens, status: np.ndarray, notes: np.ndarray, results: Results
 ) -> Columns:
-    final = flag_non_finite(status, list(results.values()))
     values = {"n_pieces": pa.array(located.count, pa.int32())} | vector_columns(results)
-    verdict = {"status": status_column(final), "note": note_column(final, notes)}
-    return labels | verdict | spread(values, status == Status.OK, final == Status.OK)
+    return result_columns(status, notes, values, list(results.values()))

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.spans import failed, text_status
-from fastcloze.engine.encode.status import Note, Status, all_ok, flag, note_column, status_column
+from fastcloze.engine.encode.status import Note, Status, all_ok, flag, verdict_columns
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.objectives.base import Objective, ScorePasses
@@ -24,6 +24,9 @@ from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.tables.ragged import Strings, expand, ranges
 from fastcloze.tables.read.columns import text_column
+
+# The spans that cover the texts that can be scored, the text of each span, and each text's status.
+Covering = tuple[SpanTokens, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,10 +40,7 @@ class _WholeTexts(WordsOptions, Task):
         return Outputs(log_prob=True, boundaries=self.correct_boundaries)
 
 
-def _spans_to_score(
-    objective: Objective, tokens: Tokens, status: np.ndarray
-) -> tuple[SpanTokens, np.ndarray, np.ndarray]:
-    """The spans that cover the texts that can be scored, the text of each, and every status."""
+def _spans_to_score(objective: Objective, tokens: Tokens, status: np.ndarray) -> Covering:
     first = np.flatnonzero(objective.word_tokens(tokens))
     row = np.searchsorted(tokens.offsets, first, "right") - 1
     text_start, text_end = objective.text_starts(tokens)[row], tokens.offsets[row + 1]
@@ -70,7 +70,7 @@ class PerText(_WholeTexts):
         spans, row, status = _spans_to_score(objective, tokens, status)
         n_seen = tokens.offsets[1:] - objective.text_starts(tokens)
         notes = Note.FIRST_TOKEN_UNSCORED.where(np.bincount(row, spans.count, len(texts)) < n_seen)
-        spans, row, status = self.narrowed(encoder, tokens, spans, row, status)
+        spans, row, status = self.narrowed(encoder, tokens, (spans, row, status))
         n_tokens = np.bincount(row, spans.count, len(texts)).astype(np.int32)
         notes |= Note.WINDOWED.where(np.bincount(row, objective.is_windowed(spans), len(texts)) > 0)
         totals = _Totals(np.zeros(len(texts)), status, n_tokens, notes, objective.total_name)
@@ -83,16 +83,9 @@ class PerText(_WholeTexts):
             yield OutputSlice(whole, passes.bucket, finish)
             done += len(whole)
 
-    def narrowed(
-        self,
-        encoder: Encoder,
-        tokens: Tokens,
-        spans: SpanTokens,
-        row: np.ndarray,
-        status: np.ndarray,
-    ) -> tuple[SpanTokens, np.ndarray, np.ndarray]:
+    def narrowed(self, encoder: Encoder, tokens: Tokens, covering: Covering) -> Covering:
         """A subclass may leave some of the spans' tokens out of the sums."""
-        return spans, row, status
+        return covering
 
 
 @dataclass(frozen=True)
@@ -117,18 +110,14 @@ class _Totals:
         nats = self.log_probs[whole]
         status = flag(self.status[whole], ~np.isfinite(nats), Status.NON_FINITE)
         is_null = status != Status.OK
-        columns = {
-            "status": status_column(status),
-            "note": note_column(status, self.notes[whole]),
-            "surprisal_bits": pa.array(0.0 - nats * BITS_PER_NAT, mask=is_null),
-        }
+        columns = verdict_columns(status, self.notes[whole])
+        columns["surprisal_bits"] = pa.array(0.0 - nats * BITS_PER_NAT, mask=is_null)
         if passes.correction:  # A causal model's text is one span.
             corrected = nats.copy()
             corrected[np.searchsorted(whole, row)] += passes.correction(results)
             is_undefined = is_null | ~np.isfinite(corrected)
-            columns["corrected_surprisal_bits"] = pa.array(
-                -corrected * BITS_PER_NAT, mask=is_undefined
-            )
+            bits = -corrected * BITS_PER_NAT
+            columns["corrected_surprisal_bits"] = pa.array(bits, mask=is_undefined)
         return columns | {
             self.name: pa.array(nats, mask=is_null),
             "n_pieces": pa.array(self.n_tokens[whole], mask=is_null),
@@ -178,22 +167,16 @@ class PerToken(_WholeTexts):
         for some in slice_ranges(*objective.cost(spans), outputs, encoder.sizes):
             own = scored[n_scored : (n_scored := n_scored + spans.count[some].sum())]
             rows = slice(done, scored[n_scored] if n_scored < len(scored) else len(row))
-            own_labels = {name: column[rows] for name, column in labels.items()}
-            finish = partial(_token_columns, own_labels, own - done, status[rows], notes[rows])
-            yield OutputSlice(
-                row[rows], objective.score(tokens, spans[some], outputs).bucket, finish
-            )
+            finish = partial(_token_columns, own - done, status[rows], notes[rows])
+            passes = objective.score(tokens, spans[some], outputs)
+            yield OutputSlice(row[rows], passes.bucket, finish).labelled(labels, rows)
             done = rows.stop
 
 
 def _token_columns(
-    labels: Columns, scored: np.ndarray, status: np.ndarray, notes: np.ndarray, results: Results
+    scored: np.ndarray, status: np.ndarray, notes: np.ndarray, results: Results
 ) -> Columns:
     bits = np.zeros(len(status))
     bits[scored] -= results["log_prob"].astype(np.float64) * BITS_PER_NAT
     status = flag(status, ~np.isfinite(bits), Status.NON_FINITE)
-    return labels | {
-        "status": status_column(status),
-        "note": note_column(status, notes),
-        "surprisal_bits": pa.array(bits, mask=status != Status.OK),
-    }
+    return verdict_columns(status, notes) | {"surprisal_bits": pa.array(bits, mask=status > 0)}

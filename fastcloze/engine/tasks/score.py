@@ -11,33 +11,18 @@ import pyarrow as pa
 
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.slips import is_spaced_punctuation
-from fastcloze.engine.encode.status import (
-    Note,
-    Status,
-    flag,
-    note_column,
-    status_column,
-    warnings_for,
-)
+from fastcloze.engine.encode.status import Note, Status, flag, warnings_for
 from fastcloze.engine.encode.templates import context_columns, contexts_of
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.objectives.base import ScorePasses
-from fastcloze.engine.options import (
-    ScoreOptions,
-    ScoringOptions,
-    check_combine,
-    layer_spec,
-    parse_layers,
-)
+from fastcloze.engine.options import ScoreOptions, ScoringOptions, parse_layers
 from fastcloze.engine.tasks.base import (
     Columns,
     OutputSlice,
     Task,
-    flag_non_finite,
-    lists,
+    result_columns,
     slice_ranges,
-    spread,
     vector_columns,
 )
 from fastcloze.errors import FastclozeError
@@ -113,10 +98,7 @@ class Scoring(ScoringOptions, Task):
             values |= self._distribution(at_blank, scored.count > 1, encoder)
         vector_names = self.outputs(encoder.sizes).vector_widths(encoder.sizes.hidden)
         values |= vector_columns({name: at_blank[name] for name in vector_names})
-
-        final = flag_non_finite(status, [surprisal, *at_blank.values()])
-        labels = {"status": status_column(final), "note": note_column(final, notes)}
-        return labels | spread(values, status == Status.OK, final == Status.OK)
+        return result_columns(status, notes, values, [surprisal, *at_blank.values()])
 
     def _distribution(self, at_blank: Results, is_several: np.ndarray, encoder: Encoder) -> Columns:
         top_ids = at_blank["top_ids"].clip(0, encoder.sizes.vocabulary - 1)  # NaN rows are nulled.
@@ -128,8 +110,8 @@ class Scoring(ScoringOptions, Task):
             "entropy_bits": pa.array(at_blank["entropy"].astype(np.float64) * BITS_PER_NAT + 0.0),
         }
         if self.top_k:
-            values["top_tokens"] = lists(encoder.spell(top_ids.ravel()), self.top_k)
-            values["top_probs"] = lists(pa.array(top_probs.ravel()), self.top_k)
+            values["top_tokens"] = _lists(encoder.spell(top_ids.ravel()), self.top_k)
+            values["top_probs"] = _lists(pa.array(top_probs.ravel()), self.top_k)
         return values
 
 
@@ -150,9 +132,6 @@ class Score(ScoreOptions, Scoring):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.layers is not None:
-            object.__setattr__(self, "layers", layer_spec(self.layers))
-        check_combine(self.combine, self.layers)
         if self.context_template is not None and self.context_column != "context":
             raise FastclozeError("Give --context-column or --context-template, not both.")
         if not isinstance(self.target, bool):
@@ -208,3 +187,8 @@ def _stand_in(encoder: Encoder) -> str:
 
 def _without_target(columns: Columns) -> Columns:
     return {k: v for k, v in columns.items() if k not in {"surprisal_bits", "n_pieces", "rank"}}
+
+
+def _lists(flat: pa.Array, size: int) -> pa.Array:
+    offsets = np.arange(0, len(flat) + 1, size, dtype=np.int32)
+    return pa.ListArray.from_arrays(offsets, flat)

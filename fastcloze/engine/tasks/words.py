@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,13 +15,12 @@ from fastcloze.engine.encode.spans import UNSPACED, failed, merge, text_status
 from fastcloze.engine.encode.status import Status
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.options import WordsMode, WordsOptions
-from fastcloze.engine.tasks.base import Columns, OutputSlice, Task, span_columns
+from fastcloze.engine.options import WordsOptions
+from fastcloze.engine.tasks.base import OutputSlice, Task, span_columns
 from fastcloze.engine.tasks.per_text import PerText, PerToken
 from fastcloze.engine.tasks.regions import Regions
 from fastcloze.engine.tasks.score import Scoring
 from fastcloze.errors import FastclozeError, log
-from fastcloze.models.batch import Results
 from fastcloze.options import flag_of
 from fastcloze.tables.ragged import Strings
 from fastcloze.tables.read.columns import list_column, text_column
@@ -79,13 +78,7 @@ class Words(WordsOptions, Scoring):
         labels = span_columns(given, as_given, "word_index")
         notices = () if self.words_column or self.word_pattern else _unspaced(labels["word"])
         for some, output in self.score_spans(texts, spans, encoder):
-            own_labels = {name: column[some] for name, column in labels.items()}
-            yield OutputSlice(
-                output.rows,
-                output.bucket,
-                partial(_labelled, own_labels, output),
-                notices + output.notices,
-            )
+            yield replace(output.labelled(labels, some), notices=notices + output.notices)
 
     def _words(self, table: pa.Table, texts: Strings) -> Spans:
         """At least one span, if only a failed one, for each text."""
@@ -100,10 +93,6 @@ class Words(WordsOptions, Scoring):
         wordless = np.flatnonzero(np.bincount(found.row, minlength=len(texts)) == 0)
         reasons = np.where(status == Status.OK, Status.SPAN_NOT_FOUND, status)
         return merge([found, failed(wordless, reasons[wordless])])
-
-
-def _labelled(labels: Columns, output: OutputSlice, results: Results) -> Columns:
-    return labels | output.finish(results)
 
 
 def _unspaced(words: pa.Array) -> tuple[str, ...]:
@@ -121,8 +110,10 @@ def _unspaced(words: pa.Array) -> tuple[str, ...]:
     )
 
 
-def words_task(options: WordsOptions, mode: WordsMode) -> Task:
-    values = vars(options)
+def words_task(*, per_text: bool = False, **given: Any) -> Task:
+    """Make the task that some `WordsOptions` ask for."""
+    values = vars(options := WordsOptions(**given))
+    plain = vars(replace(options, surprisal_only=False))
 
     def refuse(names: tuple[str, ...], flag: str) -> None:
         if given := [flag_of(name) for name in names if values[name]]:
@@ -130,12 +121,12 @@ def words_task(options: WordsOptions, mode: WordsMode) -> Task:
 
     if options.join is not None and not options.by:
         raise FastclozeError("--join needs --by, to say which rows make a text.")
-    if mode.per_text:
+    if per_text:
         refuse((*_OF_WORDS, "per_token"), "--per-text")
-        return PerText(**vars(replace(options, surprisal_only=False)))
+        return PerText(**plain)
     if options.per_token:
         refuse((*_OF_WORDS, "correct_boundaries"), "--per-token")
-        return PerToken(**vars(replace(options, surprisal_only=False)))
+        return PerToken(**plain)
     if options.by:
         refuse(("words_column", "word_pattern"), "--by")
         return Regions(**values)

@@ -30,7 +30,7 @@ class Setup:
     device: Device
     precision: Precision
     threads: int | None = None
-    tunings: frozenset[str] = frozenset()  # Of `choices.GPU_TUNINGS`.
+    tunings: frozenset[str] = frozenset()  # Of `options.GPU_TUNINGS`.
 
     @property
     def n_threads(self) -> int:

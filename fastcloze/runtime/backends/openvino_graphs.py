@@ -43,14 +43,11 @@ def _state_the_sizes_of_splits(written: ir.Model) -> None:
     for number, node in enumerate(list(written.graph.all_nodes())):
         if node.graph is None or node.op_type != "Split" or "num_outputs" not in node.attributes:
             continue
-        count, axis = (
-            node.attributes.pop("num_outputs").as_int(),
-            node.attributes.get_int("axis", 0),
-        )
+        count, axis = node.attributes.pop("num_outputs").as_int(), node.attributes.get_int("axis")
         tape = ir.tape.Tape()
         index, n_parts, all_but_last, rest = (
             tape.op("Constant", [], {"value": ir.tensor(np.array([n], np.int64))})
-            for n in (axis, count, count - 1, -1)
+            for n in (axis or 0, count, count - 1, -1)
         )
         length = tape.op("Gather", [tape.op("Shape", node.inputs[:1]), index])
         size = tape.op("Div", [tape.op("Add", [length, all_but_last]), n_parts])  # Rounded up.

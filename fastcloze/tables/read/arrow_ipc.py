@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fastcloze.tables.read.reader import Batches, Reader, ReadOptions
+from fastcloze.tables.read.options import ReadOptions
+from fastcloze.tables.read.reader import Batches, Reader
 
 
 def read_arrow(path: Path, options: ReadOptions, wanted: Collection[str]) -> Reader:

@@ -20,11 +20,11 @@ import pyarrow.compute as pc
 
 from fastcloze.errors import FastclozeError, log
 from fastcloze.tables.read.columns import distinct_names, find_column, fold
+from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.reader import (
     HEADER_SEARCH_LINES,
     Batches,
     Reader,
-    ReadOptions,
     compression_of,
     in_batches,
 )

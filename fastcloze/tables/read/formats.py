@@ -22,14 +22,9 @@ from fastcloze.paths import AnyPath, S3Path
 from fastcloze.tables.read.arrow_ipc import read_arrow
 from fastcloze.tables.read.delimited import read_delimited
 from fastcloze.tables.read.json_lines import read_json_lines
+from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.parquet_rows import read_parquet
-from fastcloze.tables.read.reader import (
-    Reader,
-    ReadOptions,
-    compression_of,
-    open_bytes,
-    unpacked_name,
-)
+from fastcloze.tables.read.reader import Reader, compression_of, open_bytes, unpacked_name
 from fastcloze.tables.read.text import read_plain_lines
 from fastcloze.tables.read.workbook import read_workbook, refuse_old_workbook
 

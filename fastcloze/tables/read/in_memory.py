@@ -23,7 +23,8 @@ def to_arrow(data: Data, *, keeps_pandas_types: bool = True) -> pa.Table:
         if library == "pandas":
             return _from_pandas(data, column)
         if isinstance(data, list):
-            data = {key: [row.get(key) for row in data] for key in _keys(data)}
+            keys = dict.fromkeys(key for row in data for key in row)
+            data = {key: [row.get(key) for row in data] for key in keys}
         if isinstance(data, dict):
             return pa.table({key: column(key, values) for key, values in data.items()})
         return pa.table(data)
@@ -64,10 +65,6 @@ def _as_text(values: Any) -> pa.Array:
     return pa.array([None if v is None or v != v else str(v) for v in values], pa.string())
 
 
-def _keys(rows: list[dict[str, Any]]) -> dict[str, None]:
-    return dict.fromkeys(key for row in rows for key in row)
-
-
 def plain_schema(schema: pa.Schema) -> pa.Schema:
     """Drop a schema's metadata and replace its view types.
 
@@ -104,10 +101,6 @@ def spelled_as(model: list[str], names: list[str]) -> list[str]:
     return [name if name in known else spelling.pop(fold(name), name) for name in names]
 
 
-def _is_all_null(column: pa.ChunkedArray) -> bool:
-    return bool(column.null_count == len(column))
-
-
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Give a table the schema's column names, order and types. Absent columns are null."""
     names = spelled_as(schema.names, distinct_names(table.column_names))
@@ -115,7 +108,7 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     columns = []
     for field in schema:
         column = given.get(field.name)
-        if column is None or (column.type == pa.string() != field.type and _is_all_null(column)):
+        if column is None or (column.type == pa.string() and column.null_count == len(column)):
             column = pa.nulls(len(table), field.type)
         columns.append(column.cast(field.type))
     return pa.Table.from_arrays(columns, schema=schema)

@@ -16,7 +16,8 @@ import pyarrow as pa
 
 from fastcloze.errors import FastclozeError
 from fastcloze.tables.read.columns import fold
-from fastcloze.tables.read.reader import Batches, Reader, ReadOptions, in_batches, open_bytes
+from fastcloze.tables.read.options import ReadOptions
+from fastcloze.tables.read.reader import Batches, Reader, in_batches, open_bytes
 from fastcloze.tables.read.text import find_encoding, open_text, read_lines
 
 MAX_LIST_DEPTH = 40  # Parquet's readers refuse a column whose lists go much deeper.
@@ -105,11 +106,8 @@ def _batches(path: Path, encoding: str, schema: pa.Schema) -> Iterator[pa.Record
             if field.type == pa.string():
                 values = [v if v is None or type(v) is str else _as_text(v) for v in values]
             columns.append(pa.array(values, field.type))
-        yield pa.record_batch(columns, schema=schema) if columns else _without_columns(len(rows))
-
-
-def _without_columns(n_rows: int) -> pa.RecordBatch:
-    return pa.record_batch({"": pa.nulls(n_rows)}).select([])
+        no_columns = pa.record_batch({"": pa.nulls(len(rows))}).select([])
+        yield pa.record_batch(columns, schema=schema) if columns else no_columns
 
 
 def _as_text(value: object) -> str:
@@ -168,9 +166,7 @@ def _array_items(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
 
 
 def _is_too_deep(row: dict[str, Any]) -> bool:
-    level: list[tuple[Any, int]] = [
-        (row, 0)
-    ]  # Each with the number of lists in a row that end there.
+    level: list[tuple[Any, int]] = [(row, 0)]  # Each has the number of lists directly around it.
     for _ in range(MAX_DEPTH + 1):
         level = [
             (inner, n_lists + 1 if type(inner) is list else 0)

@@ -14,7 +14,8 @@ from fastcloze.paths import AnyPath, for_arrow
 from fastcloze.tables.read.categories import has_lengths
 from fastcloze.tables.read.implied import Implied
 from fastcloze.tables.read.in_memory import conform
-from fastcloze.tables.read.reader import BATCH_BYTES, BATCH_ROWS, Reader, ReadOptions
+from fastcloze.tables.read.options import ReadOptions
+from fastcloze.tables.read.reader import BATCH_BYTES, BATCH_ROWS, Reader
 
 Stamp = tuple[int, int]  # A file's size and the time of its last change.
 

@@ -1,23 +1,17 @@
-"""What the readers of all formats share: their options, unpacking, and what they return."""
+"""What the readers of all formats share: unpacking, and what they return."""
 
-import codecs
 import gzip
 import io
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Annotated, BinaryIO, TypeVar, cast
+from typing import BinaryIO, TypeVar, cast
 
 import pyarrow as pa
 
-from fastcloze.errors import FastclozeError
-from fastcloze.options import About, Options
 from fastcloze.paths import AnyPath
 
-_SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
-_about = partial(About, panel="Reading text files and workbooks")
 Batches = Iterator[pa.RecordBatch | pa.Table]
 
 HEADER_SEARCH_LINES = 50  # How far down a header is looked for, past titles and notes.
@@ -32,60 +26,6 @@ _FIRST_BYTES = {
     "bz2": rb"BZh[1-9]1AY&SY",
     "lz4": rb"\x04\x22\x4d\x18",
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadOptions(Options):
-    """How to read text files and workbooks. Whatever is None is worked out from each file.
-
-    Parameters:
-        encoding: Such as "utf-8", "utf-16" or "cp1250".
-        separator: One character, or "comma", "semicolon", "tab" or "space".
-        quote: One character, or "none" if quote marks are ordinary text.
-        skip_rows: The number of lines above the header.
-        sheet: The name of a workbook's sheet.
-        lines: The file is plain text with one text on each line, and has no header.
-
-    Example:
-        >>> read = fastcloze.ReadOptions(encoding="utf-8", separator="comma")
-        >>> len(fastcloze.Engine().score("examples/cloze.csv", read=read))
-        10
-    """
-
-    spelling = "read=ReadOptions({})"
-
-    encoding: Annotated[str | None, _about("The encoding, such as utf-8, utf-16 or cp1250.")] = None
-    separator: Annotated[str | None, _about("A character, or comma, semicolon or tab.")] = None
-    quote: Annotated[str | None, _about("The quote mark, or none.")] = None
-    skip_rows: Annotated[
-        int | None, _about("How many lines stand above the header.", minimum=0)
-    ] = None
-    sheet: Annotated[str | None, _about("The name of a workbook's sheet.")] = None
-    lines: Annotated[bool, _about("Read plain text, one text a line, with no header.")] = False
-
-    def __post_init__(self) -> None:
-        separator = _SEPARATOR_NAMES.get(self.separator or "", self.separator)
-        object.__setattr__(self, "separator", separator)
-        if separator is not None and not _is_mark(separator):
-            raise FastclozeError("--separator takes one ASCII character, or comma, semicolon, tab.")
-        if self.quote not in {None, "none"} and not _is_mark(self.quote or ""):
-            raise FastclozeError("--quote takes one ASCII character, or none.")
-        if separator == (self.quote or '"'):
-            raise FastclozeError("--separator and --quote must differ.")
-        if self.lines and (separator or self.quote not in {None, "none"}):
-            raise FastclozeError("--lines takes each line whole, with no --separator or --quote.")
-        if (self.skip_rows or 0) < 0:
-            raise FastclozeError("--skip-rows cannot be negative.")
-        try:
-            "".encode(codecs.lookup(self.encoding or "utf-8").name)
-        except LookupError:
-            raise FastclozeError(
-                f"--encoding {self.encoding!r} is unknown. Try utf-8, utf-16, cp1252 or cp1250."
-            ) from None
-
-
-def _is_mark(text: str) -> bool:
-    return len(text) == 1 and text.isascii() and text not in "\r\n\0"
 
 
 @dataclass(frozen=True)

@@ -12,21 +12,15 @@ import xxhash
 from fastcloze.errors import FastclozeError, log
 from fastcloze.files import checksum, text_checksum
 from fastcloze.paths import AnyPath, S3Path, as_path
+from fastcloze.tables.read import in_memory
 from fastcloze.tables.read.columns import distinct_names, find_column, require_columns
 from fastcloze.tables.read.formats import open_file, reading
 from fastcloze.tables.read.implied import Implied, Keys, implied_columns, partition_keys
-from fastcloze.tables.read.in_memory import (
-    Data,
-    conform,
-    is_pandas_type,
-    plain_schema,
-    spelled_as,
-    to_arrow,
-    without_notes,
-)
+from fastcloze.tables.read.in_memory import Data, conform
 from fastcloze.tables.read.listing import list_files
+from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.parquet_rows import ParquetRows, Stamp, require_unchanged, stamp
-from fastcloze.tables.read.reader import Batches, Reader, ReadOptions
+from fastcloze.tables.read.reader import Batches, Reader
 from fastcloze.tables.read.schemas import InputFile, common_schema, file_schema
 
 
@@ -81,16 +75,16 @@ def open_source(
 
 
 def _from_memory(data: Data) -> Source:
-    given = to_arrow(data)
+    given = in_memory.to_arrow(data)
     implied = implied_columns(given.schema, len(given), {})
     table = implied.add_to(given, 0)
-    source = _from_table(table, plain_schema(table.schema))
+    source = _from_table(table, in_memory.plain_schema(table.schema))
 
     def as_first_released() -> Source:
-        earlier = to_arrow(data, keeps_pandas_types=False) if is_retyped else given
-        return _from_table(earlier, without_notes(plain_schema(earlier.schema)))
+        earlier = in_memory.to_arrow(data, keeps_pandas_types=False) if is_retyped else given
+        return _from_table(earlier, in_memory.without_notes(in_memory.plain_schema(earlier.schema)))
 
-    is_retyped = any(map(is_pandas_type, given.schema.types))
+    is_retyped = any(map(in_memory.is_pandas_type, given.schema.types))
     marked = _marked_if_changed(source, [implied], as_first_released, is_changed=is_retyped)
     if marked is source:
         return source
@@ -165,7 +159,9 @@ def _from_files(
 
     def as_first_released() -> Source:
         earlier = [(path, reader.first_release or reader, Implied()) for path, reader, _ in files]
-        return _joined(earlier, without_notes(common_schema(earlier)), stamps, identify, given)
+        return _joined(
+            earlier, in_memory.without_notes(common_schema(earlier)), stamps, identify, given
+        )
 
     source = _joined(files, schema, stamps, identify, given)
     is_changed = any(r.first_release and r.first_release.schema != r.schema for _, r, _ in files)
@@ -204,7 +200,7 @@ def _batches(reader: Reader, schema: pa.Schema) -> Batches:
         return reader.batches()
     text_columns = {field.name for field in schema if field.type == pa.string()}
     keys = reader.schema.names
-    names = spelled_as(schema.names, distinct_names(keys))
+    names = in_memory.spelled_as(schema.names, distinct_names(keys))
     return reader.with_text_keys(
         [k for k, name in zip(keys, names, strict=True) if name in text_columns]
     )

@@ -11,11 +11,12 @@ from typing import TextIO
 import pyarrow as pa
 
 from fastcloze.errors import FastclozeError, log
-from fastcloze.tables.read.reader import Batches, Reader, ReadOptions, in_batches, open_bytes
+from fastcloze.tables.read.options import ReadOptions
+from fastcloze.tables.read.reader import Batches, Reader, in_batches, open_bytes
 
 MAX_LINE_CHARACTERS = 4_000_000
 _BLOCK_BYTES, _SAMPLED_BLOCKS = 1 << 20, 16
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252"
 
 
 def find_encoding(path: Path, stated: str | None) -> str:
@@ -30,14 +31,14 @@ def find_encoding(path: Path, stated: str | None) -> str:
             blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
             telling = (block for n, block in enumerate(blocks) if not (n and block.isascii()))
             data = b"".join(islice(telling, _SAMPLED_BLOCKS))
-        found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
-    name = codecs.lookup(stated or found["encoding"] or "utf-8").name.removesuffix("-sig")
+        found = chardet.detect(data, include_encodings=_ENCODINGS.split(), max_bytes=len(data) + 1)
+    name = codecs.lookup(stated or (found["encoding"] or "ascii").replace("ascii", "utf-8")).name
     if name == "cp1252" and not stated:
         log.warning(
             f"{path} is not all UTF-8, so it is read as Windows-1252. If it is not in a Western "
             "European language, give --encoding. If it mixes encodings, save it in one."
         )
-    return name
+    return name.removesuffix("-sig")
 
 
 @contextmanager

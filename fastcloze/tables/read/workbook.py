@@ -18,7 +18,8 @@ import pyarrow as pa
 
 from fastcloze.errors import FastclozeError, first_line, log
 from fastcloze.tables.read.columns import distinct_names, find_column, fold
-from fastcloze.tables.read.reader import HEADER_SEARCH_LINES, Batches, Reader, ReadOptions
+from fastcloze.tables.read.options import ReadOptions
+from fastcloze.tables.read.reader import HEADER_SEARCH_LINES, Batches, Reader
 
 # A workbook escapes control characters and surrogate pairs, as in _x000D_. Anything else of that
 # shape, such as _x1024_, is the user's own text: openpyxl has already unescaped the underscores.

@@ -14,15 +14,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from fastcloze import files
 from fastcloze.errors import FastclozeError
-from fastcloze.files import (
-    atomic,
-    cache_folder,
-    checksum,
-    keep_cached,
-    remove_temporary_files,
-    text_checksum,
-)
+from fastcloze.files import atomic, checksum
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import Footer, differences, read_footer, shard_name, shard_paths
 from fastcloze.tables.portable import for_polars
@@ -100,8 +94,8 @@ def _emptied(out: AnyPath) -> Iterator[None]:
     """Keep other runs out of the folder of shards, and remove it if the block succeeds."""
     staging = staging_folder(out)
     with claim(staging):
-        remove_temporary_files(out.parent, out.name)
-        remove_temporary_files(staging)
+        files.remove_temporary_files(out.parent, out.name)
+        files.remove_temporary_files(staging)
         yield
         for path in shard_paths(staging):
             path.unlink()
@@ -148,7 +142,7 @@ def write_receipt(
     text = json.dumps(record | {"footer": footer})
     with atomic(staging / RECEIPT) as temporary:
         temporary.write_text(text)
-    keep_cached(_cached(out), text.encode())
+    files.keep_cached(_cached(out), text.encode())
 
 
 def footer_by_receipt(out: AnyPath, staging: AnyPath, *, escape: bool) -> Footer | None:
@@ -166,4 +160,4 @@ def footer_by_receipt(out: AnyPath, staging: AnyPath, *, escape: bool) -> Footer
 
 
 def _cached(out: AnyPath) -> Path:
-    return cache_folder() / "receipts" / f"{text_checksum(str(out.resolve()))}.json"
+    return files.cache_folder() / "receipts" / f"{files.text_checksum(str(out.resolve()))}.json"
