@@ -64,7 +64,8 @@ class Idle(Engine):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(
-            engine.bundle.folder,
+            engine._model.name,
+            revision=engine._model.config.revision,
             device=str(engine.device),
             precision=engine.precision,
             max_batch_tokens=engine.max_batch_tokens,

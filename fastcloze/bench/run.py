@@ -170,7 +170,7 @@ class _Run:
     def _reference(self, task: Task, rows: pa.Table) -> np.ndarray | None:
         engines = list(self.engines.values())
         is_needed = self.plan.peers or not all(map(_is_reference, engines))
-        if not is_needed or EXACT.name not in engines[0].bundle.precisions:
+        if not is_needed or not engines[0].has_exact_weights:
             return None
         return first_results(
             self._engine(Setting(EXACT.name), "cpu"), task, rows, self.plan.seconds

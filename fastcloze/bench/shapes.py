@@ -9,9 +9,9 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from fastcloze.errors import FastclozeError
-from fastcloze.export.bundle import write_bundle
 from fastcloze.export.checkpoint import Checkpoint
-from fastcloze.models.architectures import ARCHITECTURES
+from fastcloze.export.write import write_bundle
+from fastcloze.models.architectures import ARCHITECTURES, CAUSAL_TYPES
 from fastcloze.models.architectures.base import Config
 
 _LARGE = {"hidden_size": 1024, "intermediate_size": 4096}
@@ -27,17 +27,20 @@ _SHAPES: dict[str, Config] = {
     "roberta-large": _ROBERTA | _LARGE,
     "xlm-roberta-base": _ROBERTA | {"vocab_size": 250_002},
     "gpt2": {"model_type": "gpt2"},
+    "gpt-neo-125m": {"model_type": "gpt_neo", "hidden_size": 768, "num_layers": 12, "num_heads": 12}
+    | {"attention_types": [[["global", "local"], 6]]},
     "pythia-70m": {"model_type": "gpt_neox", "vocab_size": 50_304, "hidden_size": 512}
     | {"intermediate_size": 2048, "num_hidden_layers": 6, "num_attention_heads": 8},
     "SmolLM2-135M": {"model_type": "llama", "vocab_size": 49_152, "hidden_size": 576}
     | {"intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
     | {"num_key_value_heads": 3, "max_position_embeddings": 8192, "tie_word_embeddings": True},
 }
-_CAUSAL_TYPES = {"gpt2", "gpt_neox", "llama", "qwen2"}
 _SPECIAL = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
 
 
 class _RandomCheckpoint(Checkpoint):
+    weight_files: list[Path] = []
+
     def __init__(self, folder: Path, keeps_tensors: bool) -> None:
         super().__init__(str(folder))
         self.kept: dict[str, np.ndarray] = {}
@@ -48,16 +51,19 @@ class _RandomCheckpoint(Checkpoint):
         return True
 
     def has(self, name: str) -> bool:
-        if (kind := self.config["model_type"]) in _CAUSAL_TYPES:
+        if (kind := self.config["model_type"]) in CAUSAL_TYPES:
             if name == ("embed_out.weight" if kind == "gpt_neox" else "lm_head.weight"):
-                return not self.config.get("tie_word_embeddings", kind == "gpt2")
+                return not self.config.get("tie_word_embeddings", True)
             return name.startswith(("transformer.", "gpt_neox.", "model."))
         return not any(f"{part}." in name for part in ("decoder", "projector"))  # These are tied.
 
-    def tensor(self, name: str, *shape: int) -> np.ndarray:
+    def tensor(self, name: str, *shape: int, n_rows: int = 0) -> np.ndarray:
         is_scale = len(shape) == 1 and name.endswith("weight")
         drawn = 0.02 * self._random.standard_normal(shape, np.float32) + np.float32(is_scale)
-        return self.kept.setdefault(name, drawn).copy() if self._keeps_tensors else drawn
+        drawn = self.kept.setdefault(name, drawn) if self._keeps_tensors else drawn
+        return np.concatenate(
+            [drawn, np.zeros((max(n_rows - shape[0], 0), *shape[1:]), np.float32)]
+        )
 
 
 def random_bundle(model: str, scratch: Path, *, for_peers: bool = False) -> Path:
@@ -77,7 +83,7 @@ def random_bundle(model: str, scratch: Path, *, for_peers: bool = False) -> Path
     folder, bundle = scratch / "checkpoint", scratch / "bundle"
     folder.mkdir()
     bundle.mkdir()
-    if is_causal := config["model_type"] in _CAUSAL_TYPES:
+    if is_causal := config["model_type"] in CAUSAL_TYPES:
         config = config | {"bos_token_id": 0, "eos_token_id": 0}  # As in the made-up vocabulary.
     (folder / "config.json").write_text(json.dumps(config))
     checkpoint = _RandomCheckpoint(folder, for_peers)

@@ -19,8 +19,8 @@ from fastcloze.cli.options import (
     with_groups,
 )
 from fastcloze.engine.options import EmbedOptions, EngineConfig, ScoreOptions, WordsMode, Writing
-from fastcloze.errors import FastclozeError
-from fastcloze.models.precisions import EXACT
+from fastcloze.errors import FastclozeError, require_choice
+from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.options import DEFAULT_MODEL, Route
 from fastcloze.tables.read.options import ReadOptions
 
@@ -100,11 +100,14 @@ def export(
     from fastcloze.export.cache import ModelSource
     from fastcloze.files import writing_to
     from fastcloze.paths import local_path
+    from fastcloze.runtime.backends import Setup
+    from fastcloze.runtime.device import Gpu
 
     source = ModelSource(model, revision, route, trust_remote_code)
     precisions = precision or [EXACT.name]
     if out is None:
-        bundle = source.bundle(refresh=overwrite)
+        require_choice("--precision", precisions[0], PRECISIONS)
+        bundle = source.bundle(Setup(Gpu(), PRECISIONS[precisions[0]]), refresh=overwrite)
         for name in precisions:
             source.weights(bundle, name)
     else:

@@ -107,7 +107,7 @@ class Engine:
         self._executor = (RayExecutor if self._uses_ray else Executor)(self._model)
         self._progress = progress
         self.bundle, self.encoder = self._model.bundle, self._model.encoder
-        self.weights = self._model.weights
+        self.weights, self.has_exact_weights = self._model.weights, self._model.has_exact_weights
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled engine is only its settings, and loads its model again where it is opened."""

@@ -34,10 +34,10 @@ class LoadedModel:
         self._source = ModelSource(
             name, config.revision, trust_remote_code=config.trust_remote_code
         )
-        self.bundle = self._source.bundle()
+        self.bundle = self._source.bundle(self._setup(device, device.precision))
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
         self.encoder = Encoder(*self.bundle.vocabulary())
-        self.has_exact_weights = EXACT.name in self.bundle.precisions
+        self.has_exact_weights = self._source.can_give_fp32(self.bundle)
         self.setup = self.setup_on(device)
         self.weights: dict[str, Weights] = {}  # By precision.
         self.is_settled = False  # Once it is, the device and the precision no longer change.
@@ -46,7 +46,7 @@ class LoadedModel:
         self._checked: set[Outputs] = set()
         # It must not refer back to this object, or deleting an engine would not free its GPU.
         exact = partial(_exact_network, self._source, self.bundle, config.threads)
-        self.held_out = HeldOutText(self.encoder, self.bundle.fingerprint, exact)
+        self.held_out = HeldOutText(self.encoder, self.bundle, exact)
         self.error: Error | None = None  # Of a reduced precision, once it is measured.
         self._has_suggested, self._introduction = False, ""
         for caution in self.bundle.cautions:
@@ -54,8 +54,12 @@ class LoadedModel:
 
     def setup_on(self, device: Device) -> Setup:
         """A bundle without fp32 weights runs in the precision that it has."""
-        stored = self.bundle.precisions
-        name = self.config.precision or (device.precision if self.has_exact_weights else stored[0])
+        return self._setup(
+            device, device.precision if self.has_exact_weights else self.bundle.precisions[0]
+        )
+
+    def _setup(self, device: Device, default_precision: str) -> Setup:
+        name = self.config.precision or default_precision
         if not PRECISIONS[name].is_for_gpus:
             if self.config.device not in {"auto", "cpu"}:
                 raise FastclozeError(f"--precision {name} is for the CPU. On a GPU, use fp16.")
@@ -64,7 +68,7 @@ class LoadedModel:
 
     def weights_for(self, setup: Setup) -> Weights:
         if (name := setup.precision.weights) not in self.weights:
-            self.weights[name] = self._source.weights(self.bundle, name)
+            self.weights[name] = self._source.weights(self.bundle, setup.precision.name)
         return self.weights[name]
 
     def runner(self, outputs: Outputs) -> Runner:
@@ -150,7 +154,7 @@ class LoadedModel:
 
     def _measure_error(self, network: Network) -> None:
         precision = network.setup.precision
-        if not self.has_exact_weights:
+        if not (self.has_exact_weights or self.held_out.is_stored):
             log.warning(f"The bundle has no fp32 weights to measure {precision.name}'s error by.")
             return
         if not (error := self.held_out.error(network)):
@@ -173,4 +177,4 @@ class LoadedModel:
 
 def _exact_network(source: ModelSource, bundle: Bundle, threads: int | None) -> Network:
     weights = source.weights(bundle, EXACT.weights)
-    return Network(bundle.architecture, weights, Setup(Device(), EXACT, threads))
+    return Network(bundle.architecture, weights, Setup(Device(), EXACT, threads, is_brief=True))

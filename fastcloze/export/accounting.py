@@ -7,9 +7,9 @@ from pathlib import Path
 
 from fastcloze.export.checkpoint import Checkpoint
 
-# Buffers that old releases of transformers saved, and heads of pretraining that no score needs.
+# Buffers that old releases of transformers saved, and parts of a model that no score needs.
 _HARMLESS = re.compile(
-    r"(^|\.)(pooler|seq_relationship|sop_classifier)\."
+    r"(^|\.)(pooler|seq_relationship|sop_classifier|vision_tower|multi_modal_projector)\."
     r"|(attn|attention)\.(masked_bias|bias|causal_mask)$|(inv_freq|position_ids|token_type_ids)$"
 )
 WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
@@ -51,8 +51,6 @@ def _other_weights(checkpoint: Checkpoint) -> list[Path]:
         if path.suffix in WEIGHT_SUFFIXES and path.is_file() and path.stat().st_size
         if path not in checkpoint.weight_files and not _TRAINING_STATE.search(path.name)
     ]
-    if not checkpoint.weight_files:
-        return []
     sets = groupby(others, lambda path: re.sub(r"\d", "", path.name))  # Shards differ in numbers.
     listed = (list(paths) for _, paths in sets)
     return [path for paths in listed if _differs(checkpoint, paths) for path in paths]

@@ -14,26 +14,36 @@ from fastcloze.errors import FastclozeError, log, require_choice
 from fastcloze.export.accounting import WEIGHT_SUFFIXES
 from fastcloze.export.bundle import (
     CHECKS,
+    FILES,
     MANIFEST,
-    PROBES,
     TOKENIZER,
     Bundle,
     Vocabulary,
-    derive_weights,
     is_bundle,
     open_bundle,
-    require_route,
-    write_bundle,
 )
 from fastcloze.export.checkpoint import Checkpoint, FetchError
-from fastcloze.export.routes import stated_sizes
+from fastcloze.export.pacing import with_progress
+from fastcloze.export.room import require_room
+from fastcloze.export.routes import require_precisions, stated_sizes
 from fastcloze.export.tokenizer import prove_tokenizer
+from fastcloze.export.write import derive_weights, write_bundle
 from fastcloze.files import TEMPORARY_SUFFIX, cache_folder, text_checksum, writing_to_cache
-from fastcloze.models.architectures.traced import GRAPH, MODEL_TYPE
+from fastcloze.models.architectures.base import EXTRAS
+from fastcloze.models.architectures.causal import Causal
 from fastcloze.models.precisions import EXACT, PRECISIONS
-from fastcloze.models.weights import DamagedError, Weights, open_weights, weight_files
+from fastcloze.models.weights import (
+    DamagedError,
+    PrecisionError,
+    Weights,
+    open_weights,
+    weight_files,
+    write_weights,
+)
 from fastcloze.options import Route
 from fastcloze.paths import local_path
+from fastcloze.runtime.backends import Setup
+from fastcloze.runtime.device import Gpu
 
 _EDITION = 1  # Of the cache's entries. Raising it has every model exported again.
 
@@ -58,8 +68,11 @@ class ModelSource:
         if path.is_dir() and self.revision:
             raise FastclozeError(f"--revision is for hub models, and {self.name} is a folder.")
 
-    def bundle(self, *, refresh: bool = False) -> Bundle:
-        """A cached hub model is used without asking the hub, until `refresh`."""
+    def bundle(self, run: Setup | None = None, *, refresh: bool = False) -> Bundle:
+        """Open the model's bundle. If it must be exported first, that is done to suit the `run`.
+
+        A cached hub model is used without asking the hub, until `refresh`.
+        """
         if is_bundle(Path(self.name)):
             return open_bundle(Path(self.name).resolve())
         folder = self._cache_entry()
@@ -77,7 +90,7 @@ class ModelSource:
             # An entry of version 0.1 is made again from the same commit, so that its runs resume.
             source = replace(self, revision=cached.revision) if cached else self
             try:
-                source._export(folder, [EXACT.name])
+                source._export_for(run, folder)
             except FetchError:
                 if not cached:
                     raise
@@ -91,7 +104,7 @@ class ModelSource:
             return self.bundle().vocabulary()
         if (cached := _open_if_sound(self._cache_entry())) and cached.checks >= CHECKS:
             return cached.vocabulary()
-        source = Checkpoint(self.name, self.revision, trust_remote_code=self.trust_remote_code)
+        source = self._checkpoint()
         sizes = stated_sizes(source)
         proved = prove_tokenizer(source, sizes.vocabulary)
         for caution in proved.cautions:
@@ -100,11 +113,11 @@ class ModelSource:
 
     def weights(self, bundle: Bundle, precision: str) -> Weights:
         """Precisions that a bundle lacks are made from its fp32 weights, in the cache."""
-        precision = _stored_as(precision)
-        require_route(self.name, precision, is_direct=bundle.model_type != MODEL_TYPE)
+        name, precision = precision, _stored_as(precision)
+        require_precisions(self.name, [name], bundle.architecture)
         if precision in bundle.precisions:
             return self._stored_weights(bundle, precision)
-        if EXACT.name not in bundle.precisions:
+        if not self.can_give_fp32(bundle):
             raise FastclozeError(
                 f"The bundle {self.name} holds only {', '.join(bundle.precisions)} weights. "
                 f"Use that --precision, or export it again with --precision {precision}."
@@ -117,10 +130,13 @@ class ModelSource:
             with suppress(DamagedError):
                 return open_weights(folder, precision)
             _empty(folder)
-            fp32, tokenizer = self._stored_weights(bundle, EXACT.name), bundle.load_tokenizer()
-            return derive_weights(
-                bundle.architecture, fp32, tokenizer, bundle.special, folder, precision
-            )
+            if precision == EXACT.name:
+                return self._exact_weights(bundle, folder)
+            fp32 = self.weights(bundle, EXACT.name)
+            return derive_weights(bundle.architecture, fp32, bundle.vocabulary(), folder, precision)
+
+    def can_give_fp32(self, bundle: Bundle) -> bool:
+        return EXACT.name in bundle.precisions or not is_bundle(Path(self.name))
 
     def export(self, out: Path, precisions: Sequence[str], *, overwrite: bool = False) -> Bundle:
         """Write a bundle that stands alone."""
@@ -143,17 +159,46 @@ class ModelSource:
             if is_bundle(Path(self.name)):
                 raise
         log.warning(f"The cached copy of {self.name} is damaged.")
-        if self.bundle(refresh=True).fingerprint != bundle.fingerprint:
-            raise FastclozeError(f"{self.name} has changed since it was loaded. Start again.")
+        made = self.bundle(Setup(Gpu(), PRECISIONS[precision]), refresh=True)
+        if made.fingerprint != bundle.fingerprint:
+            raise self._changed()
         return open_weights(bundle.folder, precision)
 
-    def _export(self, folder: Path, precisions: Sequence[str]) -> None:
+    def _exact_weights(self, bundle: Bundle, folder: Path) -> Weights:
+        """Go back to the checkpoint for the fp32 weights that a cache entry was made without."""
+        log.info(f"Converting {self.name} to fp32.")
+        checkpoint, model = (
+            replace(self, revision=bundle.revision)._checkpoint(),
+            bundle.architecture,
+        )
+        assert isinstance(model, Causal)  # The entry of any other model has them.
+        require_room(checkpoint, model, folder, [EXACT.name], None)
+        tensors = with_progress(model.convert(checkpoint), model.sizes.n_layers)
+        weights = write_weights(folder, EXACT.name, tensors)
+        if weights.checksum != bundle.config[EXTRAS]["exact_checksum"]:
+            _empty(folder)
+            raise self._changed()
+        return weights
+
+    def _changed(self) -> FastclozeError:
+        return FastclozeError(f"{self.name} has changed since it was loaded. Start again.")
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.name, self.revision, trust_remote_code=self.trust_remote_code)
+
+    def _export_for(self, run: Setup | None, folder: Path) -> None:
+        """A run in fp16 needs no fp32 copy, unless one of the weights overflows."""
+        if run and not run.precision.is_calibrated and run.precision.weights != EXACT.name:
+            with suppress(PrecisionError):
+                return self._export(folder, [run.precision.weights], run)
+        return self._export(folder, [EXACT.name], run)
+
+    def _export(self, folder: Path, precisions: Sequence[str], run: Setup | None = None) -> None:
         """Build beside the folder, so that what is there survives a failure."""
         staging = folder.with_name(f".{folder.name}{TEMPORARY_SUFFIX}")
         _empty(staging)
         try:
-            source = Checkpoint(self.name, self.revision, trust_remote_code=self.trust_remote_code)
-            write_bundle(source, staging, precisions, self.route)
+            write_bundle(self._checkpoint(), staging, precisions, self.route, run)
             folder.mkdir(exist_ok=True)
             (folder / MANIFEST).unlink(missing_ok=True)
             for path in list(folder.iterdir()):
@@ -213,7 +258,7 @@ def _require_replaceable(out: Path, overwrite: bool) -> None:
         raise FastclozeError(f"{out} is a file, but a bundle is a folder. Choose another --out.")
     present = {path.name for path in out.glob("*")}
     weights = {path.name for p in PRECISIONS for path in weight_files(out, p)}
-    if present - weights - {MANIFEST, TOKENIZER, PROBES, GRAPH} or present == {TOKENIZER}:
+    if present - weights - FILES or present == {TOKENIZER}:
         raise FastclozeError(f"{out} holds files that are not a bundle's. Choose a new --out.")
     if present and not overwrite:
         raise FastclozeError(f"{out} already holds a bundle. Add --overwrite to replace it.")

@@ -86,6 +86,7 @@ def _matrix(architecture: Architecture, fp32: Weights, name: str) -> np.ndarray:
     matrix = fp32.read(f"{name}.weight")
     if name != "decoder":
         return matrix
-    tokens = matrix[: architecture.sizes.vocabulary]
-    tokens -= tokens.mean(axis=0, dtype=np.float64).astype(np.float32)
+    if not architecture.logit_cap:  # A cap would tell the difference.
+        tokens = matrix[: architecture.sizes.vocabulary]
+        tokens -= tokens.mean(axis=0, dtype=np.float64).astype(np.float32)
     return matrix.T

@@ -7,14 +7,20 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fastcloze.errors import FastclozeError, first_line
 from fastcloze.models.architectures.base import Config
 
+if TYPE_CHECKING:
+    from fastcloze.export.tensor_files import TensorFiles
+
+_Place = tuple[Path, str, tuple[int, ...]]  # A tensor's file, its key there, and its shape.
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.model"]
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 _ADAPTER = "adapter_config.json"
@@ -65,7 +71,7 @@ class Checkpoint:
     def whole_folder(self) -> Path:
         """With all that transformers needs to load the model."""
         self.tokenizer_folder()
-        return self.folder if self.has_safetensors() else self.fetch(["pytorch_model*.bin"])
+        return self.weight_files[0].parent
 
     def has_safetensors(self) -> bool:
         return any(self.fetch(_WEIGHT_FILES).glob("model.safetensors*"))
@@ -94,24 +100,57 @@ class Checkpoint:
             full = import_transformers().AutoConfig.from_pretrained(
                 self.tokenizer_folder(), trust_remote_code=self.trust_remote_code
             )
-        return json.loads(full.to_json_string(use_diff=False)) | self.stated_config
+        config, stated = json.loads(full.to_json_string(use_diff=False)), self.stated_config
+        if text := config.get("text_config"):  # Of a model that also sees, we run the text half.
+            stated = (
+                stated
+                | text
+                | (stated.get("text_config") or {})
+                | {"model_type": stated["model_type"]}
+            )
+        return dict(config | {k: v for k, v in stated.items() if v is not None or k not in config})
+
+    @cached_property
+    def objective(self) -> str:
+        """Tell from the config whether the model is "masked" or "causal"."""
+        known = import_module(f"{import_transformers().__name__}.models.auto.modeling_auto")
+        stated, kind = self.stated_config, self.stated_config["model_type"]
+        # XLMWithLMHeadModel is a masked model unless its config says `causal`.
+        classes = " ".join(stated.get("architectures") or [])
+        is_named = re.search(r"(ForCausalLM|(?<!With)LMHeadModel)\b", classes)
+        is_typed = kind in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        is_typed &= kind not in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        is_causal = is_named or is_typed or stated.get("is_decoder") or stated.get("causal")
+        return "causal" if is_causal else "masked"
 
     def has(self, name: str) -> bool:
         return name in self._tensors
 
-    def tensor(self, name: str, *shape: int) -> np.ndarray:
+    def tensor(self, name: str, *shape: int, n_rows: int = 0) -> np.ndarray:
         if name not in self._tensors:
             raise self.lack_of(name, f"lacks the weight {name}. Use a whole checkpoint.")
-        self._read.add(name)
-        array = self._stored(name)
-        if array.shape != shape or array.dtype.kind in "iub":
-            raise FastclozeError(
-                f"{self.name}: {name} is {array.dtype} {array.shape}, but the config calls for "
-                f"floats of shape {shape}. Use the config that was saved with unquantized weights."
-            )
-        if not np.isfinite(array).all():
-            raise FastclozeError(f"{self.name}: {name} holds NaN or infinity. Use a sound copy.")
-        return array.astype(np.float32, copy=False)
+        array, done = np.zeros((max(shape[0], n_rows), *shape[1:]), np.float32), 0
+        for block in self._blocks(name):
+            if (stored := self._tensors[name][2]) != shape or block.dtype.kind in "iub":
+                raise FastclozeError(
+                    f"{self.name}: {name} is {block.dtype} {stored}, but the config calls for "
+                    f"floats of shape {shape}. Use the config that was saved with unquantized "
+                    "weights."
+                )
+            rows = array[done : (done := done + len(block))]
+            rows[:] = block
+            if not np.isfinite(rows).all():
+                raise FastclozeError(
+                    f"{self.name}: {name} holds NaN or infinity. Use a sound copy."
+                )
+        if done != shape[0]:
+            raise FastclozeError(f"{self.name}: {name} is empty. Use a whole checkpoint.")
+        return array
+
+    def are_equal(self, first: str, second: str) -> bool:
+        pairs = zip(self._blocks(first), self._blocks(second), strict=True)
+        is_alike = self._tensors[first][2] == self._tensors[second][2]
+        return is_alike and all(np.array_equal(a.astype("f4"), b.astype("f4")) for a, b in pairs)
 
     def lack_of(self, name: str, problem: str) -> FastclozeError:
         """Make the error for a missing weight, which may only be under a longer name."""
@@ -127,19 +166,18 @@ class Checkpoint:
         return [n for n in self._tensors if n not in self._read] if self._read else self.left_over
 
     def samples(self, most: int) -> list[bytes]:
-        """Give some bytes, as they are stored, from the middle of up to `most` trained tensors."""
-        names = sorted(name for name in self._tensors if name.endswith((".weight", ".bias")))
-        arrays = (self._stored(name).ravel() for name in names[:: len(names) // most + 1])
-        return [array[len(array) // 2 :][:32].tobytes() for array in arrays]
+        """Give some bytes, as they are stored, from inside up to `most` trained tensors."""
+        names = sorted(name for name in self._read if name.endswith((".weight", ".bias")))
+        names = names or sorted(n for n in self._tensors if n.endswith(".weight"))
+        blocks = (
+            next(self._blocks(name, is_used=False)) for name in names[:: len(names) // most + 1]
+        )
+        return [block.ravel()[block.size // 2 :][:32].tobytes() for block in blocks]
 
-    def _stored(self, name: str) -> np.ndarray:
-        import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
-        from safetensors import safe_open
-
-        path, key = self._tensors[name]
-        # Opened for each tensor, because pages of an open mapping count as memory in use.
-        with self._reading(path), safe_open(path, "numpy") as file:
-            return np.asarray(file.get_tensor(key))
+    def _blocks(self, name: str, *, is_used: bool = True) -> Iterator[np.ndarray]:
+        self._read.update([name] * is_used)
+        with self._reading(self._tensors[name][0]):
+            yield from self._files.blocks(*self._tensors[name])
 
     def _adapter_refusal(self) -> FastclozeError:
         return FastclozeError(
@@ -149,33 +187,49 @@ class Checkpoint:
         )
 
     @cached_property
-    def _tensors(self) -> dict[str, tuple[Path, str]]:
-        from safetensors import safe_open
+    def _files(self) -> "TensorFiles":
+        from fastcloze.export.tensor_files import TensorFiles
 
-        tensors: dict[str, tuple[Path, str]] = {}
+        return TensorFiles()
+
+    @cached_property
+    def _tensors(self) -> dict[str, _Place]:
+        tensors: dict[str, _Place] = {}
         for path in self.weight_files:
-            with self._reading(path), safe_open(path, "numpy") as file:
-                for key in file.keys():  # noqa: SIM118  Not a dict.
-                    name = _WRAPPERS.sub("", key).replace("Norm.gamma", "Norm.weight")
-                    name = name.replace("Norm.beta", "Norm.bias")
-                    if name in tensors:  # The earlier of the two is left unused.
-                        tensors[f"{name} in {tensors[name][0].name}"] = tensors[name]
-                    tensors[name] = path, key
+            with self._reading(path):
+                shapes = self._files.shapes(path)
+            for key, shape in shapes.items():
+                name = _WRAPPERS.sub("", key).replace("Norm.gamma", "Norm.weight")
+                name = name.replace("Norm.beta", "Norm.bias")
+                if name in tensors:  # The earlier of the two is left unused.
+                    tensors[f"{name} in {tensors[name][0].name}"] = tensors[name]
+                tensors[name] = path, key, shape
         if any(map(_ADAPTER_TENSOR.search, tensors)):
             raise self._adapter_refusal()
         return tensors
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        """The safetensors files that transformers would load."""
-        folder = self.fetch(_WEIGHT_FILES)
-        if not any(folder.glob("model.safetensors*")):
-            return []
-        if (single := folder / "model.safetensors").is_file():
-            return [single]
-        with self._reading(index := folder / "model.safetensors.index.json"):
+        """Download and list the files that transformers would load."""
+        first = "model.safetensors"
+        if not self.has_safetensors():
+            first = "pytorch_model.bin"
+            if not find_spec("torch"):
+                raise FastclozeError(
+                    f"{self.name} has no model.safetensors, and reading {first} needs PyTorch. In "
+                    'the fastcloze checkout, run: pip install ".[optimum]". It is needed only for '
+                    "the export."
+                )
+            self.fetch(["pytorch_model*.bin", f"{first}.index.json"])
+        if (self.folder / first).is_file():
+            return [self.folder / first]
+        if not (index := self.folder / f"{first}.index.json").is_file():
+            raise FastclozeError(
+                f"{self.name} has no model.safetensors or pytorch_model.bin. Add one."
+            )
+        with self._reading(index):
             names = json.loads(index.read_bytes())["weight_map"].values()
-        return sorted({folder / name for name in names})
+        return sorted({self.folder / name for name in names})
 
     @contextmanager
     def _reading(self, path: Path) -> Iterator[None]:

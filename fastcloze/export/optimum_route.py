@@ -1,4 +1,4 @@
-"""Export any AutoModelForMaskedLM through optimum, and prove the result against PyTorch."""
+"""Export a masked or causal model through optimum, and prove the result against PyTorch."""
 
 import inspect
 import logging
@@ -26,6 +26,7 @@ from fastcloze.export.probes import LONG_SENTENCE, exact_model, probe
 from fastcloze.files import checksum
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.architectures.traced import GRAPH, MAX_TRACED_TOKENS, Traced
+from fastcloze.models.batch import Batch
 from fastcloze.models.precisions import EXACT
 from fastcloze.models.weights import NamedTensors, Weights, write_weights
 
@@ -36,16 +37,19 @@ _INLINE_ELEMENTS = 256
 
 
 def export_traced(
-    checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer, mask: int
+    checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer, mask: int | None
 ) -> tuple[Traced, Weights]:
     tokens = np.array(tokenizer.encode(LONG_SENTENCE * 10).ids, np.int32)
     with _explained(checkpoint), tempfile.TemporaryDirectory(dir=folder) as scratch:
         model = _load(checkpoint)
         sizes = _measure(model, tokens, mask)
-        traced = _trace(model, sizes, Path(scratch) / "model.onnx")
+        if mask is None:
+            _require_causal(checkpoint.name, model, tokens, sizes)
+        task = "text-generation" if mask is None else "fill-mask"
+        traced = _trace(model, sizes, task, Path(scratch) / "model.onnx")
         weights = write_weights(folder, EXACT.name, _take_weights(traced.graph))
         ir.save(traced, folder / GRAPH)
-        config = checkpoint.config | {"sizes": asdict(sizes)}
+        config = checkpoint.config | {"sizes": asdict(sizes), "objective": checkpoint.objective}
         architecture = Traced(config | {"graph_checksum": checksum(folder / GRAPH)}, folder)
         # A fresh one: BigBird, for one, changes its attention for good on seeing a short row.
         del model
@@ -80,7 +84,9 @@ def _load(checkpoint: Checkpoint) -> Any:
             f"The config of {checkpoint.name} has rope_parameters, which optimum's transformers "
             f"{transformers.__version__} would ignore. Use a config saved by transformers 4."
         )
-    model, found = transformers.AutoModelForMaskedLM.from_pretrained(
+    is_causal = checkpoint.objective == "causal"
+    loader = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForMaskedLM
+    model, found = loader.from_pretrained(
         checkpoint.whole_folder(),
         trust_remote_code=checkpoint.trust_remote_code,
         attn_implementation="eager",
@@ -89,18 +95,32 @@ def _load(checkpoint: Checkpoint) -> Any:
     )
     if missing := sorted(found["missing_keys"]):
         raise FastclozeError(
-            f"{checkpoint.name} has no trained masked-LM head, or lacks other weights ({missing[0]}"
-            "), so its predictions would be random. Use one saved from AutoModelForMaskedLM."
+            f"{checkpoint.name} has no trained {checkpoint.objective}-LM head, or lacks other "
+            f"weights ({missing[0]}), so its predictions would be random. Use one saved from "
+            f"{loader.__name__}."
         )
     checkpoint.left_over = list(found["unexpected_keys"])
-    model.base_model.register_forward_hook(_end_with_the_final_norm)
+    model.config.use_cache = False
+    _end_with_the_final_norm(model)
     return model.float().eval()
 
 
-def _end_with_the_final_norm(module: Any, inputs: Any, output: Any) -> None:
-    """The top layer is `last_hidden_state`, as in transformers 5 and on the direct route."""
-    if getattr(output, "hidden_states", None) and hasattr(output, "last_hidden_state"):
-        output.hidden_states = *output.hidden_states[:-1], output.last_hidden_state
+def _end_with_the_final_norm(model: Any) -> None:
+    """Make the top layer `last_hidden_state`, as in transformers 5 and on the direct route.
+
+    That is done on the whole model's output, since optimum collects the layers anew for that.
+    """
+    last: list[Any] = [None]
+
+    def replace_top(module: Any, inputs: Any, output: Any) -> None:
+        if isinstance(output, dict) and output.get("hidden_states") and last[-1] is not None:
+            output["hidden_states"] = *output["hidden_states"][:-1], last[-1]
+
+    def note_top(module: Any, inputs: Any, output: Any) -> None:
+        last[:] = [getattr(output, "last_hidden_state", None)]
+
+    model.base_model.register_forward_hook(note_top)
+    model.register_forward_hook(replace_top)
 
 
 def _input_names(model: Any) -> list[str]:
@@ -114,13 +134,38 @@ def _run(model: Any, ids: np.ndarray) -> Any:
     return model(**dict(zip(_input_names(model), [tensor, torch.ones_like(tensor)], strict=False)))
 
 
-def _measure(model: Any, tokens: np.ndarray, mask: int) -> Sizes:
+def _probe(tokens: np.ndarray, length: int, mask: int | None) -> Batch:
+    if mask is not None:
+        return probe(tokens, length, mask)
+    ids = np.stack([np.resize(tokens, length), np.resize(tokens[1:], length)])
+    cell = np.array([0, length // 2, 2 * length - 2])
+    return Batch(ids, cell, np.ones_like(cell), ids.flat[cell + 1])
+
+
+def _require_causal(name: str, model: Any, tokens: np.ndarray, sizes: Sizes) -> None:
+    """Prove that what follows a token, be it other tokens or nothing, leaves its scores alone."""
+    ids = _probe(tokens, min(_CHECKED_LENGTHS[1], sizes.max_tokens), None).ids
+    half = ids.shape[1] // 2
+    ids[1, :half] = ids[0, :half]
+    whole, cut = (
+        _run(model, some).logits[:, :half].log_softmax(-1) for some in (ids, ids[:, :half])
+    )
+    if not (error_bits := float((whole - cut).abs().max()) / math.log(2)) <= _TOLERANCE_BITS:
+        raise FastclozeError(
+            f"{name} is not causal, though its config says so: later tokens move a token's scores "
+            f"by {error_bits:.2g} bits. A model that sees its target gives no surprisal."
+        )
+
+
+def _measure(model: Any, tokens: np.ndarray, mask: int | None) -> Sizes:
     """From what the model does, since configs name their sizes in many ways."""
-    output = _run(model, probe(tokens, 8, mask).ids)
+    output = _run(model, _probe(tokens, 8, mask).ids)
     hidden = output.hidden_states[-1].shape[-1]
     if {tuple(state.shape) for state in output.hidden_states} != {(2, 8, hidden)}:
         raise ValueError("its hidden states are not one vector of one size for each token")
-    stated = getattr(model.config, "max_position_embeddings", 512)
+    stated = getattr(
+        model.config, "max_position_embeddings", 512 if mask is not None else MAX_TRACED_TOKENS
+    )
     # RoBERTa's kin count positions from just above the padding id.
     tables = (m for name, m in model.named_modules() if name.endswith(".position_embeddings"))
     padding = getattr(next(tables, None), "padding_idx", None)
@@ -134,10 +179,10 @@ def _measure(model: Any, tokens: np.ndarray, mask: int) -> Sizes:
     )
 
 
-def _trace(model: Any, sizes: Sizes, path: Path) -> ir.Model:
+def _trace(model: Any, sizes: Sizes, task: str, path: Path) -> ir.Model:
     try:
         known = TasksManager.get_exporter_config_constructor(
-            "onnx", model, task="fill-mask", library_name="transformers"
+            "onnx", model, task=task, library_name="transformers"
         )
         base = known.func
     except (KeyError, ValueError):  # Not in optimum's list: try ids and an attention mask.
@@ -148,7 +193,7 @@ def _trace(model: Any, sizes: Sizes, path: Path) -> ir.Model:
         "inputs": dict.fromkeys(_input_names(model), axes),
         "outputs": dict.fromkeys(names, axes),
     }
-    config = type("WithLayers", (base,), ends)(model.config, task="fill-mask")
+    config = type("WithLayers", (base,), ends)(model.config, task=task)
     export(model, config, path, opset=_OPSET, disable_dynamic_axes_fix=True)
     traced = ir.load(path)
     IdentityEliminationPass()(traced)
@@ -173,17 +218,22 @@ def _take_weights(graph: ir.Graph) -> NamedTensors:
 
 
 def _compare(
-    name: str, model: Any, architecture: Traced, weights: Weights, tokens: np.ndarray, mask: int
+    name: str,
+    model: Any,
+    architecture: Traced,
+    weights: Weights,
+    tokens: np.ndarray,
+    mask: int | None,
 ) -> None:
     """Tracing fixes whatever depended on the sample's length, so other lengths must be tried."""
     sizes = architecture.sizes
     run, largest = exact_model(architecture, weights), 0.0
     lengths = {min(n, sizes.max_tokens) for n in (*_CHECKED_LENGTHS, MAX_TRACED_TOKENS)}
     for length in sorted(lengths, reverse=True):
-        batch = probe(tokens, length, mask)
+        batch = _probe(tokens, length, mask)
         batch = replace(batch, width=np.ones_like(batch.width))
         if length > _CHECKED_LENGTHS[-1]:
-            batch = batch.slice(0, 1)
+            batch = batch.slice(0, 1 if mask is not None else 2)
         found, output = run(batch), _run(model, batch.ids)
         log_probs = output.logits.flatten(0, 1)[batch.cell].double().log_softmax(-1).numpy()
         expected = [log_probs[np.arange(len(batch)), batch.target], log_probs.max(axis=1)]

@@ -1,14 +1,17 @@
 """The self-check's sentences, and their fp32 CPU results, which a bundle stores."""
 
-from collections.abc import Callable
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from fastcloze.export.tokenizer import SpecialTokens
-from fastcloze.models.architectures.base import Architecture
+from fastcloze.models.architectures.base import Architecture, Sizes
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.models.precisions import EXACT
 from fastcloze.models.weights import Weights
@@ -25,6 +28,8 @@ _SENTENCES = [
     LONG_SENTENCE,
 ]
 _TREE_TOKENS = 24
+# Model-written sentences, each with the word to score in brackets. No calibration uses them.
+HELD_OUT = files("fastcloze.export") / "held_out.txt"
 
 
 def probe(tokens: np.ndarray, max_tokens: int, mask: int) -> Batch:
@@ -58,13 +63,28 @@ def tree_probe(tokens: np.ndarray) -> Batch:
     )
 
 
-def _probes(tokenizer: Tokenizer, special: SpecialTokens, max_tokens: int) -> list[Batch]:
+def probes(tokenizer: Tokenizer, special: SpecialTokens, sizes: Sizes) -> list[Batch]:
+    max_tokens = sizes.max_tokens
     if (mask := special.mask) is not None:
         texts = [probe_tokens(tokenizer, sentence) for sentence in _SENTENCES]
         return [probe(np.array(ids, np.int32), max_tokens, mask) for ids in texts]
     texts = [special.before + probe_tokens(tokenizer, s, framed=False) for s in _SENTENCES]
     rows = [np.array(ids[:max_tokens], np.int32) for ids in texts]
-    return [*map(causal_probe, rows), *[tree_probe(rows[-1])] * (max_tokens >= _TREE_TOKENS)]
+    has_tree = sizes.takes_trees and max_tokens >= _TREE_TOKENS
+    return [*map(causal_probe, rows), *[tree_probe(rows[-1])] * has_tree]
+
+
+def held_out_batches(tokenizer: Tokenizer, special: SpecialTokens, sizes: Sizes) -> list[Batch]:
+    """The held-out sentences for a causal model, which is read at every token."""
+    by_length = defaultdict(list)
+    for line in re.sub(r"[][]", "", HELD_OUT.read_text("utf-8")).splitlines():
+        ids = (special.before + probe_tokens(tokenizer, line, framed=False))[: sizes.max_tokens]
+        by_length[len(ids)].append(ids)
+    batches = []
+    for sequences in (np.array(each, np.int32) for each in by_length.values()):
+        cell = np.arange(sequences.size).reshape(sequences.shape)[:, :-1].ravel()
+        batches.append(Batch(sequences, cell, np.ones_like(cell), sequences[:, 1:].ravel()))
+    return batches
 
 
 def probe_tokens(tokenizer: Tokenizer, sentence: str, *, framed: bool = True) -> list[int]:
@@ -76,20 +96,13 @@ def probe_tokens(tokenizer: Tokenizer, sentence: str, *, framed: bool = True) ->
 def exact_model(architecture: Architecture, weights: Weights) -> Callable[[Batch], Results]:
     """The model in fp32 on the CPU, with its scores and every layer."""
     layers = tuple(range(architecture.sizes.n_layers + 1))
-    network = Network(architecture, weights, Setup(Device(), EXACT))
+    network = Network(architecture, weights, Setup(Device(), EXACT, is_brief=True))
     return partial(network.run, outputs=Outputs(log_prob=True, top_k=1, layers=layers))
 
 
-def write_probes(
-    path: Path,
-    architecture: Architecture,
-    weights: Weights,
-    tokenizer: Tokenizer,
-    special: SpecialTokens,
-) -> None:
-    run = exact_model(architecture, weights)
+def write_probes(path: Path, batches: list[Batch], results: Iterable[Results]) -> None:
     arrays: Results = {}
-    for number, batch in enumerate(_probes(tokenizer, special, architecture.sizes.max_tokens)):
+    for number, (batch, found) in enumerate(zip(batches, results, strict=True)):
         arrays |= {f"{number}/in/{name}": array for name, array in batch.arrays().items()}
-        arrays |= {f"{number}/out/{name}": array for name, array in run(batch).items()}
+        arrays |= {f"{number}/out/{name}": array for name, array in found.items()}
     np.savez(path, **arrays)  # type: ignore[arg-type]

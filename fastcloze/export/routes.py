@@ -1,34 +1,27 @@
 """Decide whether a checkpoint is exported directly or through optimum, or is refused."""
 
 import re
+from collections.abc import Iterable
 from importlib.util import find_spec
 
 from fastcloze.errors import FastclozeError
 from fastcloze.export.checkpoint import Checkpoint
-from fastcloze.models.architectures import ARCHITECTURES, CAUSAL_TYPES
-from fastcloze.models.architectures.base import Sizes
+from fastcloze.models.architectures import ARCHITECTURES
+from fastcloze.models.architectures.base import Architecture, Sizes
 from fastcloze.models.architectures.direct import Direct
-from fastcloze.models.architectures.traced import MAX_TRACED_TOKENS
+from fastcloze.models.architectures.traced import MAX_TRACED_TOKENS, TracedSizes
+from fastcloze.models.precisions import PRECISIONS
 from fastcloze.options import Route
 
-_NO_SAFETENSORS = "has no model.safetensors"
+# A model's type, or a key of its config, that shows layers which loop over the tokens.
+_RECURRENT = re.compile("mamba|rwkv|xlstm|recurrent_gemma|^ssm_|^state_size$|^linear_conv_kernel")
 
 
 def direct_architecture(checkpoint: Checkpoint, route: Route) -> Direct | None:
-    """None if the checkpoint is to go through optimum, and can."""
-    refuse_for_any_route(checkpoint)
+    """Give None if the checkpoint is to go through optimum, and can."""
     obstacle = "is to take that route" if route == "optimum" else _obstacle(checkpoint)
     if obstacle is None:
-        return ARCHITECTURES[checkpoint.stated_config["model_type"]](checkpoint.config)
-    if checkpoint.stated_config["model_type"] in CAUSAL_TYPES:
-        if route == "optimum":
-            raise FastclozeError(f"{checkpoint.name} is a causal model. Drop --route optimum.")
-        cure = "Use another model."
-        if obstacle == _NO_SAFETENSORS:
-            cure = "Load it with transformers and save it to a folder with save_pretrained."
-        raise FastclozeError(
-            f"{checkpoint.name} {obstacle}. A causal model has no other route. {cure}"
-        )
+        return ARCHITECTURES[checkpoint.config["model_type"]](checkpoint.config)
     if route == "direct":
         raise FastclozeError(f"{checkpoint.name} {obstacle}. Drop --route direct to use optimum.")
     if not all(map(find_spec, ["torch", "optimum"])):
@@ -45,37 +38,34 @@ def stated_sizes(checkpoint: Checkpoint) -> Sizes:
     config = checkpoint.config
     if known := ARCHITECTURES.get(config["model_type"]):
         return known(config).sizes
-    max_tokens = min(config.get("max_position_embeddings", 512), MAX_TRACED_TOKENS)
-    return Sizes(1, 1, 1, 1, config["vocab_size"], max_tokens)
+    usual = MAX_TRACED_TOKENS if checkpoint.objective == "causal" else 512
+    max_tokens = min(config.get("max_position_embeddings", usual), MAX_TRACED_TOKENS)
+    return TracedSizes(1, 1, 1, 1, config["vocab_size"], max_tokens)
 
 
 def _obstacle(checkpoint: Checkpoint) -> str | None:
-    """What keeps a checkpoint off the direct route, which never approximates."""
-    kind = checkpoint.stated_config["model_type"]
+    """Say what keeps a checkpoint off the direct route, which never approximates."""
+    kind, objective = checkpoint.stated_config["model_type"], checkpoint.objective
     if checkpoint.stated_config.get("auto_map"):
         return "comes with its own code"
-    if kind not in ARCHITECTURES:
-        return f"is of type {kind!r}, which the direct exporter does not implement"
+    if kind not in ARCHITECTURES or ARCHITECTURES[kind].objective != objective:
+        return (
+            f"is a {objective} model of type {kind!r}, which the direct exporter does not implement"
+        )
     if settings := ARCHITECTURES[kind](checkpoint.config).unsupported():
         return f"has {', '.join(settings)}, which the direct exporter does not implement"
-    return None if checkpoint.has_safetensors() else _NO_SAFETENSORS
+    # Released runs took optimum for such a masked model, and the route is in its fingerprint.
+    has_only_bin = objective == "masked" and not checkpoint.has_safetensors()
+    return "has no model.safetensors" if has_only_bin else None
 
 
 def refuse_for_any_route(checkpoint: Checkpoint) -> None:
     name, stated = checkpoint.name, checkpoint.stated_config
-    kind = stated["model_type"]
-    cure = (
-        "Use a masked model, such as google-bert/bert-base-uncased, or a causal one of these "
-        f"types: {', '.join(CAUSAL_TYPES)}."
-    )
-    classes = stated.get("architectures") or []
-    # XLMWithLMHeadModel is a masked model unless its config says `causal`.
-    named_causal = any(re.search("(ForCausalLM|(?<!With)LMHeadModel)$", c) for c in classes)
-    stated_causal = kind.startswith("gpt") or stated.get("is_decoder") or stated.get("causal")
-    if (named_causal or stated_causal) and kind not in CAUSAL_TYPES:
+    kind, cure = stated["model_type"], "docs/models.md lists the models that run."
+    if any(map(_RECURRENT.search, [kind, *stated])):
         raise FastclozeError(
-            f"{name} is a causal (left-to-right) model of type {kind!r}, which is not "
-            f"implemented. {cure}"
+            f"{name} is of type {kind!r}, whose recurrent layers loop over the tokens. Tracing "
+            f"would fix that loop at one length, so it cannot be exported. {cure}"
         )
     if stated.get("is_encoder_decoder"):
         raise FastclozeError(f"{name} is an encoder-decoder of type {kind!r}. {cure}")
@@ -86,3 +76,21 @@ def refuse_for_any_route(checkpoint: Checkpoint) -> None:
             f"{name} comes with its own code (auto_map), which would run on this machine. Read it, "
             "pin it with --revision, and add --trust-remote-code."
         )
+    if "vocab_size" not in checkpoint.config:
+        raise FastclozeError(f"{name} is of type {kind!r}, which is no language model. {cure}")
+
+
+def require_precisions(model: str, names: Iterable[str], architecture: Architecture | None) -> None:
+    """Refuse a precision that a model cannot run in. None stands for one yet to be traced."""
+    for precision in map(PRECISIONS.__getitem__, names):
+        if architecture and architecture.is_tuned:
+            if precision.backend == "openvino_cpu" and (fault := architecture.fault_on_openvino):
+                raise FastclozeError(
+                    f"--precision {precision.name} is not for {model}: {fault}. Use --precision "
+                    "int8, or --precision fp32."
+                )
+        elif not precision.is_for_gpus:
+            raise FastclozeError(
+                f"{model} is traced with optimum, but {precision.name} needs the direct route, "
+                f"which covers the model types {', '.join(ARCHITECTURES)}. Use --precision fp32."
+            )

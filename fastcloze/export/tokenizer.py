@@ -15,7 +15,6 @@ from fastcloze.errors import FastclozeError, first_line
 from fastcloze.export import tokenizer_checks as checks
 from fastcloze.export.checkpoint import Checkpoint, import_transformers
 from fastcloze.export.start_token import Named, start_and_ends
-from fastcloze.models.architectures import CAUSAL_TYPES
 
 _CURE = "Save the model's own fast tokenizer into its folder with tokenizer.save_pretrained."
 # transformers has these only in Python. A tokenizer.json beside one is not what the model saw.
@@ -168,7 +167,7 @@ def _special_tokens(
             f"{vocab_size:,}, and so none for {tokenizer.id_to_token(size - 1)!r}. Use the "
             "tokenizer that the model was trained with."
         )
-    if checkpoint.stated_config["model_type"] in CAUSAL_TYPES:
+    if checkpoint.objective == "causal":
         return SpecialTokens(None, [], [], sorted(unscorable))
     if wrapper.mask_token not in vocabulary:
         raise FastclozeError(f"The tokenizer of {checkpoint.name} has no mask token. {_CURE}")

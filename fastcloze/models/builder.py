@@ -27,7 +27,13 @@ else:
 _Branch = Callable[["Builder"], Value]
 
 # transformers' names for the activations. Ours for a GELU says how it is approximated.
-ACTIVATIONS = {"gelu": "none", "silu": "silu"}
+ACTIVATIONS = {
+    "gelu": "none",
+    "gelu_python": "none",
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+}
 ACTIVATIONS |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "tanh")
 
 _CONTRIB = "com.microsoft"
@@ -164,20 +170,34 @@ class Builder:
         """Apply one of the values of `ACTIVATIONS` to a linear layer."""
         if activation == "silu":  # x * sigmoid(alpha * x), in one kernel.
             return self.fused("QuickGelu", self.linear(x, name), alpha=1.0)
+        if activation == "relu":
+            return self.op("Relu", self.linear(x, name))
         if self.is_half and self.has(f"{name}.bias"):
             kernel = {"none": "BiasGelu", "tanh": "FastGelu"}[activation]
             return self.fused(kernel, *self._product_and_bias(x, name))
         return self.op("Gelu", self.linear(x, name), approximate=activation)
 
-    def project_wide(self, x: Value, name: str) -> Value:
-        """x @ W in fp32, for a product that may be too large for fp16.
+    def project_wide(self, x: Value, name: str, gain: Value | None = None) -> Value:
+        """Apply a linear layer whose result may be too large for fp16, and give that in fp32.
 
-        A GPU sums in fp32, and applies `alpha` before it rounds the sum to fp16.
+        With `gain`, the layer's input is x * gain, which may be too large as well. A GPU sums in
+        fp32, and applies `alpha` before it rounds the sum to fp16.
         """
         if not self.is_half:
-            return self.linear(x, name)
-        shrunk = self.fused("FusedMatMul", x, self.weight(f"{name}.weight"), alpha=1 / _HEADROOM)
-        return self.op("Mul", self.widen(shrunk), self.constant(_HEADROOM, np.float32))
+            return self.linear(self.op("Mul", x, gain) if gain else x, name)
+        if gain:
+            x = self.op("Mul", x, self.op("Mul", gain, self.constant(1 / _HEADROOM, np.float16)))
+        alpha = 1.0 if gain else 1 / _HEADROOM
+        shrunk = self.fused("FusedMatMul", x, self.weight(f"{name}.weight"), alpha=alpha)
+        wide = self.op("Mul", self.widen(shrunk), self.constant(_HEADROOM, np.float32))
+        return self._biased(wide, name, widens=True)
+
+    def capped(self, x: Value, cap: float | None) -> Value:
+        """Compute cap * tanh(x / cap) in fp32. With no cap, x stays as it is."""
+        if not cap:
+            return x
+        limit = self.constant(cap, np.float32)
+        return self.op("Mul", self.op("Tanh", self.op("Div", x, limit)), limit)
 
     def decode(self, features: Value) -> Value:
         """Project onto the vocabulary, and give the logits in fp32."""
@@ -190,8 +210,7 @@ class Builder:
 
     def exact_linear(self, x: Value, name: str) -> Value:
         """A linear layer that int8 leaves as it is."""
-        matrix, bias = self._scale_and_shift(name)
-        return self.op("Add", self.op("MatMul", x, matrix), bias)
+        return self._biased(self.op("MatMul", x, self.weight(f"{name}.weight")), name)
 
     def add_wide(self, total: Value, x: Value) -> Value:
         """total + x, where the total is kept in fp32."""
@@ -228,6 +247,10 @@ class Builder:
         """With no mask, CUDA takes flash attention. Hence batches of one exact length."""
         inputs = [query, key, value, *filter(None, [mask])]
         return self.op("Attention", *inputs, q_num_heads=n_heads, kv_num_heads=n_heads)
+
+    def _biased(self, y: Value, name: str, *, widens: bool = False) -> Value:
+        bias = self.optional(f"{name}.bias")
+        return self.op("Add", y, self.widen(bias) if widens else bias) if bias else y
 
     def _product_and_bias(self, x: Value, name: str) -> tuple[Value, Value | None]:
         (y, offset), bias = self.product(x, name), self.optional(f"{name}.bias")

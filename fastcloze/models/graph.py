@@ -68,7 +68,7 @@ class Body(Graph):
             g.input("segment_ids", np.int32, ["batch", "length"])
 
         def pick(x: Value) -> Value:
-            return g.op("Gather", g.reshape(x, -1, model.sizes.hidden), cells)
+            return g.op("Gather", g.op("Flatten", x, axis=-1), cells)
 
         states = model.hidden_states(g, ids, depth, pick)
 

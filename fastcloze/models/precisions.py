@@ -14,8 +14,7 @@ class Precision:
     backend: str | None = None  # A module of `runtime.backends`. By default, the device's own.
     is_for_gpus: bool = True
     uses_tf32: bool = False
-    # The function that makes its weights from those in fp32, as `export/bundle.py` names it.
-    converter: str = "narrowed"
+    weight_bytes: int = 4  # Of each weight, in the memory of the device that runs it.
     is_calibrated: bool = False  # It needs the direct route, and fp32 weights to be measured by.
     fast_with: tuple[str, ...] = ()  # Any of these CPU flags makes it much faster than fp32.
     edition: int = 1  # Raised when its weights are made in a new way, which outdates cached ones.
@@ -34,6 +33,7 @@ _HALF = Precision(
     tolerance_bits=0.25,
     max_mean_error_bits=0.05,
     float_type="float16",
+    weight_bytes=2,
     fallback="tf32",
 )
 
@@ -49,6 +49,7 @@ _BRAIN_FLOAT = Precision(
     max_mean_error_bits=0.15,
     min_cosine=0.995,
     backend="openvino_cpu",
+    weight_bytes=2,
     is_for_gpus=False,
     fast_with=("avx512_bf16", "amx_bf16"),
 )
@@ -61,7 +62,7 @@ _BYTES = Precision(
     min_cosine=0.97,
     is_for_gpus=False,
     fast_with=("avx512_vnni", "avx_vnni", "amx_int8"),
-    converter="int8_tensors",
+    weight_bytes=1,
     is_calibrated=True,
     edition=2,
 )

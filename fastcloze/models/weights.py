@@ -5,17 +5,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import xxhash
 
 from fastcloze.errors import FastclozeError
 from fastcloze.files import atomic, checksum, system_cause
-from fastcloze.models.precisions import PRECISIONS, Precision
+from fastcloze.models.precisions import EXACT, PRECISIONS
 
 NamedTensors = Iterable[tuple[str, np.ndarray]]
 
 _ALIGNMENT_BYTES = 64
+_BLOCK_VALUES = 1 << 22
 # Weights whose names begin so are fp32 in every precision. The decoder's bias is added in fp32.
 _ALWAYS_FP32 = "fp32.", "decoder.bias"
 
@@ -65,31 +67,71 @@ class Weights:
         count = int(np.prod(slot.shape))
         return np.fromfile(self.path, slot.dtype, count, offset=slot.offset).reshape(slot.shape)
 
+    def tensors(self) -> NamedTensors:
+        return ((name, self.read(name)) for name in self.slots)
+
 
 def weight_files(folder: Path, precision: str) -> tuple[Path, Path]:
     """The data and its index. The index is written last, so it vouches for the data."""
     return folder / f"weights.{precision}.bin", folder / f"weights.{precision}.json"
 
 
+class _WeightsFile:
+    """Lays tensors out in one precision. Without a file, it only finds their checksum."""
+
+    def __init__(self, precision: str, file: BinaryIO | None) -> None:
+        self.slots: dict[str, Slot] = {}
+        self.hash = xxhash.xxh3_128()
+        self._precision, self._file, self._size = PRECISIONS[precision], file, 0
+        self._offsets: dict[tuple[bytes, bool], int] = {}
+
+    def add(self, name: str, flat: np.ndarray, shape: list[int], digest: bytes) -> None:
+        """Equal tensors, such as a tied decoder, are stored once."""
+        dtype = flat.dtype
+        if dtype == np.float32 and not name.startswith(_ALWAYS_FP32):
+            dtype = np.dtype(self._precision.float_type)
+        if (key := (digest, dtype == flat.dtype)) not in self._offsets:
+            if dtype != flat.dtype and max(flat.max(), -flat.min()) > np.finfo(dtype).max:
+                raise PrecisionError(
+                    f"The weight {name} overflows {self._precision.name}. Use --precision tf32 on "
+                    "a GPU, or --precision fp32."
+                )
+            self._write(np.zeros(-self._size % _ALIGNMENT_BYTES, np.uint8))
+            self._offsets[key] = self._size
+            for start in range(0, len(flat), _BLOCK_VALUES):
+                self._write(flat[start : start + _BLOCK_VALUES].astype(dtype, copy=False))
+        self.slots[name] = Slot(self._offsets[key], dtype.name, shape)
+
+    def _write(self, block: np.ndarray) -> None:
+        self.hash.update(block.data)
+        self._size += block.nbytes
+        if self._file:
+            self._file.write(block.data)
+
+
 def write_weights(folder: Path, precision: str, tensors: NamedTensors) -> Weights:
-    """Stream tensors to disk. Equal ones, such as a tied decoder, are stored once."""
+    """Stream tensors to disk, with those in fp32 narrowed to the precision's float type."""
+    return write_with_exact_checksum(folder, precision, tensors, is_wanted=False)[0]
+
+
+def write_with_exact_checksum(
+    folder: Path, precision: str, tensors: NamedTensors, *, is_wanted: bool = True
+) -> tuple[Weights, str]:
+    """Also give the checksum that the tensors' file would have in fp32, without writing that."""
     path, index = weight_files(folder, precision)
-    slots: dict[str, Slot] = {}
-    offsets: dict[bytes, int] = {}
     with atomic(path) as temporary, temporary.open("wb") as file:
+        files = [_WeightsFile(precision, file), *[_WeightsFile(EXACT.name, None)] * is_wanted]
         for name, tensor in tensors:
-            data = tensor.ravel().data
-            digest = xxhash.xxh3_128_digest(data)
-            if digest not in offsets:
-                file.write(bytes(-file.tell() % _ALIGNMENT_BYTES))
-                offsets[digest] = file.tell()
-                file.write(data)
-            slots[name] = Slot(offsets[digest], tensor.dtype.name, list(tensor.shape))
-    weights = Weights(path, precision, checksum(path), slots)
-    record = {"checksum": weights.checksum, "slots": {n: asdict(s) for n, s in slots.items()}}
+            flat = tensor.ravel()
+            digest = xxhash.xxh3_128_digest(flat.data)
+            for each in files:
+                each.add(name, flat, list(tensor.shape), digest)
+            del tensor, flat  # Before the next is read: a table can take gigabytes.
+    weights = Weights(path, precision, files[0].hash.hexdigest(), files[0].slots)
+    slots = {name: asdict(slot) for name, slot in weights.slots.items()}
     with atomic(index) as temporary:
-        temporary.write_text(json.dumps(record))
-    return weights
+        temporary.write_text(json.dumps({"checksum": weights.checksum, "slots": slots}))
+    return weights, files[-1].hash.hexdigest()
 
 
 def open_weights(folder: Path, precision: str) -> Weights:
@@ -121,17 +163,3 @@ def reading_bundle(path: Path) -> Iterator[None]:
         raise FastclozeError(
             f"Cannot read the bundle's file {path}: {system_cause(error)}. Check its permissions."
         ) from error
-
-
-def narrowed(weights: Weights, precision: Precision) -> Iterator[tuple[str, np.ndarray]]:
-    """fp32 weights in the float type of another precision."""
-    for name in weights.slots:
-        tensor = weights.read(name)
-        if not name.startswith(_ALWAYS_FP32) and tensor.dtype == np.float32:
-            if max(tensor.max(), -tensor.min()) > np.finfo(precision.float_type).max:
-                raise PrecisionError(
-                    f"The weight {name} overflows {precision.name}. Use --precision tf32 on a GPU, "
-                    "or --precision fp32."
-                )
-            tensor = tensor.astype(precision.float_type)
-        yield name, tensor

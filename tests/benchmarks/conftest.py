@@ -18,7 +18,8 @@ def record(request, results, capsys):
     """Print figures and keep them as JSON, before any assertion about them can fail."""
 
     def keep(figures):
-        (results / f"{request.node.name}.json").write_text(json.dumps(figures, indent=1))
+        name = request.node.name.replace("/", "-")
+        (results / f"{name}.json").write_text(json.dumps(figures, indent=1))
         with capsys.disabled():
             print(f"\n{request.node.name}: {json.dumps(figures)}")
 

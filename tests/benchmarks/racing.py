@@ -20,7 +20,7 @@ TRIAL_SECONDS = 1.5
 
 
 def run_race(engines, peers, workload, file, reference, most_seconds=math.inf, each_round=None):
-    """One record for each engine and peer, by its name. Only we are given the rows as they are saved."""
+    """One record for each engine and peer, by its name. Only we get the rows as they are saved."""
     table, task, lines = pq.read_table(file), workload.task, {}
     errors = [error_against(reference, results_of(engine, task, table)) for engine in engines]
     rows = race.rows_for_peers(workload, table)

@@ -16,6 +16,7 @@ from fastcloze.bench.measure import results_of
 from fastcloze.bench.peers import race
 from fastcloze.bench.workloads import Sentences, built_in
 from tests.benchmarks.racing import rate, run_race
+from tests.support.causal_variants import NEO
 from tests.support.helpers import FASTCLOZE, research_data
 
 GPT2 = "openai-community/gpt2"
@@ -23,9 +24,12 @@ OTHERS = ["HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"]
 SLOW_PEER_SECONDS = 5  # A peer that needs longer gets only the first rows.
 
 
-@pytest.mark.parametrize(("name", "count", "least"), [("text", 6, 1.2), ("completions", 800, 8)])
-def test_the_lead_with_gpt2(name, count, least, record, tmp_path):
-    engine, file = Engine(GPT2, device="cpu", precision="fp32"), tmp_path / "rows.parquet"
+@pytest.mark.parametrize(
+    ("model", "name", "count", "least"),
+    [(GPT2, "text", 6, 1.2), (GPT2, "completions", 800, 8), (NEO, "text", 6, 1.2)],
+)
+def test_the_lead(model, name, count, least, record, tmp_path):
+    engine, file = Engine(model, device="cpu", precision="fp32"), tmp_path / "rows.parquet"
     workload = built_in(name, Sentences(engine.encoder), engine.encoder.sizes.n_layers)
     workload.write(file, count)
     reference = results_of(engine, workload.task, pq.read_table(file)[:200])

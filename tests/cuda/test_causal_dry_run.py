@@ -4,13 +4,15 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from tests.support.checkpoints import CAUSAL_KINDS, LAYERS, write_checkpoint
+from tests.support.checkpoints import CAUSAL_KINDS, CAUSAL_POSITIONS, LAYERS, write_checkpoint
 from tests.support.dry_run import copied_back_bytes, dry_run, is_attention, needs_dry_run
 from tests.support.helpers import ROOT
 
 pytestmark = needs_dry_run
+LOCAL_LAYERS = {"mistral": (0, 1, 2), "qwen3": (1, 2), "gemma2": (0, 2), "gemma3_text": (0, 2)}
 
 BATCHES = """
 import json, os, pathlib, sys
@@ -27,7 +29,7 @@ for folder in map(pathlib.Path, sys.argv[1:]):
         network = open_network(folder, precision, Gpu(0))
         network.prepare(Outputs(log_prob=True))
         batches = {"plain": plain_batch(), "tree": tree_batch()}
-        batches["long"] = causal_probe(np.arange(101, dtype=np.int32))
+        batches["long"] = causal_probe(np.arange(104, dtype=np.int32))
         for name, batch in batches.items():
             start = len(events(log))
             network.run(batch, Outputs(log_prob=True))
@@ -48,10 +50,10 @@ def traces(sm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("causal")
 
     def longer(tensors):
-        if (name := "transformer.wpe.weight") in tensors:
-            tensors[name] = tensors[name].repeat(2, axis=0)
+        for name in [name for name in tensors if "wpe" in name or "positions" in name]:
+            tensors[name] = np.pad(tensors[name], [(0, 4096 - CAUSAL_POSITIONS), (0, 0)])
 
-    limit = {"n_positions": 128, "max_position_embeddings": 4096}
+    limit = {"n_positions": 4096, "max_position_embeddings": 4096}
     models = [write_checkpoint(folder / kind, kind, edit=longer, **limit) for kind in CAUSAL_KINDS]
     command = [*dry_run("--sm", sm, "--log", folder / "log"), sys.executable, "-c", BATCHES]
     done = subprocess.run([*command, *models], cwd=ROOT, capture_output=True, text=True)
@@ -64,10 +66,13 @@ def traces(sm, tmp_path_factory):
 def test_attention_is_fused_and_only_the_scores_come_back(traces, sm, kind, precision):
     for batch, n_readouts in {"plain": 9, "tree": 9, "long": 3}.items():
         log = traces[f"{kind} {precision} {batch}"]
-        # Flash attention has no fp32 form, and GPT-NeoX always attends in fp32.
-        is_flash = (batch, precision) == ("long", "fp16") and kind != "gpt_neox" and sm >= 80
-        assert ["flash" in event for event in filter(is_attention, log)] == [is_flash] * LAYERS
+        # Flash attention has no fp32 form, in which two families always attend, and takes no mask.
+        may_flash = (batch, precision) == ("long", "fp16") and "neo" not in kind and sm >= 80
+        is_flash = [
+            may_flash and layer not in LOCAL_LAYERS.get(kind, ()) for layer in range(LAYERS)
+        ]
+        assert ["flash" in event for event in filter(is_attention, log)] == is_flash
         # A long model in fp32 has a branch within a branch, whose condition is read back.
-        n_flags = LAYERS * (precision == "fp32" and kind != "gpt2")
+        n_flags = LAYERS * (precision == "fp32")
         assert copied_back_bytes(log) == 4 * n_readouts + n_flags
         assert not [event for event in log if event.startswith("call cudnn")]

@@ -83,3 +83,15 @@ def test_a_model_with_huge_values_stays_right_and_on_tensor_cores(gain, precisio
     found = run("score", rows, tmp_path / "cuda", "--model", model, "--device", "cuda")
     assert largest_difference(found["surprisal_bits"], expected["surprisal_bits"]) < 0.1
     assert provenance(tmp_path / "cuda" / "out")[0]["precision"] == precision
+
+
+def test_gemma_stays_in_fp16_though_its_feed_forward_block_overflows_it(tmp_path):
+    def huge(tensors):
+        for name in "gate", "up":
+            tensors[f"model.layers.1.mlp.{name}_proj.weight"] *= 100
+
+    model, rows = write_checkpoint(tmp_path / "model", "gemma3_text", edit=huge), cloze_columns(200)
+    expected = run("score", rows, tmp_path / "cpu", "--model", model, "--device", "cpu")
+    found = run("score", rows, tmp_path / "cuda", "--model", model, "--device", "cuda")
+    assert largest_difference(found["surprisal_bits"], expected["surprisal_bits"]) < 0.25
+    assert provenance(tmp_path / "cuda" / "out")[0]["precision"] == "fp16"

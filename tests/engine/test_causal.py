@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastcloze import Engine, FastclozeError, prime
+from tests.support.causal_variants import LONG_TEXT, NEO, TARGETS
 from tests.support.helpers import (
     REFERENCE,
     assert_same_rows,
@@ -155,3 +156,13 @@ def test_options_for_the_other_kind_of_model_are_refused(tiny, tiny_causal):
         tiny.score(row, correct_boundaries=True)
     with pytest.raises(FastclozeError, match="`stride` must be less"):
         tiny_causal.words(["a dog"], stride=500)
+
+
+@pytest.mark.full
+def test_the_real_gpt_neo_matches_transformers_past_its_window():
+    engine, expected = Engine(NEO, device="cpu"), reference("causal_networks")[NEO]
+    tokens = engine.words([LONG_TEXT], per_token=True)["surprisal_bits"]
+    assert len(tokens) > 300
+    assert largest_difference(tokens, expected["tokens"]) < 0.001
+    in_a_tree = engine.score({"context": LONG_TEXT, "target": TARGETS})["surprisal_bits"]
+    assert largest_difference(in_a_tree, expected["targets"]) < 0.001

@@ -20,7 +20,7 @@ def test_the_stated_error_is_that_of_the_held_out_sentences(small, tmp_path, cap
     half = Engine(SMALL, device="cpu", precision="fp16")
     half.score(ROWS, out=tmp_path)
     (footer,) = provenance(tmp_path)
-    parts = [re.split(r"[][]", line) for line in accuracy._HELD_OUT.read_text().splitlines()]
+    parts = [re.split(r"[][]", line) for line in accuracy.HELD_OUT.read_text().splitlines()]
     rows = pl.DataFrame({"context": f"{a}___{b}", "target": word} for a, word, b in parts)
     errors = (half.score(rows)["surprisal_bits"] - small.score(rows)["surprisal_bits"]).abs()
     assert footer["precision_error"]["mean_bits"] == pytest.approx(errors.mean(), rel=0.15)
@@ -51,7 +51,7 @@ def test_a_poor_default_precision_gives_way_to_tf32(
 def test_every_token_of_the_sentences_counts_for_a_causal_model(checkpoint, tmp_path, caplog):
     half = Engine(checkpoint("llama"), device="cpu", precision="fp16")
     half.score(ROWS, out=tmp_path)
-    lines = re.sub(r"[][]", "", accuracy._HELD_OUT.read_text()).splitlines()
+    lines = re.sub(r"[][]", "", accuracy.HELD_OUT.read_text()).splitlines()
     found, expected = (
         engine.words(lines, per_token=True)["surprisal_bits"]
         for engine in (half, Engine(checkpoint("llama"), device="cpu"))

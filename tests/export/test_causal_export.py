@@ -1,6 +1,7 @@
 """Causal models' graphs, against plain transformers (tests/reference/make_causal.py)."""
 
 import json
+import re
 
 import ml_dtypes
 import numpy as np
@@ -59,13 +60,6 @@ def test_fp16_is_near_transformers(checkpoint, kind):
     assert 1e-4 < largest_errors(open_network(checkpoint(kind), "fp16"), kind)[0] < 0.05
 
 
-@pytest.mark.parametrize(
-    "kind", [k if k == "qwen2" else pytest.param(k, marks=pytest.mark.full) for k in CAUSAL_KINDS]
-)
-def test_int8_is_near_transformers(checkpoint, kind):
-    assert CLOSE < largest_errors(open_network(checkpoint(kind), "int8"), kind)[0] < 0.5
-
-
 @pytest.fixture
 def openvino_in_f32(monkeypatch):
     try:
@@ -80,15 +74,19 @@ def openvino_in_f32(monkeypatch):
 def test_long_and_short_rows_of_a_long_model_match_transformers(tmp_path, precision, request):
     if precision == "bf16":
         request.getfixturevalue("openvino_in_f32")
-    folder = write_checkpoint(tmp_path / "m", "qwen2", max_position_embeddings=4096)
+    folder = write_checkpoint(tmp_path / "m", "gemma2", max_position_embeddings=4096)
     network = open_network(folder, precision)
     for long in False, True:
-        assert max(largest_errors(network, "qwen2", long=long)) < CLOSE
+        assert max(largest_errors(network, "gemma2", long=long)) < CLOSE
 
 
-@pytest.mark.parametrize("kind", [kind for kind in CAUSAL_KINDS if "neo" not in kind])
-def test_openvino_reads_the_graphs_correctly(openvino_in_f32, checkpoint, kind):
-    assert max(largest_errors(open_network(checkpoint(kind), "bf16"), kind)) < CLOSE
+@pytest.mark.parametrize(
+    "kind", [k for k in CAUSAL_KINDS if not re.search("neo|olmo", k)] + ["opt 350m"]
+)
+def test_openvino_reads_the_graphs_correctly(openvino_in_f32, tmp_path, kind):
+    assert (
+        max(largest_errors(open_network(write_variant(tmp_path / "m", kind), "bf16"), kind)) < CLOSE
+    )
 
 
 def test_a_lower_layer_can_be_the_last_that_runs(checkpoint):
@@ -149,18 +147,37 @@ def test_no_model_takes_more_than_32768_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "settings", "message"),
     [
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx=True"),
-        ("gpt2", {"activation_function": "relu"}, "activation_function='relu'"),
-        ("gpt_neox", {"hidden_act": "relu"}, "hidden_act='relu'"),
-        ("llama", {"head_dim": 16}, "head_dim=16"),
-        ("llama", {"attention_bias": True}, "attention_bias=True"),
+        ("gpt2", {"activation_function": "gelu_10"}, "activation_function='gelu_10'"),
         ("llama", {"rope_scaling": {"rope_type": "other"}}, "rope_type='other'"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window=True"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 9.0}, "attn_logit_softcapping=9.0"),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 3}, "'chunked_attention'"),
+        ("opt", {"layer_norm_elementwise_affine": False}, "layer_norm_elementwise_affine"),
         ("llama", {"tie_word_embeddings": False}, "no trained language-model head"),
         ("qwen2", {"tie_word_embeddings": True}, "but they differ"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, kind, settings, message):
-    with pytest.raises(FastclozeError, match=message) as refusal:
-        bundle_of(write_checkpoint(tmp_path / "m", kind, **settings))
-    assert "optimum" not in str(refusal.value)
+    with pytest.raises(FastclozeError, match=message):
+        ModelSource(
+            str(write_checkpoint(tmp_path / "m", kind, **settings)), route="direct"
+        ).bundle()
+
+
+def test_settings_that_change_the_scores_change_the_fingerprint(tmp_path):
+    names = "gpt2", "goldfish", "unscaled", "mistral", "no window", "gemma3_text", "capped gemma"
+    assert len({bundle_of(write_variant(tmp_path / n, n)).fingerprint for n in names}) == len(names)
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_the_text_half_of_gemma_3_runs_without_a_warning(tmp_path, prefix):
+    def with_vision(tensors):
+        tensors.update({n.replace("model.", prefix, 1): tensors.pop(n) for n in list(tensors)})
+        tensors["vision_tower.vision_model.post_layernorm.weight"] = np.ones(4, np.float32)
+
+    folder = write_variant(tmp_path / "m", "stretched gemma", edit=with_vision)
+    text = json.loads((folder / "config.json").read_text())
+    config = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"]}
+    (folder / "config.json").write_text(json.dumps(config | {"text_config": text}))
+    assert max(largest_errors(open_network(folder), "stretched gemma")) < CLOSE
+    assert not bundle_of(folder).cautions

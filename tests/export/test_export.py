@@ -130,7 +130,8 @@ def test_a_bundle_stands_alone_in_either_precision(tiny, tmp_path):
     shutil.rmtree(source)
     moved = (tmp_path / "fp32").rename(tmp_path / "moved")
     assert_same_rows(score(moved), tiny.score(ROWS), 0)
-    assert_same_rows(score(tmp_path / "fp16"), score(moved, precision="fp16"), 0)
+    half = {"precision": "fp16", "self_check": False}  # It would leave the cores split otherwise.
+    assert_same_rows(score(tmp_path / "fp16", self_check=False), score(moved, **half), 0)
     assert not list(moved.glob("*fp16*")) + list((tmp_path / "fp16").glob("*fp32*"))
     with pytest.raises(FastclozeError, match="holds only fp16"):
         score(tmp_path / "fp16", precision="fp32")
@@ -176,8 +177,8 @@ def test_a_checkpoint_retrained_in_place_is_exported_again(tmp_path):
 def test_the_cache_survives_a_kill_and_two_processes_at_once(tiny, tmp_path):
     source = write_checkpoint(tmp_path / "model")
     die_once_the_weights_are_written = (
-        "import os, sys; from fastcloze.export import bundle, cache;"
-        "bundle.write_probes = lambda *_: os._exit(9); cache.ModelSource(sys.argv[1]).bundle()"
+        "import os, sys; from fastcloze.export import probes, cache;"
+        "probes.write_probes = lambda *_: os._exit(9); cache.ModelSource(sys.argv[1]).bundle()"
     )
     killed = subprocess.run([sys.executable, "-c", die_once_the_weights_are_written, source])
     assert killed.returncode == 9

@@ -9,6 +9,8 @@ from fastcloze.models.batch import Outputs
 from fastcloze.models.builder import Builder
 from fastcloze.runtime.backends import onnx_cpu
 from fastcloze.runtime.self_check import read_probes
+from tests.support.causal_variants import open_network, plain_batch
+from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import BASE, REFERENCE
 
 FP16_MAX = 65_504
@@ -61,3 +63,36 @@ def test_no_intermediate_value_comes_near_the_limit(model, monkeypatch):
         engine.runner(Outputs(log_prob=True)).run_batch(batch)
     print(f"{model}: largest magnitude {max(peaks):,.0f}")
     assert 10 < max(peaks) < FP16_MAX / 4
+
+
+def test_gemmas_products_fit_fp16_where_gate_times_up_would_not(tmp_path, monkeypatch):
+    """Each value that the fp16 graph holds in fp16 is computed in fp32, by that same graph."""
+
+    def huge(tensors):
+        for name in "gate", "up":
+            tensors[f"model.layers.1.mlp.{name}_proj.weight"] *= 100
+
+    network = open_network(write_checkpoint(tmp_path / "m", "gemma3_text", edit=huge))
+    body, g = network.body(Outputs(log_prob=True)), Builder(network.weights)
+    g.is_half, constant, products, unshrunk = True, g.constant, [], []
+    g.constant = lambda value, dtype=np.int64: constant(
+        value, "f4" if dtype == np.float16 else dtype
+    )
+    project = g.project_wide
+
+    def noting(x, name, gain=None):
+        unshrunk.extend([g.op("Mul", x, gain)] if gain else [])
+        return project(x, name, gain)
+
+    g.project_wide = noting
+    body.write(g)
+    for node in list(g.graph):
+        if node.op_type in {"MatMul", "FusedMatMul"}:
+            products += [node.inputs[0], node.outputs[0]]
+    peaks = {
+        name: (g.op("Max", *(g.op("ReduceMax", g.op("Abs", v), keepdims=0) for v in values)), "f4")
+        for name, values in {"held": products, "unshrunk": unshrunk}.items()
+    }
+    monkeypatch.setattr(onnx_cpu, "serialized", lambda graph: g.serialize(peaks))
+    found = onnx_cpu.Backend(network.setup).open(body).run(body.feed(plain_batch()))
+    assert found["held"] < FP16_MAX / 4 < FP16_MAX < found["unshrunk"]

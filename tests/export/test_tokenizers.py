@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from fastcloze import Engine, FastclozeError
-from fastcloze.export import bundle, routes, tokenizer_checks
+from fastcloze.export import bundle, routes, tokenizer_checks, write
 from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.export.tokenizer import prove_tokenizer
 from tests.support.checkpoints import VOCABULARY, write_checkpoint
@@ -69,7 +69,7 @@ def test_accents_are_kept_and_an_earlier_run_is_not_resumed(tmp_path, caplog, mo
         return type(proved)(proved.tokenizer, proved.special, [], None)
 
     with monkeypatch.context() as patch:
-        patch.setattr(bundle, "prove_tokenizer", as_released)
+        patch.setattr(write, "prove_tokenizer", as_released)
         old = Engine(folder, device="cpu")
         assert old.score(rows, out=tmp_path / "out").collect()["surprisal_bits"].n_unique() == 1
     mark_as_released(old.bundle.folder)

@@ -1,6 +1,7 @@
 """Small causal checkpoints with each setting that changes a forward pass, and what they read."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,39 @@ from fastcloze.models.precisions import PRECISIONS
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Device
 from fastcloze.runtime.network import Network
-from tests.support.checkpoints import CAUSAL_KINDS, CAUSAL_VOCABULARY, LAYERS, write_checkpoint
+from tests.support.checkpoints import (
+    CAUSAL_KINDS,
+    CAUSAL_VOCABULARY,
+    HIDDEN,
+    LAYERS,
+    write_checkpoint,
+)
 
 _REFERENCE = Path(__file__).parents[1] / "reference" / "causal_networks.json"
 _TRAINED = {"factor": 4.0, "original_max_position_embeddings": 16}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0} | _TRAINED
 _YARN = {"rope_type": "yarn"} | _TRAINED
 _TUNED = {"beta_fast": 2.0, "beta_slow": 0.25, "mscale": 2.0, "mscale_all_dim": 0.5}
+
+
+def _as_opt_350m(tensors):
+    """Its tables are narrower than its layers, and it has no final norm."""
+    random, at = np.random.RandomState(1), "model.decoder"
+    tensors[f"{at}.embed_tokens.weight"] = tensors[f"{at}.embed_tokens.weight"][:, :48].copy()
+    tensors[f"{at}.project_in.weight"] = random.randn(HIDDEN, 48).astype("f4")
+    tensors[f"{at}.project_out.weight"] = random.randn(48, HIDDEN).astype("f4") / 5
+    del tensors[f"{at}.final_layer_norm.weight"], tensors[f"{at}.final_layer_norm.bias"]
+
+
+def _with_biases(tensors):
+    random = np.random.RandomState(1)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[name.replace("weight", "bias")] = random.randn(len(tensors[name])).astype("f4") / 3
+
+
+def _without(pattern):
+    return lambda tensors: [tensors.pop(name) for name in list(tensors) if re.search(pattern, name)]
+
 
 # The settings are spelt as transformers 4 spells them.
 VARIANTS = {kind: (kind, {}) for kind in CAUSAL_KINDS} | {
@@ -27,6 +54,34 @@ VARIANTS = {kind: (kind, {}) for kind in CAUSAL_KINDS} | {
     "llama3": ("llama", {"rope_scaling": _LLAMA3}),
     "yarn": ("qwen2", {"rope_scaling": _YARN}),
     "tuned yarn": ("llama", {"rope_scaling": _YARN | _TUNED}),
+    "goldfish": ("gpt2", {"activation_function": "gelu"}),
+    "by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"}),
+    "unscaled": ("gpt2", {"scale_attn_weights": False}),
+    "neox 20b": ("gpt_neox", {"hidden_act": "gelu_fast"}),
+    "neox unbiased": (
+        "gpt_neox",
+        {"attention_bias": False, "edit": _without(r"attention\..*bias")},
+    ),
+    "biased": ("llama", {"attention_bias": True, "mlp_bias": True, "edit": _with_biases}),
+    "qwen2 windows": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2},
+    ),
+    "no window": ("mistral", {"sliding_window": None}),
+    "stretched gemma": ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "capped gemma": ("gemma3_text", {"final_logit_softcapping": 4.0}),
+    "opt 350m": (
+        "opt",
+        {"do_layer_norm_before": False, "word_embed_proj_dim": 48, "edit": _as_opt_350m},
+    ),
+    "galactica": (
+        "opt",
+        {
+            "activation_function": "gelu",
+            "enable_bias": False,
+            "edit": _without(r"(proj|fc.)\.bias"),
+        },
+    ),
 }
 
 # Three sequences. The second parts from the first after 30 tokens, and the third after 5.
@@ -34,6 +89,9 @@ _random = np.random.RandomState(0)
 _tokens = _random.randint(1, len(CAUSAL_VOCABULARY), 52).tolist()
 SEQUENCES = [[0, *_tokens[:39]]]
 SEQUENCES += [SEQUENCES[0][:30] + _tokens[39:46], SEQUENCES[0][:5] + _tokens[46:]]
+NEO = "EleutherAI/gpt-neo-125m"
+LONG_TEXT = " ".join(f"On day {n} the keeper fed {n % 7 + 2} penguins." for n in range(34))
+TARGETS = ["Then", "Then he slept", "Then it snowed", "Hummingbirds came"]
 N_READ = 3  # The last tokens of each sequence, whose log probabilities are stored.
 STORED_COLUMNS = slice(0, None, 32)  # Of the vectors, at the last token but one.
 

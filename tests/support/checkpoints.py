@@ -8,7 +8,9 @@ from safetensors.numpy import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 KINDS = ["bert", "roberta", "xlm-roberta", "distilbert", "camembert", "modernbert"]
-CAUSAL_KINDS = ["gpt2", "gpt_neox", "llama", "qwen2"]
+CAUSAL_KINDS = ["gpt2", "gpt_neox", "llama", "qwen2", "mistral", "qwen3", "gemma2", "gemma3_text"]
+CAUSAL_KINDS += ["olmo2", "opt", "gpt_neo"]
+WINDOW = 12  # Far less than the test sequences, and than the places between a tree's branches.
 HIDDEN, WIDE, LAYERS, POSITIONS = 128, 256, 3, 66
 
 _SPECIAL = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
@@ -195,9 +197,74 @@ def _llama(kind):
     return _ROTARY_CONFIG | config | {"tie_word_embeddings": kind == "llama"}, shapes
 
 
+def _llamas_kin(kind):
+    """All but OLMo have heads that are together wider than the model, as real ones often do."""
+    config, shapes = _llama(kind)
+    width = HIDDEN // 4 if kind == "olmo2" else 64
+    norms = {"q_norm": width, "k_norm": width} if kind in {"qwen3", "gemma3_text"} else {}
+    norms = {"q_norm": 4 * width, "k_norm": 2 * width} if kind == "olmo2" else norms
+    for at in (f"model.layers.{layer}" for layer in range(LAYERS)):
+        for name, n_heads in {"q": 4, "k": 2, "v": 2}.items():
+            shapes[f"{at}.self_attn.{name}_proj.weight"] = n_heads * width, HIDDEN
+        shapes[f"{at}.self_attn.o_proj.weight"] = HIDDEN, 4 * width
+        shapes |= {f"{at}.self_attn.{name}.weight": (size,) for name, size in norms.items()}
+        if kind == "olmo2" or "gemma" in kind:
+            shapes[f"{at}.post_feedforward_layernorm.weight"] = (HIDDEN,)
+        if kind == "olmo2":
+            del shapes[f"{at}.input_layernorm.weight"]
+        if "gemma" in kind:
+            shapes[f"{at}.pre_feedforward_layernorm.weight"] = (HIDDEN,)
+    if "gemma" not in kind:
+        shapes["lm_head.weight"] = len(CAUSAL_VOCABULARY), HIDDEN
+    windows = {"head_dim": width, "sliding_window": WINDOW}
+    gemma = windows | {"query_pre_attn_scalar": 150, "tie_word_embeddings": True}
+    return config | {
+        "mistral": windows,
+        "qwen3": windows | {"use_sliding_window": True, "max_window_layers": 1},
+        "gemma2": gemma | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
+        "gemma3_text": gemma | {"sliding_window_pattern": 2, "rope_local_base_freq": 40.0},
+        "olmo2": {},
+    }[kind] | {"pad_token_id": None}, shapes
+
+
+def _opt(kind):
+    shapes = {"model.decoder.embed_tokens.weight": (len(CAUSAL_VOCABULARY), HIDDEN)}
+    shapes["model.decoder.embed_positions.weight"] = CAUSAL_POSITIONS + 2, HIDDEN
+    for at in (f"model.decoder.layers.{layer}" for layer in range(LAYERS)):
+        for name in "q", "k", "v", "out":
+            shapes |= _linear(f"{at}.self_attn.{name}_proj", HIDDEN, HIDDEN)
+        shapes |= _linear(f"{at}.fc1", HIDDEN, WIDE) | _linear(f"{at}.fc2", WIDE, HIDDEN)
+        shapes |= _norm(f"{at}.self_attn_layer_norm") | _norm(f"{at}.final_layer_norm")
+    config = _ROTARY_CONFIG | {"ffn_dim": WIDE}
+    return config, shapes | _norm("model.decoder.final_layer_norm")
+
+
+def _gpt_neo(kind):
+    shapes = {"transformer.wte.weight": (len(CAUSAL_VOCABULARY), HIDDEN)}
+    shapes["transformer.wpe.weight"] = CAUSAL_POSITIONS, HIDDEN
+    for at in (f"transformer.h.{layer}" for layer in range(LAYERS)):
+        shapes |= {f"{at}.attn.attention.{name}_proj.weight": (HIDDEN, HIDDEN) for name in "qkv"}
+        shapes |= _linear(f"{at}.attn.attention.out_proj", HIDDEN, HIDDEN)
+        shapes |= _linear(f"{at}.mlp.c_fc", HIDDEN, WIDE) | _linear(
+            f"{at}.mlp.c_proj", WIDE, HIDDEN
+        )
+        shapes |= _norm(f"{at}.ln_1") | _norm(f"{at}.ln_2")
+    config = {
+        "hidden_size": HIDDEN,
+        "intermediate_size": WIDE,
+        "num_layers": LAYERS,
+        "num_heads": 4,
+    }
+    config |= {"max_position_embeddings": CAUSAL_POSITIONS, "layer_norm_epsilon": 1e-3}
+    config |= {"window_size": WINDOW, "attention_types": [[["global", "local", "local"], 1]]}
+    return config, shapes | _norm("transformer.ln_f")
+
+
 _LAYOUTS = dict.fromkeys(["bert", "roberta", "xlm-roberta", "camembert"], _bert)
 _LAYOUTS |= {"distilbert": _distilbert, "modernbert": _modernbert}
 _LAYOUTS |= {"gpt2": _gpt2, "gpt_neox": _gpt_neox, "llama": _llama, "qwen2": _llama}
+_LAYOUTS |= dict.fromkeys(["mistral", "qwen3", "gemma2", "gemma3_text", "olmo2"], _llamas_kin)
+_LAYOUTS |= {"opt": _opt, "gpt_neo": _gpt_neo}
 
 
 def write_causal_tokenizer(folder, kind="gpt2"):
@@ -205,7 +272,7 @@ def write_causal_tokenizer(folder, kind="gpt2"):
     vocabulary = {token: i for i, token in enumerate(CAUSAL_VOCABULARY)}
     tokenizer = Tokenizer(models.BPE(vocabulary, _MERGES))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    if kind == "qwen2":
+    if kind.startswith("qwen"):
         tokenizer.normalizer = normalizers.NFC()
         in_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         split = pre_tokenizers.Split(Regex(_QWEN2_PATTERN), "isolated")

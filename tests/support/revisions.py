@@ -1,6 +1,7 @@
 """The commit of each hub model that the tests use, so that a new upload changes no test."""
 
 REVISIONS = {
+    "EleutherAI/gpt-neo-125m": "21def0189f5705e2521767faed922f1f15e7d7db",
     "EleutherAI/pythia-70m": "a39f36b100fe8a5377810d56c3f4789b9c53ac42",
     "FacebookAI/roberta-base": "e2da8e2f811d1448a5b465c236feacd80ffbac7b",
     "FacebookAI/xlm-roberta-base": "e73636d4f797dec63c3081bb6ed5c7b0bb3f2089",

@@ -6,24 +6,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.engine.tasks.base import Task
-from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.score import BITS_PER_NAT, Score
+from fastcloze.export.bundle import HELD_OUT_SCORES, Bundle
+from fastcloze.export.probes import HELD_OUT, held_out_batches
 from fastcloze.files import cache_folder, keep_cached, text_checksum
 from fastcloze.runtime.device import cpu_flags
 from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
+from fastcloze.runtime.self_check import read_probes
 from fastcloze.version import __version__
-
-# Model-written sentences, each with the word to score in brackets. No calibration uses them.
-_HELD_OUT = files("fastcloze.engine.checks") / "held_out.txt"
 
 
 @dataclass(frozen=True)
@@ -38,14 +35,22 @@ class Error:
 class HeldOutText:
     """The held-out sentences for one model. What is measured on them is kept in the cache."""
 
-    def __init__(self, encoder: Encoder, fingerprint: str, exact: Callable[[], Network]) -> None:
+    def __init__(self, encoder: Encoder, bundle: Bundle, exact: Callable[[], Network]) -> None:
         self._encoder, self._exact = encoder, exact
-        self._text = _HELD_OUT.read_text("utf-8")
-        self._key = __version__, fingerprint, self._text, [field.name for field in fields(Error)]
+        self._text, self._stored = HELD_OUT.read_text("utf-8"), bundle.folder / HELD_OUT_SCORES
+        self.is_stored = HELD_OUT_SCORES in bundle.checksums  # If so, no fp32 weights are needed.
+        self._key = (
+            __version__,
+            bundle.fingerprint,
+            self._text,
+            [field.name for field in fields(Error)],
+        )
 
     @cached_property
     def reference(self) -> list[float]:
         """The log probabilities in fp32 on the CPU."""
+        if self.is_stored:
+            return [p for _, found in read_probes(self._stored) for p in found["log_prob"].tolist()]
         return _cached(self._key, lambda: self._log_probs(self._exact()).tolist())
 
     def error(self, network: Network) -> Error | None:
@@ -67,14 +72,15 @@ class HeldOutText:
 
     def _log_probs(self, network: Network) -> np.ndarray:
         """Score every token for a causal model, which costs no more than scoring one word."""
+        encoder, task = self._encoder, Score(surprisal_only=True)
+        runner = Runner(network, task.outputs(encoder.sizes), None)
+        if encoder.objective == "causal":
+            batches = held_out_batches(encoder.tokenizer, encoder.special, encoder.sizes)
+            batches = [b for b, _ in read_probes(self._stored)] if self.is_stored else batches
+            return np.concatenate([runner.run_batch(b)["log_prob"] for b in batches], dtype=float)
         rows = [re.split(r"[\[\]]", line) for line in self._text.splitlines()]
         contexts = [f"{before}___{after}" for before, _, after in rows]
         table = pa.table({"context": contexts, "target": [word for _, word, _ in rows]})
-        task: Task = Score(surprisal_only=True)
-        if self._encoder.objective == "causal":
-            has_start = bool(self._encoder.special.before)
-            table, task = pa.table({"text": list(map("".join, rows))}), PerText(bos=has_start)
-        runner = Runner(network, task.outputs(self._encoder.sizes), None)
         plans = (output.bucket() for output in task.slices(table, self._encoder))
         found = [runner.run(plan, lambda share: None)["log_prob"] for plan in plans]
         return np.concatenate(found).astype(np.float64)

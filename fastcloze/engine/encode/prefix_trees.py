@@ -82,6 +82,7 @@ def _first_of_each_pack(lengths: np.ndarray, shared: np.ndarray, sizes: Sizes) -
     while first < len(lengths):
         firsts.append(first)
         room = min(_MAX_BRANCH_TOKENS, max(max_tree_tokens - lengths[first], 0))
+        room *= sizes.takes_trees
         stop = np.searchsorted(total, total[first + 1] + room, "right")
         size = total[first + 1 : stop] - total[first] + shared[first]
         first += 1 + int(np.argmin(cut_cost[first + 1 : stop] / size + size / (3 * sizes.hidden)))

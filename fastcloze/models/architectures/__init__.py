@@ -3,22 +3,35 @@
 from fastcloze.models.architectures.bert import Bert
 from fastcloze.models.architectures.direct import Direct
 from fastcloze.models.architectures.distilbert import DistilBert
+from fastcloze.models.architectures.gemma import Gemma2, Gemma3
 from fastcloze.models.architectures.gpt2 import Gpt2
+from fastcloze.models.architectures.gpt_neo import GptNeo
 from fastcloze.models.architectures.gpt_neox import GptNeoX
 from fastcloze.models.architectures.llama import Llama
+from fastcloze.models.architectures.mistral import Mistral
 from fastcloze.models.architectures.modernbert import ModernBert
-from fastcloze.models.architectures.qwen2 import Qwen2
+from fastcloze.models.architectures.olmo2 import Olmo2
+from fastcloze.models.architectures.opt import Opt
+from fastcloze.models.architectures.qwen import Qwen2, Qwen3
 from fastcloze.models.architectures.roberta import Roberta
 
 ARCHITECTURES: dict[str, type[Direct]] = {
     "bert": Bert,
     "camembert": Roberta,
     "distilbert": DistilBert,
+    "gemma2": Gemma2,
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3,
     "gpt2": Gpt2,
+    "gpt_neo": GptNeo,
     "gpt_neox": GptNeoX,
     "llama": Llama,
+    "mistral": Mistral,
     "modernbert": ModernBert,
+    "olmo2": Olmo2,
+    "opt": Opt,
     "qwen2": Qwen2,
+    "qwen3": Qwen3,
     "roberta": Roberta,
     "xlm-roberta": Roberta,
 }

@@ -31,8 +31,13 @@ class Checkpoint(Protocol):
 
     def has(self, name: str) -> bool: ...
 
-    def tensor(self, name: str, *shape: int) -> np.ndarray:
-        """The weight in fp32. It is an error if it is absent or has another shape."""
+    def tensor(self, name: str, *shape: int, n_rows: int = 0) -> np.ndarray:
+        """Read a weight in fp32, with rows of zeros after it until it has `n_rows`.
+
+        It is an error if it is absent or has another shape.
+        """
+
+    def are_equal(self, first: str, second: str) -> bool: ...
 
     def lack_of(self, name: str, problem: str) -> FastclozeError:
         """Make the error for a missing weight. `problem` follows the checkpoint's name."""
@@ -49,11 +54,14 @@ class Sizes:
     vocabulary: int
     max_tokens: int  # Special tokens included.
 
+    takes_trees: ClassVar[bool] = True  # Whether a causal model can run packed prefix trees.
+
 
 class Architecture(ABC):
     objective = "masked"  # A key of `engine.objectives.OBJECTIVES`.
     is_tuned = True  # Its graph is written fused, and every node can run on CUDA.
     attends_in_fp32 = False  # Its queries and keys must not be rounded, in any precision.
+    logit_cap: float | None = None  # A logit x becomes cap * tanh(x / cap).
     size_keys: ClassVar[dict[str, str]] = {}  # The config's keys for `Sizes`, where unusual.
     n_wide_matrices = 2  # In a feed-forward block.
     has_head_transform = True  # A square matrix that comes before the vocabulary's.
@@ -69,6 +77,12 @@ class Architecture(ABC):
     @property
     def n_logits(self) -> int:
         return self.sizes.vocabulary
+
+    @property
+    def fault_on_openvino(self) -> str | None:
+        """Say why that back end would give wrong numbers, if it would."""
+        rounded = "its attention needs fp32, and OpenVINO would round its queries and keys"
+        return rounded if self.attends_in_fp32 else None
 
     @abstractmethod
     def hidden_states(self, g: Builder, ids: Value, depth: int, pick: Pick) -> list[Value]:

@@ -1,14 +1,15 @@
 """Attention from left to right, in plain sequences or in packed prefix trees.
 
 A batch of trees has `positions` and `ends` for each token. Token i attends to token j exactly if
-j <= i < ends[j]. A plain batch needs no mask, so on CUDA it can take flash attention.
+j <= i < ends[j], and in a layer with a window, if their positions are also less than that apart.
+A plain batch that fits the window needs no mask, so on CUDA it can take flash attention.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Batch
 from fastcloze.models.builder import Builder, Value
 
@@ -22,31 +23,62 @@ def positions(g: Builder) -> Value:
     return g.input("position_ids", np.int64, ["batch", "length"])
 
 
-def feed(batch: Batch) -> dict[str, np.ndarray]:
+@dataclass(frozen=True)
+class Heads:
+    """How a model's layers attend."""
+
+    count: int
+    n_key_heads: int
+    width: int
+    in_fp32: bool
+    window: int | None  # How many positions a local layer sees, its own included.
+    cap: float | None  # A score s becomes cap * tanh(s / cap).
+
+
+def feed(batch: Batch, window: int | None) -> dict[str, np.ndarray]:
     n_sequences, length = batch.ids.shape
     cells, is_tree, is_long = np.arange(length), "ends" in batch.per_token, length > _LONG_TOKENS
-    places = batch.per_token["positions"] if is_tree else np.tile(cells, (n_sequences, 1))
-    # Padding too must see a token, or its softmax would be NaN.
-    ends = (
-        np.maximum(batch.per_token["ends"], cells + 1) if is_tree else np.full((1, length), length)
-    )
-    found = {"position_ids": places.astype(np.int64)}
-    found |= {"is_tree": np.array(is_tree), "is_long": np.array(is_long)}
-    for name, is_read in {"tree": is_tree or not is_long, "long": is_long}.items():
-        given = ends if is_read else np.full((1, _N_TILES), _N_TILES)  # A small one stands in.
-        found[f"{name}_cells"] = np.arange(given.shape[1], dtype=np.int32)
-        found[f"{name}_ends"] = given[:, None, None].astype(np.int32)
+    places, ends = cells[None], np.full((1, length), length)
+    if is_tree:  # Padding too must see a token, or its softmax would be NaN.
+        places, ends = batch.per_token["positions"], np.maximum(batch.per_token["ends"], cells + 1)
+    is_cut = is_tree or length > (window or length)
+    found: dict[str, np.ndarray] = {
+        "position_ids": np.broadcast_to(places, (n_sequences, length)).astype(np.int64, "C")
+    }
+    found |= {
+        "is_tree": np.array(is_tree),
+        "is_cut": np.array(is_cut),
+        "is_long": np.array(is_long),
+    }
+    for name, is_read in {"tree": is_cut or not is_long, "long": is_long}.items():
+        # A small one stands in for a mask that no branch will read.
+        given = (places, ends) if is_read else np.full((2, 1, _N_TILES), _N_TILES)
+        found[f"{name}_cells"] = np.arange(given[1].shape[1], dtype=np.int32)
+        found[f"{name}_places"], found[f"{name}_ends"] = (
+            each[:, None, None].astype(np.int32) for each in given
+        )
     return found
 
 
-def _cells_and_ends(g: Builder, name: str) -> tuple[Value, Value]:
-    cells = g.input(f"{name}_cells", np.int32, [f"{name}_length"])
-    return cells, g.input(f"{name}_ends", np.int32, [f"{name}_batch", 1, 1, f"{name}_length"])
+def _mask_inputs(g: Builder, name: str) -> tuple[Value, Value, Value]:
+    shape: list[int | str] = [f"{name}_batch", 1, 1, f"{name}_length"]
+    cells = g.input(f"{name}_cells", np.int32, shape[-1:])
+    return (
+        cells,
+        g.input(f"{name}_places", np.int32, shape),
+        g.input(f"{name}_ends", np.int32, shape),
+    )
 
 
 def _is_seen(g: Builder, queries: Value, keys: Value, ends: Value) -> Value:
     queries = g.reshape(queries, -1, 1)
     return g.op("And", g.op("LessOrEqual", keys, queries), g.op("Less", queries, ends))
+
+
+def _is_near(g: Builder, seen: Value, queries: Value, keys: Value, window: int) -> Value:
+    """`queries` and `keys` hold positions, which in a tree are not the tokens' places in it."""
+    reach = g.op("Add", keys, g.constant(window, np.int32))
+    return g.op("And", seen, g.op("Less", g.reshape(queries, 0, 1, -1, 1), reach))
 
 
 def _tiles(g: Builder, x: Value, axis: int) -> Sequence[Value]:
@@ -62,46 +94,59 @@ def _tiles_so_far(g: Builder, x: Value, axis: int) -> list[Value]:
 class CausalAttention:
     """It is made once for a graph, with the masks, and is called once for each layer."""
 
-    def __init__(self, g: Builder, sizes: Sizes, n_key_heads: int, in_fp32: bool) -> None:
-        self._g, self._sizes, self._n_key_heads = g, sizes, n_key_heads
-        self._in_fp32 = in_fp32 or not g.is_half
-        # CUDA fuses attention with grouped keys only in fp16.
-        self._repeats_keys = self._in_fp32 and n_key_heads < sizes.n_heads
+    def __init__(self, g: Builder, heads: Heads, max_tokens: int) -> None:
+        self._g, self._heads = g, heads
+        self._in_fp32 = heads.in_fp32 or not g.is_half
         self._hidden = _HIDDEN_FP32 if self._in_fp32 else _HIDDEN_FP16
-        cells, ends = _cells_and_ends(g, "tree")
         dtype = np.float32 if self._in_fp32 else np.float16
         added = g.constant(0, dtype), g.constant(self._hidden, dtype)
-        self._mask = g.op("Where", _is_seen(g, cells, cells, ends), *added)
+        cells, places, ends = _mask_inputs(g, "tree")
+        seen = _is_seen(g, cells, cells, ends)
+        # The masks of global layers come first, and then any of local ones.
+        self._masks = [g.op("Where", seen, *added)]
+        if heads.window:
+            self._masks.append(
+                g.op("Where", _is_near(g, seen, places, places, heads.window), *added)
+            )
         self._tile_masks = []
-        if not g.is_half and sizes.max_tokens > _LONG_TOKENS:
-            cells, ends = _cells_and_ends(g, "long")
+        if not g.is_half and max_tokens > _LONG_TOKENS:
+            cells, places, ends = _mask_inputs(g, "long")
             parts = _tiles(g, cells, 0), _tiles_so_far(g, cells, 0), _tiles_so_far(g, ends, 3)
-            self._tile_masks = [_is_seen(g, *tile) for tile in zip(*parts, strict=True)]
+            self._tile_masks = [[_is_seen(g, *tile) for tile in zip(*parts, strict=True)]]
+            if window := heads.window:
+                ahead, behind = _tiles(g, places, 3), _tiles_so_far(g, places, 3)
+                tiles = zip(self._tile_masks[0], ahead, behind, strict=True)
+                self._tile_masks.append([_is_near(g, *tile, window) for tile in tiles])
 
-    def __call__(self, query: Value, key: Value, value: Value) -> Value:
-        g, n_heads = self._g, self._sizes.n_heads
-        heads = {"q_num_heads": n_heads, "kv_num_heads": self._n_key_heads}
-        if self._repeats_keys:
-            key, value, heads["kv_num_heads"] = self._repeated(key), self._repeated(value), n_heads
+    def __call__(
+        self, query: Value, key: Value, value: Value, scale: float, *, is_local: bool
+    ) -> Value:
+        g, heads = self._g, self._heads
+        settings: dict[str, float] = {"q_num_heads": heads.count, "kv_num_heads": heads.n_key_heads}
+        settings |= {"scale": scale} | ({"softcap": heads.cap} if heads.cap else {})
+        # CUDA fuses attention with grouped keys only in fp16.
+        if self._in_fp32 and heads.n_key_heads < heads.count:
+            key, value = self._repeated(key), self._repeated(value)
+            settings["kv_num_heads"] = heads.count
 
         def masked(g: Builder, query: Value, key: Value, value: Value, mask: Value) -> Value:
             if g.rounds_inputs:
-                return self._in_any_order(g, query, key, value, mask)
-            return g.op("Attention", query, key, value, mask, **heads)
+                return self._in_any_order(g, query, key, value, mask, scale)
+            return g.op("Attention", query, key, value, mask, **settings)
 
         def whole(g: Builder) -> Value:
             if g.rounds_inputs:
-                return masked(g, query, key, value, self._mask)
+                return masked(g, query, key, value, self._masks[is_local])
             return g.branch(
-                g.input("is_tree", bool, []),
-                lambda g: masked(g, query, key, value, self._mask),
-                lambda g: g.op("Attention", query, key, value, is_causal=1, **heads),
+                g.input("is_cut" if is_local else "is_tree", bool, []),
+                lambda g: masked(g, query, key, value, self._masks[is_local]),
+                lambda g: g.op("Attention", query, key, value, is_causal=1, **settings),
             )
 
         def tiled(g: Builder) -> Value:
             """The CPU's kernel holds every score at once, which is gigabytes for a long row."""
             parts = _tiles(g, query, 1), _tiles_so_far(g, key, 1), _tiles_so_far(g, value, 1)
-            tiles = zip(*parts, self._tile_masks, strict=True)
+            tiles = zip(*parts, self._tile_masks[is_local], strict=True)
             return g.op("Concat", *(masked(g, *tile) for tile in tiles), axis=1)
 
         if self._tile_masks:
@@ -109,21 +154,22 @@ class CausalAttention:
         return g.narrow(whole(g)) if self._in_fp32 else whole(g)
 
     def _in_any_order(
-        self, g: Builder, query: Value, key: Value, value: Value, mask: Value
+        self, g: Builder, query: Value, key: Value, value: Value, mask: Value, scale: float
     ) -> Value:
         """Attention whose result does not depend on where in a tree its tokens stand.
 
         That place decides the order of the sums, and so their last bit. int8's rounding would let
         that bit grow to a tenth of a bit in a score. So the sums over tokens are made in float64.
         """
-        n_heads, last = self._sizes.n_heads, g.constant([-1])
+        last = g.constant([-1])
         query, key, value = (
-            g.op("Transpose", g.reshape(x, 0, 0, n_heads, -1), perm=[0, 2, 1, 3])
+            g.op("Transpose", g.reshape(x, 0, 0, self._heads.count, -1), perm=[0, 2, 1, 3])
             for x in (query, key, value)
         )
-        scale = (self._sizes.hidden // n_heads) ** -0.5
-        scores = g.fused("FusedMatMul", query, key, transB=1, alpha=scale)
-        if mask is self._mask:
+        scores = g.capped(
+            g.fused("FusedMatMul", query, key, transB=1, alpha=scale), self._heads.cap
+        )
+        if any(mask is whole for whole in self._masks):
             scores = g.op("Add", scores, mask)
         else:  # A tile's mask is true or false, to spare memory.
             scores = g.op("Where", mask, scores, g.constant(self._hidden, np.float32))
@@ -135,7 +181,7 @@ class CausalAttention:
 
     def _repeated(self, x: Value) -> Value:
         """Keys or values, with a copy for each head of their group."""
-        g, sizes = self._g, self._sizes
-        heads = g.reshape(x, 0, 0, self._n_key_heads, sizes.hidden // sizes.n_heads)
-        groups = np.arange(sizes.n_heads) // (sizes.n_heads // self._n_key_heads)
-        return g.reshape(g.op("Gather", heads, g.constant(groups), axis=2), 0, 0, sizes.hidden)
+        g, heads = self._g, self._heads
+        by_head = g.reshape(x, 0, 0, heads.n_key_heads, heads.width)
+        groups = np.arange(heads.count) // (heads.count // heads.n_key_heads)
+        return g.reshape(g.op("Gather", by_head, g.constant(groups), axis=2), 0, 0, -1)

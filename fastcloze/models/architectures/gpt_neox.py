@@ -7,13 +7,13 @@ from fastcloze.models.architectures.causal import Causal
 
 
 class GptNeoX(Causal):
-    prefix, epsilon_key, activation_key = "gpt_neox", "layer_norm_eps", "hidden_act"
-    centres_decoder = True
+    epsilon_key, activation_key, usual_activation = "layer_norm_eps", "hidden_act", "gelu"
+    prefixes, centres_decoder = ("gpt_neox",), True
     # Pythia's attention scores are huge and differ little, so rounding its queries and keys
     # changes which tokens it attends to. They are in fp32 in every precision.
     attends_in_fp32 = True
     names = {"tokens": "embed_in", "layers": "layers", "final_norm": "final_layer_norm"}
-    names |= {"decoder": "embed_out.weight"}
+    decoder_names = "lm_head.weight", "embed_out.weight"
     layer_names = {"attention_norm": "input_layernorm", "feed_norm": "post_attention_layernorm"}
     layer_names |= {"query key value": "attention.query_key_value", "mix": "attention.dense"}
     layer_names |= {"up": "mlp.dense_h_to_4h", "down": "mlp.dense_4h_to_h"}
@@ -25,8 +25,8 @@ class GptNeoX(Causal):
     def identity(self) -> tuple[object, ...]:
         return *super().identity(), self.is_parallel
 
-    def unsupported(self) -> list[str]:
-        return super().unsupported() + self.differing(attention_bias=True)
+    def has_bias(self, matrix: str) -> bool:
+        return matrix in {"up", "down"} or self.config.get("attention_bias", True)
 
     def split(self, whole: np.ndarray, count: int) -> list[np.ndarray]:
         """Each head has its query, its key and its value in turn."""

@@ -14,6 +14,10 @@ MAX_TRACED_TOKENS = 2048  # A traced graph holds all attention scores at once.
 _CONSTANT_INPUTS = {"attention_mask": 1, "token_type_ids": 0}
 
 
+class TracedSizes(Sizes):
+    takes_trees = False  # Its graph has no input for their positions and masks.
+
+
 class Traced(Architecture):
     """Its graph's inputs are transformers' own, and the bundle's weights under their names."""
 
@@ -21,10 +25,11 @@ class Traced(Architecture):
 
     def __init__(self, config: Config, folder: Path) -> None:
         super().__init__(config)
-        self._path = folder / GRAPH
+        self._path, self.objective = folder / GRAPH, config.get("objective", "masked")
+        self.has_head_transform = self.objective == "masked"
 
     def read_sizes(self) -> Sizes:
-        return Sizes(**self.config["sizes"])
+        return TracedSizes(**self.config["sizes"])
 
     def identity(self) -> tuple[object, ...]:
         return *super().identity(), self.config["graph_checksum"]

@@ -31,6 +31,9 @@ class Setup:
     precision: Precision
     threads: int | None = None
     tunings: frozenset[str] = frozenset()  # Of `options.GPU_TUNINGS`.
+    is_brief: bool = (
+        False  # It runs so little that the weights are best left mapped from their file.
+    )
 
     @property
     def n_threads(self) -> int:

@@ -91,10 +91,10 @@ class Session:
 class _Flushing:
     """A session that takes denormal numbers for 0."""
 
-    def __init__(self, graph: Graph, threads: int) -> None:
+    def __init__(self, graph: Graph, threads: int, is_brief: bool) -> None:
         options = session_options(graph, threads)
         options.add_session_config_entry("session.set_denormal_as_zero", str(int(CAN_FLUSH)))
-        options.add_session_config_entry("session.disable_prepacking", "01"[not graph.is_run_often])
+        options.add_session_config_entry("session.disable_prepacking", str(int(is_brief)))
         with denormals_flushed():  # The first session would otherwise change this thread for good.
             self._session = Session(graph, options, "CPUExecutionProvider")
 
@@ -124,7 +124,7 @@ class _RowByRow(_Flushing):
 
 class Backend:
     def __init__(self, setup: Setup) -> None:
-        self._n_threads = setup.n_threads
+        self._n_threads, self._is_brief = setup.n_threads, setup.is_brief
 
     def open(self, graph: Graph, n_runs: int = 1) -> _Flushing:
         """Each run has the thread that calls it, and all runs share the remaining threads."""
@@ -132,4 +132,6 @@ class Backend:
         if isinstance(graph, FirstTokens):  # Its last bit, which int8 shows, depends on them.
             threads = 1
         is_by_row = threads == 1 and isinstance(graph, Distribution)
-        return (_RowByRow if is_by_row else _Flushing)(graph, threads)
+        return (_RowByRow if is_by_row else _Flushing)(
+            graph, threads, self._is_brief or not graph.is_run_often
+        )

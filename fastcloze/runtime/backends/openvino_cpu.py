@@ -118,16 +118,6 @@ class Backend:
         self._setup, self._exact = setup, onnx_cpu.Backend(setup)
 
     def open(self, graph: Graph, n_runs: int = 1) -> Session:
-        if not graph.is_tuned:  # It may compute positions or masks in floats, which bf16 spoils.
-            raise FastclozeError(
-                "--precision bf16 is not for a model that was traced with optimum, as this one "
-                "was. Use --precision fp32."
-            )
-        if graph.architecture.attends_in_fp32:
-            raise FastclozeError(
-                "--precision bf16 is not for this model, whose attention needs fp32: OpenVINO "
-                "would round its queries and keys. Use --precision int8, or --precision fp32."
-            )
         if not isinstance(graph, Body):
             return self._exact.open(graph, n_runs)
         parts = graph.architecture, graph.weights, graph.outputs

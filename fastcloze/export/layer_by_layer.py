@@ -1,0 +1,116 @@
+"""Run a causal model in fp32 with one layer in memory at a time, straight from its checkpoint.
+
+This gives the results that a reduced precision is checked against, where no fp32 copy is stored.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+from scipy.special import log_softmax
+
+from fastcloze.export.checkpoint import Checkpoint
+from fastcloze.export.pacing import pacer
+from fastcloze.models.architectures.causal import Causal
+from fastcloze.models.batch import Batch, Results
+from fastcloze.models.builder import Builder, Value
+from fastcloze.models.precisions import EXACT
+from fastcloze.models.weights import NamedTensors, Weights
+from fastcloze.runtime.backends.onnx_cpu import LOG_ONLY_FATAL
+
+_HEAD_ROWS = 64
+
+
+class _Step(Builder):
+    """One part of the forward pass. Its weights are inputs, so ONNX Runtime copies none of them."""
+
+    def __init__(self, tensors: NamedTensors, write: Callable[[Builder], Value]) -> None:
+        super().__init__(Weights(Path(), EXACT.name, "", {}))
+        self._tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors}
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = LOG_ONLY_FATAL
+        graph = self.serialize({"y": (write(self), np.float32)})
+        self._session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def weight(self, name: str) -> Value:
+        return self.input(name, np.float32, self._tensors[name].shape)
+
+    def run(self, feed: Results) -> np.ndarray:
+        given = {
+            each.name: (self._tensors | feed)[each.name] for each in self._session.get_inputs()
+        }
+        return np.asarray(self._session.run(["y"], given)[0])
+
+
+def exact_results(model: Causal, checkpoint: Checkpoint, batches: list[Batch]) -> list[Results]:
+    """Give each batch's scores, its top token and every layer, as `probes.exact_model` would."""
+    hidden, feeds = model.sizes.hidden, [model.feed(b) | {"ids": b.ids} for b in batches]
+    found: list[Results] = [{} for _ in batches]
+
+    def embed(g: Builder) -> Value:
+        return model.embed(g, g.input("ids", np.int32, ["batch", "length"]))
+
+    def layer(n: int, g: Builder) -> Value:
+        x = g.input("x", np.float32, ["batch", "length", hidden])
+        return model.layer(g, model.attention(g), x, n)
+
+    def advance(number: int, step: _Step) -> None:
+        for batch, feed, results, x in zip(
+            batches, feeds, found, map(step.run, feeds), strict=True
+        ):
+            feed["x"], rows = x, x.reshape(-1, hidden)
+            spans = zip(batch.cell, batch.width, strict=True)
+            results[f"layer_{number}"] = np.array([rows[at:][:n].mean(axis=0) for at, n in spans])
+
+    advance(0, _Step(_embeddings(model, checkpoint), embed))
+    rotary, say = list(model.rotary_tables()), pacer()
+    for n in range(model.sizes.n_layers):
+        say(f"Computing reference scores in fp32: layer {n + 1} of {model.sizes.n_layers}.")
+        advance(n + 1, _Step([*model.layer_weights(checkpoint, n), *rotary], partial(layer, n)))
+
+    rows = np.concatenate(
+        [f["x"].reshape(-1, hidden)[b.cell] for b, f in zip(batches, feeds, strict=True)]
+    )
+    scores = _scores(model, checkpoint, rows, np.concatenate([batch.target for batch in batches]))
+    edges = np.cumsum([len(batch) for batch in batches])[:-1]
+    for name, values in scores.items():
+        for results, own in zip(found, np.split(values, edges), strict=True):
+            results[name] = own
+    return found
+
+
+def _embeddings(model: Causal, checkpoint: Checkpoint) -> NamedTensors:
+    yield from model.learned_positions(checkpoint)
+    for name, tensor in model.token_tables(checkpoint):
+        yield name, tensor
+        if name == "tokens":
+            return
+
+
+def _decoder(model: Causal, checkpoint: Checkpoint) -> NamedTensors:
+    for name, tensor in model.token_tables(checkpoint):
+        if name.startswith("decoder"):
+            yield name, tensor
+        del tensor  # Before the next table is read.
+
+
+def _scores(
+    model: Causal, checkpoint: Checkpoint, rows: np.ndarray, targets: np.ndarray
+) -> Results:
+    def logits(g: Builder) -> Value:
+        return model.logits(g, g.input("rows", np.float32, ["rows", model.sizes.hidden]))
+
+    step, found = _Step(_decoder(model, checkpoint), logits), []
+    for first in range(0, len(rows), _HEAD_ROWS):
+        some = slice(first, first + _HEAD_ROWS)
+        for row, target in zip(step.run({"rows": rows[some]}), targets[some], strict=True):
+            row = log_softmax(row.astype(np.float64))
+            found.append((row[target], (row > row[target]).sum(), -np.exp(row) @ row, row.max()))
+    columns = np.array(found, np.float32).T
+    return dict(zip(["log_prob", "n_above", "entropy", "top_log_probs"], columns, strict=True))

@@ -1,0 +1,157 @@
+"""Export a checkpoint: fill a folder with its bundle."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from fastcloze.export import probes
+from fastcloze.export.accounting import weight_cautions
+from fastcloze.export.bundle import (
+    CHECKS,
+    HELD_OUT_SCORES,
+    MANIFEST,
+    PROBES,
+    TOKENIZER,
+    Bundle,
+    Vocabulary,
+)
+from fastcloze.export.calibration import int8_tensors
+from fastcloze.export.checkpoint import Checkpoint
+from fastcloze.export.pacing import with_progress
+from fastcloze.export.room import require_room
+from fastcloze.export.routes import direct_architecture, refuse_for_any_route, require_precisions
+from fastcloze.export.tokenizer import ProvedTokenizer, prove_tokenizer
+from fastcloze.files import atomic, checksum, sync, text_checksum
+from fastcloze.models.architectures import traced
+from fastcloze.models.architectures.base import EXTRAS, Architecture, Config
+from fastcloze.models.architectures.causal import Causal
+from fastcloze.models.architectures.direct import Direct
+from fastcloze.models.precisions import EXACT, PRECISIONS
+from fastcloze.models.weights import Weights, weight_files, write_weights, write_with_exact_checksum
+from fastcloze.options import Route
+from fastcloze.runtime.backends import Setup
+
+
+def write_bundle(
+    checkpoint: Checkpoint,
+    folder: Path,
+    precisions: Sequence[str],
+    route: Route,
+    run: Setup | None = None,
+) -> None:
+    """Fill an empty folder. The manifest comes last, so an interrupted one is no bundle.
+
+    For a `run`, a model that must be converted by way of fp32 keeps those weights and no others.
+    """
+    refuse_for_any_route(checkpoint)
+    # Before the route, which may advise installing optimum for a model that could never run.
+    proved = prove_tokenizer(checkpoint, checkpoint.config["vocab_size"])
+    tokenizer, special = proved.tokenizer, proved.special
+    direct = direct_architecture(checkpoint, route)
+    causal = direct if isinstance(direct, Causal) else None
+    wanted = [run.precision.name] if run else []
+    require_precisions(checkpoint.name, [*precisions, *wanted], direct)
+    if checkpoint.objective == "causal":
+        to_store = {*precisions, *(PRECISIONS[name].weights for name in wanted)}
+        require_room(checkpoint, causal, folder, list(to_store), run)
+    tokenizer.save(str(folder / TOKENIZER), pretty=False)
+    architecture: Architecture
+    if causal and EXACT.name not in precisions:
+        (precision,), architecture = precisions, causal
+        exact_checksum = _write_without_fp32(checkpoint, causal, proved, folder, precision)
+    else:
+        precisions = [EXACT.name] if run else precisions
+        architecture, exact_checksum = _write_by_fp32(
+            checkpoint, direct, proved, folder, precisions
+        )
+    names = sorted(path.name for path in folder.iterdir() if path.suffix != ".bin")
+    for name in names:
+        sync(folder / name)
+
+    # A tokenizer's file differs between versions of transformers, so its behaviour stands for it.
+    vocabulary = sorted(tokenizer.get_vocab().items())
+    sample = tokenizer.encode("Éa's B_1, 東京").ids
+    settings = architecture.identity()
+    corrected = [proved.correction] if proved.correction else []
+    extras: Config = {"is_tokenizer_proved": True, "checks": CHECKS}  # Version 0.1 reads the first.
+    extras |= direct.extras(checkpoint) if direct else {}
+    if architecture.objective == "causal":
+        extras["exact_checksum"] = exact_checksum
+        settings, extras["former_marks"] = (*settings, *proved.former_marks), proved.former_marks
+        corrected = []  # No release ran a causal model with an unproved tokenizer.
+    bundle = Bundle(
+        folder=folder,
+        model=checkpoint.name,
+        revision=checkpoint.revision,
+        fingerprint=text_checksum(exact_checksum, settings, vocabulary, sample, *corrected),
+        model_type=checkpoint.config["model_type"] if direct else traced.MODEL_TYPE,
+        config=architecture.config | {"_name_or_path": "", EXTRAS: extras},
+        special=special,
+        precisions=list(precisions),
+        cautions=proved.cautions + weight_cautions(checkpoint),
+        checksums={name: checksum(folder / name) for name in names},
+    )
+    # Version 2 differs only in its int8 weights, so earlier releases may open any other bundle.
+    record: Config = {
+        "format_version": max(PRECISIONS[name].edition for name in precisions)
+    } | asdict(bundle)
+    del record["folder"]
+    if not special.ends:  # So that earlier versions can open a masked model's bundle.
+        del record["special"]["ends"]
+    record["checksum"] = text_checksum(json.dumps(record, sort_keys=True))
+    with atomic(folder / MANIFEST) as temporary:
+        temporary.write_text(json.dumps(record, indent=1))
+
+
+def _write_without_fp32(
+    checkpoint: Checkpoint, model: Causal, proved: ProvedTokenizer, folder: Path, precision: str
+) -> str:
+    """Convert straight to a narrower precision, and give the checksum that fp32 would have."""
+    from fastcloze.export.layer_by_layer import exact_results
+
+    tensors = with_progress(model.convert(checkpoint), model.sizes.n_layers)
+    _, exact_checksum = write_with_exact_checksum(folder, precision, tensors)
+    vocabulary = proved.tokenizer, proved.special, model.sizes
+    checked, held_out = probes.probes(*vocabulary), probes.held_out_batches(*vocabulary)
+    results = exact_results(model, checkpoint, checked + held_out)
+    probes.write_probes(folder / PROBES, checked, results[: len(checked)])
+    scores = ({"log_prob": found["log_prob"]} for found in results[len(checked) :])
+    probes.write_probes(folder / HELD_OUT_SCORES, held_out, scores)
+    return exact_checksum
+
+
+def _write_by_fp32(
+    checkpoint: Checkpoint,
+    direct: Direct | None,
+    proved: ProvedTokenizer,
+    folder: Path,
+    precisions: Sequence[str],
+) -> tuple[Architecture, str]:
+    """Write the fp32 weights, make the others from them, and give the first ones' checksum."""
+    tokenizer, special = proved.tokenizer, proved.special
+    model: Architecture
+    if direct:
+        tensors = with_progress(direct.convert(checkpoint), direct.sizes.n_layers)
+        model, fp32 = direct, write_weights(folder, EXACT.name, tensors)
+    else:
+        from fastcloze.export.optimum_route import export_traced
+
+        model, fp32 = export_traced(checkpoint, folder, tokenizer, special.mask)
+    batches = probes.probes(tokenizer, special, model.sizes)
+    probes.write_probes(folder / PROBES, batches, map(probes.exact_model(model, fp32), batches))
+    for precision in set(precisions) - {EXACT.name}:
+        derive_weights(model, fp32, (tokenizer, special, model.sizes), folder, precision)
+    if EXACT.name not in precisions:
+        for path in weight_files(folder, EXACT.name):
+            path.unlink()
+    return model, fp32.checksum
+
+
+def derive_weights(
+    model: Architecture, fp32: Weights, vocabulary: Vocabulary, folder: Path, precision: str
+) -> Weights:
+    """Write a precision's weights from those in fp32."""
+    is_calibrated = PRECISIONS[precision].is_calibrated
+    tensors = int8_tensors(model, fp32, *vocabulary[:2]) if is_calibrated else fp32.tensors()
+    return write_weights(folder, precision, with_progress(tensors, model.sizes.n_layers))

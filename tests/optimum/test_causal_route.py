@@ -1,0 +1,108 @@
+"""Causal models that go through optimum, and those whose weights only PyTorch can read."""
+
+import json
+import math
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from fastcloze import Engine, FastclozeError
+from fastcloze.models.architectures.traced import Traced
+from tests.support.checkpoints import CAUSAL_VOCABULARY, write_causal_tokenizer, write_checkpoint
+from tests.support.helpers import assert_same_rows, cloze_rows
+
+CONTEXT = "she opened the door with her"
+TARGETS = ["key", "keys and the dog", "keys and a cat", "hummingbird", "keys"]  # They would branch.
+SIZES = {
+    "hidden_size": 32,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 2,
+    "initializer_range": 0.3,
+}
+KINDS = {
+    "bloom": {},
+    "xglm": {"ffn_dim": 48, "init_std": 0.3, "max_position_embeddings": 200},
+    "gptj": {"rotary_dim": 8, "n_positions": 200},
+    "phi": {"intermediate_size": 48, "max_position_embeddings": 200},
+    "falcon": {"max_position_embeddings": 200},
+}
+
+
+def tiny(folder, kind):
+    torch.manual_seed(0)
+    tokens = {"vocab_size": len(CAUSAL_VOCABULARY), "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.AutoConfig.for_model(kind, **tokens, **SIZES, **KINDS[kind])
+    (model := transformers.AutoModelForCausalLM.from_config(config).eval()).save_pretrained(folder)
+    write_causal_tokenizer(folder)
+    return model
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_scores_and_vectors_match_pytorch(tmp_path, kind):
+    model, engine = tiny(tmp_path, kind), Engine(tmp_path, device="cpu")
+    assert isinstance(engine.bundle.architecture, Traced)
+    found = engine.score({"context": CONTEXT, "target": TARGETS}, layers="last")
+    encode = transformers.AutoTokenizer.from_pretrained(tmp_path).encode
+    for row in found.rows(named=True):
+        ids, first = torch.tensor([0, *encode(f"{CONTEXT} {row['target']}")]), len(encode(CONTEXT))
+        output = model(ids[None], output_hidden_states=True)
+        nats = output.logits[0, first:-1].log_softmax(-1).gather(1, ids[first + 1 :, None]).sum()
+        assert row["surprisal_bits"] == pytest.approx(-nats.item() / math.log(2), abs=0.001)
+        assert row["layer_2"] == pytest.approx(
+            output.hidden_states[-1][0, first].tolist(), abs=0.001
+        )
+
+
+LOOKING_AHEAD = """
+import transformers
+
+class Model(transformers.GPT2LMHeadModel):
+    def forward(self, input_ids=None, attention_mask=None):
+        output = super().forward(input_ids, attention_mask=attention_mask)
+        output.logits = output.logits + output.logits.roll(-1, 1)
+        return output
+"""
+
+
+def test_a_model_that_looks_ahead_is_refused(tmp_path):
+    folder = write_checkpoint(
+        tmp_path / "m", "gpt2", auto_map={"AutoModelForCausalLM": "own.Model"}
+    )
+    (folder / "own.py").write_text(LOOKING_AHEAD)
+    with pytest.raises(FastclozeError, match="is not causal"):
+        Engine(folder, trust_remote_code=True)
+
+
+@pytest.mark.parametrize("form", ["one file", "shards", "the oldest form"])
+def test_bin_weights_take_the_direct_route(tmp_path, form):
+    saved, pickled = (write_checkpoint(tmp_path / name, "opt") for name in "ab")
+    tensors = {n: t.bfloat16() for n, t in load_file(saved / "model.safetensors").items()}
+    save_file(tensors, saved / "model.safetensors")
+    (pickled / "model.safetensors").unlink()
+    tensors["lm_head.weight"] = tensors["model.decoder.embed_tokens.weight"]
+    files = dict.fromkeys(tensors, "pytorch_model.bin")
+    if form == "shards":
+        files = {name: f"pytorch_model-{n // 20}.bin" for n, name in enumerate(tensors)}
+        (pickled / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    for file in set(files.values()):
+        part = {name: tensor for name, tensor in tensors.items() if files[name] == file}
+        torch.save(part, pickled / file, _use_new_zipfile_serialization=form != "the oldest form")
+    engines = [Engine(folder, device="cpu") for folder in (saved, pickled)]
+    assert engines[1].bundle.model_type == "opt"
+    assert_same_rows(*(engine.score(cloze_rows(5)) for engine in engines), 0)
+
+
+def test_a_pickle_that_would_run_code_is_refused(tmp_path):
+    class Touching:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    folder = write_checkpoint(tmp_path / "m", "opt")
+    (folder / "model.safetensors").unlink()
+    torch.save({"weight": Touching()}, folder / "pytorch_model.bin")
+    with pytest.raises(FastclozeError, match=r"Cannot read pytorch_model\.bin"):
+        Engine(folder)
+    assert not (tmp_path / "ran").exists()
