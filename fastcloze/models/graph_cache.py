@@ -4,6 +4,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import onnxruntime
+
 from fastcloze.files import cache_folder, checksum, keep_cached, text_checksum
 from fastcloze.models.graph import Graph
 
@@ -31,4 +33,5 @@ def _seal(key: str, content: bytes) -> bytes:
 @cache
 def _source() -> str:
     """All code that builds graphs is in this package, and any change to it outdates them."""
-    return text_checksum(*map(checksum, sorted(Path(__file__).parent.rglob("*.py"))))
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return text_checksum(onnxruntime.__version__, *map(checksum, files))

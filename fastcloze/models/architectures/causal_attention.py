@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnxruntime
 
 from fastcloze.models.batch import Batch
 from fastcloze.models.builder import Builder, Value
@@ -97,6 +98,9 @@ class CausalAttention:
     def __init__(self, g: Builder, heads: Heads, max_tokens: int) -> None:
         self._g, self._heads = g, heads
         self._in_fp32 = heads.in_fp32 or not g.is_half
+        # On the CPU, ONNX Runtime 1.26 caps the scores after it masks them, which undoes the mask.
+        caps_wrongly = heads.cap and not g.is_half and onnxruntime.__version__.startswith("1.26.")
+        self._is_in_steps = g.rounds_inputs or caps_wrongly
         self._hidden = _HIDDEN_FP32 if self._in_fp32 else _HIDDEN_FP16
         dtype = np.float32 if self._in_fp32 else np.float16
         added = g.constant(0, dtype), g.constant(self._hidden, dtype)
@@ -130,12 +134,12 @@ class CausalAttention:
             settings["kv_num_heads"] = heads.count
 
         def masked(g: Builder, query: Value, key: Value, value: Value, mask: Value) -> Value:
-            if g.rounds_inputs:
+            if self._is_in_steps:
                 return self._in_any_order(g, query, key, value, mask, scale)
             return g.op("Attention", query, key, value, mask, **settings)
 
         def whole(g: Builder) -> Value:
-            if g.rounds_inputs:
+            if self._is_in_steps:
                 return masked(g, query, key, value, self._masks[is_local])
             return g.branch(
                 g.input("is_cut" if is_local else "is_tree", bool, []),
