@@ -10,6 +10,7 @@ from fastcloze.version import __version__
 
 if TYPE_CHECKING:
     from fastcloze.analysis.choice.study import choose
+    from fastcloze.analysis.predict import predict
     from fastcloze.analysis.priming.stimuli import stimuli
     from fastcloze.analysis.priming.study import prime
     from fastcloze.analysis.similarity.metrics import change_metrics, rating_metrics
@@ -23,6 +24,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `fastcloze --help` loads no heavy module.
 _HOMES = {
+    "predict": "analysis.predict",
     "choose": "analysis.choice.study",
     "prime": "analysis.priming.study",
     "stimuli": "analysis.priming.stimuli",

@@ -51,8 +51,10 @@ class Options:
 
     def __post_init__(self) -> None:
         """Refuse a value outside its field's choices, or one that is no count where one is due."""
-        for name, (_, about, default) in described_fields(self).items():
+        for name, (kind, about, default) in described_fields(self).items():
             value = getattr(self, name)
+            if kind in (int, int | None):
+                object.__setattr__(self, name, value := whole(value))
             if default == () or (about.spell and value is not None):
                 object.__setattr__(self, name, (about.spell or as_list)(value))
             if about.choices and not (value is None and default is None):
@@ -73,6 +75,11 @@ def described_fields(options: Any) -> dict[str, tuple[Any, About, Any]]:
         for field in fields(options)
         if hasattr(field.type, "__metadata__")
     }
+
+
+def whole(value: Any) -> Any:
+    """Take a float such as 3.0 for an integer, since R has no other way to write 3 by default."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def as_list(value: Any) -> list[Any]:

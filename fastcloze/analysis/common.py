@@ -30,6 +30,7 @@ from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file
 from fastcloze.tables.footer import read_metadata
 from fastcloze.tables.portable import for_polars, without_null_vectors
 from fastcloze.tables.read.columns import find_column, meaning_of_comma, number_column
+from fastcloze.tables.read.options import reading_from
 from fastcloze.tables.read.source import Source
 from fastcloze.version import __version__
 
@@ -53,14 +54,18 @@ def with_keywords(study: Callable[..., T]) -> Callable[..., T]:
             keyword = inspect.Parameter(about.keyword or name, inspect.Parameter.KEYWORD_ONLY)
             shown.append(keyword.replace(annotation=kind, default=default))
 
+    shown.append(shown[-1].replace(name="parse_numbers", annotation=bool, default=False))
+
     @functools.wraps(study)
     def gathering(*arguments: Any, **keywords: Any) -> T:
         given = inspect.signature(gathering).bind(*arguments, **keywords).arguments
         own = {name: value for name, value in given.items() if name in signature.parameters}
+        own["read"] = reading_from(given)
         return study(**own, **{name: options_from(kind, given) for name, kind in groups.items()})
 
     vars(gathering)["__signature__"] = signature.replace(parameters=shown)
     of_the_engine = ", ".join([*described_fields(EngineConfig), "progress:"])
+    of_the_engine = f"parse_numbers: As for `Engine.score`.\n        {of_the_engine}"
     gathering.__doc__ = (study.__doc__ or "").replace("progress:", of_the_engine)
     return gathering
 

@@ -8,7 +8,7 @@ from typer import Context, Option
 from fastcloze.analysis.choice.options import ChoiceOptions
 from fastcloze.cli.display import print_table, visible
 from fastcloze.cli.engine_commands import COMMANDS, TaskCommand
-from fastcloze.cli.options import Inputs, ModelOption, Out, with_groups
+from fastcloze.cli.options import Inputs, ModelOption, Out, SeveralOption, with_groups
 from fastcloze.engine.options import EngineConfig, Writing
 from fastcloze.errors import FastclozeError, log
 from fastcloze.options import DEFAULT_MODEL, described_fields, flag_of
@@ -50,6 +50,7 @@ def check(
     inputs: Inputs,
     *,
     model: ModelOption = DEFAULT_MODEL,
+    models: SeveralOption = None,
     command: Annotated[_Name, Option("--for", help="The command to check it for.")] = "score",
     options: TaskOptions,
     out: Out = None,
@@ -63,19 +64,25 @@ def check(
     """
     from fastcloze.engine.checks import inputs as checking
     from fastcloze.engine.encode.tokens import Encoder
+    from fastcloze.engine.several_models import model_names, name_and_revision
     from fastcloze.export.cache import ModelSource
     from fastcloze.tables.read.source import open_source
 
     values = vars(options)
     task = _task(command, {name: values[name] for name in values if _is_given(context, name)})
     source = open_source(inputs, task.columns(), reading)
-    checkpoint = ModelSource(model, config.revision, trust_remote_code=config.trust_remote_code)
-    encoder = Encoder(*checkpoint.vocabulary())
-    findings = checking.check(task, source, encoder)
-    print(visible(f"{source.n_rows:,} input rows, for {task.command} with {model}."), end="\n\n")
-    # A causal model's sequences are packed trees, whose lengths say nothing about the texts.
-    _print(findings, encoder.sizes.max_tokens if encoder.objective == "masked" else None)
-    if not findings.statuses["ok"]:
+    n_unusable = 0
+    for name, revision in (
+        map(name_and_revision, model_names(models)) if models else [(model, config.revision)]
+    ):
+        checkpoint = ModelSource(name, revision, trust_remote_code=config.trust_remote_code)
+        encoder = Encoder(*checkpoint.vocabulary())
+        findings = checking.check(task, source, encoder)
+        print(visible(f"{source.n_rows:,} input rows, for {task.command} with {name}."), end="\n\n")
+        # A causal model's sequences are packed trees, whose lengths say nothing about the texts.
+        _print(findings, encoder.sizes.max_tokens if encoder.objective == "masked" else None)
+        n_unusable += not findings.statuses["ok"]
+    if n_unusable:
         raise FastclozeError(f"No row could be scored: see the statuses above. {task.cure}")
 
 

@@ -26,7 +26,8 @@ def say(message: str) -> None:
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(("Warning: " if record.levelno >= logging.WARNING else "") + vars(record)["with_flags"])
+        label = f"{vars(record).get('label', 'Warning')}: " * (record.levelno >= logging.WARNING)
+        say(label + vars(record)["with_flags"])
 
 
 def show_notices() -> None:

@@ -1,5 +1,6 @@
 """The commands that stream rows through a model, and `export`."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +16,19 @@ from fastcloze.cli.options import (
     ModelOption,
     Out,
     Revision,
+    SeveralOption,
     TrustRemoteCode,
     with_groups,
 )
-from fastcloze.engine.options import EmbedOptions, EngineConfig, ScoreOptions, WordsMode, Writing
+from fastcloze.engine.options import (
+    EmbedOptions,
+    EngineConfig,
+    PredictOptions,
+    ScoreOptions,
+    ScoringOptions,
+    WordsMode,
+    Writing,
+)
 from fastcloze.errors import FastclozeError, require_choice
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.options import DEFAULT_MODEL, Route
@@ -54,6 +64,11 @@ COMMANDS = {
     "words": TaskCommand(
         WordsMode, "engine.tasks.words:words_task", "Score each word of each text, as score would."
     ),
+    "predict": TaskCommand(
+        PredictOptions,
+        "engine.tasks.predict:Predict",
+        "Give the most probable whole words for each context's blank.",
+    ),
 }
 
 
@@ -64,19 +79,33 @@ def task_command(name: str) -> Callable[..., None]:
         inputs: Inputs,
         *,
         model: ModelOption = DEFAULT_MODEL,
+        models: SeveralOption = None,
         options: Any,
         out: Out = None,
         writing: Writing,
         config: EngineConfig,
         reading: ReadOptions,
     ) -> None:
-        _run(COMMANDS[name].task(vars(options)), inputs, model, out, writing, config, reading)
+        if models and (model != DEFAULT_MODEL or config.revision):
+            raise FastclozeError("Give --models A,B@REVISION without --model and --revision.")
+        _run(
+            COMMANDS[name].task(vars(options)),
+            inputs,
+            models or model,
+            out,
+            writing,
+            config,
+            reading,
+        )
 
     command.__annotations__["options"], command.__doc__ = (
         COMMANDS[name].options,
         COMMANDS[name].help,
     )
     command.__name__ = name
+    if not issubclass(COMMANDS[name].options, ScoringOptions):
+        shown = inspect.signature(command).parameters.values()
+        vars(command)["__signature__"] = inspect.Signature([p for p in shown if p.name != "models"])
     return with_groups(command)
 
 
@@ -120,13 +149,13 @@ def export(
 def _run(
     task: "Task",
     inputs: list[Path],
-    model: str,
+    models: str | list[str],
     out: Path | None,
     writing: Writing,
     config: EngineConfig,
     reading: ReadOptions,
 ) -> None:
-    from fastcloze.engine.api import Engine
+    from fastcloze.engine.api import Engine, run_task, several
     from fastcloze.tables.read.source import open_source
 
     source = open_source(inputs, task.columns(), reading)
@@ -135,12 +164,15 @@ def _run(
             f"{source.n_rows:,} rows are too many to print. Add --out with a folder, or with a "
             ".parquet, .csv or .tsv file."
         )
-    engine = Engine(model, progress=True, **vars(config))
-    if out is None:
-        table, report = engine.collect(task, source)
+    runs = (
+        Engine(models, progress=True, **vars(config))
+        if isinstance(models, str)
+        else several(models, config, True, task, source)
+    )
+    table, reports = run_task(runs, task, source, out, writing)
+    if table is not None:
         print_table(table.to_pydict())
-    else:
-        report = engine.write(task, source, out, **vars(writing))
-    print_report(report)
-    if not report.statuses["ok"]:
+    for report in reports:
+        print_report(report)
+    if not all(report.statuses["ok"] for report in reports):
         raise FastclozeError(f"No row could be scored: see the statuses above. {task.cure}")

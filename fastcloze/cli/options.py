@@ -21,7 +21,13 @@ Inputs = Annotated[
     list[Path], Argument(metavar="INPUT...", help="Tables: files, folders, patterns or s3://.")
 ]
 ModelOption = Annotated[str, Option("--model", "-m", metavar="MODEL", help=MODEL_HELP)]
-Models = Annotated[list[str] | None, Option("--model", "-m", help=f"{MODEL_HELP} Repeatable.")]
+SeveralOption = Annotated[
+    list[str] | None,
+    Option("--models", metavar="A,B@REVISION", help="Run several in turn, and add a model column."),
+]
+Models = Annotated[
+    list[str] | None, Option("--model", "-m", metavar="MODEL", help=f"{MODEL_HELP} Repeatable.")
+]
 Out = Annotated[
     Path | None,
     _output("--out", "-o", help="A folder of shards, or one .parquet, .csv or .tsv file."),
@@ -124,8 +130,12 @@ class Command(_Switches, TyperCommand):
             values = given.get(str(option.name))
             if isinstance(values, list) and len(set(values)) > 1:
                 dropped = [repr(value) for value in dict.fromkeys(values) if value != values[-1]]
+                has_several = option.name == "model" and any(
+                    o.name == "models" for o in self.params
+                )
+                cure = " To run them all, give --models A,B." * has_several
                 log.warning(
                     f"{max(option.opts, key=len)} takes one value in this command, so only the "
-                    f"last is used: {values[-1]!r}, not {' or '.join(dropped)}."
+                    f"last is used: {values[-1]!r}, not {' or '.join(dropped)}.{cure}"
                 )
         return rest

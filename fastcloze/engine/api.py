@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,8 @@ from fastcloze.engine.cluster.executor import RayExecutor, check_cluster_options
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.job import Job, Report, default_shard_rows
 from fastcloze.engine.model import LoadedModel
-from fastcloze.engine.options import EngineConfig, Layers, WordsMode
+from fastcloze.engine.options import EngineConfig, Layers, WordsMode, Writing
+from fastcloze.engine.several_models import SeveralModels, model_names
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.score import Score
@@ -23,7 +25,15 @@ from fastcloze.engine.tasks.words import words_task
 from fastcloze.errors import FastclozeError, log
 from fastcloze.models.batch import Outputs
 from fastcloze.models.graph import Body
-from fastcloze.options import DEFAULT_MODEL, Combine, MultiPiece, Pool, SpanSource, options_from
+from fastcloze.options import (
+    DEFAULT_MODEL,
+    Combine,
+    MultiPiece,
+    Pool,
+    SpanSource,
+    as_list,
+    options_from,
+)
 from fastcloze.paths import PathLike, as_path
 from fastcloze.runtime.device import Device
 from fastcloze.runtime.runner import Runner
@@ -31,7 +41,7 @@ from fastcloze.tables.footer import scan
 from fastcloze.tables.portable import for_polars
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
-from fastcloze.tables.read.options import ReadOptions
+from fastcloze.tables.read.options import ReadOptions, reading_from
 from fastcloze.tables.read.source import Source, open_source
 
 if TYPE_CHECKING:
@@ -135,7 +145,10 @@ class Engine:
         context_column: str = "context",
         context_template: str | None = None,
         target_column: str = "target",
+        target_pattern: str | None = None,
         target: bool = True,
+        lines: bool = False,
+        models: str | Sequence[str] = (),
         multi_piece: MultiPiece = "l2r",
         top_k: int | None = None,
         surprisal_only: bool = False,
@@ -144,8 +157,10 @@ class Engine:
         combine: Combine | None = None,
         segments: bool = False,
         bos: bool = True,
+        leading_space: bool = False,
         window: int | None = None,
         read: ReadOptions | None = None,
+        parse_numbers: bool = False,
         out: Out = None,
         shard_rows: int | None = None,
         overwrite: bool = False,
@@ -157,6 +172,11 @@ class Engine:
                 In a dict, a single value stands for every row.
             context_column, target_column: The names of the two columns.
             context_template: Make the context from columns, as in "{first} {second} ___.".
+            target_pattern: Contexts are whole sentences, and this regular expression's one group is
+                the target. The rest of its match is removed, and the output has a `target` column.
+            lines: The files are plain text, with one context on each line and no header.
+            models: Run these in turn in place of the engine's own, with its settings, and add a
+                `model` column. Each is a name, or "name@revision".
             target: If False, no target is scored, and the results describe only the blank.
             multi_piece: How a target of several tokens is masked: "l2r", "original" or "joint".
             top_k: Add the lists `top_tokens` and `top_probs`, of this length.
@@ -166,6 +186,8 @@ class Engine:
             segments: An inner [SEP] or </s> joins a pair of texts, as the tokenizer would.
             bos, window: For a causal model: whether its start token goes first, and how many
                 tokens it sees at once.
+            leading_space: For a causal model, put a space before each text's first word.
+            parse_numbers: Make each of your text columns that holds only numbers numeric.
             read: A `ReadOptions`, for text files whose form cannot be worked out.
             out: A folder of shards or a .parquet file to stream to. What is there is resumed.
             shard_rows: The input rows in each shard.
@@ -183,8 +205,12 @@ class Engine:
             1.6
         """
         task = options_from(Score, locals())
-        data = as_table(data, None, 'score({"context": {}, "target": "word"})')
-        return self._frame(task, data, locals())
+        data = as_table(
+            data,
+            context_column if target_pattern else None,
+            'score({"context": {}, "target": "word"})',
+        )
+        return self.frame(task, data, locals())
 
     def embed(
         self,
@@ -198,8 +224,10 @@ class Engine:
         pool: Pool = "mean",
         segments: bool = False,
         bos: bool = True,
+        leading_space: bool = False,
         window: int | None = None,
         read: ReadOptions | None = None,
+        parse_numbers: bool = False,
         out: Out = None,
         shard_rows: int | None = None,
         overwrite: bool = False,
@@ -213,7 +241,8 @@ class Engine:
             layers: "last", "last4", "all", "9-12", a number or a list. Layer 0 is the embeddings.
             combine: "sum", "mean" or "concat", to make one `vector` of the layers.
             pool: How a word's tokens make one vector: "mean", "first" or "last".
-            segments, bos, window, read, out, shard_rows, overwrite: As for `score`.
+            segments, bos, leading_space, window: As for `score`.
+            read, parse_numbers, out, shard_rows, overwrite: As for `score`.
 
         Returns:
             A row for each word, with `row`, your columns but for the text, `span_index`, `start`,
@@ -226,7 +255,7 @@ class Engine:
         """
         task = options_from(Embed, locals())
         data = as_table(data, text_column, "embed([{}])")
-        return self._frame(task, data, locals())
+        return self.frame(task, data, locals())
 
     def words(
         self,
@@ -239,7 +268,9 @@ class Engine:
         word_pattern: str | None = None,
         by: str | Sequence[str] | None = None,
         join: str | None = None,
+        attach_punctuation: bool = False,
         per_token: bool = False,
+        models: str | Sequence[str] = (),
         stride: int | None = None,
         multi_piece: MultiPiece = "l2r",
         top_k: int | None = None,
@@ -247,8 +278,10 @@ class Engine:
         correct_boundaries: bool = False,
         segments: bool = False,
         bos: bool = True,
+        leading_space: bool = False,
         window: int | None = None,
         read: ReadOptions | None = None,
+        parse_numbers: bool = False,
         out: Out = None,
         shard_rows: int | None = None,
         overwrite: bool = False,
@@ -264,11 +297,13 @@ class Engine:
             word_pattern: A regular expression, each match of which is a word.
             by, join: Each row is one word. Neighbouring rows that agree in the columns `by` are
                 one text, joined by `join` (a space). The output then has your own rows.
-            per_token: Give `token_index`, `token`, `start`, `end` and `surprisal_bits` for each
-                token.
+            attach_punctuation: With `by`, no space goes before a cell of closing punctuation.
+            per_token: Give `token_index`, `token`, `start`, `end`, `surprisal_bits` and
+                `entropy_bits` for each token.
             stride: For a causal model, the tokens between the windows of a long text.
-            multi_piece, top_k, surprisal_only, correct_boundaries: As for `score`.
-            segments, bos, window, read, out, shard_rows, overwrite: As for `score`.
+            multi_piece, top_k, surprisal_only, correct_boundaries, models: As for `score`.
+            segments, bos, leading_space, window: As for `score`.
+            read, parse_numbers, out, shard_rows, overwrite: As for `score`.
 
         Returns:
             A row for each word, with `row`, your columns but for the text, `word_index`, `start`,
@@ -283,13 +318,12 @@ class Engine:
         """
         by = [by] if isinstance(by, str) else by and list(by)
         task = words_task(**vars(options_from(WordsMode, locals())))
-        read = replace(read or ReadOptions(), lines=True) if lines else read
         if words_column and isinstance(data, dict) and isinstance(data.get(text_column), str):
             words = data.get(words_column)  # One text's own list of words is a single value.
             is_one_list = isinstance(words, list) and all(isinstance(w, str) for w in words)
             data = data | {words_column: [words]} if is_one_list else data
         data = as_table(data, text_column, "words([{}])")
-        return self._frame(task, data, locals())
+        return self.frame(task, data, locals())
 
     def unload(self) -> None:
         """Free the device's memory, and stop any workers. The next run loads the model again."""
@@ -334,23 +368,45 @@ class Engine:
         self._model.introduce(task)
         return Job(self._model, self._executor, task, source, self._progress)
 
-    def _frame(self, task: Task, data: Data, given: dict[str, Any]) -> pl.DataFrame | pl.LazyFrame:
-        """Run a task for a method. `given` holds that method's arguments."""
+    def frame(self, task: Task, data: Data, given: dict[str, Any]) -> pl.DataFrame | pl.LazyFrame:
+        """Run a task as `score` does. `given` holds the arguments of such a method."""
         import polars as pl  # Not at the top, so that the engine runs where polars is absent.
 
         claim_thread_pools()
-        source = open_source(data, task.columns(), given["read"])
-        if (out := given["out"]) is None:
-            table, report = self.collect(task, source)
-            _warn_of_nulls(report)
-            return pl.DataFrame(for_polars(table).combine_chunks())  # polars 1 needs whole vectors.
-        if as_path(out).suffix.lower() in {".csv", ".tsv"}:
+        out, source = given["out"], open_source(data, task.columns(), reading_from(given))
+        if out is not None and as_path(out).suffix.lower() in {".csv", ".tsv"}:
             raise FastclozeError("out= takes a folder or a .parquet file. For CSV, use write_csv.")
-        writing = {name: given[name] for name in ("shard_rows", "overwrite")}
-        _warn_of_nulls(self.write(task, source, out, **writing))
-        return scan(out)
+        models, writing = as_list(given.get("models")), options_from(Writing, given)
+        config = replace(self._model.config, revision=None)
+        if models:
+            self.unload()
+        runs = several(models, config, self._progress, task, source) if models else self
+        table, reports = run_task(runs, task, source, out, writing)
+        statuses = sum((report.statuses for report in reports), Counter[str]())
+        if failed := [f"{n:,} {status}" for status, n in statuses.items() if status != "ok"]:
+            log.warning(f"Rows with null results (see the status column): {', '.join(failed)}.")
+        # polars 1 needs whole vectors.
+        return scan(out) if table is None else pl.DataFrame(for_polars(table).combine_chunks())
 
 
-def _warn_of_nulls(report: Report) -> None:
-    if failed := [f"{n:,} {status}" for status, n in report.statuses.items() if status != "ok"]:
-        log.warning(f"Rows with null results (see the status column): {', '.join(failed)}.")
+def several(
+    models: Sequence[str], config: EngineConfig, progress: bool, task: Task, source: Source
+) -> SeveralModels:
+    def load(model: str, revision: str | None) -> Engine:
+        return Engine(model, progress=progress, **vars(replace(config, revision=revision)))
+
+    return SeveralModels(model_names(models), load, task, source)
+
+
+def run_task(
+    models: Engine | SeveralModels, task: Task, source: Source, out: Out, writing: Writing
+) -> tuple[pa.Table | None, list[Report]]:
+    """Write to `out`, or without it give the table. There is a report for each model."""
+    if out is not None and as_path(out).suffix.lower() not in {".csv", ".tsv"}:
+        source.mention_numbers()
+    if isinstance(models, SeveralModels):
+        return models.collect() if out is None else (None, models.write(as_path(out), writing))
+    if out is not None:
+        return None, [models.write(task, source, out, **vars(writing))]
+    table, report = models.collect(task, source)
+    return table, [report]

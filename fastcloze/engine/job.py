@@ -14,10 +14,11 @@ import pyarrow as pa
 from fastcloze.engine.checks.resuming import RULES, require_same_rules, warn_of_other_weights
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.model import LoadedModel
+from fastcloze.engine.options import Writing
 from fastcloze.engine.pipeline import Advance, Write, stream
 from fastcloze.engine.progress import progress_bar
 from fastcloze.engine.tasks.base import Task, result_bytes
-from fastcloze.errors import RESUME, FastclozeError, first_line, log, require_positive
+from fastcloze.errors import RESUME, FastclozeError, first_line, log
 from fastcloze.files import system_problem
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs
@@ -76,38 +77,37 @@ class Job:
         runner = self.model.runner(self.outputs)
         started = time.perf_counter()
         tables: list[pa.Table] = []
-        with _explained(None), self._progress(0) as advance:
+        with explained(None), self._progress(0) as advance:
             write: Write = lambda table, _: tables.append(table)  # noqa: E731
             read = blocks(self.source, self.shard_rows(runner.device))
             stream(read, self.task, self.model.encoder, runner, write, advance)
         table = periods_as_text(pa.concat_tables(tables))
         counts = {"statuses": count_values(table["status"]), "notes": count_values(table["note"])}
-        return table, self._report([counts], 0, started, {})
+        return table, self.report([counts], 0, started)
 
     def write(
         self, out: AnyPath, *, shard_rows: int | None, overwrite: bool, escape: bool
     ) -> Report:
         """Run into a folder of shards or one file, and resume whatever is there."""
-        require_positive("--shard-rows", shard_rows)
+        shard_rows = Writing(shard_rows=shard_rows).shard_rows
         self.task.outputs(self.model.encoder.sizes)  # Refuses options that do not fit the model.
-        with _explained(out):
+        with explained(out):
             is_single = single.is_single_file(out)
-            _refuse_to_replace_input(out, self.source)
+            refuse_to_replace_input(out, self.source)
         self.executor.prepare(self.task)
-        with _explained(out):
-            source = self.source if overwrite else self._source_as_begun(out, is_single=is_single)
-        if source is not self.source:
-            job = replace(self, source=source)
+        with explained(out):
+            job = self if overwrite else self._as_begun(out, is_single=is_single)
+        if job is not self:
             return job.write(out, shard_rows=shard_rows, overwrite=overwrite, escape=escape)
         started, setup = time.perf_counter(), self.model.setup
-        with _explained(out):
-            run = self._provenance()
+        with explained(out):
+            run = self.provenance()
             if is_single and (
                 footer := single.finished_already(out, run, overwrite=overwrite, escape=escape)
             ):
                 require_same_rules(out, [footer], run, self.model.bundle, self.task, self.source)
                 single.remove_leftovers(out, run)
-                return self._report([footer], self.source.n_rows, started, {})
+                return self.report([footer], self.source.n_rows, started)
             folder = single.staging_folder(out) if is_single else out
             shard_rows = shard_rows or self.shard_rows(setup.device)
             shards = Shards(folder, run, shard_rows, overwrite=overwrite)
@@ -119,16 +119,18 @@ class Job:
             stages = {} if shards.is_complete else self._fill(shards)
             if is_single:
                 single.merge(out, shards.finished, escape=escape)
-        return self._report(list(shards.finished.values()), resumed, started, stages)
+        return self.report(list(shards.finished.values()), resumed, started, stages)
 
-    def _source_as_begun(self, out: AnyPath, *, is_single: bool) -> Source:
-        """All shards of a run must have the same columns, also if the first release began it."""
+    def _as_begun(self, out: AnyPath, *, is_single: bool) -> "Job":
+        """All shards of a run must have the same columns, also if an earlier release began it."""
         paths = [out, *shard_paths(single.staging_folder(out))] if is_single else shard_paths(out)
         stored = next(filter(None, map(read_footer, paths)), None)
-        if not stored or differences(stored, self._provenance()):
-            return self.source
+        if stored and (task := self.task.as_begun(stored)) is not self.task:
+            return replace(self, task=task)
+        if not stored or differences(stored, self.provenance()):
+            return self
         if stored.get("input_columns") == self.source.columns_fingerprint:
-            return self.source
+            return self
         if "input_columns" in stored or not self.source.as_first_released:
             raise FastclozeError(
                 f"{out} holds a run that differs in: the input's partition keys or index. "
@@ -138,7 +140,7 @@ class Job:
             f"{out} was begun without some of the input's columns or types, such as partition "
             "keys, and keeps the columns that it began with. Add --overwrite to have them all."
         )
-        return self.source.as_first_released()
+        return replace(self, source=self.source.as_first_released())
 
     def _fill(self, shards: Shards) -> dict[str, float]:
         with shards.writing() as writer:
@@ -175,7 +177,7 @@ class Job:
         sharing = _SHORT_ROW_TOKENS * len(output.rows) // n_tokens if n_tokens else 0
         return min(usual << (sharing.bit_length() - 1), most) if sharing >= 4 else usual
 
-    def _provenance(self) -> Footer:
+    def provenance(self) -> Footer:
         bundle, setup = self.model.bundle, self.model.setup
         checked = "passed" if self.model.config.self_check else "skipped"
         columns = self.source.columns_fingerprint
@@ -201,18 +203,22 @@ class Job:
             **({"input_columns": columns} if columns else {}),
         } | self.model.error_record
 
-    def _report(
-        self, footers: list[Footer], resumed: int, started: float, stages: dict[str, float]
+    def report(
+        self,
+        footers: list[Footer],
+        resumed: int,
+        started: float | None = None,
+        stages: dict[str, float] | None = None,
     ) -> Report:
         return Report(
             rows=self.source.n_rows,
             resumed_rows=resumed,
-            seconds=time.perf_counter() - started,
+            seconds=time.perf_counter() - started if started else 0,
             device=self.executor.place,
             precision=self.model.setup.precision.name,
             statuses=single.total(footers, "statuses"),
             notes=single.total(footers, "notes"),
-            stage_seconds=stages,
+            stage_seconds=stages or {},
         )
 
 
@@ -222,7 +228,7 @@ def default_shard_rows(device: Device, outputs: Outputs, sizes: Sizes) -> int:
     return max(min(device.shard_rows, _SHARD_RESULT_BYTES // row_bytes), 1)
 
 
-def _refuse_to_replace_input(out: AnyPath, source: Source) -> None:
+def refuse_to_replace_input(out: AnyPath, source: Source) -> None:
     for path in source.paths:
         if out.resolve() == path.resolve().parent or is_same_file(out, path):
             raise FastclozeError(f"--out {out} is, or holds, the input {path}. Choose another.")
@@ -232,7 +238,7 @@ def _refuse_to_replace_input(out: AnyPath, source: Source) -> None:
 
 
 @contextmanager
-def _explained(out: AnyPath | None) -> Iterator[None]:
+def explained(out: AnyPath | None) -> Iterator[None]:
     """Whatever goes wrong in any stage, the user learns what is kept and how to go on."""
     try:
         yield

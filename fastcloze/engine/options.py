@@ -8,12 +8,20 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from numbers import Integral
 from typing import Annotated, get_args
 
 from fastcloze.errors import FastclozeError, require_choice
 from fastcloze.models.precisions import PRECISIONS
-from fastcloze.options import GPU_TUNINGS, About, Combine, MultiPiece, Options, Pool, SpanSource
+from fastcloze.options import (
+    GPU_TUNINGS,
+    About,
+    Combine,
+    MultiPiece,
+    Options,
+    Pool,
+    SpanSource,
+    whole,
+)
 
 LAYERS_HELP = "last, lastN, all, 9-12 or 0,8,12. Layer 0 is the embeddings."
 
@@ -22,7 +30,8 @@ _TextColumn = Annotated[str, About("The column with the text.")]
 _Segments = Annotated[
     bool, About("An inner [SEP] or </s> joins a pair of texts, as the tokenizer would.")
 ]
-_Bos = Annotated[bool, _causal("Do not put the start token first.")]
+Bos = Annotated[bool, _causal("Do not put the start token first.")]
+LeadingSpace = Annotated[bool, _causal("Put a space before each text's first word.")]
 _Window = Annotated[
     int | None,
     _causal("Tokens seen at once. By default the model's limit, up to 2,048.", minimum=1),
@@ -46,9 +55,8 @@ Layers = str | int | Iterable[int]
 
 def layer_spec(layers: Layers) -> str:
     """Spell a number or a list of them, which Python users may give, as the command line does."""
-    if isinstance(layers, str | Integral | int):
-        return str(layers).replace(" ", "").lower()
-    return ",".join(map(str, layers))
+    listed = layers if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
+    return ",".join(str(whole(layer)) for layer in listed).replace(" ", "").lower()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,8 +124,11 @@ class ScoringOptions(Options):
     correct_boundaries: Annotated[
         bool, _causal("Add the surprisal of the word with its end decided.")
     ] = False
-    bos: _Bos = True
+    bos: Bos = True
+    leading_space: LeadingSpace = False
     window: _Window = None
+    # Set by --models. The output then leaves room for a `model` column, and is alike for any model.
+    among_models: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +136,10 @@ class ScoreOptions(ScoringOptions):
     context_column: Annotated[str, About("The column with the blank.")] = "context"
     context_template: ContextTemplateOption = None
     target_column: Annotated[str, About("The column with the word to score.")] = "target"
+    target_pattern: Annotated[
+        str | None,
+        About("Contexts are whole sentences, and this pattern's group is the target.", "REGEX"),
+    ] = None
     target: Annotated[bool, About("Score no target: give only the blank's distribution.")] = True
     layers: Annotated[
         str | None, About(f"Add the vector at the blank. {LAYERS_HELP}", "SPEC", spell=layer_spec)
@@ -156,6 +171,9 @@ class WordsOptions(ScoringOptions):
     join: Annotated[str | None, About("With --by, what joins the words. By default a space.")] = (
         None
     )
+    attach_punctuation: Annotated[
+        bool, About("With --by, join a cell that begins with closing punctuation with no space.")
+    ] = False
     per_token: Annotated[bool, About("Give a row for each token.")] = False
     stride: Annotated[
         int | None,
@@ -182,7 +200,18 @@ class EmbedOptions(Options):
     combine: _Combine = None
     pool: Annotated[Pool, About("How to pool a word's pieces.", choices=get_args(Pool))] = "mean"
     segments: _Segments = False
-    bos: _Bos = True
+    bos: Bos = True
+    leading_space: LeadingSpace = False
+    window: _Window = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(Options):
+    top_k: Annotated[int, About("How many words to give for each context.", "K", minimum=1)] = 10
+    context_column: Annotated[str, About("The column with the blank.")] = "context"
+    context_template: ContextTemplateOption = None
+    bos: Bos = True
+    leading_space: LeadingSpace = False
     window: _Window = None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import count
 
 import pyarrow as pa
 
@@ -12,6 +13,7 @@ from fastcloze.errors import each_notice_once, log
 from fastcloze.models.batch import Results
 from fastcloze.runtime.batching import Plan
 from fastcloze.runtime.runner import Runner
+from fastcloze.tables.footer import MODEL
 from fastcloze.tables.read.blocks import Block
 from fastcloze.tables.write.layout import beside_the_input
 
@@ -70,13 +72,23 @@ def run(
 ) -> tuple[_PlacedSlice, Results]:
     """Run the model on a slice's sequences."""
 
-    def on_batch(share: float) -> None:
-        threads.check()
-        advance(share * placed.n_input_rows)
+    def run_plan(plan: Plan, n_input_rows: float) -> Results:
+        def on_batch(share: float) -> None:
+            threads.check()
+            advance(share * n_input_rows)
 
-    if not plan.buckets:
-        on_batch(1)
-    return placed, runner.run(plan, on_batch)
+        if not plan.buckets:
+            on_batch(1)
+        return runner.run(plan, on_batch)
+
+    if not placed.output.search:
+        return placed, run_plan(plan, placed.n_input_rows)
+    rounds = count(1)  # How many there will be is not known, so each counts for half of the rest.
+    results = placed.output.search(
+        plan, lambda own: run_plan(own, placed.n_input_rows / 2 ** next(rounds))
+    )
+    advance(placed.n_input_rows / 2 ** (next(rounds) - 1))
+    return placed, results
 
 
 def write(placed: _PlacedSlice, results: Results, task: Task, sink: Write) -> None:
@@ -85,6 +97,9 @@ def write(placed: _PlacedSlice, results: Results, task: Task, sink: Write) -> No
         log.warning(notice)
     names = placed.block.table.column_names
     columns, left_out = placed.output.finish(results), task.unrepeated_columns(names)
-    table = beside_the_input(placed.block, placed.output.rows, columns, left_out, task.command)
+    reserved = [MODEL] * getattr(task, "among_models", False)
+    table = beside_the_input(
+        placed.block, placed.output.rows, columns, left_out, task.command, reserved
+    )
     if len(table) or placed.ends_shard:
         sink(table, placed.ends_shard)

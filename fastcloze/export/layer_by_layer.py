@@ -28,7 +28,7 @@ class _Step(Builder):
 
     def __init__(self, tensors: NamedTensors, write: Callable[[Builder], Value]) -> None:
         super().__init__(Weights(Path(), EXACT.name, "", {}))
-        self._tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors}
+        self.tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors}
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = LOG_ONLY_FATAL
@@ -36,15 +36,13 @@ class _Step(Builder):
         self._session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
     def has(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self.tensors
 
     def weight(self, name: str) -> Value:
-        return self.input(name, np.float32, self._tensors[name].shape)
+        return self.input(name, np.float32, self.tensors[name].shape)
 
     def run(self, feed: Results) -> np.ndarray:
-        given = {
-            each.name: (self._tensors | feed)[each.name] for each in self._session.get_inputs()
-        }
+        given = {each.name: (self.tensors | feed)[each.name] for each in self._session.get_inputs()}
         return np.asarray(self._session.run(["y"], given)[0])
 
 
@@ -67,6 +65,7 @@ def exact_results(model: Causal, checkpoint: Checkpoint, batches: list[Batch]) -
             feed["x"], rows = x, x.reshape(-1, hidden)
             spans = zip(batch.cell, batch.width, strict=True)
             results[f"layer_{number}"] = np.array([rows[at:][:n].mean(axis=0) for at, n in spans])
+        step.tensors.clear()  # A graph has cycles, so its weights would wait for a collection.
 
     advance(0, _Step(_embeddings(model, checkpoint), embed))
     rotary, say = list(model.rotary_tables()), pacer()

@@ -24,6 +24,9 @@ class Outputs:
     layers: tuple[int, ...] = ()
     combine: Combine | None = None
     boundaries: bool = False  # Also the probability of each of a batch's two `token_classes`.
+    # Above 0, with `boundaries`: also so many of the most probable next tokens. If the target is of
+    # the second class they are too, and otherwise they are not of the first.
+    n_next: int = 0
     segments: bool = False  # The model is told which tokens are of a pair's second text.
 
     def vector_widths(self, hidden: int) -> dict[str, int]:
@@ -39,10 +42,12 @@ class Outputs:
             shapes["log_prob"] = ()
         if self.boundaries:
             shapes["class_probs"] = (2,)
+        if self.n_next:
+            shapes |= {"next_log_probs": (self.n_next,), "next_ids": (self.n_next,)}
         if top_k := self.top_k:
             shapes |= {"n_above": (), "entropy": (), "top_log_probs": (top_k,), "top_ids": (top_k,)}
         return {
-            name: np.empty((count, *shape), np.int64 if name == "top_ids" else np.float32)
+            name: np.empty((count, *shape), np.int64 if name.endswith("_ids") else np.float32)
             for name, shape in shapes.items()
         }
 

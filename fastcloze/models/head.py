@@ -101,3 +101,15 @@ class ClassProbabilities(_Reduction):
         classes = g.input("token_classes", np.float32, [self.architecture.n_logits, 2])
         totals = g.op("MatMul", g.op("Exp", self.log_probs(g)), classes)
         return {"class_probs": (totals, np.float32)}
+
+
+@dataclass(frozen=True)
+class NextTokens(_Reduction):
+    """For each readout, the most probable of those tokens that one of two masks leaves."""
+
+    def write(self, g: Builder) -> GraphOutputs:
+        rows = g.op("Gather", self.log_probs(g), g.input("target_rows", np.int64, ["readouts"]))
+        masks = g.input("masks", np.float32, [2, self.architecture.n_logits])
+        allowed = g.op("Add", rows, g.op("Gather", masks, g.input("mask", np.int64, ["readouts"])))
+        top, ids = g.ops("TopK", 2, allowed, g.input("n_next", np.int64, [1]))
+        return {"next_log_probs": (top, np.float32), "next_ids": (ids, np.int64)}

@@ -17,6 +17,7 @@ from fastcloze.runtime.backends import Backend, OutOfMemoryError, Session, Setup
 from fastcloze.runtime.device import DeviceError
 
 _LEAST_LOT = 64  # Of targets that are compared at once.
+_RULED_OUT = np.float32(-1e9)  # It is added to the log probability of a token.
 
 
 class Network:
@@ -111,6 +112,18 @@ class Network:
             classes = self._session(head.ClassProbabilities(self.architecture, self.weights))
             by_row = classes.run(feed | {"log_probs": log_probs})
             results["class_probs"] = by_row["class_probs"][place]
+        if outputs.n_next:
+            first_class, second_class = feed["token_classes"].T
+            given = {
+                "masks": _RULED_OUT * np.stack([first_class, 1 - second_class]),
+                "target_rows": place,
+            }
+            given |= {
+                "mask": second_class[target].astype(np.int64),
+                "n_next": np.array([outputs.n_next]),
+            }
+            graph = head.NextTokens(self.architecture, self.weights)
+            results |= self._session(graph).run(given | {"log_probs": log_probs})
         if outputs.top_k:
             given = {"thresholds": log_prob[first, None], "top_k": np.array([outputs.top_k])}
             by_row = self._session(self._distribution).run({"log_probs": log_probs} | given)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,6 +21,7 @@ Footer = dict[str, Any]
 FORMAT_VERSION = 1
 KEY = "fastcloze"
 INCOMPLETE = "INCOMPLETE"
+MODEL = "model"  # The column, and the key of the partitions, of a run with several models.
 
 # What two shards of one run must share, and what to call it when they do not.
 _IDENTITY = {
@@ -38,6 +40,22 @@ def shard_name(index: int) -> str:
 def shard_paths(folder: AnyPath) -> list[AnyPath]:
     found = (p for p in folder.glob("part-*") if re.fullmatch(r"part-\d{6,}\.parquet", p.name))
     return sorted(found, key=lambda path: (len(path.name), path.name))
+
+
+def partition_of(folder: AnyPath, model: str) -> AnyPath:
+    """R's arrow, polars, pandas and DuckDB all decode the name, and give it as a column."""
+    return folder / f"{MODEL}={quote(model, safe='')}"
+
+
+def model_partitions(folder: AnyPath) -> dict[str, AnyPath]:
+    found: list[AnyPath] = [*folder.glob(f"{MODEL}=*")] if folder.is_dir() else []
+    return {unquote(path.name.partition("=")[2]): path for path in sorted(found, key=str)}
+
+
+def _finished_partitions(folder: PathLike) -> dict[str, AnyPath]:
+    """An unfinished run has none, and is left for `finished_shards` to refuse."""
+    found = model_partitions(path := as_path(folder))
+    return {} if not found or (path / INCOMPLETE).exists() else found
 
 
 def read_metadata(path: AnyPath, key: str) -> str | None:
@@ -128,6 +146,13 @@ def scan(folder: PathLike) -> "pl.LazyFrame":
         >>> fastcloze.scan("scores").filter(status="ok").collect().height
         9
     """
+    import polars as pl
+
+    if partitions := _finished_partitions(folder):
+        frames = [
+            scan(path).with_columns(pl.lit(name).alias(MODEL)) for name, path in partitions.items()
+        ]
+        return pl.concat(frames)
     shards = finished_shards(folder)
     return scan_files(list(shards)).with_columns(_null_vectors(shards))
 
@@ -182,4 +207,5 @@ def provenance(folder: PathLike) -> list[Footer]:
         >>> fastcloze.provenance("scores")[0]["model"]
         'google-bert/bert-base-uncased'
     """
-    return list(finished_shards(folder).values())
+    folders = _finished_partitions(folder).values() or [as_path(folder)]
+    return [footer for path in folders for footer in finished_shards(path).values()]

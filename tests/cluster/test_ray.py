@@ -10,7 +10,7 @@ import polars as pl
 import psutil
 import pytest
 
-from fastcloze import choose, prime, provenance, scan
+from fastcloze import Engine, choose, predict, prime, provenance, scan
 from tests.support.dry_run import dry_run, needs_dry_run
 from tests.support.helpers import (
     EXAMPLES,
@@ -18,6 +18,7 @@ from tests.support.helpers import (
     assert_same_rows,
     cloze_rows,
     fastcloze,
+    largest_difference,
     n_shards,
     wait_for,
 )
@@ -130,3 +131,16 @@ def test_two_gpu_workers_each_run_the_cuda_path(tiny_model, tmp_path):
     }
     lines = (tmp_path / "log").read_text().splitlines()
     assert len({line.split()[0] for line in lines if " gemm " in line}) == 2
+
+
+def test_a_search_and_several_models_run_on_workers(cluster, checkpoint, tmp_path):
+    models, file = [str(checkpoint(kind)) for kind in ("bert", "gemma2")], tmp_path / "rows.csv"
+    ROWS[:8].with_columns(rt=pl.lit(2.5)).write_csv(file)
+    options = [cluster.option, "--workers=1", "--shard-rows=3", "--parse-numbers"]
+    fastcloze("predict", file, "-m", models[1], "-o", tmp_path / "a", *options, env=cluster.env)
+    assert_same_rows(scan(tmp_path / "a"), predict(file, model=models[1], parse_numbers=True))
+    options += ["--models", ",".join(models), "--precision", "fp16"]
+    fastcloze("score", file, "-o", tmp_path / "b", *options, env=cluster.env)
+    expected = pl.concat(Engine(model).score(file)["surprisal_bits"] for model in models)
+    assert largest_difference(scan(tmp_path / "b").collect()["surprisal_bits"], expected) < 0.1
+    assert all(footer["precision_error"]["mean_bits"] > 0 for footer in provenance(tmp_path / "b"))

@@ -19,7 +19,9 @@ from tests.support.revisions import REVISIONS
 def load(name):
     tokenizer = AutoTokenizer.from_pretrained(name, revision=REVISIONS[name])
     model = AutoModelForCausalLM.from_pretrained(name, revision=REVISIONS[name]).double().eval()
-    texts = (tokenizer.decode([i], clean_up_tokenization_spaces=False) for i in range(len(tokenizer)))
+    texts = (
+        tokenizer.decode([i], clean_up_tokenization_spaces=False) for i in range(len(tokenizer))
+    )
     return tokenizer, model, [i for i, text in enumerate(texts) if text.startswith(" ")]
 
 

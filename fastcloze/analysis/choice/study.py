@@ -65,14 +65,16 @@ def choose(
         out: A folder for the tables, the figure and the scores. Without it, no file is kept.
         option_columns: Two or more columns, each with one option.
         options_column: Or one column with all of them: lists, or text that is split at |.
+        options_file: Or a text file with one option on each line, which serve for all rows.
         context_column, context_template: A context whose blank the options fill, as for
             `Engine.score`. Without one, each option is a whole text.
         answer_column: Holds the right option's text. By default the first option is right.
         models: One model or several, each a name or an Engine.
         by: Your own columns, to group the summary by.
+        whole_text: Score the whole context with the option in its blank.
         shared_tokens: Score only the tokens that two texts share, as CrowS-Pairs does.
         per_token_mean: Compare the options' mean surprisal for a token, and not their sums.
-        multi_piece, read, shard_rows, overwrite: As for `Engine.score`.
+        multi_piece, bos, leading_space, read, shard_rows, overwrite: As for `Engine.score`.
         escape: In summary.csv, put an apostrophe before text that looks like a formula.
         progress: As for `Engine`, for models given by name.
 
@@ -93,6 +95,8 @@ def choose(
     groups = _groups(source.schema, task.by)
     _look_for_mistakes(source, task)
     names = keep_names(source.schema.names, ["row", *RESULTS, *[MEAN] * task.per_token_mean])
+    if out is not None:
+        source.mention_numbers()
     engines = common.load_engines(models, config, progress)
     reports, shards = [], {}
 
@@ -144,7 +148,7 @@ def _look_for_mistakes(source: Source, task: Alternatives) -> None:
     """The first rows show the commonest ones, before a model has run for hours."""
     if not source.n_rows:
         raise FastclozeError("The table has no rows. Give at least one choice.")
-    first = next(filter(len, source.tables())).slice(0, 10_000)
+    first = next(filter(len, source.tables())).slice(0, max(10_000 // (len(task.listed) or 1), 10))
     counts, found = task.options_of(first)
     options = pl.Series(found).str.strip_chars().str.normalize()
     if counts.max() < 2:

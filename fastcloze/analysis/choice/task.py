@@ -1,8 +1,10 @@
 """The surprisal of each option of a forced choice: in a context's blank, or as a whole text."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,21 +12,27 @@ import pyarrow.compute as pc
 
 from fastcloze.analysis.choice.options import ChoiceOptions
 from fastcloze.analysis.choice.shared_tokens import SharedTokens
+from fastcloze.engine.encode.blanks import fill_blanks
 from fastcloze.engine.encode.templates import context_columns, contexts_of
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task
 from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.score import Score
 from fastcloze.errors import FastclozeError, log
+from fastcloze.files import text_checksum
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs
+from fastcloze.paths import PathLike, local_path
 from fastcloze.tables.ragged import Strings, expand, offsets_of, split_by_cost
 from fastcloze.tables.read.blocks import BLOCK_BYTES
 from fastcloze.tables.read.columns import find_column, fold, text_column
+from fastcloze.tables.read.formats import reading
 from fastcloze.tables.read.source import Source
+from fastcloze.tables.read.text import find_encoding, read_lines
 
 # These change no score, so a run with other values uses the same shards.
-_OF_THE_SUMMARY = {"answer_column", "by", "per_token_mean"}
+_OF_THE_SUMMARY = {"answer_column", "by", "per_token_mean", "options_file"}
+_MOST_LISTED = 1 << 18  # The options of a file that are written out at once.
 _ANSWER_NAMES = {"answer", "answers", "correct", "correct_answer", "right_answer", "gold", "label"}
 
 
@@ -36,13 +44,25 @@ class Alternatives(ChoiceOptions, Task):
         "without one they are whole texts with no blank."
     )
 
+    listed: tuple[str, ...] = ()  # The lines of the options file, which a worker may not see.
+
     def __post_init__(self) -> None:
         super().__post_init__()
         named = self.option_column
-        if bool(named) == (self.options_column is not None) or len(named) == 1:
+        ways = named, self.options_column, self.options_file
+        if sum(map(bool, ways)) != 1 or len(named) == 1:
             raise FastclozeError(
-                "Give two or more columns with --option-column, or else one --options-column."
+                "Give two or more columns with --option-column, or else one --options-column or "
+                "one --options-file."
             )
+        if (self.options_file or self.whole_text) and not self.has_context:
+            raise FastclozeError(
+                f"{'--whole-text' if self.whole_text else '--options-file'} needs a context for "
+                "the options to fill. Give --context-column or --context-template."
+            )
+        if self.options_file and not self.listed:
+            object.__setattr__(self, "listed", _read_options(self.options_file))
+            object.__setattr__(self, "options_file", str(self.options_file))
         if len(set(map(fold, named))) < len(named):
             raise FastclozeError("--option-column names one column twice. Drop the repeat.")
         if self.context_column is not None and self.context_template is not None:
@@ -73,6 +93,10 @@ class Alternatives(ChoiceOptions, Task):
                 f"The column {unused[0]!r} is not used, and each row's first option counts as "
                 "right. If it holds the right option, name it with --answer-column."
             )
+        elif self.listed and self.answer_column is None:
+            log.info(
+                f"With no --answer-column, the first option counts as right: {self.listed[0]!r}."
+            )
         return source
 
     def examples(self, table: pa.Table) -> dict[str, Strings]:
@@ -82,7 +106,8 @@ class Alternatives(ChoiceOptions, Task):
         return {"text": Strings.from_arrow(options.take(offsets_of(counts)[:-1]))}
 
     def options(self) -> dict[str, object]:
-        return {k: v for k, v in super().options().items() if k not in _OF_THE_SUMMARY}
+        stored = super().options() | {"listed": self.listed and text_checksum(*self.listed)}
+        return {k: v for k, v in stored.items() if k not in _OF_THE_SUMMARY}
 
     def unrepeated_columns(self, names: list[str]) -> list[str]:
         return names
@@ -92,6 +117,11 @@ class Alternatives(ChoiceOptions, Task):
 
     def options_of(self, table: pa.Table) -> tuple[np.ndarray, pa.Array]:
         """How many options each row has, and all of them in order. An empty list has one, empty."""
+        if self.listed:
+            every = np.tile(np.arange(len(self.listed)), len(table))
+            return np.full(len(table), len(self.listed)), pa.array(
+                self.listed, pa.large_string()
+            ).take(every)
         if self.options_column is not None:
             return _listed(table, self.options_column)
         columns = [text_column(table, name).to_arrow() for name in self.option_column]
@@ -99,6 +129,12 @@ class Alternatives(ChoiceOptions, Task):
         return np.full(len(table), len(columns)), pa.concat_arrays(columns).take(by_row)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
+        n_rows = max(_MOST_LISTED // len(self.listed), 1) if self.listed else len(table) + 1
+        for first in range(0, max(len(table), 1), n_rows):
+            for output in self._slices(table.slice(first, n_rows), encoder):
+                yield replace(output, rows=output.rows + first)
+
+    def _slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         counts, options = self.options_of(table)
         (row, index), bounds = expand(counts), offsets_of(counts)
         trimmed = pc.utf8_trim_whitespace(options)
@@ -108,20 +144,37 @@ class Alternatives(ChoiceOptions, Task):
             repeated_bytes = counts * pc.binary_length(contexts).to_numpy()
         for rows in split_by_cost(repeated_bytes, BLOCK_BYTES):
             some = slice(bounds[rows.start], bounds[rows.stop])
-            if contexts is None:
-                outputs = self._score_texts(Strings.from_arrow(trimmed[some]), encoder)
-            else:
-                pairs = pa.table({"context": contexts.take(row[some]), "target": options[some]})
-                task = Score(multi_piece=self.multi_piece, surprisal_only=True)
-                outputs = task.slices(pairs, encoder)
-            for output in outputs:
+            own_contexts = None if contexts is None else contexts.take(row[some])
+            texts = trimmed if contexts is None else options
+            for output in self._score(own_contexts, texts[some], encoder):
                 own = output.rows + some.start
                 labelled = output.finished_by(partial(_columns, index[own], trimmed.take(own)))
                 yield replace(labelled, rows=row[own])
 
-    def _score_texts(self, texts: Strings, encoder: Encoder) -> Iterator[OutputSlice]:
-        task = (SharedTokens if self.shared_tokens else PerText)(multi_piece=self.multi_piece)
-        return task.score_texts(texts, encoder)
+    def _score(
+        self, contexts: pa.Array | None, options: pa.Array, encoder: Encoder
+    ) -> Iterator[OutputSlice]:
+        how: dict[str, Any] = {n: getattr(self, n) for n in ("multi_piece", "bos", "leading_space")}
+        if contexts is None:
+            task = (SharedTokens if self.shared_tokens else PerText)(**how)
+            return task.score_texts(Strings.from_arrow(options), encoder)
+        if self.whole_text:
+            texts, spans = fill_blanks(Strings.from_arrow(contexts), Strings.from_arrow(options))
+            return PerText(**how).score_texts(texts, encoder, spans.status)
+        pairs = pa.table({"context": contexts, "target": options})
+        return Score(surprisal_only=True, **how).slices(pairs, encoder)
+
+
+def _read_options(file: PathLike) -> tuple[str, ...]:
+    path = local_path(file, "--options-file")
+    with reading(path):
+        lines = Counter(filter(None, map(str.strip, read_lines(path, find_encoding(path, None)))))
+    if len(lines) < 2 or any("\0" in line for line in lines):
+        raise FastclozeError(f"{path} needs two or more options as plain text, one on each line.")
+    option, count = lines.most_common(1)[0]
+    if count > 1:
+        raise FastclozeError(f"{path} has the option {option[:60]!r} {count} times. Keep one.")
+    return tuple(lines)
 
 
 def _listed(table: pa.Table, name: str) -> tuple[np.ndarray, pa.Array]:

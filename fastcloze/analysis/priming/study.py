@@ -107,6 +107,8 @@ def prime(
     measures = {name: people.effects(source, prepared.columns, name) for name in options.human}
     names = keep_names(prepared.given.schema.names, RESULTS)
     columns, groups = prepared.columns.renamed(names), _groups(options.by, names)
+    if out is not None:
+        source.mention_numbers()
     engines = common.load_engines(models, config, progress)
     reports: list[Report] = []
 

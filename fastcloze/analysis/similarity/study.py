@@ -123,6 +123,8 @@ def similarity(
     if options.submission and design.n_ratings != 2:
         raise FastclozeError("--submission needs two words in each of two contexts. Drop it.")
     human = design.gold(table, named_gold)
+    if out is not None:
+        source.mention_numbers()
     reports = []
 
     with common.given_or_temporary(out) as path:

@@ -59,7 +59,8 @@ def _rows(block: Block, output: OutputSlice, given: pl.DataFrame, results: Resul
     found = pl.DataFrame({name: columns[name] for name in ("status", "note", "n_pieces")})
     found = found.hstack(given[output.rows]).with_columns(row=output.rows + block.first_row)
     if "word" not in found.columns:
-        word = columns.get("word", columns.get("option", pa.nulls(len(found), pa.string())))
+        named = (columns[name] for name in ("word", "option", "target") if name in columns)
+        word = next(named, pa.nulls(len(found), pa.string()))
         found = found.with_columns(word=pl.Series(word))
     return found.with_columns(pl.col("word").str.strip_chars())
 

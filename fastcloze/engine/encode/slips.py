@@ -11,6 +11,8 @@ _LIKE_A_BLANK = (
     r"|[\[<({]\|?\s*(?i:m|mask|blank|gap|target)\s*\|?[\]>)}]|[\[({]\s*(\.\.\.|…)?\s*[\])}]"
 )
 CLOSING = r"([,.;:!?)\]}”]+(\s|$)|['’](s|re|ve|ll|d|m)\b|n['’]t\b)"  # It follows a word directly.
+# The start of a cell that follows the word before it directly. A straight quote could open as well.
+ATTACHING = r"^([,;:!?)\]}”»…]|\.(\D|$)|’$|(?i:['’](s|re|ve|ll|d|m)|n['’]t)\b)"
 _LEAST_REPEATED_SHARE = 1 / 3
 
 

@@ -35,6 +35,7 @@ class Note(IntFlag):
     MISTYPED_BLANK = auto()
     SPACED_PUNCTUATION = auto()
     TARGET_LINE_BREAK = auto()
+    SEARCH_CUT_SHORT = auto()
 
     def where(self, applies: np.ndarray) -> np.ndarray:
         return applies * np.int16(self)
@@ -54,7 +55,7 @@ _WARNINGS = {
     ),
     Note.SPACED_PUNCTUATION: (
         "Some punctuation is scored after a space, which this model finds very surprising (note "
-        "spaced_punctuation). Put it in the cell of the word before it, or leave out the space."
+        "spaced_punctuation). With --by, add --attach-punctuation. Otherwise leave out the space."
     ),
     Note.TARGET_LINE_BREAK: (
         "Some targets end in a line break, which is scored with them (note target_line_break). "

@@ -59,6 +59,11 @@ class ContextTemplate:
         return Strings.from_arrow(pc.if_else(is_whole, join(*parts).to_arrow(), None))
 
 
+def require_one_context(column: str, template: str | None) -> None:
+    if template is not None and column != "context":
+        raise FastclozeError("Give --context-column or --context-template, not both.")
+
+
 def context_columns(column: str | None, template: str | None) -> dict[str, str]:
     """The columns that the contexts come from, each with the option that names it."""
     if template is not None:

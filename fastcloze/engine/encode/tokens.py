@@ -186,6 +186,11 @@ class Encoder:
         return np.array([text.startswith(b" ") for text in self.token_texts])
 
     @cached_property
+    def marks_first_word(self) -> bool:
+        """Whether it puts a space before a text by itself, as SentencePiece does."""
+        return bool(self.begins_with_a_space[self.tokenizer.encode("a").ids[:1]].any())
+
+    @cached_property
     def is_only_spaces(self) -> np.ndarray:
         return (
             np.array([not text.strip(b" ") for text in self.token_texts]) & self.begins_with_a_space

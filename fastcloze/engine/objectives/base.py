@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -57,11 +57,26 @@ class Objective(ABC):
         """Give where each text starts and ends, once written start and end tokens are left out."""
         return without_markers(texts)
 
+    def spaced(self, texts: Strings) -> Strings:
+        """Apply --leading-space."""
+        return texts
+
+    def bare(self, given: Strings) -> tuple[Strings, np.ndarray]:
+        """Give whole texts as they are tokenized, and for each what to add to a place in it to
+        find that place in the given text."""
+        starts, ends = self.without_markers(given)
+        texts = self.spaced(Strings.from_arrow(given.between(starts, ends)))
+        return texts, ends - texts.ends
+
     def locate(self, texts: Strings, spans: Spans) -> Located:
         """Tokenize the texts, and find each span's tokens, its status and the notes on its text."""
         n_separators, form = count_separators(texts), self.encoder.pair_form
         if self.options.segments and form:
             texts, spans = joined_as_pairs(texts, spans, form.joint)
+        given, texts = texts, self.spaced(texts)
+        if texts is not given:
+            shift = (texts.ends - given.ends)[spans.row]
+            spans = replace(spans, start=spans.start + shift, end=spans.end + shift)
         tokens = self.encoder.tokenize(texts)
         located, status = self.span_tokens(tokens, spans)
         windowed, n_separators = self.is_windowed(located), n_separators[spans.row]

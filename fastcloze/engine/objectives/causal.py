@@ -71,6 +71,17 @@ class Causal(Objective):
         written = self.encoder.written(self.lead).encode()
         return starts + len(written) * texts.has_at(starts, written, ends), ends
 
+    def spaced(self, texts: Strings) -> Strings:
+        """A text that begins with white space gets none, nor any whose tokenizer adds its own."""
+        if not self.options.leading_space or self.encoder.marks_first_word:
+            return texts
+        written = self.encoder.written(self.lead).encode()
+        first = texts.starts + len(written) * texts.has_at(texts.starts, written, texts.ends)
+        is_bare = (first < texts.ends) & (np.append(texts.data, 0)[first] > ord(" "))
+        return Strings(
+            np.insert(texts.data, first[is_bare], ord(" ")), texts.offsets + offsets_of(is_bare)
+        )
+
     def span_tokens(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
         located, status = super().span_tokens(tokens, spans)
         located = replace(located, text_start=self.text_starts(tokens)[spans.row])

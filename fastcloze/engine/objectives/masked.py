@@ -23,6 +23,7 @@ class Masked(Objective):
     def __init__(self, encoder: Encoder, options: ScoringOptions) -> None:
         super().__init__(encoder, options)
         causal = {"--correct-boundaries": options.correct_boundaries, "--no-bos": not options.bos}
+        causal["--leading-space"] = options.leading_space
         causal |= {f"--{name}": bool(getattr(options, name, None)) for name in ("window", "stride")}
         if given := [flag for flag, is_given in causal.items() if is_given]:
             raise FastclozeError(

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, fields, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.runtime.batching import Plan
+from fastcloze.tables.footer import Footer
 from fastcloze.tables.ragged import Strings, expand, split_by_cost
 from fastcloze.tables.read.columns import text_column
 from fastcloze.tables.read.source import Source
@@ -32,6 +33,8 @@ class OutputSlice:
     bucket: Callable[[], Plan]
     finish: Callable[[Results], Columns]
     notices: tuple[str, ...] = ()  # Each is shown once in a run.
+    # For a task that needs more passes: it takes the plan, and runs it and others with the model.
+    search: Callable[[Plan, Callable[[Plan], Results]], Results] | None = None
 
     def finished_by(self, change: Callable[[Columns], Columns]) -> "OutputSlice":
         return replace(self, finish=lambda results: change(self.finish(results)))
@@ -67,6 +70,10 @@ class Task(ABC):
         """The input as `slices` is to get it. This is the place for checks of the whole input."""
         return source
 
+    def as_begun(self, stored: Footer) -> Self:
+        """Give the task whose columns are those of a run that an earlier release began."""
+        return self
+
     def sample_of_shared_rows(self, table: pa.Table, count: int) -> pa.Table | None:
         """Some rows, among them all that could share their passes. None if rows never do."""
         return None
@@ -84,7 +91,9 @@ class Task(ABC):
 
 
 def result_bytes(outputs: Outputs, sizes: Sizes) -> int:
-    return 4 * sum(outputs.vector_widths(sizes.hidden).values()) + 24 * outputs.top_k
+    return 4 * sum(outputs.vector_widths(sizes.hidden).values()) + 24 * (
+        outputs.top_k + outputs.n_next
+    )
 
 
 def slice_ranges(

@@ -60,7 +60,12 @@ class Embed(EmbedOptions, Task):
         labels = span_columns(texts, spans, "span_index")
         self._warn_of_other_words(table, spans.row, labels["word"])
         texts, spans = find.drop_markers(texts, spans)
-        options = ScoringOptions(segments=self.segments, bos=self.bos, window=self.window)
+        options = ScoringOptions(
+            segments=self.segments,
+            bos=self.bos,
+            window=self.window,
+            leading_space=self.leading_space,
+        )
         objective = objective_of(encoder, options)
         placed = objective.locate(texts, spans)
         tokens, located, status = placed.tokens, placed.span_tokens, placed.status

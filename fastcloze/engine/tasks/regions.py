@@ -9,16 +9,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.slips import repeats_itself
+from fastcloze.engine.encode.slips import ATTACHING, repeats_itself
 from fastcloze.engine.encode.spans import drop_markers, text_status, tightened
 from fastcloze.engine.encode.status import Status, all_ok
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
+from fastcloze.engine.objectives.base import Located, ScorePasses
 from fastcloze.engine.options import WordsOptions
 from fastcloze.engine.tasks.base import OutputSlice
 from fastcloze.engine.tasks.score import Scoring
 from fastcloze.errors import FastclozeError, log
-from fastcloze.tables.ragged import Strings, offsets_of
+from fastcloze.tables.ragged import Strings, join
 from fastcloze.tables.read.columns import MAX_CELL_BYTES, find_column, text_column
 from fastcloze.tables.read.source import Source
 
@@ -77,8 +78,14 @@ class Regions(WordsOptions, Scoring):
         spans = tightened(texts, Spans(row, start, end, all_ok(len(row))))
         status = np.where(spans.status == Status.OK, text_status(texts)[row], Status.MISSING_VALUE)
         texts, spans = drop_markers(texts, replace(spans, status=status.astype(np.int8)))
-        for some, output in self.score_spans(texts, spans, encoder):
-            yield replace(output, rows=np.arange(len(table))[some])
+        return (output for _, output in self.score_spans(texts, spans, encoder))
+
+    def output_slice(
+        self, encoder: Encoder, found: Located, some: slice, passes: ScorePasses
+    ) -> OutputSlice:
+        """A span's row is its text, and each input row is a span."""
+        output = super().output_slice(encoder, found, some, passes)
+        return replace(output, rows=np.arange(some.start, some.stop))
 
     def _keys(self, table: pa.Table) -> list[pa.ChunkedArray]:
         return [table[find_column(table.column_names, name)] for name in self.by or []]
@@ -142,12 +149,14 @@ class Regions(WordsOptions, Scoring):
         sizes, bounds = pc.binary_length(words).to_numpy(), np.append(starts, len(table))
         text = np.repeat(np.arange(len(starts), dtype=np.int32), np.diff(bounds))
         is_filled = sizes > 0
-        lists = pa.LargeListArray.from_arrays(
-            offsets_of(is_filled)[bounds], words.filter(is_filled)
-        )
-        texts = pc.binary_join(lists, pa.scalar(self._joint, pa.large_string()))
-        offsets = offsets_of((sizes + len(self._joint.encode())) * is_filled)
-        start = (offsets[:-1] - offsets[starts][text]) * is_filled
+        before = np.cumsum(is_filled) - is_filled
+        has_joint = is_filled & (before > before[starts][text])
+        if self.attach_punctuation:
+            has_joint &= ~pc.match_substring_regex(words, ATTACHING).to_numpy(zero_copy_only=False)
+        joints = pa.array(["", self._joint], pa.large_string()).take(has_joint.view(np.int8))
+        joined = join(joints, words)
+        texts = Strings(joined.data, joined.offsets[bounds]).to_arrow()
+        start = (joined.ends - sizes - joined.starts[starts][text]) * is_filled
         coded = pa.StructArray.from_arrays([pa.DictionaryArray.from_arrays(text, texts)], ["text"])
         return pa.table(
             [*table.columns, coded, start, start + sizes], [*table.column_names, *_ADDED.names]

@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.blanks import Spans
+from fastcloze.engine.encode.marks import require_one_group, take_out_targets
 from fastcloze.engine.encode.slips import is_spaced_punctuation
 from fastcloze.engine.encode.status import Note, Status, flag, warnings_for
-from fastcloze.engine.encode.templates import context_columns, contexts_of
+from fastcloze.engine.encode.templates import context_columns, contexts_of, require_one_context
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.objectives.base import ScorePasses
+from fastcloze.engine.objectives.base import Located, ScorePasses
 from fastcloze.engine.options import ScoreOptions, ScoringOptions, parse_layers
 from fastcloze.engine.tasks.base import (
     Columns,
@@ -70,11 +71,19 @@ class Scoring(ScoringOptions, Task):
         notices = objective.notices + warnings_for(notes[status == Status.OK])
         n_readouts, n_tokens = (cost * (status == Status.OK) for cost in objective.cost(located))
 
+        found = replace(found, status=status, notes=notes)
         for some in slice_ranges(n_readouts, n_tokens, outputs, encoder.sizes):
-            scored = located[some][status[some] == Status.OK]
-            passes = objective.score(tokens, scored, outputs)
-            finish = partial(self._columns, encoder, scored, passes, status[some], notes[some])
-            yield some, OutputSlice(spans.row[some], passes.bucket, finish, notices)
+            passes = objective.score(tokens, located[some][status[some] == Status.OK], outputs)
+            yield some, replace(self.output_slice(encoder, found, some, passes), notices=notices)
+
+    def output_slice(
+        self, encoder: Encoder, found: Located, some: slice, passes: ScorePasses
+    ) -> OutputSlice:
+        """Make a row for each of some spans."""
+        status, notes = found.status[some], found.notes[some]
+        scored = found.span_tokens[some][status == Status.OK]
+        finish = partial(self._columns, encoder, scored, passes, status, notes)
+        return OutputSlice(found.spans.row[some], passes.bucket, finish)
 
     def _columns(
         self,
@@ -128,12 +137,20 @@ def _is_written_as_a_piece(texts: Strings, spans: Spans, encoder: Encoder) -> np
 @dataclass(frozen=True, kw_only=True)
 class Score(ScoreOptions, Scoring):
     command = "score"
-    cure = "A context needs one blank: [MASK], <mask> or at least three underscores."
+    cure = (
+        "A context needs one blank: [MASK], <mask> or at least three underscores. Or it needs one "
+        "match of a --target-pattern."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.context_template is not None and self.context_column != "context":
-            raise FastclozeError("Give --context-column or --context-template, not both.")
+        require_one_context(self.context_column, self.context_template)
+        if self.target_pattern is not None:
+            require_one_group(self.target_pattern)
+            if self.target_column != "target" or not self.target:
+                raise FastclozeError(
+                    "--target-pattern finds the targets. Drop --target-column and --no-target."
+                )
         if not isinstance(self.target, bool):
             raise FastclozeError("`target` is True or False. Name a column with --target-column.")
         of_targets = {
@@ -144,15 +161,17 @@ class Score(ScoreOptions, Scoring):
         if not self.target and (given := [flag for flag, is_on in of_targets.items() if is_on]):
             raise FastclozeError(f"{given[0]} has no meaning with --no-target. Drop one of them.")
         is_one = self.context_template is None and self.context_column == self.target_column
-        if self.target and is_one:
+        if self.target and self.target_pattern is None and is_one:
             raise FastclozeError("--context-column and --target-column must name two columns.")
 
     def columns(self) -> dict[str, str]:
-        target = {self.target_column: "--target-column"} if self.target else {}
+        is_given = self.target and self.target_pattern is None
+        target = {self.target_column: "--target-column"} if is_given else {}
         return context_columns(self.context_column, self.context_template) | target
 
     def examples(self, table: pa.Table) -> dict[str, Strings]:
-        target = {"word": text_column(table, self.target_column)} if self.target else {}
+        is_given = self.target and self.target_pattern is None
+        target = {"word": text_column(table, self.target_column)} if is_given else {}
         return {"text": self._contexts(table)} | target
 
     def outputs(self, sizes: Sizes) -> Outputs:
@@ -165,24 +184,36 @@ class Score(ScoreOptions, Scoring):
         return table.take(np.argsort(order[coded.indices.to_numpy()], kind="stable")[:count])
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
+        if self.target_pattern is not None:
+            yield from self._marked(table, encoder, self.target_pattern)
+            return
         if self.target:
             targets = text_column(table, self.target_column)
         else:
-            targets = Strings.from_arrow(pa.repeat(_stand_in(encoder), len(table)))
+            targets = Strings.from_arrow(pa.repeat(" " + stand_in(encoder), len(table)))
         texts, spans, notes = objective_of(encoder, self).fill(self._contexts(table), targets)
         for _, output in self.score_spans(texts, spans, encoder, notes):
             yield output if self.target else output.finished_by(_without_target)
+
+    def _marked(self, table: pa.Table, encoder: Encoder, pattern: str) -> Iterator[OutputSlice]:
+        contexts, targets, status = take_out_targets(self._contexts(table), pattern)
+        texts, spans, notes = objective_of(encoder, self).fill(
+            contexts, Strings.from_arrow(targets)
+        )
+        spans = replace(spans, status=np.where(status, status, spans.status))
+        for some, output in self.score_spans(texts, spans, encoder, notes):
+            yield output.labelled({"target": targets}, some)
 
     def _contexts(self, table: pa.Table) -> Strings:
         return contexts_of(table, self.context_column, self.context_template)
 
 
-def _stand_in(encoder: Encoder) -> str:
+def stand_in(encoder: Encoder) -> str:
     """A word to hold the blank's place while the context is tokenized. The model never sees it."""
     if encoder.tokenizer.token_to_id("x") is not None:
-        return " x"
+        return "x"
     letters = (token for token in encoder.tokenizer.get_vocab() if token.isalpha())
-    return " " + min(letters, key=lambda token: (len(token), not token.islower(), token))
+    return min(letters, key=lambda token: (len(token), not token.islower(), token))
 
 
 def _without_target(columns: Columns) -> Columns:

@@ -17,7 +17,8 @@ from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.options import WordsOptions
 from fastcloze.engine.tasks.base import OutputSlice, Task, span_columns
-from fastcloze.engine.tasks.per_text import PerText, PerToken
+from fastcloze.engine.tasks.per_text import PerText
+from fastcloze.engine.tasks.per_token import PerToken, RegionTokens
 from fastcloze.engine.tasks.regions import Regions
 from fastcloze.engine.tasks.score import Scoring
 from fastcloze.errors import FastclozeError, log
@@ -26,7 +27,7 @@ from fastcloze.tables.ragged import Strings
 from fastcloze.tables.read.columns import list_column, text_column
 from fastcloze.tables.read.source import Source
 
-_OF_WORDS = "words_column", "word_pattern", "by", "top_k", "segments"
+_OF_WORDS = "words_column", "word_pattern", "top_k", "segments"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +51,7 @@ class Words(WordsOptions, Scoring):
             log.warning(
                 "--word-pattern has a group, which is ignored: each whole match is a word, and the "
                 "text is scored as it stands, marks included. Write a group as (?:...) if that is "
-                "meant. To score a marked word, put a blank in its place and use score."
+                "meant. To score a marked word, use score with --target-pattern."
             )
         texts = (text_column(table, self.text_column).to_arrow() for table in source.tables())
         spaced = (pc.match_substring_regex(column, rf"\S\s+\S|{UNSPACED}{{5}}") for column in texts)
@@ -113,20 +114,20 @@ def _unspaced(words: pa.Array) -> tuple[str, ...]:
 def words_task(*, per_text: bool = False, **given: Any) -> Task:
     """Make the task that some `WordsOptions` ask for."""
     values = vars(options := WordsOptions(**given))
-    plain = vars(replace(options, surprisal_only=False))
 
     def refuse(names: tuple[str, ...], flag: str) -> None:
         if given := [flag_of(name) for name in names if values[name]]:
             raise FastclozeError(f"{given[0]} has no meaning with {flag}. Drop one of them.")
 
-    if options.join is not None and not options.by:
-        raise FastclozeError("--join needs --by, to say which rows make a text.")
+    if (options.join is not None or options.attach_punctuation) and not options.by:
+        flag = "--attach-punctuation" if options.attach_punctuation else "--join"
+        raise FastclozeError(f"{flag} needs --by, to say which rows make a text.")
     if per_text:
-        refuse((*_OF_WORDS, "per_token"), "--per-text")
-        return PerText(**plain)
+        refuse((*_OF_WORDS, "by", "per_token"), "--per-text")
+        return PerText(**vars(replace(options, surprisal_only=False)))
     if options.per_token:
         refuse((*_OF_WORDS, "correct_boundaries"), "--per-token")
-        return PerToken(**plain)
+        return (RegionTokens if options.by else PerToken)(**values)
     if options.by:
         refuse(("words_column", "word_pattern"), "--by")
         return Regions(**values)

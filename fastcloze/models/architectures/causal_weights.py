@@ -11,6 +11,7 @@ from fastcloze.models.architectures.direct import Direct, Tensors
 from fastcloze.models.architectures.rotary import Rotary
 
 MAX_TOKENS = 32_768
+_STRIP_ROWS = 16
 
 
 class CausalWeights(Direct):
@@ -109,7 +110,14 @@ class CausalWeights(Direct):
                 yield f"{self._exact * (name in {'query', 'key'})}{layer}{name}.{part}", tensor
 
     def read_matrix(self, checkpoint: Checkpoint, name: str, n_in: int, n_out: int) -> np.ndarray:
-        return self.read(checkpoint, name, n_out, n_in).T
+        """Give a matrix as [inputs, outputs]. Turning it a strip at a time stays in the cache."""
+        stored, matrix = (
+            self.read(checkpoint, name, n_out, n_in),
+            np.empty((n_in, n_out), np.float32),
+        )
+        for first in range(0, n_out, _STRIP_ROWS):
+            matrix[:, first : first + _STRIP_ROWS] = stored[first : first + _STRIP_ROWS].T
+        return matrix
 
     def split(self, whole: np.ndarray, count: int) -> list[np.ndarray]:
         """Part the outputs of one matrix that serves for several."""

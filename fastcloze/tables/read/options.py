@@ -1,9 +1,10 @@
 """The options for reading files. The command line imports them, so this module stays light."""
 
 import codecs
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastcloze.errors import FastclozeError
 from fastcloze.options import About, Options
@@ -23,6 +24,7 @@ class ReadOptions(Options):
         skip_rows: The number of lines above the header.
         sheet: The name of a workbook's sheet.
         lines: The file is plain text with one text on each line, and has no header.
+        parse_numbers: A text column whose cells are all numbers, empty or NA becomes numeric.
 
     Example:
         >>> read = fastcloze.ReadOptions(encoding="utf-8", separator="comma")
@@ -40,8 +42,12 @@ class ReadOptions(Options):
     ] = None
     sheet: Annotated[str | None, _about("The name of a workbook's sheet.")] = None
     lines: Annotated[bool, _about("Read plain text, one text a line, with no header.")] = False
+    parse_numbers: Annotated[bool, _about("Make a column numeric if it holds only numbers.")] = (
+        False
+    )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         separator = _SEPARATOR_NAMES.get(self.separator or "", self.separator)
         object.__setattr__(self, "separator", separator)
         if separator is not None and not _is_mark(separator):
@@ -60,6 +66,14 @@ class ReadOptions(Options):
             raise FastclozeError(
                 f"--encoding {self.encoding!r} is unknown. Try utf-8, utf-16, cp1252 or cp1250."
             ) from None
+
+
+def reading_from(arguments: Mapping[str, Any]) -> ReadOptions:
+    """Give a function's `read`, with the switches that also have keywords of their own."""
+    switches: dict[str, Any] = {
+        name: True for name in ("lines", "parse_numbers") if arguments.get(name)
+    }
+    return replace(arguments.get("read") or ReadOptions(), **switches)
 
 
 def _is_mark(text: str) -> bool:

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import pyarrow as pa
 import xxhash
@@ -12,7 +12,7 @@ import xxhash
 from fastcloze.errors import FastclozeError, log
 from fastcloze.files import checksum, text_checksum
 from fastcloze.paths import AnyPath, S3Path, as_path
-from fastcloze.tables.read import in_memory
+from fastcloze.tables.read import in_memory, numbers
 from fastcloze.tables.read.columns import distinct_names, find_column, require_columns
 from fastcloze.tables.read.formats import open_file, reading
 from fastcloze.tables.read.implied import Implied, Keys, implied_columns, partition_keys
@@ -39,6 +39,8 @@ class Source:
     # this is a hash of the columns, and the function reads the input as that release did.
     columns_fingerprint: str | None = None
     as_first_released: "Callable[[], Source] | None" = None
+    # Call this before the columns go into parquet. It speaks once, if a text file held numbers.
+    mention_numbers: Callable[[], None] = lambda: None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -71,7 +73,29 @@ def open_source(
     else:
         source = _from_memory(data)
     require_columns("The table", source.schema.names, wanted)
+    if isinstance(data, Source):
+        return source
+    # What a task reads as text stays as it is spelled. It only compares the keys of --by.
+    texts = [find_column(source.schema.names, n) for n, flag in wanted.items() if flag != "--by"]
+    find = partial(numbers.numeric_types, source.tables, source.schema, texts)
+    if options and options.parse_numbers:
+        return _with_numbers(source, find())
+    if source.paths and not source.parquet:
+        return replace(source, mention_numbers=cache(lambda: numbers.say_they_stay_text([*find()])))
     return source
+
+
+def _with_numbers(source: Source, types: dict[str, pa.DataType]) -> Source:
+    if not types:
+        return source
+    return replace(
+        source,
+        schema=numbers.parsed(source.no_rows(), types).schema,
+        tables=lambda: (numbers.parsed(table, types) for table in source.tables()),
+        identify=lambda: text_checksum(source.fingerprint, "with numbers", *types),
+        parquet=None,
+        as_first_released=None,
+    )
 
 
 def _from_memory(data: Data) -> Source:

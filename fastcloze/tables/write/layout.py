@@ -12,13 +12,23 @@ from fastcloze.tables.read.columns import find_column, fold
 
 
 def beside_the_input(
-    block: Block, rows: np.ndarray, results: dict[str, pa.Array], left_out: list[str], command: str
+    block: Block,
+    rows: np.ndarray,
+    results: dict[str, pa.Array],
+    left_out: list[str],
+    command: str,
+    reserved: list[str],
 ) -> pa.Table:
-    """Make the output's columns: `row`, the user's own but for `left_out`, and the results."""
+    """Make the output's columns: `row`, the user's own but for `left_out`, and the results.
+
+    None of the user's keeps a name that is `reserved` for a column that will be added later.
+    """
     dropped = {find_column(block.table.column_names, name) for name in left_out}
     kept = [name for name in block.table.column_names if name not in dropped]
     where = f" in the output of {command}"
-    names = keep_names(kept, ["row", *results], expected=["start", "end", "word"], where=where)
+    names = keep_names(
+        kept, ["row", *results, *reserved], expected=["start", "end", "word"], where=where
+    )
     given = block.table.select(kept)
     if len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
         given = given.slice(rows[0], len(rows))

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -18,7 +19,14 @@ from fastcloze import files
 from fastcloze.errors import FastclozeError
 from fastcloze.files import atomic, checksum
 from fastcloze.paths import AnyPath
-from fastcloze.tables.footer import Footer, differences, read_footer, shard_name, shard_paths
+from fastcloze.tables.footer import (
+    Footer,
+    differences,
+    model_partitions,
+    read_footer,
+    shard_name,
+    shard_paths,
+)
 from fastcloze.tables.portable import for_polars
 from fastcloze.tables.read.parquet_rows import open_parquet
 from fastcloze.tables.write.parquet import ParquetFile
@@ -66,18 +74,21 @@ def merge(out: AnyPath, shards: dict[int, Footer], *, escape: bool) -> None:
     """Write the file and remove its shards. After a kill at any step, the next run goes on."""
     staging = staging_folder(out)
     paths = [staging / shard_name(index) for index in sorted(shards)]
-    footer = _merged_footer(list(shards.values()))
-    with _emptied(out):
-        if out.suffix.lower() == ".parquet":
-            _merge_parquet(out, paths, footer)
-        else:
-            import polars as pl
+    with emptied(out):
+        write_file(out, row_groups(paths), merged_footer(list(shards.values())), escape=escape)
 
-            from fastcloze.tables.write.delimited import write_delimited
 
-            frames = (pl.DataFrame(for_polars(table)) for table in _row_groups(paths))
-            vouch = partial(write_receipt, out, staging, footer=footer, escape=escape)
-            write_delimited(out, frames, escape=escape, when_whole=vouch)
+def write_file(out: AnyPath, tables: Iterator[pa.Table], footer: Footer, *, escape: bool) -> None:
+    if out.suffix.lower() == ".parquet":
+        return _write_parquet(out, tables, footer)
+    import polars as pl
+
+    from fastcloze.tables.write.delimited import write_delimited
+
+    vouch = partial(write_receipt, out, staging_folder(out), footer=footer, escape=escape)
+    write_delimited(
+        out, (pl.DataFrame(for_polars(t)) for t in tables), escape=escape, when_whole=vouch
+    )
 
 
 def remove_leftovers(out: AnyPath, run: Footer) -> None:
@@ -85,27 +96,33 @@ def remove_leftovers(out: AnyPath, run: Footer) -> None:
     staging = staging_folder(out)
     footers = map(read_footer, shard_paths(staging))
     if staging.is_dir() and all(footer and not differences(footer, run) for footer in footers):
-        with _emptied(out):
+        with emptied(out):
             pass
 
 
 @contextmanager
-def _emptied(out: AnyPath) -> Iterator[None]:
+def emptied(out: AnyPath) -> Iterator[None]:
     """Keep other runs out of the folder of shards, and remove it if the block succeeds."""
     staging = staging_folder(out)
     with claim(staging):
         files.remove_temporary_files(out.parent, out.name)
         files.remove_temporary_files(staging)
         yield
-        for path in shard_paths(staging):
-            path.unlink()
+        for folder in *model_partitions(staging).values(), staging:
+            remove_shards(folder)
     with suppress(FileNotFoundError):
         (staging / RECEIPT).unlink()
-    with suppress(OSError):  # The user has put something into it.
-        staging.rmdir()
+    remove_shards(staging)
 
 
-def _merged_footer(footers: list[Footer]) -> Footer:
+def remove_shards(folder: AnyPath) -> None:
+    for path in shard_paths(folder):
+        path.unlink()
+    with suppress(OSError):  # It is in use, or the user has put something into it.
+        folder.rmdir()
+
+
+def merged_footer(footers: list[Footer]) -> Footer:
     n_rows = footers[0]["input_rows"]
     footer = footers[0] | {"first_row": 0, "end_row": n_rows, "shard_rows": max(n_rows, 1)}
     footer |= {key: dict(total(footers, key)) for key in ("statuses", "notes")}
@@ -115,12 +132,11 @@ def _merged_footer(footers: list[Footer]) -> Footer:
     return footer
 
 
-def _merge_parquet(out: AnyPath, paths: list[AnyPath], footer: Footer) -> None:
-    with open_parquet(paths[0]) as first:
-        schema = first.schema_arrow.remove_metadata()
-    file = ParquetFile(out, schema)
+def _write_parquet(out: AnyPath, tables: Iterator[pa.Table], footer: Footer) -> None:
+    first = next(tables)
+    file = ParquetFile(out, first.schema.remove_metadata())
     try:
-        for table in _row_groups(paths):
+        for table in chain([first], tables):
             file.write(table)
     except BaseException as error:
         file.abandon(error)
@@ -128,7 +144,7 @@ def _merge_parquet(out: AnyPath, paths: list[AnyPath], footer: Footer) -> None:
     file.commit(footer)
 
 
-def _row_groups(paths: list[AnyPath]) -> Iterator[pa.Table]:
+def row_groups(paths: list[AnyPath]) -> Iterator[pa.Table]:
     for path in paths:
         with open_parquet(path) as file:
             yield from map(file.read_row_group, range(file.num_row_groups))

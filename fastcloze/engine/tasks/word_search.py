@@ -1,0 +1,107 @@
+"""Find the most probable whole words after many contexts at once.
+
+A prefix is at least as probable as any word that begins with it. So once a context has K words,
+only a prefix that is more probable than the Kth can still matter, and the search is exact when
+none is left. Each round runs the best prefixes of all contexts together, and gets for each the
+probability that it ends there and the best tokens that continue it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastcloze.engine.encode.whole_words import WholeWords
+from fastcloze.models.batch import Results
+from fastcloze.tables.ragged import Records, expand
+
+MAX_PIECES = 12
+_MAX_ROUNDS = 24
+_RULED_OUT = -1e8  # The model gives less than this for a token of the wrong class.
+
+
+@dataclass(frozen=True)
+class Prefixes(Records):
+    context: np.ndarray
+    ids: np.ndarray  # [prefixes, MAX_PIECES], of which the first `n_pieces` count.
+    n_pieces: np.ndarray
+    log_prob: np.ndarray
+
+    def ranked(self) -> tuple["Prefixes", np.ndarray]:
+        """Sort them by context and from the most probable down, and give each one's rank from 0."""
+        ordered = self[np.lexsort((-self.log_prob, self.context))]
+        return ordered, expand(np.bincount(ordered.context))[1]
+
+
+def n_next_tokens(top_k: int) -> int:
+    """How many of the tokens after a prefix are looked at."""
+    return 4 * top_k + 32
+
+
+def n_prefixes_a_round(top_k: int) -> int:
+    """The most that one context may run."""
+    return 2 * top_k + 8
+
+
+class WordSearch:
+    def __init__(self, words: WholeWords, n_contexts: int, top_k: int, max_pieces: int) -> None:
+        self._words, self._top_k, self._max_pieces = words, top_k, max_pieces
+        none = np.zeros(n_contexts, np.int64)
+        self.roots = Prefixes(
+            np.arange(n_contexts), np.zeros((n_contexts, MAX_PIECES), np.int32), none, none * 0.0
+        )
+        self.found = self._open = self.roots[:0]
+        self.is_broken = np.zeros(n_contexts, bool)  # The model gave NaN.
+        self._to_beat = np.full(n_contexts, _RULED_OUT)  # The log probability of the Kth word.
+        self._unseen = np.full(n_contexts, -np.inf)  # No word that was passed over is above this.
+
+    @property
+    def is_cut_short(self) -> np.ndarray:
+        return self._unseen > self._to_beat
+
+    def take_single_tokens(self, first: Results) -> None:
+        """For a masked model, whose words are the tokens at the blank."""
+        self._accept(self._children(self.roots, first))
+
+    def search(self, first: Results, run: Callable[[Prefixes], Results]) -> None:
+        """`first` has the results of the contexts alone."""
+        self._open = self._children(self.roots, first)
+        for number in range(_MAX_ROUNDS):
+            hopeful, rank = self._open[
+                self._open.log_prob > self._to_beat[self._open.context]
+            ].ranked()
+            # At first nothing is known, and most of the best tokens will turn out to be words.
+            is_due = rank < (n_prefixes_a_round(self._top_k) if number else self._top_k + 2)
+            due, self._open = hopeful[is_due], hopeful[~is_due]
+            if not len(due.context):
+                break
+            results = run(due)
+            with np.errstate(divide="ignore"):
+                ending = np.log(results["class_probs"][:, 0], dtype=np.float64)
+            self._accept(Prefixes(due.context, due.ids, due.n_pieces, due.log_prob + ending))
+            self._open = self._open.joined(self._children(due, results))
+        np.maximum.at(self._unseen, self._open.context, self._open.log_prob)
+
+    def _children(self, parents: Prefixes, results: Results) -> Prefixes:
+        log_probs = parents.log_prob[:, None] + results["next_log_probs"]
+        self.is_broken[parents.context[~np.isfinite(results["log_prob"])]] = True
+        is_full = parents.n_pieces == self._max_pieces
+        np.fmax.at(
+            self._unseen, parents.context, np.where(is_full, log_probs[:, 0], log_probs[:, -1])
+        )
+        is_hopeful = (log_probs > self._to_beat[parents.context, None]) & ~is_full[:, None]
+        parent, place = np.nonzero(is_hopeful)
+        ids, n_pieces = parents.ids[parent], parents.n_pieces[parent]
+        ids[np.arange(len(ids)), n_pieces] = results["next_ids"][parent, place]
+        return Prefixes(parents.context[parent], ids, n_pieces + 1, log_probs[parent, place])
+
+    def _accept(self, ended: Prefixes) -> None:
+        ended = ended[ended.log_prob > self._to_beat[ended.context]]
+        is_word = np.array([word is not None for word in self.spelled(ended)], bool)
+        best, rank = self.found.joined(ended[is_word]).ranked()
+        self.found, last = best[rank < self._top_k], best[rank == self._top_k - 1]
+        self._to_beat[last.context] = last.log_prob
+
+    def spelled(self, prefixes: Prefixes) -> list[str | None]:
+        pairs = zip(prefixes.ids.tolist(), prefixes.n_pieces.tolist(), strict=True)
+        return [self._words.word(tuple(ids[:count])) for ids, count in pairs]

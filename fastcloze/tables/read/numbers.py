@@ -1,0 +1,64 @@
+"""Find the text columns that hold only numbers, and turn them into numeric ones on request."""
+
+from collections.abc import Callable, Iterable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastcloze.errors import log
+
+_MISSING = ["", "NA"]
+# A leading zero or plus marks a code, and a whole number of over 18 digits would lose some of them.
+_WHOLE = r"^(0|-?[1-9]\d{0,17})$"
+_NUMBER = r"^-?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE](-\d{1,3}|\+?\d\d?))?$"
+
+Tables = Callable[[], Iterable[pa.Table]]
+
+
+def numeric_types(
+    tables: Tables, schema: pa.Schema, kept: Iterable[str | None]
+) -> dict[str, pa.DataType]:
+    """Give a type for each text column that holds only numbers, except for those `kept`."""
+    is_text = (pa.string(), pa.large_string()).__contains__
+    hopeful = {field.name for field in schema if is_text(field.type)} - set(kept)
+    types: dict[str, pa.DataType] = {}
+    for table in tables() if hopeful else ():
+        for name in list(hopeful):
+            cells = _cells(table[name]).drop_null()
+            if not (
+                _all_match(cells[:1], _NUMBER) and _all_match(cells := cells.unique(), _NUMBER)
+            ):
+                hopeful.remove(name)
+            elif len(cells) and types.get(name) != pa.float64():
+                types[name] = pa.int64() if _all_match(cells, _WHOLE) else pa.float64()
+        if not hopeful:
+            break
+    return {name: types[name] for name in schema.names if name in hopeful and name in types}
+
+
+def parsed(table: pa.Table, types: dict[str, pa.DataType]) -> pa.Table:
+    for name, kind in types.items():
+        table = table.set_column(
+            table.column_names.index(name), name, _cells(table[name]).cast(kind)
+        )
+    return table
+
+
+def say_they_stay_text(names: list[str]) -> None:
+    """R's `lm` fits a coefficient for each distinct value of such a column, without a word."""
+    if names:
+        listed = ", ".join(map(repr, names[:5])) + f" and {len(names) - 5} more" * (len(names) > 5)
+        log.warning(
+            f"Some of your columns hold numbers, but are written as text: {listed}. R would model "
+            "them as categories. Add --parse-numbers to make them numeric.",
+            extra={"label": "Note"},
+        )
+
+
+def _cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    cells = pc.utf8_trim_whitespace(column)
+    return pc.if_else(pc.is_in(cells, pa.array(_MISSING, cells.type)), None, cells)
+
+
+def _all_match(cells: pa.Array, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(cells, pattern), min_count=0).as_py())

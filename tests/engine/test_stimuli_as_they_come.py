@@ -1,0 +1,183 @@
+"""Marked targets, a leading space, attached punctuation, tokens of cells, and numeric columns."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+from fastcloze import Engine, FastclozeError, choose, provenance
+from tests.support.helpers import EXAMPLES, assert_same_rows, largest_difference, research_data
+
+GPT2 = "openai-community/gpt2"
+RESULTS = ["status", "surprisal_bits", "n_pieces"]
+CELLS = {
+    "item": [1] * 6 + [2] * 2,
+    "text": ["the dog", "ran", ",", "", "she saw", "'s key.", ")", "é cat"],
+}
+
+
+@pytest.fixture(scope="module")
+def causal(checkpoint):
+    return Engine(checkpoint("gpt2"), device="cpu")
+
+
+@pytest.fixture(params=["masked", "causal"])
+def either(request, tiny, causal):
+    return tiny if request.param == "masked" else causal
+
+
+@pytest.mark.parametrize("n_rows", [60, pytest.param(None, marks=pytest.mark.full)])
+def test_a_leading_space_gives_the_sap_benchmarks_values(n_rows):
+    rows = pl.read_csv(research_data("sap/items_ClassicGP.gpt2.csv"))[:n_rows]
+    options = {"text_column": "word", "by": ["item", "condition"], "leading_space": True}
+    found = Engine(GPT2, device="cpu").words(rows, **options)
+    assert largest_difference(found["surprisal_bits"], rows["sum_surprisal_base2"]) < 0.001
+
+
+def test_a_leading_space_is_as_if_it_were_written(causal, tiny):
+    texts = ["the dog ran", " a cat", "<|endoftext|>she saw"]
+    written = [" the dog ran", " a cat", "<|endoftext|> she saw"]
+    for options in {}, {"per_text": True}, {"per_token": True}:
+        found = causal.words(texts, leading_space=True, **options)
+        assert_same_rows(found[RESULTS[:2]], causal.words(written, **options)[RESULTS[:2]], 1e-4)
+    places = causal.words(texts, leading_space=True, per_token=True)["row", "start", "end"]
+    assert [texts[row][start:end] for row, start, end in places.rows()] == re.findall(
+        r"(?<![|\w])\w+", " ".join(texts)
+    )
+    found = causal.score({"context": [*texts, "___ ran"], "target": "key"}, leading_space=True)
+    expected = causal.score({"context": [*written, " ___ ran"], "target": "key"})
+    assert_same_rows(found[RESULTS], expected[RESULTS], 1e-4)
+    with pytest.raises(FastclozeError, match="is for causal models"):
+        tiny.words(texts, leading_space=True)
+
+
+def test_a_marked_target_is_scored_as_in_a_blank(either, tmp_path):
+    lines = ["she saw a *hummingbird*", "the *dog *ran", "a cat", "*a* *cat*", "___ a *cat*"]
+    (tmp_path / "starred.txt").write_text("\n".join(lines))
+    found = either.score(tmp_path / "starred.txt", lines=True, target_pattern=r"\*(.+?)\*")
+    expected = either.score(
+        {"context": ["she saw a ___", "the ___ ran"], "target": ["hummingbird", "dog"]}
+    )
+    assert_same_rows(found[:2].drop("context"), expected.drop("context"), 1e-4)
+    assert found["status"][2:].to_list() == ["no_blank", "multiple_blanks", "multiple_blanks"]
+    for pattern, message in {
+        r"\*.+\*": "one group",
+        "(a)(b)": "one group",
+        "*(a)": "not a reg",
+    }.items():
+        with pytest.raises(FastclozeError, match=message):
+            either.score(lines, target_pattern=pattern)
+
+
+def test_attached_punctuation_has_no_space_before_it(causal, caplog):
+    found = causal.words(CELLS, by="item", attach_punctuation=True)
+    spaced = CELLS | {"text": ["the dog", " ran", ",", "", " she saw", "'s key.", ")", " é cat"]}
+    assert_same_rows(found[RESULTS], causal.words(spaced, by="item", join="")[RESULTS], 1e-4)
+    assert "attach_punctuation" not in caplog.text
+    causal.words(CELLS, by="item")
+    assert "attach_punctuation=True" in caplog.text
+
+
+def test_the_tokens_of_a_cell_add_up_to_it(either, tmp_path):
+    tokens = either.words(CELLS, by="item", per_token=True, out=tmp_path, shard_rows=3).collect()
+    cells, ok = either.words(CELLS, by="item"), pl.col("status") == "ok"
+    sums = tokens.filter(ok).group_by("row", maintain_order=True).agg(pl.sum("surprisal_bits"))
+    assert_same_rows(sums, cells.filter(ok)["row", "surprisal_bits"], 1e-4)
+    assert tokens.filter(row=3)["status"].to_list() == ["missing_value"]
+    first = tokens.filter(row=0)["token_index", "token", "start", "end"]
+    assert first.rows() == [(0, "the", 0, 3), (1, "dog", 4, 7)]
+
+
+def test_a_tokens_entropy_is_that_of_its_blank(either):
+    tokens = either.words(["the dog saw a cat"], per_token=True)
+    words = either.words(["the dog saw a cat"])
+    assert largest_difference(tokens["entropy_bits"], words["entropy_bits"]) < 1e-4
+
+
+def test_tokens_that_version_0_1_began_resume_without_entropy(
+    causal, tmp_path, monkeypatch, caplog
+):
+    from fastcloze.engine.tasks.per_token import PerToken
+
+    texts, stored = ["the dog", "a cat"], PerToken.options
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            PerToken, "options", lambda t: {k: v for k, v in stored(t).items() if k != "entropy"}
+        )
+        whole = causal.words(
+            texts, per_token=True, surprisal_only=True, out=tmp_path, shard_rows=1
+        ).collect()
+    (tmp_path / "part-000000.parquet").unlink()
+    for _ in range(2):
+        assert_same_rows(causal.words(texts, per_token=True, out=tmp_path), whole)
+    assert "begun without entropy_bits" in caplog.text
+
+
+def test_whole_texts_from_a_file_of_candidates(either, tmp_path):
+    candidates = [f"{a} {b}" for a in ["the", "a", "her", "she", "he", "we"] for b in "abcdefghij"]
+    (tmp_path / "list.txt").write_text("\r\n".join([*candidates, ""]), "utf-8-sig")
+    contexts = ["she saw ___ in the door.", "___ ran.", "no blank"]
+    options = {"context_column": "context", "options_file": tmp_path / "list.txt", "models": either}
+    found = choose(
+        {"context": contexts}, tmp_path / "out", whole_text=True, **options
+    ).choices.collect()
+    texts = [context.replace("___", each) for context in contexts[:2] for each in candidates]
+    assert_same_rows(found[:120][RESULTS], either.words(texts, per_text=True)[RESULTS], 1e-3)
+    assert found[120:]["status"].unique().to_list() == ["no_blank"]
+    (tmp_path / "list.txt").write_text("dog\ncat")
+    with pytest.raises(FastclozeError, match="differs in: listed"):
+        choose({"context": contexts}, tmp_path / "out", whole_text=True, **options)
+
+
+@pytest.mark.parametrize("option", [{"bos": False}, {"leading_space": True}])
+def test_choose_takes_the_causal_conventions(causal, option):
+    pair = {"a": "the dog ran", "b": "dog the ran"}
+    found = choose([pair], option_columns=["a", "b"], models=causal, **option).choices.collect()
+    assert_same_rows(
+        found[RESULTS], causal.words([*pair.values()], per_text=True, **option)[RESULTS], 1e-4
+    )
+
+
+def test_numbers_stay_text_with_a_note_unless_they_are_parsed(tiny, tmp_path, caplog):
+    columns = {"context": ["a ___"] * 3, "target": ["2.50", "3", "4"], "rt": ["1.5e2", "NA", " -3"]}
+    columns |= {"n": ["0", "", "12"], "id": ["1", "007", "2"], "late": ["1", "2", "x"]}
+    columns |= {"long": ["1", "2", "9" * 19], "empty": ["", "NA", ""]}
+    pl.DataFrame(columns).write_csv(file := tmp_path / "rows.csv")
+    plain = tiny.score(file, out=tmp_path / "plain.parquet").collect()
+    assert plain["rt"].to_list() == columns["rt"]
+    assert (
+        caplog.text.count("written as text: 'rt', 'n'. R")
+        == caplog.text.count("parse_numbers=True")
+        == 1
+    )
+    parsed = tiny.score(file, out=tmp_path / "parsed", parse_numbers=True).collect()
+    assert parsed["rt", "n"].rows() == [(150.0, 0), (None, None), (-3.0, 12)]
+    assert_same_rows(parsed.drop("rt", "n"), plain.drop("rt", "n"), 1e-4)
+    with pytest.raises(FastclozeError, match="differs in: input"):
+        tiny.score(file, out=tmp_path / "parsed")
+
+
+def test_whole_floats_are_integers(tiny_model, tmp_path):
+    engine = Engine(tiny_model, threads=1.0, max_batch_tokens=64.0)
+    options = {"top_k": 3.0, "layers": [1.0, 2.0], "shard_rows": 2.0, "out": tmp_path}
+    found = engine.score({"context": "a ___", "target": "dog"}, **options).collect()
+    assert (len(found["top_tokens"][0]), found.columns[-2:]) == (3, ["layer_1", "layer_2"])
+    assert repr(provenance(tmp_path)[0]["options"]["top_k"]) == "3"
+    with pytest.raises(FastclozeError, match="whole number"):
+        engine.score({"context": "a ___", "target": "dog"}, top_k=2.5)
+
+
+@pytest.mark.skipif(not shutil.which("Rscript"), reason="needs R with the arrow package")
+def test_the_r_example_gives_pimentel_and_meisters_figure():
+    table = research_data("provo/reading_times.tsv")
+    Engine(GPT2, device="cpu")  # Puts the pinned commit in the cache.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    command = ["Rscript", EXAMPLES / "reading_times.R", table]
+    printed = subprocess.check_output(command, text=True, env=os.environ | {"PATH": path})
+    gain, n_words = re.search(r"([\d.]+) nat .* (\d+) words", printed).groups()
+    assert (float(gain), n_words) == (pytest.approx(0.0363, abs=0.002), "2444")
