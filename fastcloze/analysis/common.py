@@ -43,7 +43,10 @@ MODEL_KEYS = "model", "revision", "model_fingerprint", "precision"  # As a shard
 
 
 def with_keywords(study: Callable[..., T]) -> Callable[..., T]:
-    """Show callers each dataclass parameter as its keywords, and hand the study the dataclass."""
+    """Show callers each dataclass parameter as its keywords, and hand the study the dataclass.
+
+    In the docstring, the engine's keywords are put before `progress:`, and share its description.
+    """
     signature = inspect.signature(study)
     groups: dict[str, Any] = {
         n: p.annotation for n, p in signature.parameters.items() if is_dataclass(p.annotation)
@@ -54,13 +57,14 @@ def with_keywords(study: Callable[..., T]) -> Callable[..., T]:
             keyword = inspect.Parameter(about.keyword or name, inspect.Parameter.KEYWORD_ONLY)
             shown.append(keyword.replace(annotation=kind, default=default))
 
-    shown.append(shown[-1].replace(name="parse_numbers", annotation=bool, default=False))
+    if "read" in signature.parameters:
+        shown.append(shown[-1].replace(name="parse_numbers", annotation=bool, default=False))
 
     @functools.wraps(study)
     def gathering(*arguments: Any, **keywords: Any) -> T:
         given = inspect.signature(gathering).bind(*arguments, **keywords).arguments
         own = {name: value for name, value in given.items() if name in signature.parameters}
-        own["read"] = reading_from(given)
+        own |= {"read": reading_from(given)} if "read" in signature.parameters else {}
         return study(**own, **{name: options_from(kind, given) for name, kind in groups.items()})
 
     vars(gathering)["__signature__"] = signature.replace(parameters=shown)
@@ -100,7 +104,11 @@ def folder_name(engine: Engine) -> str:
 
 
 class StudyFolder:
-    """`patterns` match all that a study may write, its main parquet table first."""
+    """A study's output folder, which refuses to replace the results of another input or study.
+
+    `patterns` match all that the study may write, with its main parquet table first. `method` names
+    the study, and is stored in that table.
+    """
 
     def __init__(
         self,
@@ -141,7 +149,7 @@ class StudyFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         record = {"fastcloze_version": __version__} | self._identity | provenance
         with atomic(path) as temporary:
-            write(temporary, {_KEY: json.dumps(record)})
+            write(temporary, {_KEY: json.dumps(record, default=str)})
         if outdated := [old for old in self._files() if old != path]:
             log.info(f"The tables and figures of the earlier run in {self.path} are replaced.")
         for old in outdated:

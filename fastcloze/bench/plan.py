@@ -42,7 +42,7 @@ class Plan(Options):
     precision: Annotated[list[str] | None, _repeatable("Run in", PRECISIONS)] = None
     max_batch_tokens: Annotated[list[int] | None, About("A batch's size. Repeatable.")] = None
     gpu_tuning: Annotated[
-        list[str] | None, _repeatable("Give default, or with commas any of", GPU_TUNINGS)
+        list[str] | None, _repeatable("Time default, or a list with commas of", GPU_TUNINGS)
     ] = None
     sweep_gpu: Annotated[bool, About("Time the default, and each --gpu-tuning by itself.")] = False
     peers: Annotated[bool, About("Also time the other tools that are installed.")] = False

@@ -8,7 +8,7 @@ from typer import Context, Option
 from fastcloze.analysis.choice.options import ChoiceOptions
 from fastcloze.cli.display import print_table, visible
 from fastcloze.cli.engine_commands import COMMANDS, TaskCommand
-from fastcloze.cli.options import Inputs, ModelOption, Out, SeveralOption, with_groups
+from fastcloze.cli.options import Inputs, ModelOption, Out, SeveralOption, is_given, with_groups
 from fastcloze.engine.options import EngineConfig, Writing
 from fastcloze.errors import FastclozeError, log
 from fastcloze.options import DEFAULT_MODEL, described_fields, flag_of
@@ -69,7 +69,8 @@ def check(
     from fastcloze.tables.read.source import open_source
 
     values = vars(options)
-    task = _task(command, {name: values[name] for name in values if _is_given(context, name)})
+    task = _task(command, {name: values[name] for name in values if is_given(context, name)})
+    task = task.with_own_files(reading)
     source = open_source(inputs, task.columns(), reading)
     n_unusable = 0
     for name, revision in (
@@ -84,11 +85,6 @@ def check(
         n_unusable += not findings.statuses["ok"]
     if n_unusable:
         raise FastclozeError(f"No row could be scored: see the statuses above. {task.cure}")
-
-
-def _is_given(context: Context, name: str) -> bool:
-    source = context.get_parameter_source(name)
-    return source is not None and source.name == "COMMANDLINE"
 
 
 def _task(command: str, given: dict[str, Any]) -> "Task":

@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from fastcloze.cli.display import print_report, print_table, say
 from fastcloze.cli.options import (
@@ -18,6 +19,7 @@ from fastcloze.cli.options import (
     Revision,
     SeveralOption,
     TrustRemoteCode,
+    is_given,
     with_groups,
 )
 from fastcloze.engine.options import (
@@ -76,6 +78,7 @@ def task_command(name: str) -> Callable[..., None]:
     """Make the command for one entry of `COMMANDS`."""
 
     def command(
+        context: Context,
         inputs: Inputs,
         *,
         model: ModelOption = DEFAULT_MODEL,
@@ -86,7 +89,7 @@ def task_command(name: str) -> Callable[..., None]:
         config: EngineConfig,
         reading: ReadOptions,
     ) -> None:
-        if models and (model != DEFAULT_MODEL or config.revision):
+        if models and (is_given(context, "model") or config.revision):
             raise FastclozeError("Give --models A,B@REVISION without --model and --revision.")
         _run(
             COMMANDS[name].task(vars(options)),
@@ -116,7 +119,8 @@ def export(
         Path | None, Option("--out", "-o", help="The bundle's folder. By default, the cache.")
     ] = None,
     precision: Annotated[
-        list[str] | None, Option(help="Store fp32 (the default), fp16 or int8. Repeatable.")
+        list[str] | None,
+        Option(metavar="NAME", help="fp32 (the default), fp16, or int8 with fp32. Repeatable."),
     ] = None,
     revision: Revision = None,
     route: Annotated[Route, Option(help="auto takes the direct route where it can.")] = "auto",
@@ -156,6 +160,7 @@ def _run(
     reading: ReadOptions,
 ) -> None:
     from fastcloze.engine.api import Engine, run_task, several
+    from fastcloze.engine.several_models import SeveralModels
     from fastcloze.tables.read.source import open_source
 
     source = open_source(inputs, task.columns(), reading)
@@ -172,7 +177,15 @@ def _run(
     table, reports = run_task(runs, task, source, out, writing)
     if table is not None:
         print_table(table.to_pydict())
-    for report in reports:
+    names = (
+        runs.names if isinstance(runs, SeveralModels) and len(runs.names) == len(reports) else []
+    )
+    for name, report in zip_longest(names, reports):
+        if name:
+            say(f"{name}:")
         print_report(report)
-    if not all(report.statuses["ok"] for report in reports):
-        raise FastclozeError(f"No row could be scored: see the statuses above. {task.cure}")
+    if failed := [
+        name for name, report in zip_longest(names, reports) if not report.statuses["ok"]
+    ]:
+        by = f" by {failed[0]}" if failed[0] else ""
+        raise FastclozeError(f"No row could be scored{by}: see the statuses above. {task.cure}")

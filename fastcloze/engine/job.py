@@ -44,6 +44,7 @@ from fastcloze.version import __version__
 _SHARD_RESULT_BYTES = 256 << 20
 _SHORT_ROW_TOKENS = 16  # What the CPU's usual shard size is made for.
 _LONG_SECONDS = 60
+_SAMPLED_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,16 @@ class Job:
     task: Task
     source: Source
     shows_progress: bool = False
+
+    def __post_init__(self) -> None:
+        if self.model.is_open:
+            return
+        first = next(self.source.tables(), self.source.no_rows())[:_SAMPLED_ROWS]
+        n_bytes = sum(len(texts.data) for texts in self.task.examples(first).values())
+        self.model.input_size = (
+            self.source.n_rows,
+            n_bytes * self.source.n_rows / max(len(first), 1),
+        )
 
     @property
     def outputs(self) -> Outputs:
@@ -185,8 +196,7 @@ class Job:
             "format_version": FORMAT_VERSION,
             "fastcloze_version": __version__,
             "rules": RULES,
-            "command": self.task.command,
-            "options": json.loads(json.dumps(self.task.options(), default=int)),
+            **describe_work(self.task, self.source),
             "model": bundle.model,
             "revision": bundle.revision,
             "model_fingerprint": bundle.fingerprint,
@@ -198,7 +208,6 @@ class Job:
             "device": str(setup.device),
             "self_check": checked if needs_self_check(setup) else "not_needed",
             "input_files": [path.name for path in self.source.paths[:100]],
-            "input_fingerprint": self.source.fingerprint,
             "input_rows": self.source.n_rows,
             **({"input_columns": columns} if columns else {}),
         } | self.model.error_record
@@ -220,6 +229,12 @@ class Job:
             notes=single.total(footers, "notes"),
             stage_seconds=stages or {},
         )
+
+
+def describe_work(task: Task, source: Source) -> Footer:
+    """Give the part of a footer that is the same whichever model does the work."""
+    options = json.loads(json.dumps(task.options(), default=int))
+    return {"command": task.command, "options": options, "input_fingerprint": source.fingerprint}
 
 
 def default_shard_rows(device: Device, outputs: Outputs, sizes: Sizes) -> int:

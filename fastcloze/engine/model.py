@@ -18,6 +18,7 @@ from fastcloze.models.batch import Outputs
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import PrecisionError, Weights
 from fastcloze.runtime.backends import Setup
+from fastcloze.runtime.cores import first_n_runs
 from fastcloze.runtime.device import Device, DeviceError, cpu_flags, parse_device
 from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
@@ -43,6 +44,7 @@ class LoadedModel:
         self.is_settled = False  # Once it is, the device and the precision no longer change.
         self._network: Network | None = None
         self._runner: Runner | None = None
+        self.input_size = 0, 0.0  # The rows and the bytes of text that the next run has.
         self._checked: set[Outputs] = set()
         # It must not refer back to this object, or deleting an engine would not free its GPU.
         exact = partial(_exact_network, self._source, self.bundle, config.threads)
@@ -132,6 +134,10 @@ class LoadedModel:
         """For the footers of shards."""
         return {"precision_error": asdict(self.error)} if self.error else {}
 
+    @property
+    def is_open(self) -> bool:
+        return self._network is not None
+
     def unload(self) -> None:
         self._network = self._runner = None
         self._checked.clear()
@@ -143,6 +149,8 @@ class LoadedModel:
         if self._network is None or self._network.setup != setup:
             self.unload()
             self._network = self.open_network(setup)
+            if not setup.device.runs_in_flight:
+                self._network.expect(first_n_runs(*self.input_size, setup.n_threads))
         self._network.prepare(outputs)
         runner = Runner(self._network, outputs, self.config.max_batch_tokens)
         if self.config.self_check and needs_self_check(setup) and outputs not in self._checked:

@@ -122,7 +122,7 @@ class ScoringOptions(Options):
     ] = False
     segments: _Segments = False
     correct_boundaries: Annotated[
-        bool, _causal("Add the surprisal of the word with its end decided.")
+        bool, _causal("Add a surprisal that also counts the probability that the word ends there.")
     ] = False
     bos: Bos = True
     leading_space: LeadingSpace = False

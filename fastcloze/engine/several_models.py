@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from fastcloze.engine.job import Job, Report, explained, refuse_to_replace_input
+from fastcloze.engine.job import Job, Report, describe_work, explained, refuse_to_replace_input
 from fastcloze.engine.options import Writing
 from fastcloze.errors import FastclozeError, log
 from fastcloze.paths import AnyPath
@@ -16,6 +16,8 @@ from fastcloze.tables.footer import (
     INCOMPLETE,
     MODEL,
     Footer,
+    disagreement,
+    first_footers,
     model_partitions,
     partition_of,
     provenance,
@@ -23,7 +25,7 @@ from fastcloze.tables.footer import (
 )
 from fastcloze.tables.read.source import Source
 from fastcloze.tables.write import single
-from fastcloze.tables.write.shards import claim
+from fastcloze.tables.write.shards import claim, mark_unfinished
 
 T = TypeVar("T")
 
@@ -75,16 +77,7 @@ class SeveralModels:
             folder = single.staging_folder(out) if is_single else out
             self._require_only_ours(folder, writing)
             with claim(folder):
-                done, failures = self._with_each(
-                    lambda engine, task, name: engine.write(
-                        task, self.source, partition_of(folder, name), **vars(writing)
-                    )
-                )
-                for name, partition in model_partitions(folder).items():
-                    if name not in self.names or not shard_paths(partition):
-                        with suppress(FileNotFoundError):
-                            (partition / INCOMPLETE).unlink()
-                        single.remove_shards(partition)
+                done, failures = self._fill(folder, writing)
             if failures:
                 kept = f"The other models' scores are kept in {folder}. " * bool(done)
                 raise FastclozeError(
@@ -94,6 +87,28 @@ class SeveralModels:
             if is_single:
                 self._merge(out, folder, writing)
         return list(done.values())
+
+    def _fill(
+        self, folder: AnyPath, writing: Writing
+    ) -> tuple[dict[str, Report], dict[str, FastclozeError]]:
+        def write(engine: Any, task: Any, name: str) -> Report:
+            return engine.write(task, self.source, partition_of(folder, name), **vars(writing))
+
+        for name in self.names:  # A reader that looks only into partitions must meet a mark too.
+            if not shard_paths(partition_of(folder, name)):
+                mark_unfinished(partition_of(folder, name))
+        done, failures = self._with_each(write)
+        for name, partition in model_partitions(folder).items():
+            if not shard_paths(partition) or not (failures or name in self.names):
+                with suppress(FileNotFoundError):
+                    (partition / INCOMPLETE).unlink()
+                single.remove_shards(partition)
+        if fault := disagreement(_stored_runs(folder)):  # This leaves the folder marked unfinished.
+            raise FastclozeError(
+                f"{_failed(failures)} So {folder} now holds old scores beside new ones, which "
+                f"differ in: {fault}. Mend that or leave the model out, and add --overwrite."
+            )
+        return done, failures
 
     def _with_each(
         self, run: Callable[[Any, Any, str], T]
@@ -140,6 +155,12 @@ class SeveralModels:
                 f"{folder} holds {foreign[0].name}, which is no part of a run with --models. "
                 "Choose another --out."
             )
+        asked = describe_work(replace(self.task, among_models=True), self.source)
+        if not writing.overwrite and (fault := disagreement([*_stored_runs(folder), asked])):
+            raise FastclozeError(
+                f"{folder} holds a run that differs in: {fault}. Match it to resume, choose "
+                "another --out, or add --overwrite to replace it."
+            )
         others = [
             name for name in partitions if name not in self.names and shard_paths(partitions[name])
         ]
@@ -164,6 +185,10 @@ class SeveralModels:
 
         with single.emptied(out):
             single.write_file(out, tables(), _of_all(footers) | totals, escape=writing.escape)
+
+
+def _stored_runs(folder: AnyPath) -> list[Footer]:
+    return [run for path in model_partitions(folder).values() for run in first_footers(path)]
 
 
 def _of_all(footers: dict[str, Footer]) -> Footer:

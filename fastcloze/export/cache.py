@@ -99,7 +99,7 @@ class ModelSource:
             return open_bundle(folder)
 
     def vocabulary(self) -> Vocabulary:
-        """No weight is downloaded or read for this."""
+        """Give all that encoding needs of the model. No weight is downloaded or read for this."""
         if is_bundle(Path(self.name)):
             return self.bundle().vocabulary()
         if (cached := _open_if_sound(self._cache_entry())) and cached.checks >= CHECKS:
@@ -167,10 +167,14 @@ class ModelSource:
     def _exact_weights(self, bundle: Bundle, folder: Path) -> Weights:
         """Go back to the checkpoint for the fp32 weights that a cache entry was made without."""
         log.info(f"Converting {self.name} to fp32.")
-        checkpoint, model = (
-            replace(self, revision=bundle.revision)._checkpoint(),
-            bundle.architecture,
-        )
+        try:
+            checkpoint = replace(self, revision=bundle.revision)._checkpoint()
+        except FetchError as error:
+            raise FastclozeError(
+                f"The cache holds {self.name} only in {bundle.precisions[0]}, and the hub cannot "
+                f"be reached. Connect to it, or give --precision {bundle.precisions[0]}."
+            ) from error
+        model = bundle.architecture
         assert isinstance(model, Causal)  # The entry of any other model has them.
         require_room(checkpoint, model, folder, [EXACT.name], None)
         tensors = with_progress(model.convert(checkpoint), model.sizes.n_layers)

@@ -96,8 +96,14 @@ class Checkpoint:
     @cached_property
     def config(self) -> Config:
         """The stated config over its architecture's defaults."""
+        transformers, kind = import_transformers(), self.stated_config["model_type"]
+        if kind not in transformers.CONFIG_MAPPING and not self.stated_config.get("auto_map"):
+            raise FastclozeError(
+                f"{self.name} is of type {kind!r}, which transformers {transformers.__version__} "
+                "does not know. docs/models.md lists the models that run."
+            )
         with self._reading(self.folder / "config.json"):
-            full = import_transformers().AutoConfig.from_pretrained(
+            full = transformers.AutoConfig.from_pretrained(
                 self.tokenizer_folder(), trust_remote_code=self.trust_remote_code
             )
         config, stated = json.loads(full.to_json_string(use_diff=False)), self.stated_config

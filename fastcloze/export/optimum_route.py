@@ -25,7 +25,7 @@ from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.export.probes import LONG_SENTENCE, exact_model, probe
 from fastcloze.files import checksum
 from fastcloze.models.architectures.base import Sizes
-from fastcloze.models.architectures.traced import GRAPH, MAX_TRACED_TOKENS, Traced
+from fastcloze.models.architectures.traced import GRAPH, MAX_TRACED_TOKENS, Traced, stated_limit
 from fastcloze.models.batch import Batch
 from fastcloze.models.precisions import EXACT
 from fastcloze.models.weights import NamedTensors, Weights, write_weights
@@ -78,19 +78,48 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
         logging.getLogger("optimum").setLevel(levels[1])
 
 
-def _load(checkpoint: Checkpoint) -> Any:
-    if checkpoint.stated_config.get("rope_parameters") and transformers.__version__ < "5":
-        raise FastclozeError(
-            f"The config of {checkpoint.name} has rope_parameters, which optimum's transformers "
-            f"{transformers.__version__} would ignore. Use a config saved by transformers 4."
-        )
+def count_weights(checkpoint: Checkpoint) -> int:
+    """Build the model without any memory for its weights, and so without downloading them."""
+    with _explained(checkpoint), torch.device("meta"):
+        own_code = checkpoint.trust_remote_code
+        model = _loader(checkpoint).from_config(_config(checkpoint), trust_remote_code=own_code)
+    return sum(weight.numel() for weight in model.parameters())
+
+
+def _loader(checkpoint: Checkpoint) -> Any:
     is_causal = checkpoint.objective == "causal"
-    loader = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForMaskedLM
+    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForMaskedLM
+
+
+def _config(checkpoint: Checkpoint) -> Any:
+    """transformers 4, which optimum needs, would ignore the rotary settings that 5 saves."""
+    config = transformers.AutoConfig.from_pretrained(
+        checkpoint.tokenizer_folder(), trust_remote_code=checkpoint.trust_remote_code
+    )
+    config.output_hidden_states, stated = True, checkpoint.stated_config
+    rotary = (stated.get("text_config") or stated).get("rope_parameters")
+    if rotary and transformers.__version__ < "5":
+        plain = {
+            key: value for key, value in rotary.items() if (key, value) != ("rope_type", "default")
+        }
+        is_known = plain.keys() <= {"rope_theta", "partial_rotary_factor"}
+        if not (is_known and all(hasattr(type(config)(), key) for key in plain)):
+            raise FastclozeError(
+                f"The config of {checkpoint.name} has rope_parameters, which optimum's "
+                f"transformers {transformers.__version__} would ignore. Use a config saved by "
+                "transformers 4."
+            )
+        config.update(plain)
+    return config
+
+
+def _load(checkpoint: Checkpoint) -> Any:
+    loader, config = _loader(checkpoint), _config(checkpoint)
     model, found = loader.from_pretrained(
         checkpoint.whole_folder(),
         trust_remote_code=checkpoint.trust_remote_code,
         attn_implementation="eager",
-        output_hidden_states=True,
+        config=config,
         output_loading_info=True,
     )
     if missing := sorted(found["missing_keys"]):
@@ -163,9 +192,7 @@ def _measure(model: Any, tokens: np.ndarray, mask: int | None) -> Sizes:
     hidden = output.hidden_states[-1].shape[-1]
     if {tuple(state.shape) for state in output.hidden_states} != {(2, 8, hidden)}:
         raise ValueError("its hidden states are not one vector of one size for each token")
-    stated = getattr(
-        model.config, "max_position_embeddings", 512 if mask is not None else MAX_TRACED_TOKENS
-    )
+    stated = stated_limit(model.config.to_dict(), mask is None)
     # RoBERTa's kin count positions from just above the padding id.
     tables = (m for name, m in model.named_modules() if name.endswith(".position_embeddings"))
     padding = getattr(next(tables, None), "padding_idx", None)

@@ -4,17 +4,18 @@ import re
 from collections.abc import Iterable
 from importlib.util import find_spec
 
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, log
 from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.models.architectures import ARCHITECTURES
 from fastcloze.models.architectures.base import Architecture, Sizes
 from fastcloze.models.architectures.direct import Direct
-from fastcloze.models.architectures.traced import MAX_TRACED_TOKENS, TracedSizes
+from fastcloze.models.architectures.traced import MAX_TRACED_TOKENS, TracedSizes, stated_limit
 from fastcloze.models.precisions import PRECISIONS
 from fastcloze.options import Route
 
 # A model's type, or a key of its config, that shows layers which loop over the tokens.
 _RECURRENT = re.compile("mamba|rwkv|xlstm|recurrent_gemma|^ssm_|^state_size$|^linear_conv_kernel")
+_EXPERTS = "num_local_experts", "num_experts", "n_routed_experts"
 
 
 def direct_architecture(checkpoint: Checkpoint, route: Route) -> Direct | None:
@@ -29,6 +30,7 @@ def direct_architecture(checkpoint: Checkpoint, route: Route) -> Direct | None:
             f"{checkpoint.name} {obstacle}, so it needs optimum. In the fastcloze checkout, run: "
             'pip install ".[optimum]". It is needed only for the export.'
         )
+    log.info(f"{checkpoint.name} {obstacle}, so it goes through optimum.")
     return None
 
 
@@ -38,8 +40,7 @@ def stated_sizes(checkpoint: Checkpoint) -> Sizes:
     config = checkpoint.config
     if known := ARCHITECTURES.get(config["model_type"]):
         return known(config).sizes
-    usual = MAX_TRACED_TOKENS if checkpoint.objective == "causal" else 512
-    max_tokens = min(config.get("max_position_embeddings", usual), MAX_TRACED_TOKENS)
+    max_tokens = min(stated_limit(config, checkpoint.objective == "causal"), MAX_TRACED_TOKENS)
     return TracedSizes(1, 1, 1, 1, config["vocab_size"], max_tokens)
 
 
@@ -66,6 +67,16 @@ def refuse_for_any_route(checkpoint: Checkpoint) -> None:
         raise FastclozeError(
             f"{name} is of type {kind!r}, whose recurrent layers loop over the tokens. Tracing "
             f"would fix that loop at one length, so it cannot be exported. {cure}"
+        )
+    if any((stated.get(key) or 0) > 1 for key in _EXPERTS if isinstance(stated.get(key), int)):
+        raise FastclozeError(
+            f"{name} is a mixture of experts. Tracing would fix which experts run, so it cannot "
+            f"be exported. {cure}"
+        )
+    if stated.get("text_config") and kind not in ARCHITECTURES:
+        raise FastclozeError(
+            f"{name} is of type {kind!r}, which takes more than text. Save its language model "
+            "alone with save_pretrained, and give that folder."
         )
     if stated.get("is_encoder_decoder"):
         raise FastclozeError(f"{name} is an encoder-decoder of type {kind!r}. {cure}")

@@ -42,7 +42,8 @@ def write_bundle(
 ) -> None:
     """Fill an empty folder. The manifest comes last, so an interrupted one is no bundle.
 
-    For a `run`, a model that must be converted by way of fp32 keeps those weights and no others.
+    `run` is the run that a cache entry is made for. Such an entry of a masked or a traced model
+    holds fp32 weights, whatever the `precisions`, because they are made first anyway.
     """
     refuse_for_any_route(checkpoint)
     # Before the route, which may advise installing optimum for a model that could never run.

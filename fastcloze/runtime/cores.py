@@ -13,6 +13,7 @@ from fastcloze.models.architectures.base import Sizes
 from fastcloze.runtime.batching import sequences_a_batch
 
 _TOKENS_A_THREAD = 320  # A larger batch falls out of the cache.
+_BYTES_A_TOKEN = 4
 _SCALING = 0.85  # A batch runs `threads ** _SCALING` times as fast as on one, as two cores show.
 _BATCH_TIME = 24  # Every batch reads all the weights, however few tokens it has.
 REOPENING_TIME = 250  # Another split needs the graphs opened again.
@@ -25,6 +26,12 @@ class Split:
     n_runs: int
     batch_tokens: int
     time: float
+
+
+def first_n_runs(n_rows: int, n_text_bytes: float, n_cores: int) -> int:
+    """Guess the split from the input's size, so that a model is seldom opened a second time."""
+    is_ample = n_rows >= 2 * n_cores and n_text_bytes >= _BYTES_A_TOKEN * _TOKENS_A_THREAD * n_cores
+    return n_cores if is_ample else 1
 
 
 def splits(

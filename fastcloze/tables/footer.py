@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
@@ -55,7 +56,22 @@ def model_partitions(folder: AnyPath) -> dict[str, AnyPath]:
 def _finished_partitions(folder: PathLike) -> dict[str, AnyPath]:
     """An unfinished run has none, and is left for `finished_shards` to refuse."""
     found = model_partitions(path := as_path(folder))
-    return {} if not found or (path / INCOMPLETE).exists() else found
+    if not found or (path / INCOMPLETE).exists():
+        return {}
+    if fault := disagreement([f for p in found.values() for f in first_footers(p)]):
+        raise FastclozeError(f"{path} holds models whose runs differ in: {fault}. Keep them apart.")
+    return found
+
+
+def first_footers(folder: AnyPath) -> list[Footer]:
+    """Give the footer of a folder's first sound shard, in a list that is empty if it has none."""
+    return list(islice(filter(None, map(read_footer, shard_paths(folder))), 1))
+
+
+def disagreement(runs: Sequence[Footer]) -> str:
+    """Say what some models' runs differ in, apart from the model and its precision."""
+    alike = [run | {"model_fingerprint": "", "precision": ""} for run in runs]
+    return "; ".join(dict.fromkeys(fault for run in alike for fault in differences(alike[0], run)))
 
 
 def read_metadata(path: AnyPath, key: str) -> str | None:

@@ -38,7 +38,7 @@ def test_a_repeated_option_warns_only_where_its_values_differ(run, tiny_model, c
     run(*command, "--model=first", "-m", tiny_model, "--surprisal-only", "--surprisal-only")
     (warning,) = [r.with_flags for r in caplog.records if "takes one value" in r.message]
     assert warning.startswith("--model takes one value")
-    assert warning.endswith(f"'{tiny_model}', not 'first'.")
+    assert warning.endswith(f"'{tiny_model}', not 'first'. To run them all, give --models A,B.")
 
 
 def test_an_option_that_takes_several_values_draws_no_warning(run, tiny_model, tmp_path, caplog):

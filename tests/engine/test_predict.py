@@ -111,3 +111,25 @@ def test_the_command_and_its_check(checkpoint, causal, tmp_path):
     assert "multiple_blanks" in helpers.fastcloze("check", "--for", "predict", *options).stdout
     with pytest.raises(FastclozeError, match="from 1 to 1,000"):
         predict(file, top_k=np.int64(5000), model=causal)
+
+
+def test_a_context_that_ends_in_an_opening_sign_needs_no_blank(causal):
+    bare, written = (
+        predict([f'she saw "{end}', f"a dog-{end}"], model=causal) for end in ("", "___")
+    )
+    assert_same_rows(bare.drop("context"), written.drop("context"))
+
+
+def test_a_curly_apostrophe_that_gpt2_cannot_follow_draws_a_warning(gpt2, caplog):
+    predict(["I’m sorry, but I ___"], model=gpt2)
+    assert "curly apostrophe" in caplog.text
+
+
+@pytest.mark.full
+def test_an_apostrophe_that_is_a_token_of_its_own_continues_a_word():
+    engine = Engine("HuggingFaceTB/SmolLM2-135M", device="cpu")
+    contexts = ["I’m sorry. I looked for it, but I ___", "He asked, ‘Yes or no?’ She said, ‘___"]
+    words = predict(contexts, top_k=5, model=engine)["word"]
+    assert "couldn’t" in words[:5]
+    assert not {"couldn", "didn", "don"} & set(words)
+    assert "Yes" in words[5:]

@@ -79,6 +79,8 @@ def test_a_kill_between_two_models_loses_nothing(models, expected, tmp_path, out
     if out == "folder":
         with pytest.raises(FastclozeError, match="unfinished"):
             scan(tmp_path / out)
+        with pytest.raises(duckdb.Error):
+            duckdb.sql(f"select * from read_parquet('{tmp_path / out}/*/*')").pl()
     assert fastcloze(*command).stderr.count("All 9 rows were already done") == 1
     found = scan(tmp_path / out) if out == "folder" else pl.read_csv(tmp_path / out)
     assert_same_rows(found.select("model", "surprisal_bits"), expected["model", "surprisal_bits"])
@@ -109,3 +111,16 @@ def test_a_repeated_model_flag_names_the_option_and_check_takes_it(models, tmp_p
     ROWS.write_csv(file := tmp_path / "rows.csv")
     assert "give --models" in fastcloze("score", file, "-m", models[0], "-m", models[1]).stderr
     assert fastcloze("check", file, "--models", ",".join(models)).stdout.count("9 input rows") == 3
+
+
+def test_runs_of_other_inputs_never_pass_for_one_table(tiny, models, tmp_path):
+    tiny.score(ROWS, models=models[:2], out=tmp_path)
+    with pytest.raises(FastclozeError, match="differs in: input"):
+        tiny.score(ROWS[1:], models=models, out=tmp_path)
+    with pytest.raises(FastclozeError, match="absent failed"):
+        tiny.score(ROWS, models="./absent", out=tmp_path, overwrite=True)
+    assert scan(tmp_path).collect()["model"].unique(maintain_order=True).to_list() == models[:2]
+    with pytest.raises(FastclozeError, match="old scores beside new ones"):
+        tiny.score(ROWS, models=models[:2], leading_space=True, out=tmp_path, overwrite=True)
+    with pytest.raises(FastclozeError, match="unfinished"):
+        scan(tmp_path)

@@ -56,7 +56,7 @@ def test_punctuation_after_a_space_is_noted_where_the_model_sees_spaces(causal, 
     assert not caplog.text
     noted = causal.words(cells, by="id")["note"] == "spaced_punctuation"
     assert noted.fill_null(False).to_list() == [False, True, False, True, False, True]
-    assert "cell of the word before it" in caplog.text
+    assert "attach_punctuation=True" in caplog.text
 
 
 def test_a_group_in_a_word_pattern_draws_a_warning(causal, caplog):

@@ -10,7 +10,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from fastcloze import Engine, FastclozeError, choose, provenance
+from fastcloze import Engine, FastclozeError, ReadOptions, choose, provenance
 from tests.support.helpers import EXAMPLES, assert_same_rows, largest_difference, research_data
 
 GPT2 = "openai-community/gpt2"
@@ -57,7 +57,7 @@ def test_a_leading_space_is_as_if_it_were_written(causal, tiny):
 
 
 def test_a_marked_target_is_scored_as_in_a_blank(either, tmp_path):
-    lines = ["she saw a *hummingbird*", "the *dog *ran", "a cat", "*a* *cat*", "___ a *cat*"]
+    lines = ["she saw a * hummingbird *", "the *dog *ran", "a cat", "*a* *cat*", "___ a *cat*"]
     (tmp_path / "starred.txt").write_text("\n".join(lines))
     found = either.score(tmp_path / "starred.txt", lines=True, target_pattern=r"\*(.+?)\*")
     expected = either.score(
@@ -181,3 +181,24 @@ def test_the_r_example_gives_pimentel_and_meisters_figure():
     printed = subprocess.check_output(command, text=True, env=os.environ | {"PATH": path})
     gain, n_words = re.search(r"([\d.]+) nat .* (\d+) words", printed).groups()
     assert (float(gain), n_words) == (pytest.approx(0.0363, abs=0.002), "2444")
+
+
+def test_parsing_numbers_never_joins_two_texts(causal):
+    rows = {
+        "id": ["1.1", "1.1", "1.10", "1.10"],
+        "list": ["2"] * 4,
+        "text": ["a", "dog", "the", "cat"],
+    }
+    plain, parsed = (
+        causal.words(rows, by=["list", "id"], parse_numbers=on) for on in (False, True)
+    )
+    assert_same_rows(parsed, plain.with_columns(pl.col("list").cast(int)))
+
+
+def test_an_options_file_is_read_in_the_stated_encoding(causal, tmp_path):
+    (tmp_path / "list.txt").write_text("собака\nкошка", "cp1251")
+    options = {"options_file": tmp_path / "list.txt", "read": ReadOptions(encoding="cp1251")}
+    options |= {"context_column": "context", "models": causal, "whole_text": True, "bos": False}
+    found = choose({"context": ["a ___", "___ ran"]}, **options).choices.collect()
+    assert found["option"].to_list() == ["собака", "кошка"] * 2
+    assert found["status"].to_list() == ["ok", "ok", "no_context", "no_context"]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -11,7 +12,14 @@ from safetensors.torch import load_file, save_file
 from fastcloze import Engine, FastclozeError
 from fastcloze.models.architectures.traced import Traced
 from tests.support.checkpoints import CAUSAL_VOCABULARY, write_causal_tokenizer, write_checkpoint
-from tests.support.helpers import assert_same_rows, cloze_rows
+from tests.support.dry_run import dry_run
+from tests.support.helpers import (
+    EXAMPLES,
+    assert_same_rows,
+    cloze_rows,
+    fastcloze,
+    largest_difference,
+)
 
 CONTEXT = "she opened the door with her"
 TARGETS = ["key", "keys and the dog", "keys and a cat", "hummingbird", "keys"]  # They would branch.
@@ -54,6 +62,46 @@ def test_scores_and_vectors_match_pytorch(tmp_path, kind):
         assert row["layer_2"] == pytest.approx(
             output.hidden_states[-1][0, first].tolist(), abs=0.001
         )
+
+
+def test_a_head_without_a_bias_runs_in_fp16_and_on_the_gpu(tmp_path):
+    tiny(tmp_path, "bloom")
+    exact, half = (
+        Engine(tmp_path, device="cpu", precision=p).score(cloze_rows(5)) for p in ("fp32", "fp16")
+    )
+    assert largest_difference(half["surprisal_bits"], exact["surprisal_bits"]) < 0.1
+    options = ["-m", tmp_path, "--device", "cuda", "--no-self-check"]
+    assert (
+        "cuda:0 (fp16)"
+        in fastcloze("score", EXAMPLES / "cloze.csv", *options, before=dry_run()).stderr
+    )
+
+
+def test_rotary_settings_of_transformers_5_are_followed_or_refused(tmp_path):
+    older, rotary = tmp_path / "older", {"rope_theta": 7.0, "partial_rotary_factor": 0.25}
+    tiny(older, "phi")
+    config = json.loads((older / "config.json").read_text())
+    plain = {key: value for key, value in config.items() if key not in rotary}
+    forms = {
+        "older": config | rotary,
+        "newer": plain | {"rope_parameters": rotary | {"rope_type": "default"}},
+    }
+    forms["stretched"] = plain | {
+        "rope_parameters": rotary | {"rope_type": "linear", "factor": 2.0}
+    }
+    for name, form in forms.items():
+        folder = older if name == "older" else shutil.copytree(older, tmp_path / name)
+        (folder / "config.json").write_text(json.dumps(form))
+    assert_same_rows(*(Engine(tmp_path / name).score(cloze_rows(5)) for name in ("older", "newer")))
+    with pytest.raises(FastclozeError, match="rope_parameters"):
+        Engine(tmp_path / "stretched")
+
+
+def test_a_model_too_large_to_trace_is_refused_from_its_config(tmp_path):
+    transformers.MptConfig(d_model=16_384, n_layers=200, n_heads=64).save_pretrained(tmp_path)
+    write_causal_tokenizer(tmp_path)
+    with pytest.raises(FastclozeError, match=r"about 64\d\.\d billion weights.*Tracing needs"):
+        Engine(tmp_path)
 
 
 LOOKING_AHEAD = """

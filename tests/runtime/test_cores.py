@@ -5,6 +5,7 @@ import pytest
 
 from fastcloze import Engine
 from fastcloze.models.architectures.base import Sizes
+from fastcloze.runtime.backends import onnx_cpu
 from fastcloze.runtime.backends.onnx_cpu import CAN_FLUSH, denormals_flushed
 from fastcloze.runtime.cores import splits
 from tests.support.helpers import assert_same_rows, cloze_rows
@@ -51,3 +52,15 @@ def test_denormals_are_flushed_only_while_a_model_runs(tiny):
         inside = halved_least_normal()
     tiny.score(cloze_rows(2))
     assert (inside, halved_least_normal()) == (0, 2.0**-127)
+
+
+@pytest.mark.parametrize(("n_rows", "n_runs"), [(3, 1), (400, 2)])
+def test_a_model_is_first_opened_for_the_split_that_its_input_needs(
+    tiny_model, monkeypatch, n_rows, n_runs
+):
+    opened, real = [], onnx_cpu.Backend.open
+    monkeypatch.setattr(onnx_cpu.Backend, "open", lambda b, g, n: opened.append(n) or real(b, g, n))
+    engine = Engine(tiny_model, device="cpu", threads=2)
+    opened.clear()  # The export may have run it too.
+    engine.score(cloze_rows(n_rows), surprisal_only=True)
+    assert opened == [n_runs] * 2  # The layers and the head, once each.

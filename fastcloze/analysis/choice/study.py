@@ -90,8 +90,9 @@ def choose(
         >>> result.choices.collect()["chosen"].to_list(), result.summary["accuracy"].item()
         ([True, False], 1.0)
     """
+    task = task.with_own_files(read)
     data = as_table(data, None, 'choose([{"a": {}, "b": ...}])')
-    source = open_source(data, task.columns(), read)
+    source = open_source(data, task.columns(), read, task.by)
     groups = _groups(source.schema, task.by)
     _look_for_mistakes(source, task)
     names = keep_names(source.schema.names, ["row", *RESULTS, *[MEAN] * task.per_token_mean])

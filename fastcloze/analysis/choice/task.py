@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from fastcloze.analysis.choice.options import ChoiceOptions
 from fastcloze.analysis.choice.shared_tokens import SharedTokens
 from fastcloze.engine.encode.blanks import fill_blanks
+from fastcloze.engine.encode.status import Status, flag
 from fastcloze.engine.encode.templates import context_columns, contexts_of
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task
@@ -27,6 +28,7 @@ from fastcloze.tables.ragged import Strings, expand, offsets_of, split_by_cost
 from fastcloze.tables.read.blocks import BLOCK_BYTES
 from fastcloze.tables.read.columns import find_column, fold, text_column
 from fastcloze.tables.read.formats import reading
+from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source
 from fastcloze.tables.read.text import find_encoding, read_lines
 
@@ -60,9 +62,6 @@ class Alternatives(ChoiceOptions, Task):
                 f"{'--whole-text' if self.whole_text else '--options-file'} needs a context for "
                 "the options to fill. Give --context-column or --context-template."
             )
-        if self.options_file and not self.listed:
-            object.__setattr__(self, "listed", _read_options(self.options_file))
-            object.__setattr__(self, "options_file", str(self.options_file))
         if len(set(map(fold, named))) < len(named):
             raise FastclozeError("--option-column names one column twice. Drop the repeat.")
         if self.context_column is not None and self.context_template is not None:
@@ -78,6 +77,13 @@ class Alternatives(ChoiceOptions, Task):
     @property
     def has_context(self) -> bool:
         return self.context_column is not None or self.context_template is not None
+
+    def with_own_files(self, read: ReadOptions | None) -> Self:
+        if not self.options_file:
+            return self
+        return replace(
+            self, listed=_read_options(self.options_file, read.encoding if read else None)
+        )
 
     def columns(self) -> dict[str, str]:
         found = dict.fromkeys(self.option_column, "--option-column")
@@ -160,15 +166,19 @@ class Alternatives(ChoiceOptions, Task):
             return task.score_texts(Strings.from_arrow(options), encoder)
         if self.whole_text:
             texts, spans = fill_blanks(Strings.from_arrow(contexts), Strings.from_arrow(options))
-            return PerText(**how).score_texts(texts, encoder, spans.status)
+            is_unscored = (spans.start == texts.starts) & (not self.bos)  # It would lose a token.
+            status = flag(spans.status, is_unscored, Status.NO_CONTEXT)
+            return PerText(**how).score_texts(texts, encoder, status)
         pairs = pa.table({"context": contexts, "target": options})
         return Score(surprisal_only=True, **how).slices(pairs, encoder)
 
 
-def _read_options(file: PathLike) -> tuple[str, ...]:
+def _read_options(file: PathLike, encoding: str | None) -> tuple[str, ...]:
     path = local_path(file, "--options-file")
     with reading(path):
-        lines = Counter(filter(None, map(str.strip, read_lines(path, find_encoding(path, None)))))
+        lines = Counter(
+            filter(None, map(str.strip, read_lines(path, find_encoding(path, encoding))))
+        )
     if len(lines) < 2 or any("\0" in line for line in lines):
         raise FastclozeError(f"{path} needs two or more options as plain text, one on each line.")
     option, count = lines.most_common(1)[0]

@@ -172,7 +172,9 @@ def _open(
 ) -> Source:
     options = {name: f"--{role}-column" for role, name in vars(asked).items()}
     wanted = {n: options[n] for n in asked.triple + [asked.context] * bool(study.context_column)}
-    source = open_source(as_table(data, None, 'prime([{"context": {}, ...}])'), wanted, read)
+    source = open_source(
+        as_table(data, None, 'prime([{"context": {}, ...}])'), wanted, read, study.by
+    )
     require_columns("The table", source.schema.names, dict.fromkeys(study.human, "--human"))
     if not source.n_rows:
         raise FastclozeError("The table has no rows. Give at least one stimulus.")

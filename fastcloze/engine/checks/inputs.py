@@ -47,7 +47,10 @@ def check(task: Task, source: Source, encoder: Encoder) -> Findings:
             for bucket in plan.buckets:
                 findings.lengths[bucket.ids.shape[1]] += len(bucket.ids)
             results = outputs.empty_results(len(plan.order), hidden=1)
-            _add(findings, _rows(block, output, pl.DataFrame(given), results))
+            rows = _rows(block, output, pl.DataFrame(given), results)
+            _add(
+                findings, rows.unique("row", maintain_order=True) if task.has_ranked_rows else rows
+            )
     return findings
 
 

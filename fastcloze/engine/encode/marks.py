@@ -34,8 +34,16 @@ def take_out_targets(sentences: Strings, pattern: str) -> tuple[Strings, pa.Arra
         target, fault = None, Status.MULTIPLE_BLANKS if matches else Status.NO_BLANK
         if len(matches) == 1:
             (match,), fault = matches, Status.OK
-            blank = match[1].replace(target := match[1].strip(), "[MASK]", 1)  # Its spaces stay.
-            sentence = sentence[: match.start()] + blank + sentence[match.end() :]
+            before, after, target = (
+                sentence[: match.start()],
+                sentence[match.end() :],
+                match[1].strip(),
+            )
+            # A space inside the marks stays only where the words would otherwise run together.
+            before += " " * (match[1][0].isspace() and before[-1:].isalnum())
+            sentence = (
+                f"{before}[MASK]{' ' * (match[1][-1].isspace() and after[:1].isalnum())}{after}"
+            )
         contexts.append(sentence)
         targets.append(target)
         status.append(fault if sentence.strip() else Status.MISSING_VALUE)

@@ -25,6 +25,10 @@ class WholeWords:
             begins = [text == b" " or (text[:1] == b" " and _begins(text[1:])) for text in texts]
         # As `Outputs.n_next` reads them: the tokens that end a word, and those that begin one.
         self.classes = np.stack([np.logical_not(continues), begins], axis=1).astype(np.float32)
+        # These count as continuing. Whether one does depends on the token that follows it.
+        self.is_apostrophe = np.array(
+            [text.decode(errors="replace") in {*_APOSTROPHES} for text in texts]
+        )
         self.continuing = int(np.argmax(continues))  # One such token.
         self.word = lru_cache(1 << 17)(self._spelled if is_masked else self._in_own_spelling)
 
@@ -55,7 +59,8 @@ def _is_letter(text: str) -> bool:
 
 def _is_word(text: bytes) -> bool:
     characters = text.decode(errors="replace")
-    return _is_letter(characters) and all(_is_letter(c) or c in _APOSTROPHES for c in characters)
+    has_ends = _is_letter(characters) and _is_letter(characters[-1])
+    return has_ends and all(_is_letter(c) or c in _APOSTROPHES for c in characters)
 
 
 def _begins(text: bytes) -> bool:
@@ -66,4 +71,5 @@ def _begins(text: bytes) -> bool:
 
 def _continues(text: bytes) -> bool:
     characters = text.decode(errors="replace")
-    return _begins(text) or (characters[:1] in _APOSTROPHES and _is_letter(characters[1:]))
+    is_joining = characters[:1] in {*_APOSTROPHES} and _is_letter(characters[1:] or "a")
+    return _begins(text) or is_joining

@@ -17,6 +17,7 @@ from fastcloze.runtime.batching import Plan
 from fastcloze.tables.footer import Footer
 from fastcloze.tables.ragged import Strings, expand, split_by_cost
 from fastcloze.tables.read.columns import text_column
+from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source
 
 Columns = dict[str, pa.Array]
@@ -50,6 +51,9 @@ class Task(ABC):
 
     command: ClassVar[str]
     cure: ClassVar[str]  # For an input in which no row can be scored.
+    has_ranked_rows: ClassVar[bool] = (
+        False  # An input row's output rows are answers to one question.
+    )
 
     @abstractmethod
     def columns(self) -> dict[str, str]:
@@ -69,6 +73,10 @@ class Task(ABC):
     def prepared(self, source: Source) -> Source:
         """The input as `slices` is to get it. This is the place for checks of the whole input."""
         return source
+
+    def with_own_files(self, read: ReadOptions | None) -> Self:
+        """Read any file that the options name, in the way that the input is read."""
+        return self
 
     def as_begun(self, stored: Footer) -> Self:
         """Give the task whose columns are those of a run that an earlier release began."""

@@ -37,11 +37,8 @@ class _WithEntropy(WordsOptions, Task):
         return super().options() | {"surprisal_only": False, "entropy": not self.surprisal_only}
 
     def as_begun(self, stored: Footer) -> Self:
-        if (
-            self.surprisal_only
-            or stored["command"] != self.command
-            or stored["options"].get("entropy")
-        ):
+        lacks_entropy = stored["command"] == self.command and not stored["options"].get("entropy")
+        if self.surprisal_only or self.among_models or not lacks_entropy:
             return self
         log.warning("This run was begun without entropy_bits. Add --overwrite to have that column.")
         return replace(self, surprisal_only=True)

@@ -28,14 +28,16 @@ from fastcloze.runtime.batching import Plan
 from fastcloze.tables.ragged import Strings, expand, offsets_of, ranges, split_by_cost
 
 MAX_WORDS = 1000
+_BLANK = r"(___|\[MASK\]|<mask>)"
 # After these a word has no space before it. Anywhere else, a missing space is taken for a slip.
-_UNSPACED_BLANK = r"""(^|[\n"“„‘'(\[{«¿¡/—–-]|\|>|^\s*(<s>|\[CLS\]))(___|\[MASK\]|<mask>)"""
+_UNSPACED_BLANK = r"""(^|[\n"“„‘'(\[{«¿¡/—–-]|\|>|^\s*(<s>|\[CLS\]))""" + _BLANK
+_OPENING_END = r"""((?:^|\s)["']|[“„‘(\[{«¿¡/—–-])$"""  # With no blank, it ends in such a sign.
 _BYTES_A_TOKEN = 48  # While a prefix is packed, and while a next token is weighed.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Predict(PredictOptions, Task):
-    command = "predict"
+    command, has_ranked_rows = "predict", True
     cure = "A context needs one blank: [MASK], <mask> or at least three underscores."
 
     def __post_init__(self) -> None:
@@ -62,6 +64,13 @@ class Predict(PredictOptions, Task):
                 "predict is for tokens that begin with a space, and this model's do not. Use score "
                 "with --no-target and --top-k for its most probable tokens."
             )
+        if isinstance(objective, Causal):
+            given, has_blank = (
+                contexts.to_arrow(),
+                pc.match_substring_regex(contexts.to_arrow(), _BLANK),
+            )
+            opened = pc.replace_substring_regex(given, _OPENING_END, r"\1___")
+            contexts = Strings.from_arrow(pc.if_else(has_blank, given, opened))
         is_unspaced = pc.match_substring_regex(contexts.to_arrow(), _UNSPACED_BLANK)
         stand_ins = pc.if_else(is_unspaced, word := stand_in(encoder), f" {word}")
         texts, spans, notes = objective.fill(contexts, Strings.from_arrow(stand_ins))
@@ -80,8 +89,22 @@ class Predict(PredictOptions, Task):
             search = _Search(objective, found.tokens, located[some][is_ok], self.top_k)
             row, _ = expand(np.where(is_ok, self.top_k, 1))
             finish = partial(search.columns, status[some], notes[some], row)
-            notices = warnings_for(notes[some][is_ok])
+            notices = warnings_for(notes[some][is_ok]) + _curly_apostrophes(contexts, encoder)
             yield OutputSlice(some.start + row, search.first_plan, finish, notices, search.run)
+
+
+def _curly_apostrophes(contexts: Strings, encoder: Encoder) -> tuple[str, ...]:
+    curly = "’".encode()
+    if (
+        encoder.objective != "causal"
+        or not len(contexts.find(curly))
+        or curly in encoder.token_texts
+    ):
+        return ()
+    return (
+        "Some contexts have a curly apostrophe, which this model spells in parts of a character. "
+        "It ends a word, so you may get didn for didn’t. Write straight apostrophes instead.",
+    )
 
 
 def _max_pieces(objective: Causal) -> int:

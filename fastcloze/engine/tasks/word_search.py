@@ -17,6 +17,7 @@ from fastcloze.tables.ragged import Records, expand
 
 MAX_PIECES = 12
 _MAX_ROUNDS = 24
+_NEGLIGIBLE = 0.01  # A share of a word's probability, which is 0.014 bit.
 _RULED_OUT = -1e8  # The model gives less than this for a token of the wrong class.
 
 
@@ -77,10 +78,29 @@ class WordSearch:
                 break
             results = run(due)
             with np.errstate(divide="ignore"):
-                ending = np.log(results["class_probs"][:, 0], dtype=np.float64)
+                ending = np.log(self._ending(due, results, run))
             self._accept(Prefixes(due.context, due.ids, due.n_pieces, due.log_prob + ending))
             self._open = self._open.joined(self._children(due, results))
         np.maximum.at(self._unseen, self._open.context, self._open.log_prob)
+
+    def _ending(
+        self, due: Prefixes, results: Results, run: Callable[[Prefixes], Results]
+    ) -> np.ndarray:
+        """Give the probability that each prefix ends there.
+
+        A token that is only an apostrophe ends it too, unless a letter comes next, as in `didn`,
+        `'`, `t`. Where that could matter, the model is asked.
+        """
+        ending = results["class_probs"][:, 0].astype(np.float64)
+        parent, place = np.nonzero(self._words.is_apostrophe.take(results["next_ids"], mode="clip"))
+        shares = np.exp(results["next_log_probs"][parent, place], dtype=np.float64)
+        is_asked = (shares > _NEGLIGIBLE * ending[parent]) & (
+            due.n_pieces[parent] < self._max_pieces
+        )
+        if is_asked.any():
+            longer = _extended(due, results, parent[is_asked], place[is_asked])
+            shares[is_asked] *= run(longer)["class_probs"][:, 0]
+        return ending + np.bincount(parent, shares, len(ending))
 
     def _children(self, parents: Prefixes, results: Results) -> Prefixes:
         log_probs = parents.log_prob[:, None] + results["next_log_probs"]
@@ -90,10 +110,7 @@ class WordSearch:
             self._unseen, parents.context, np.where(is_full, log_probs[:, 0], log_probs[:, -1])
         )
         is_hopeful = (log_probs > self._to_beat[parents.context, None]) & ~is_full[:, None]
-        parent, place = np.nonzero(is_hopeful)
-        ids, n_pieces = parents.ids[parent], parents.n_pieces[parent]
-        ids[np.arange(len(ids)), n_pieces] = results["next_ids"][parent, place]
-        return Prefixes(parents.context[parent], ids, n_pieces + 1, log_probs[parent, place])
+        return _extended(parents, results, *np.nonzero(is_hopeful))
 
     def _accept(self, ended: Prefixes) -> None:
         ended = ended[ended.log_prob > self._to_beat[ended.context]]
@@ -105,3 +122,13 @@ class WordSearch:
     def spelled(self, prefixes: Prefixes) -> list[str | None]:
         pairs = zip(prefixes.ids.tolist(), prefixes.n_pieces.tolist(), strict=True)
         return [self._words.word(tuple(ids[:count])) for ids, count in pairs]
+
+
+def _extended(
+    parents: Prefixes, results: Results, parent: np.ndarray, place: np.ndarray
+) -> Prefixes:
+    """Give some prefixes, each with one of its next tokens."""
+    ids, n_pieces = parents.ids[parent], parents.n_pieces[parent]
+    ids[np.arange(len(ids)), n_pieces] = results["next_ids"][parent, place]
+    log_prob = parents.log_prob[parent] + results["next_log_probs"][parent, place]
+    return Prefixes(parents.context[parent], ids, n_pieces + 1, log_prob)

@@ -48,7 +48,7 @@ class Causal(CausalWeights):
         return found + self.differing(is_causal=True)
 
     def identity(self) -> tuple[object, ...]:
-        """A model of a released family with its usual settings keeps its released identity."""
+        """List the settings for the fingerprint. Usual ones are left out, as version 0.1 did."""
         layers, heads = range(self.sizes.n_layers), self.heads
         activation, scales = self.config[self.activation_key], [*map(self.attention_scale, layers)]
         is_usual = activation == self.usual_activation and set(scales) == {heads.width**-0.5}
@@ -89,7 +89,7 @@ class Causal(CausalWeights):
     def layer(
         self, g: Builder, attention: CausalAttention, x: Value, n: int, pick: Pick | None = None
     ) -> Value:
-        """Give the output of layer `n`. That of the model's last has the final norm."""
+        """Give the output of layer `n`. The last layer's also goes through the final norm."""
         inputs = self.query_key_value(g, self.norm(g, x, f"{n}.attention_norm"), n)
         is_local = self.is_local(n) and self.heads.window is not None
         attended = attention(*inputs, self.attention_scale(n), is_local=is_local)

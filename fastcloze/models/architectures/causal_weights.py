@@ -20,8 +20,8 @@ class CausalWeights(Direct):
     prefixes: tuple[str, ...]  # Of the weights' names. A model saved without its head has none.
     # Where a checkpoint keeps `tokens`, `layers`, and any `final_norm` and learned `positions`.
     names: dict[str, str]
-    # Where a layer keeps each norm and matrix that `Causal.layer` may use. "query key value" is one
-    # matrix for all three. Their order is that of the weights' file, and so is in the fingerprint.
+    # Where a layer keeps each of its parts, which docs/architecture.md lists. Their order is that
+    # of the weights' file, and so is in the model's fingerprint.
     layer_names: dict[str, str]
     decoder_names: ClassVar[tuple[str, ...]] = ("lm_head.weight",)
     has_rms_norms = False  # Otherwise they are LayerNorms, with a bias.
@@ -45,7 +45,7 @@ class CausalWeights(Direct):
 
     @cached_property
     def rotaries(self) -> list[Rotary]:
-        """None for learned positions. Where there are two, the second is for local layers."""
+        """The list is empty if positions are learned. A second entry is for local layers."""
         is_learned = "positions" in self.names
         return [] if is_learned else [Rotary(self.config, self.head_width, f"{self._exact}rotary")]
 

@@ -47,7 +47,7 @@ class Gemma3(Gemma2):
         ]
 
     def unsupported(self) -> list[str]:
-        """transformers never applies the first of these caps, nor the second beside vision."""
+        """transformers ignores the cap on attention, and for a model with vision that on logits."""
         caps = self.differing(attn_logit_softcapping=None)
         has_vision = self.config["model_type"] == "gemma3"
         return (

@@ -14,6 +14,12 @@ MAX_TRACED_TOKENS = 2048  # A traced graph holds all attention scores at once.
 _CONSTANT_INPUTS = {"attention_mask": 1, "token_type_ids": 0}
 
 
+def stated_limit(config: Config, is_causal: bool) -> int:
+    """Find how many tokens a model takes. One with no limit, such as BLOOM, gets ours."""
+    stated = map(config.get, ["max_position_embeddings", "n_positions", "max_seq_len"])
+    return int(next(filter(None, stated), MAX_TRACED_TOKENS if is_causal else 512))
+
+
 class TracedSizes(Sizes):
     takes_trees = False  # Its graph has no input for their positions and masks.
 
@@ -54,6 +60,8 @@ class Traced(Architecture):
             return g.cast(ids, np.int64) if name == "input_ids" else g.weight(name)
 
         outputs = g.splice(self._path, supply)
+        # An output has no uses, and so would not follow a product that is replaced.
+        outputs[0] = g.op("Identity", outputs[0])
         if g.is_half:
             _multiply_in_fp16(g)
         return outputs

@@ -1,6 +1,6 @@
 """Find the text columns that hold only numbers, and turn them into numeric ones on request."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,9 +16,12 @@ Tables = Callable[[], Iterable[pa.Table]]
 
 
 def numeric_types(
-    tables: Tables, schema: pa.Schema, kept: Iterable[str | None]
+    tables: Tables, schema: pa.Schema, kept: Iterable[str | None], keys: Collection[str | None]
 ) -> dict[str, pa.DataType]:
-    """Give a type for each text column that holds only numbers, except for those `kept`."""
+    """Give a type for each text column that holds only numbers, except for those `kept`.
+
+    The `keys` get one only if it is an integer.
+    """
     is_text = (pa.string(), pa.large_string()).__contains__
     hopeful = {field.name for field in schema if is_text(field.type)} - set(kept)
     types: dict[str, pa.DataType] = {}
@@ -33,6 +36,7 @@ def numeric_types(
                 types[name] = pa.int64() if _all_match(cells, _WHOLE) else pa.float64()
         if not hopeful:
             break
+    hopeful -= {name for name in keys if name in types and types[name] != pa.int64()}
     return {name: types[name] for name in schema.names if name in hopeful and name in types}
 
 

@@ -55,9 +55,15 @@ class Source:
 
 
 def open_source(
-    data: Data, wanted: Mapping[str, str], options: ReadOptions | None = None
+    data: Data,
+    wanted: Mapping[str, str],
+    options: ReadOptions | None = None,
+    keys: Sequence[str] = (),
 ) -> Source:
-    """`wanted` maps the columns that must be there to the options that name them."""
+    """`wanted` maps the columns that must be there to the options that name them.
+
+    `keys` are further columns by which rows will be grouped.
+    """
     if isinstance(data, str | os.PathLike | S3Path):
         data = [data]
     if isinstance(data, Source):
@@ -68,16 +74,19 @@ def open_source(
         with reading(data[0]):
             paths = list_files(given := [as_path(path) for path in data])
         is_one_file = len(paths) == 1 and paths == given  # Its folder's name may mean anything.
-        keys = [{}] if is_one_file else partition_keys(paths)
-        source = _from_files(paths, keys, given, wanted, options or ReadOptions())
+        partitions: list[Keys] = [{}] if is_one_file else partition_keys(paths)
+        source = _from_files(paths, partitions, given, wanted, options or ReadOptions())
     else:
         source = _from_memory(data)
     require_columns("The table", source.schema.names, wanted)
     if isinstance(data, Source):
         return source
-    # What a task reads as text stays as it is spelled. It only compares the keys of --by.
+    # What a task reads as text stays as it is spelled. So does a key of --by that is not whole,
+    # since 1.1 and 1.10 would become one key.
     texts = [find_column(source.schema.names, n) for n, flag in wanted.items() if flag != "--by"]
-    find = partial(numbers.numeric_types, source.tables, source.schema, texts)
+    by = [*keys, *(name for name, flag in wanted.items() if flag == "--by")]
+    groups = [find_column(source.schema.names, name) for name in by]
+    find = partial(numbers.numeric_types, source.tables, source.schema, texts, groups)
     if options and options.parse_numbers:
         return _with_numbers(source, find())
     if source.paths and not source.parquet:

@@ -158,14 +158,19 @@ class Shards:
                 raise FastclozeError(f"{path} is damaged. Add --overwrite to replace it.")
 
 
+def mark_unfinished(folder: AnyPath) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with atomic(folder / INCOMPLETE) as temporary:
+        temporary.write_text(_TEXT)
+
+
 @contextmanager
 def claim(folder: AnyPath) -> Iterator[None]:
     """Mark a folder as unfinished and lock it. The mark is removed only if the block succeeds."""
     folder.mkdir(parents=True, exist_ok=True)
     # S3 has no locks. Two runs of one command there write equal shards.
     with _locked(folder) if isinstance(folder, Path) else nullcontext():
-        with atomic(folder / INCOMPLETE) as temporary:
-            temporary.write_text(_TEXT)
+        mark_unfinished(folder)
         yield
     with suppress(FileNotFoundError):
         (folder / INCOMPLETE).unlink()
