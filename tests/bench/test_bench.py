@@ -179,7 +179,7 @@ def test_causal_workloads_are_refused_for_a_masked_model(tiny_model):
 
 def test_a_tokenizers_caution_is_given_once(tiny_model, monkeypatch, caplog):
     bundle = ModelSource.bundle
-    monkeypatch.setattr(ModelSource, "bundle", lambda s: replace(bundle(s), cautions=["Beware."]))
+    monkeypatch.setattr(ModelSource, "bundle", lambda *a: replace(bundle(*a), cautions=["Beware."]))
     quick(tiny_model, precision=["fp32", "fp16"])
     assert caplog.text.count("Beware.") == 1
 

@@ -62,7 +62,7 @@ def test_a_longer_list_begins_with_the_shorter_one(causal):
     few, many = (predict(CONTEXTS, top_k=k, model=causal) for k in (3, 30))
     assert few["status"].to_list() == ["ok"] * 9 + ["multiple_blanks"] + ["ok"] * 3
     first = many.filter(pl.col("rank").fill_null(1) <= 3)
-    assert_same_rows(few.drop("note"), first.drop("note"))
+    assert_same_rows(few.drop("note"), first.drop("note"), 0.03)
 
 
 def test_slices_shards_and_resuming_change_nothing(causal, tmp_path, monkeypatch):

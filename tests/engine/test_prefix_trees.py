@@ -16,7 +16,9 @@ SEQUENCES = st.lists(
 def pack(sequences, hidden, room):
     readouts = [(n, at, at % 3) for n, own in enumerate(sequences) for at in range(len(own))]
     ids, lengths = np.concatenate(sequences).astype(np.int32), np.array(list(map(len, sequences)))
-    sizes = SimpleNamespace(takes_trees=True, hidden=hidden, vocabulary=300, max_tokens=max(lengths) + room)
+    sizes = SimpleNamespace(
+        takes_trees=True, hidden=hidden, vocabulary=300, max_tokens=max(lengths) + room
+    )
     return readouts, pack_trees(ids, lengths, tuple(np.array(readouts).T), sizes)
 
 
