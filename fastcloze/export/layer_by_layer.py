@@ -20,7 +20,7 @@ from fastcloze.models.precisions import EXACT
 from fastcloze.models.weights import NamedTensors, Weights
 from fastcloze.runtime.backends.onnx_cpu import LOG_ONLY_FATAL
 
-_HEAD_ROWS = 64
+_HEAD_ROWS = 128
 
 
 class _Step(Builder):
@@ -31,6 +31,7 @@ class _Step(Builder):
         self.tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors}
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False  # It would outlast the step, as the weights would.
         options.log_severity_level = LOG_ONLY_FATAL
         graph = self.serialize({"y": (write(self), np.float32)})
         self._session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
@@ -46,8 +47,10 @@ class _Step(Builder):
         return np.asarray(self._session.run(["y"], given)[0])
 
 
-def exact_results(model: Causal, checkpoint: Checkpoint, batches: list[Batch]) -> list[Results]:
-    """Give each batch's scores, its top token and every layer, as `probes.exact_model` would."""
+def exact_results(
+    model: Causal, checkpoint: Checkpoint, batches: list[Batch], n_with_layers: int
+) -> list[Results]:
+    """Give each batch's scores as `probes.exact_model` would, and every layer of the first few."""
     hidden, feeds = model.sizes.hidden, [model.feed(b) | {"ids": b.ids} for b in batches]
     found: list[Results] = [{} for _ in batches]
 
@@ -59,11 +62,10 @@ def exact_results(model: Causal, checkpoint: Checkpoint, batches: list[Batch]) -
         return model.layer(g, model.attention(g), x, n)
 
     def advance(number: int, step: _Step) -> None:
-        for batch, feed, results, x in zip(
-            batches, feeds, found, map(step.run, feeds), strict=True
-        ):
-            feed["x"], rows = x, x.reshape(-1, hidden)
-            spans = zip(batch.cell, batch.width, strict=True)
+        for feed in feeds:
+            feed["x"] = step.run(feed)
+        for batch, feed, results in zip(batches[:n_with_layers], feeds, found, strict=False):
+            rows, spans = feed["x"].reshape(-1, hidden), zip(batch.cell, batch.width, strict=True)
             results[f"layer_{number}"] = np.array([rows[at:][:n].mean(axis=0) for at, n in spans])
         step.tensors.clear()  # A graph has cycles, so its weights would wait for a collection.
 

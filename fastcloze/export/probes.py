@@ -79,11 +79,12 @@ def held_out_batches(tokenizer: Tokenizer, special: SpecialTokens, sizes: Sizes)
     by_length = defaultdict(list)
     for line in re.sub(r"[][]", "", HELD_OUT.read_text("utf-8")).splitlines():
         ids = (special.before + probe_tokens(tokenizer, line, framed=False))[: sizes.max_tokens]
-        by_length[len(ids)].append(ids)
+        by_length[min(len(ids) + -len(ids) % 8, sizes.max_tokens)].append(ids)
     batches = []
-    for sequences in (np.array(each, np.int32) for each in by_length.values()):
-        cell = np.arange(sequences.size).reshape(sequences.shape)[:, :-1].ravel()
-        batches.append(Batch(sequences, cell, np.ones_like(cell), sequences[:, 1:].ravel()))
+    for length, sequences in by_length.items():  # No token attends to padding on its right.
+        padded = np.array([np.resize(ids, length) for ids in sequences], np.int32)
+        cell = np.flatnonzero(np.arange(1, length + 1) < [[len(ids)] for ids in sequences])
+        batches.append(Batch(padded, cell, np.ones_like(cell), padded.flat[cell + 1]))
     return batches
 
 

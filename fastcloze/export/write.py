@@ -115,7 +115,7 @@ def _write_without_fp32(
     _, exact_checksum = write_with_exact_checksum(folder, precision, tensors)
     vocabulary = proved.tokenizer, proved.special, model.sizes
     checked, held_out = probes.probes(*vocabulary), probes.held_out_batches(*vocabulary)
-    results = exact_results(model, checkpoint, checked + held_out)
+    results = exact_results(model, checkpoint, checked + held_out, len(checked))
     probes.write_probes(folder / PROBES, checked, results[: len(checked)])
     scores = ({"log_prob": found["log_prob"]} for found in results[len(checked) :])
     probes.write_probes(folder / HELD_OUT_SCORES, held_out, scores)
