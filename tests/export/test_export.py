@@ -130,8 +130,7 @@ def test_a_bundle_stands_alone_in_either_precision(tiny, tmp_path):
     shutil.rmtree(source)
     moved = (tmp_path / "fp32").rename(tmp_path / "moved")
     assert_same_rows(score(moved), tiny.score(ROWS), 0)
-    half = {"precision": "fp16", "self_check": False}  # It would leave the cores split otherwise.
-    assert_same_rows(score(tmp_path / "fp16", self_check=False), score(moved, **half), 0)
+    assert_same_rows(score(tmp_path / "fp16"), score(moved, precision="fp16"), 0)
     assert not list(moved.glob("*fp16*")) + list((tmp_path / "fp16").glob("*fp32*"))
     with pytest.raises(FastclozeError, match="holds only fp16"):
         score(tmp_path / "fp16", precision="fp32")

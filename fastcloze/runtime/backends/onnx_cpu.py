@@ -131,7 +131,5 @@ class Backend:
         threads = self._n_threads - n_runs + 1
         if isinstance(graph, FirstTokens):  # Its last bit, which int8 shows, depends on them.
             threads = 1
-        is_by_row = threads == 1 and isinstance(graph, Distribution)
-        return (_RowByRow if is_by_row else _Flushing)(
-            graph, threads, self._is_brief or not graph.is_run_often
-        )
+        kind = _RowByRow if isinstance(graph, Distribution) else _Flushing
+        return kind(graph, threads, self._is_brief or not graph.is_run_often)
