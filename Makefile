@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+# The tests start hundreds of Pythons. Each module is compiled once, when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-full test-optimum lint bench bench-full gpu-report
 
@@ -60,5 +62,5 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
 	touch $@ $(VENV)/.core

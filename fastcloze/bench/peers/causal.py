@@ -115,6 +115,8 @@ class SortedLoop(_CausalPeer):
 class TunedLoop(SortedLoop):
     """It also runs a context only once, and reuses its keys and values for all of its targets."""
 
+    least_contexts = 4
+
     def hidden(self, reads: dict[Any, list[_Read]]) -> Iterator[tuple[Any, list[list[_Read]]]]:
         rests: dict[_Ids, list[_Ids]] = defaultdict(list)
         for context, rest in reads:
@@ -138,7 +140,7 @@ class TunedLoop(SortedLoop):
     ) -> Iterator[tuple[Any, list[list[_Read]]]]:
         """Run the targets' own tokens. Each needs a copy of its context's keys and values."""
         keys.sort(key=lambda key: len(key[2]))
-        for lot in _lots(keys, max(self.batch_size * length // 4, 1)):
+        for lot in _lots(keys, max(self.batch_size * length // 8, 1)):
             owners = torch.tensor([number for number, _, _ in lot], device=self.device)
             cache = transformers.DynamicCache(
                 [(layer.keys[owners], layer.values[owners]) for layer in past.layers]

@@ -53,6 +53,7 @@ class PlainLoop:
 
     by_length = False  # A peer that sorts by length also runs a repeated context only once.
     has_batches = True
+    least_contexts = 1  # In a trial that can tell one batch size from another.
     has_streams = False  # Whether it can run several batches at once, each on its own threads.
 
     def __init__(self, name: str, device: str, batch_size: int, precision: str = "fp32") -> None:

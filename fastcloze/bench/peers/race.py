@@ -173,7 +173,8 @@ class TunedPeer:
         count = 2
         while (taken := self._run(self._rows[:count])[0]) < seconds / 4 and count < len(self._rows):
             count *= 4
-        trial = self._trial_rows(self._whole(min(count, len(self._rows)) * seconds / taken))
+        n_rows = min(count, len(self._rows)) * seconds / taken
+        trial = self._trial_rows(self._whole(max(n_rows, self._together * tool.least_contexts)))
         rates = {}
         for n_streams in sorted({1, threads}) if tool.has_streams else [1]:
             tool.n_streams = n_streams
