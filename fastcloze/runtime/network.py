@@ -1,5 +1,7 @@
 """A model's graphs, opened on a back end, and one batch's way through them."""
 
+import ctypes
+import platform
 import threading
 from itertools import pairwise
 from typing import Any
@@ -61,6 +63,9 @@ class Network:
         """An open graph keeps all the memory that it ever took, which can starve the next one."""
         with self._opening:
             self._sessions.clear()
+        # glibc would keep the freed weights, so each reopening would add a copy of the model.
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL("libc.so.6").malloc_trim(0)
 
     def expect(self, n_runs: int) -> None:
         """Get ready for that many batches at once. A graph's threads are set when it is opened."""
