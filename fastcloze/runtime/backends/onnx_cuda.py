@@ -61,6 +61,8 @@ class Session(onnx_cpu.Session):
                     name, *(("cuda", self._gpu) if name in self._kept else ("cpu",))
                 )
             self.session.run_with_iobinding(binding, self.run_options)
+        # An output keeps its binding alive, and with it the device's copy of every input.
+        binding.clear_binding_inputs()
         outputs = zip(self.output_names, binding.get_outputs(), strict=True)
         return {name: value if name in self._kept else value.numpy() for name, value in outputs}
 
