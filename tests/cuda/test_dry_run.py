@@ -23,7 +23,7 @@ from tests.support.dry_run import (
     needs_dry_run,
     number,
 )
-from tests.support.helpers import ROOT, cloze_rows, fastcloze
+from tests.support.helpers import BASE, ROOT, cloze_rows, fastcloze
 
 pytestmark = needs_dry_run
 
@@ -294,6 +294,11 @@ def test_the_weights_reach_the_gpu_once_whatever_is_asked_for(tiny_model, tmp_pa
     printed = run_script(TAKING_TURNS, tiny_model, options=["--log", tmp_path / "log"])
     copied_bytes, weight_bytes = map(int, printed)
     assert 0.98 < copied_bytes / weight_bytes < 1.02
+
+
+def test_a_loaded_model_takes_little_more_than_its_weights(tmp_path):
+    loaded, _, weights = run_script(UNLOADING, BASE, options=["--log", tmp_path / "log"])[0].split()
+    assert 1 < int(loaded) / int(weights) < 1.5
 
 
 SETTINGS = """
