@@ -74,6 +74,7 @@ def test_workers_resume_one_processs_run_of_a_text_file(cluster, tiny, tiny_mode
     assert_same_rows(scan(tmp_path), expected)
 
 
+@pytest.mark.full
 def test_workers_score_the_choices_of_a_causal_model(cluster, checkpoint, tmp_path):
     file, model = EXAMPLES / "completions.csv", checkpoint("gpt2")
     options = ["--options-column=options", "--context-template={setting} {sentence}", "-m", model]

@@ -23,7 +23,11 @@ def stamps(folder):
     return {path.name: path.stat().st_mtime_ns for path in as_path(folder).glob("part-*")}
 
 
-@pytest.mark.parametrize("resumers", [[], ["--workers=2"]], ids=["one process", "workers"])
+@pytest.mark.parametrize(
+    "resumers",
+    [[], pytest.param(["--workers=2"], marks=pytest.mark.full)],
+    ids=["one process", "workers"],
+)
 def test_an_interrupted_run_resumes(bucket, tiny, tiny_model, resumers):
     file, out = put(f"{bucket}/rows.parquet", ROWS.write_parquet), f"{bucket}/out{len(resumers)}"
     command = ["score", file, "-m", tiny_model, "--device", "cpu", "-o", out, "--shard-rows=50"]

@@ -45,7 +45,7 @@ def longer(tensors):
     tensors[name] = np.resize(tensors[name], (LONG["max_position_embeddings"], HIDDEN))
 
 
-@pytest.fixture(scope="module", params=[75, 80, 90])
+@pytest.fixture(scope="module", params=[75, pytest.param(80, marks=pytest.mark.full), 90])
 def sm(request):
     return request.param
 
