@@ -104,7 +104,7 @@ def test_the_same_scores_from_r_style_headers_and_from_arrow_types(tiny, tmp_pat
     (tmp_path / "z.gz").write_bytes(gzip.compress((tmp_path / "d.parquet").read_bytes()))
     expected = tiny.score(ROWS)["surprisal_bits", "status"]
     for name in "r.csv", "d.parquet", "z.gz":
-        assert_same_rows(tiny.score(tmp_path / name)[expected.columns], expected, 1e-5)
+        assert_same_rows(tiny.score(tmp_path / name)[expected.columns], expected, 0)
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_old_names_and_sharded_files_give_the_same_scores(tiny, tmp_path):
         save_file({name: tensor}, folder / index[name])
     (folder / "model.safetensors").unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
-    assert_same_rows(score(folder), tiny.score(ROWS), 1e-5)
+    assert_same_rows(score(folder), tiny.score(ROWS), 0)
 
 
 def test_bfloat16_weights_are_widened_exactly(tmp_path):
@@ -129,7 +129,7 @@ def test_a_bundle_stands_alone_in_either_precision(tiny, tmp_path):
         fastcloze("export", source, "--out", tmp_path / precision, "--precision", precision)
     shutil.rmtree(source)
     moved = (tmp_path / "fp32").rename(tmp_path / "moved")
-    assert_same_rows(score(moved), tiny.score(ROWS), 1e-5)
+    assert_same_rows(score(moved), tiny.score(ROWS), 0)
     half = {"precision": "fp16", "self_check": False}  # It would leave the cores split otherwise.
     assert_same_rows(score(tmp_path / "fp16", self_check=False), score(moved, **half), 0)
     assert not list(moved.glob("*fp16*")) + list((tmp_path / "fp16").glob("*fp32*"))
@@ -149,7 +149,8 @@ def test_export_replaces_only_a_bundle_and_only_when_told(tiny_model, tmp_path):
 
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
+    # Just after a decimal point, since another last digit can spell the very same float.
+    data[data.find(b".", len(data) // 2) + 1] ^= 1
     path.write_bytes(data)
 
 
@@ -163,7 +164,7 @@ def test_damage_is_refused_in_a_bundle_and_mended_in_the_cache(tiny, tmp_path, n
     with pytest.raises(FastclozeError, match="damaged"):
         score(tmp_path / "bundle")
     flip_a_bit(model.bundle().folder / name)
-    assert_same_rows(score(model.name), tiny.score(ROWS), 1e-5)
+    assert_same_rows(score(model.name), tiny.score(ROWS), 0)
 
 
 def test_a_checkpoint_retrained_in_place_is_exported_again(tmp_path):
@@ -187,7 +188,7 @@ def test_the_cache_survives_a_kill_and_two_processes_at_once(tiny, tmp_path):
     messages = [process.communicate()[1] for process in pair]
     assert [process.returncode for process in pair] == [0, 0]
     assert sum("Exporting" in message for message in messages) == 1
-    assert_same_rows(score(source), tiny.score(ROWS), 1e-5)
+    assert_same_rows(score(source), tiny.score(ROWS), 0)
 
 
 def test_a_cached_hub_model_needs_no_hub(small, tmp_path):
