@@ -5,28 +5,31 @@ BIN := $(VENV)/bin
 # The tests start hundreds of Pythons. Each module is compiled once, when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
+KERNEL_SOURCES := $(wildcard fastcloze/kernels/*.[ch]) fastcloze/kernels/build.py
+KERNELS := fastcloze/kernels/.built
+
 .PHONY: demo test test-full test-optimum lint bench bench-full gpu-report
 
-demo: $(VENV)/.core
+demo: $(VENV)/.core $(KERNELS)
 	$(BIN)/fastcloze score examples/cloze.csv
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(KERNELS)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-full: $(VENV)/.dev
+test-full: $(VENV)/.dev $(KERNELS)
 	$(BIN)/pytest -m ""
 
 # These need PyTorch and transformers 4, so each has an environment of its own.
 # The first also has the oldest numpy, polars and pyarrow, and runs the core's tests on them.
-test-optimum: $(VENV)-optimum/.optimum
+test-optimum: $(VENV)-optimum/.optimum $(KERNELS)
 	$(VENV)-optimum/bin/pytest $(MARKS) tests/optimum/test_*.py tests/export/test_export.py \
 		tests/export/test_long_sequences.py tests/engine tests/analysis tests/cli \
-		tests/test_released.py tests/test_stored.py \
+		tests/kernels/test_operators.py tests/test_released.py tests/test_stored.py \
 		--ignore=tests/analysis/test_dce.py --ignore=tests/engine/test_published.py
 
 # ONLY picks by name, as in `make bench ONLY=precisions`. bench-full adds the slow parts.
 bench-full: MARKS := -m ""
-bench bench-full: $(VENV)-peers/.peers
+bench bench-full: $(VENV)-peers/.peers $(KERNELS)
 	$(VENV)-peers/bin/pytest $(MARKS) -k "$(ONLY)" tests/benchmarks/test_*.py
 
 $(VENV)-optimum/.optimum: CONSTRAINTS := --constraint tests/floors.txt
@@ -53,6 +56,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Without a compiler this only says so, because everything but int16 runs without the kernels.
+$(KERNELS): $(KERNEL_SOURCES)
+	-$(PYTHON) -m fastcloze.kernels && touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -22,5 +22,7 @@ def test_an_installed_copy_scores_the_example(tmp_path, route):
         (package,) = tmp_path.glob("*.whl")
     run(pip, "install", package)
     shutil.copy(EXAMPLES / "cloze.csv", tmp_path)
-    assert "ok 9" in run(tmp_path / "venv/bin/fastcloze", "score", "cloze.csv", "-m", SMALL).stderr
+    command = tmp_path / "venv/bin/fastcloze", "score", "cloze.csv", "-m", SMALL
+    assert "ok 9" in run(*command).stderr
+    assert "ok 9" in run(*command, "--precision", "int16").stderr
     assert "torch" not in run(pip, "freeze").stdout

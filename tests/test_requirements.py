@@ -37,7 +37,7 @@ def test_the_oldest_versions_that_are_tested_are_the_floors():
     floors = {r.name: str(r.specifier) for r in map(Requirement, PROJECT["dependencies"])}
     lines = (ROOT / "tests/floors.txt").read_text().splitlines()
     tested = dict(line.split("==") for line in lines if not line.startswith("#"))
-    assert set(tested) == {"numpy", "polars", "pyarrow"}
+    assert set(tested) == {"numpy", "onnxruntime-gpu", "polars", "pyarrow"}
     assert all(floors[name] == f">={version}" for name, version in tested.items())
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from fastcloze import kernels
 from fastcloze.engine.api import Engine
 from fastcloze.models.builder import Builder
 from fastcloze.models.graph import Graph, GraphOutputs
@@ -39,6 +40,7 @@ def describe(device: Device, packages: Iterable[str] = ()) -> dict[str, Any]:
         "system": platform.platform(),
         "cpu": cpu,
         "cpu_flags": sorted(cpu_flags() & {f for p in PRECISIONS.values() for f in p.fast_with}),
+        "kernels": kernels.instruction_set(),
         "cores": psutil.cpu_count(logical=False),
         "memory_bytes": psutil.virtual_memory().total,
         "gpu": _ask_gpu(device, "name,driver_version,memory.total"),

@@ -69,8 +69,8 @@ class Engine:
     Parameters:
         model: A hub name, a checkpoint folder or a bundle.
         device: "auto", "cpu", "cuda" or "cuda:N".
-        precision: "fp32", "tf32", "fp16", or on the CPU "bf16" or "int8". By default "fp16" on
-            CUDA and "fp32" on the CPU.
+        precision: "fp32", "tf32", "fp16", or on the CPU "int16", "bf16" or "int8". By default
+            "fp16" on CUDA and "fp32" on the CPU.
         revision: A hub model's branch, tag or commit.
         trust_remote_code: Let the export run code that comes with the model.
         max_batch_tokens: The size of a batch.

@@ -19,7 +19,7 @@ from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import PrecisionError, Weights
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.cores import first_n_runs
-from fastcloze.runtime.device import Device, DeviceError, cpu_flags, parse_device
+from fastcloze.runtime.device import Device, DeviceError, faster_precision, parse_device
 from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
 from fastcloze.runtime.self_check import needs_self_check, self_check
@@ -66,7 +66,9 @@ class LoadedModel:
             if self.config.device not in {"auto", "cpu"}:
                 raise FastclozeError(f"--precision {name} is for the CPU. On a GPU, use fp16.")
             device = Device()
-        return Setup(device, PRECISIONS[name], self.config.threads, self.config.tunings)
+        setup = Setup(device, PRECISIONS[name], self.config.threads, self.config.tunings)
+        setup.require_kernels()  # Before the model is downloaded.
+        return setup
 
     def weights_for(self, setup: Setup) -> Weights:
         if (name := setup.precision.weights) not in self.weights:
@@ -121,12 +123,10 @@ class LoadedModel:
         if self._has_suggested or needs_self_check(self.setup) or self.config.precision:
             return
         self._has_suggested = True
-        faster = [p.name for p in PRECISIONS.values() if cpu_flags() & set(p.fast_with)]
-        if faster and self.bundle.architecture.is_tuned:
-            flags = " or ".join(f"--precision {name}" for name in faster)
+        if (name := faster_precision()) and self.bundle.architecture.is_tuned:
             log.warning(
-                f"This CPU is faster with {flags}, at a small error that is measured and shown. "
-                "Give --precision fp32 to keep to exact scores without this notice."
+                f"This CPU is faster with --precision {name}, at a small error that is measured "
+                "and shown. Give --precision fp32 to keep to exact scores without this notice."
             )
 
     @property

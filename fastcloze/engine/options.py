@@ -71,7 +71,7 @@ class EngineConfig(Options):
     precision: Annotated[
         str | None,
         _device(
-            "By default fp16 on CUDA and fp32 on the CPU, where bf16 and int8 are faster.",
+            "By default fp16 on CUDA and fp32 on the CPU, where int16, bf16 and int8 are faster.",
             choices=PRECISIONS,
         ),
     ] = None

@@ -98,7 +98,7 @@ def require_precisions(model: str, names: Iterable[str], architecture: Architect
             if precision.backend == "openvino_cpu" and (fault := architecture.fault_on_openvino):
                 raise FastclozeError(
                     f"--precision {precision.name} is not for {model}: {fault}. Use --precision "
-                    "int8, or --precision fp32."
+                    "int16, or --precision fp32."
                 )
         elif not precision.is_for_gpus:
             raise FastclozeError(

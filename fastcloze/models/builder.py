@@ -26,15 +26,15 @@ else:
     ir, Value = _Lazy(), Any
 _Branch = Callable[["Builder"], Value]
 
-# transformers' names for the activations. Ours for a GELU says how it is approximated.
+# From transformers' names for the activations to ours.
 ACTIVATIONS = {
-    "gelu": "none",
-    "gelu_python": "none",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
     "silu": "silu",
     "swish": "silu",
     "relu": "relu",
 }
-ACTIVATIONS |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "tanh")
+ACTIVATIONS |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh")
 
 _CONTRIB = "com.microsoft"
 _OPSETS = {"": 23, _CONTRIB: 1}
@@ -173,9 +173,10 @@ class Builder:
         if activation == "relu":
             return self.op("Relu", self.linear(x, name))
         if self.is_half and self.has(f"{name}.bias"):
-            kernel = {"none": "BiasGelu", "tanh": "FastGelu"}[activation]
+            kernel = {"gelu": "BiasGelu", "gelu_tanh": "FastGelu"}[activation]
             return self.fused(kernel, *self._product_and_bias(x, name))
-        return self.op("Gelu", self.linear(x, name), approximate=activation)
+        approximate = "tanh" if activation == "gelu_tanh" else "none"
+        return self.op("Gelu", self.linear(x, name), approximate=approximate)
 
     def project_wide(self, x: Value, name: str, gain: Value | None = None) -> Value:
         """Apply a linear layer whose result may be too large for fp16, and give that in fp32.
@@ -209,12 +210,8 @@ class Builder:
         return x
 
     def exact_linear(self, x: Value, name: str) -> Value:
-        """A linear layer that int8 leaves as it is."""
+        """Apply a linear layer that stays in fp32 in every precision."""
         return self._biased(self.op("MatMul", x, self.weight(f"{name}.weight")), name)
-
-    def add_wide(self, total: Value, x: Value) -> Value:
-        """total + x, where the total is kept in fp32."""
-        return self.op("Add", total, self.widen(x))
 
     def norm(self, x: Value, name: str, epsilon: float) -> Value:
         return self.op("LayerNormalization", x, *self._scale_and_shift(name), epsilon=epsilon)
@@ -224,7 +221,7 @@ class Builder:
     ) -> Value:
         """LayerNorm(x @ W + bias + residual)."""
         if not self.is_half:
-            return self.norm(self.op("Add", self.linear(x, name), residual), norm, epsilon)
+            return self.norm(self.op("Add", residual, self.linear(x, name)), norm, epsilon)
         y, bias = self._product_and_bias(x, name)
         inputs = y, residual, *self._scale_and_shift(norm)
         return self.fused("SkipLayerNormalization", *inputs, bias, epsilon=epsilon)

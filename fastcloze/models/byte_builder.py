@@ -5,13 +5,12 @@ from functools import cached_property
 import numpy as np
 
 from fastcloze.models.builder import Builder, Value
-from fastcloze.models.quantized import TOP_LEVEL
-
-_INPUT_PARTS = "input_mean", "input_gain", "input_rotation", "input_zero"
+from fastcloze.models.kernel_builder import KernelBuilder
+from fastcloze.models.quantized import INT8_INPUT_PARTS, TOP_LEVEL
 
 
 class ByteBuilder(Builder):
-    """A matrix that has no `.bytes` among the weights stays in fp32."""
+    """It writes standard operators. A matrix with no `.bytes` among the weights stays in fp32."""
 
     rounds_inputs = True
 
@@ -23,7 +22,7 @@ class ByteBuilder(Builder):
     def product(self, x: Value, name: str) -> tuple[Value, Value | None]:
         if not self.has(f"{name}.bytes"):
             return super().product(x, name)
-        mean, gain, rotation, zero = (self.optional(f"{name}.{part}") for part in _INPUT_PARTS)
+        mean, gain, rotation, zero = (self.optional(f"{name}.{part}") for part in INT8_INPUT_PARTS)
         if (key := (x, mean, gain, zero)) not in self._rounded:
             even = self._evened(x, mean, gain)
             if rotation:  # The int8 weights of version 0.1 have none.
@@ -81,3 +80,7 @@ class ByteBuilder(Builder):
         zeros = self.op("Expand", self.weight(zero), self.op("Shape", flat))
         levels = self.op("QuantizeLinear", self.op("Flatten", x, axis=-1), flat, zeros, axis=0)
         return self.op("Reshape", levels, self.op("Shape", x)), steps
+
+
+class ByteKernelBuilder(KernelBuilder, ByteBuilder):
+    """The same forward pass, with each linear layer as one operator of our own."""

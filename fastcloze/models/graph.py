@@ -12,10 +12,12 @@ import numpy as np
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs
 from fastcloze.models.builder import Builder, Value
-from fastcloze.models.byte_builder import ByteBuilder
+from fastcloze.models.byte_builder import ByteBuilder, ByteKernelBuilder
+from fastcloze.models.kernel_builder import KernelBuilder
 from fastcloze.models.weights import Weights
 
 GraphOutputs = dict[str, tuple["Value", Any]]  # Each with its NumPy type.
+_INT8_BUILDERS = ByteBuilder, ByteKernelBuilder
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,9 @@ class Graph(ABC):
     @abstractmethod
     def write(self, g: Builder) -> GraphOutputs: ...
 
-    def serialize(self) -> bytes:
-        g = (ByteBuilder if self.weights.has_bytes else Builder)(self.weights)
+    def serialize(self, uses_kernels: bool = False) -> bytes:
+        builders = _INT8_BUILDERS if self.weights.has_bytes else (Builder, KernelBuilder)
+        g = builders[uses_kernels](self.weights)
         return g.serialize(self.write(g))
 
 

@@ -37,7 +37,7 @@ class FirstTokens(Body):
     kept_on_device = frozenset()
     is_run_often = False  # With a start token it runs once.
 
-    def serialize(self) -> bytes:
+    def serialize(self, uses_kernels: bool = False) -> bytes:
         self.write(g := _Recorder(self.weights))
         return g.serialize(g.marked)
 
@@ -66,7 +66,7 @@ class ProductInputs(Body):
 
     is_run_often = False
 
-    def serialize(self) -> bytes:
+    def serialize(self, uses_kernels: bool = False) -> bytes:
         g = _Recorder(self.weights)
         features, _ = self.write(g)["features"]
         found = {" ".join(names): x for x, names in g.readers.items()}

@@ -17,6 +17,8 @@ class Precision:
     weight_bytes: int = 4  # Of each weight, in the memory of the device that runs it.
     is_calibrated: bool = False  # It needs the direct route, and fp32 weights to be measured by.
     fast_with: tuple[str, ...] = ()  # Any of these CPU flags makes it much faster than fp32.
+    uses_kernels: bool = False  # Its matmuls run in `fastcloze.kernels`, where those are built.
+    needs_kernels: bool = False  # It has no other way to run.
     edition: int = 1  # Raised when its weights are made in a new way, which outdates cached ones.
     fallback: str | None = None  # What a run falls to, if this precision was a default and fails.
 
@@ -54,7 +56,20 @@ _BRAIN_FLOAT = Precision(
     fast_with=("avx512_bf16", "amx_bf16"),
 )
 
-_BYTES = Precision(
+# The matrices are quantized as they are loaded, so it needs no weights of its own.
+_INT16 = Precision(
+    "int16",
+    weights="fp32",
+    tolerance_bits=0.1,
+    max_mean_error_bits=0.02,
+    min_cosine=0.9999,
+    is_for_gpus=False,
+    weight_bytes=2,
+    uses_kernels=True,
+    needs_kernels=True,
+)
+
+_INT8 = Precision(
     "int8",
     weights="int8",
     tolerance_bits=2,
@@ -64,7 +79,10 @@ _BYTES = Precision(
     fast_with=("avx512_vnni", "avx_vnni", "amx_int8"),
     weight_bytes=1,
     is_calibrated=True,
+    uses_kernels=True,
     edition=2,
 )
 
-PRECISIONS = {each.name: each for each in (EXACT, _TENSOR_FLOAT, _HALF, _BRAIN_FLOAT, _BYTES)}
+PRECISIONS = {
+    each.name: each for each in (EXACT, _TENSOR_FLOAT, _HALF, _BRAIN_FLOAT, _INT16, _INT8)
+}

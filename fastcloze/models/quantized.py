@@ -17,6 +17,8 @@ import numpy as np
 
 TOP_LEVEL = 255  # Inputs are rounded to the levels from 0 to this one.
 _ZERO_LEVEL = 128
+# The tensors that say how a matrix's input is quantized.
+INT8_INPUT_PARTS = "input_mean", "input_gain", "input_rotation", "input_zero"
 
 # Without VNNI, x86 adds the products of inputs 2k and 2k + 1 in 16 bits, and silently clips the
 # sum. It always fits if their two weights add up to at most 128, because 255 * 128 < 2 ** 15.

@@ -67,6 +67,11 @@ class Weights:
         count = int(np.prod(slot.shape))
         return np.fromfile(self.path, slot.dtype, count, offset=slot.offset).reshape(slot.shape)
 
+    def map(self, name: str) -> np.ndarray:
+        """Map a tensor from the file. Its pages are given back when the array is deleted."""
+        slot = self.slots[name]
+        return np.asarray(np.memmap(self.path, slot.dtype, "r", slot.offset, tuple(slot.shape)))
+
     def tensors(self) -> NamedTensors:
         return ((name, self.read(name)) for name in self.slots)
 

@@ -10,7 +10,9 @@ from typing import ClassVar
 
 import psutil
 
+from fastcloze import kernels
 from fastcloze.errors import FastclozeError
+from fastcloze.models.precisions import PRECISIONS
 
 
 class DeviceError(FastclozeError):
@@ -87,6 +89,16 @@ def cpu_flags() -> frozenset[str]:
     info = Path("/proc/cpuinfo")
     found = info.is_file() and re.search(r"^(?:flags|Features)\s*:(.*)", info.read_text(), re.M)
     return frozenset(found[1].split() if found else ())
+
+
+def faster_precision() -> str | None:
+    """Name the most accurate precision that this CPU runs much faster than fp32.
+
+    With AVX-512 and no VNNI, 16-bit integers are multiplied no faster than fp32.
+    """
+    if instruction_set := kernels.instruction_set():
+        return "int8" if instruction_set == "avx512" else "int16"
+    return next((p.name for p in PRECISIONS.values() if cpu_flags() & set(p.fast_with)), None)
 
 
 def count_gpus() -> int:

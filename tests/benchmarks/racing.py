@@ -56,7 +56,7 @@ def rate(line):
 def speed_against_error(stem, lines, heading):
     """`lines` are as `report.entries` gives them. The best place is the top left.
 
-    A mean error under 0.001 bit is only rounding, and is drawn as none.
+    A mean error under 0.0001 bit is only rounding, and is drawn as none.
     """
     with figure(stem, 6.5, 3.6) as drawing:
         axes = drawing.subplots()
@@ -65,10 +65,10 @@ def speed_against_error(stem, lines, heading):
             middle, errors = plots.rates_and_ranges([line])
             look = series(number) | {"linestyle": "", "label": line["name"]}
             fill = "none" if line["peer"] else "full"
-            axes.errorbar([bits * (bits >= 0.001)], middle, errors, fillstyle=fill, **look)
-        axes.set_xscale("symlog", linthresh=0.01, linscale=0.4)
-        axes.set_xticks([0, 0.01, 0.03, 0.1, 0.3, 1], ["0", "0.01", "0.03", "0.1", "0.3", "1"])
-        axes.set_xlim(-0.003, max(1.2, 1.5 * axes.dataLim.xmax))
+            axes.errorbar([bits * (bits >= 0.0001)], middle, errors, fillstyle=fill, **look)
+        axes.set_xscale("symlog", linthresh=0.001, linscale=0.5)
+        axes.set_xticks([0, 0.001, 0.01, 0.1, 1], ["0", "0.001", "0.01", "0.1", "1"])
+        axes.set_xlim(-0.0003, max(1.2, 1.5 * axes.dataLim.xmax))
         axes.set_ylim(bottom=0)
         axes.set(xlabel="Mean error against fp32, in bits", ylabel=plots.RATE, title=heading)
         drawing.legend(loc="outside right center")

@@ -1,4 +1,4 @@
-"""gpt2 on the CPU: against minicons and a tuned PyTorch loop, in int8, and on very long texts."""
+"""gpt2 on the CPU: against minicons and a tuned PyTorch loop, in integers, and on long texts."""
 
 import re
 import time
@@ -52,22 +52,28 @@ def test_the_lead(model, name, count, least, record, tmp_path):
 @pytest.mark.parametrize(
     "model", [GPT2, *(pytest.param(name, marks=pytest.mark.full) for name in OTHERS)]
 )
-def test_int8_on_provo(model, record):
-    words = pl.read_csv(research_data("provo/published_gpt2.tsv"), separator="\t")
-    engines = [Engine(model, device="cpu", precision=name) for name in ("fp32", "int8")]
-    seconds, found = [[], []], []
+def test_the_integer_precisions_on_provo(model, record):
+    words = pl.read_csv(research_data("provo/published_gpt2.tsv"), separator="\t")[
+        "text_id", "word"
+    ]
+    engines = {
+        name: Engine(model, device="cpu", precision=name) for name in ("fp32", "int16", "int8")
+    }
+    seconds, bits = {name: [] for name in engines}, {}
     for _ in range(4):  # The first round warms them up.
-        for engine, own in zip(engines, seconds, strict=True):
+        for name, engine in engines.items():
             started = time.perf_counter()
-            found.append(engine.words(words["text_id", "word"], text_column="word", by="text_id"))
-            own.append(time.perf_counter() - started)
-    exact, rounded = (len(words) / median(own[1:]) for own in seconds)
-    errors = (found[1]["surprisal_bits"] - found[0]["surprisal_bits"]).abs()
-    record({"fp32": exact, "int8": rounded, "mean_bits": errors.mean(), "max_bits": errors.max()})
-    if model == GPT2:  # The others have no target, and their figures are only recorded.
-        assert errors.mean() <= 0.05
-        assert rounded >= 1.5 * exact
-    assert errors.null_count() == 0
+            bits[name] = engine.words(words, text_column="word", by="text_id")["surprisal_bits"]
+            seconds[name].append(time.perf_counter() - started)
+    rates = {name: len(words) / median(times[1:]) for name, times in seconds.items()}
+    errors = {name: (found - bits["fp32"]).abs() for name, found in bits.items()}
+    record({name: [rates[name], errors[name].mean(), errors[name].max()] for name in engines})
+    assert not any(found.null_count() for found in errors.values())
+    assert errors["int16"].mean() <= (0.002 if model == GPT2 else 0.005)
+    if model == GPT2:  # The others have no further target, and their figures are only recorded.
+        assert errors["int8"].mean() <= 0.05
+        assert rates["int16"] >= 1.45 * rates["fp32"]
+        assert rates["int8"] >= 1.5 * rates["fp32"]
 
 
 @pytest.mark.full

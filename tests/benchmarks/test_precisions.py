@@ -42,7 +42,7 @@ def published_rows():
 def lines(results, tmp_path_factory):
     rows, file = published_rows(), tmp_path_factory.mktemp("race") / "rows.parquet"
     rows.drop("bits").write_parquet(file)
-    precisions = ["fp32", "int8", *["bf16"] * machine.is_fast_here("bf16")]
+    precisions = ["fp32", "int16", "int8", *["bf16"] * machine.is_fast_here("bf16")]
     engines = [Engine(BASE, device="cpu", precision=name) for name in precisions]
     device, workload = engines[0].device, from_source(open_source(file, {}), Score())
     peers = [peer for peer in race.peers_for(device, "surprisal") if peer.name in PEERS]
@@ -63,6 +63,19 @@ def test_every_tool_in_fp32_gives_the_published_scores(lines, record):
     exact = [line for line in lines.values() if line["precision"] == "fp32"]
     assert max(line["error_against_fp32"]["max"] for line in exact) < 0.001
     assert not any(line["error_against_fp32"]["rows_not_finite"] for line in lines.values())
+
+
+def test_the_error_of_int16(lines):
+    error = lines["fastcloze, int16"]["error_against_fp32"]
+    assert (error["mean"] <= 0.002, error["max"] <= 0.02) == (True, True)
+
+
+def test_the_speed_of_int16(lines, record):
+    ours, has_vnni = rate(lines["fastcloze, int16"]), machine.is_fast_here("int8")
+    peers = [line for line in lines.values() if line["peer"]]
+    accurate = [rate(line) for line in peers if line["error_against_fp32"]["mean"] <= 0.005]
+    record({"to_fp32": ours / rate(lines["fastcloze, fp32"]), "to_peers": ours / max(accurate)})
+    assert ours >= (1.9 if has_vnni else 1.5) * rate(lines["fastcloze, fp32"])
 
 
 def test_the_error_of_int8(lines):

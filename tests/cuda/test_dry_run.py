@@ -220,7 +220,7 @@ def test_a_node_that_cuda_lacks_is_an_error_and_not_a_fallback(tiny_model):
     on_the_cpu = """
 from fastcloze.runtime.backends import onnx_cpu
 from fastcloze.models.builder import Builder
-onnx_cpu.serialized = lambda graph: graph.serialize()
+onnx_cpu.serialized = lambda graph, _: graph.serialize()
 norm = Builder.norm
 Builder.norm = lambda g, *rest: g.cast(g.op("Hardmax", g.widen(norm(g, *rest))), "f2")
 """

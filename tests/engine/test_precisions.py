@@ -6,10 +6,11 @@ from dataclasses import replace
 import polars as pl
 import pytest
 
-from fastcloze import Engine, FastclozeError, provenance
-from fastcloze.engine import job, model
+from fastcloze import Engine, FastclozeError, kernels, provenance
+from fastcloze.engine import job
 from fastcloze.engine.checks import accuracy
 from fastcloze.models.precisions import PRECISIONS
+from fastcloze.runtime import device
 from fastcloze.runtime.device import Device
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import SMALL, assert_same_rows, cloze_rows
@@ -64,16 +65,28 @@ def test_every_token_of_the_sentences_counts_for_a_causal_model(tmp_path, caplog
     assert "at most" not in caplog.text
 
 
-@pytest.mark.parametrize(("flags", "count"), [({"avx2"}, 0), ({"avx2", "avx_vnni"}, 1)])
-def test_a_long_run_names_a_faster_precision_once(tiny_model, monkeypatch, caplog, flags, count):
-    monkeypatch.setattr(model, "cpu_flags", lambda: flags)
+@pytest.mark.parametrize(
+    ("code", "flags", "advice"),
+    [
+        ("avx2", {"avx2"}, ["int16"]),
+        ("avx512_vnni", {"avx512_vnni", "avx512_bf16"}, ["int16"]),
+        ("avx512", {"avx512bw"}, ["int8"]),
+        (None, {"avx2", "avx_vnni"}, ["int8"]),
+        (None, {"avx2"}, []),
+    ],
+)
+def test_a_long_run_names_the_best_precision_once(
+    tiny_model, monkeypatch, caplog, code, flags, advice
+):
+    monkeypatch.setattr(device, "cpu_flags", lambda: flags)
+    monkeypatch.setattr(kernels, "instruction_set", lambda: code)
     engine = Engine(tiny_model, device="cpu")
     engine.score(ROWS)
     assert "faster" not in caplog.text
     monkeypatch.setattr(job, "_LONG_SECONDS", 0)
     for _ in range(2):
         engine.score(ROWS)
-    assert caplog.text.count('This CPU is faster with precision="int8",') == count
+    assert re.findall(r'This CPU is faster with precision="(\w+)",', caplog.text) == advice
 
 
 def test_a_precision_of_the_cpu_is_refused_on_a_gpu(tiny_model):

@@ -49,7 +49,7 @@ def test_no_intermediate_value_comes_near_the_limit(model, monkeypatch):
         return serialize(g, outputs | {"peak": (peak, np.float32)})
 
     monkeypatch.setattr(Builder, "serialize", with_every_peak)
-    monkeypatch.setattr(onnx_cpu, "serialized", lambda graph: graph.serialize())
+    monkeypatch.setattr(onnx_cpu, "serialized", lambda graph, _: graph.serialize())
     run = onnx_cpu.Session.run
 
     def run_and_note(session, feed):
@@ -93,6 +93,6 @@ def test_gemmas_products_fit_fp16_where_gate_times_up_would_not(tmp_path, monkey
         name: (g.op("Max", *(g.op("ReduceMax", g.op("Abs", v), keepdims=0) for v in values)), "f4")
         for name, values in {"held": products, "unshrunk": unshrunk}.items()
     }
-    monkeypatch.setattr(onnx_cpu, "serialized", lambda graph: g.serialize(peaks))
+    monkeypatch.setattr(onnx_cpu, "serialized", lambda graph, _: g.serialize(peaks))
     found = onnx_cpu.Backend(network.setup).open(body).run(body.feed(plain_batch()))
     assert found["held"] < FP16_MAX / 4 < FP16_MAX < found["unshrunk"]

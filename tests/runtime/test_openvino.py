@@ -164,7 +164,8 @@ def test_a_batch_that_cannot_fit_raises_the_typed_error(in_f32, tiny_model):
 @pytest.mark.parametrize(("flags", "better"), [({"avx2"}, "fp32"), ({"avx512_vnni"}, "int8")])
 def test_a_cpu_without_bf16_is_told_the_better_choice(tiny_model, monkeypatch, flags, better):
     monkeypatch.setattr(openvino_cpu, "has_bf16", lambda: False)
-    monkeypatch.setattr(openvino_cpu, "cpu_flags", lambda: flags)
+    monkeypatch.setattr("fastcloze.runtime.device.cpu_flags", lambda: flags)
+    monkeypatch.setattr("fastcloze.kernels.instruction_set", lambda: None)
     with pytest.raises(FastclozeError, match=f'no bf16 .* Use precision="{better}"'):
         open_engine(tiny_model).score(cloze_rows(2))
 

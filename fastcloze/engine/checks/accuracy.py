@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fastcloze import kernels
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.tasks.score import BITS_PER_NAT, Score
 from fastcloze.export.bundle import HELD_OUT_SCORES, Bundle
 from fastcloze.export.probes import HELD_OUT, held_out_batches
 from fastcloze.files import cache_folder, keep_cached, text_checksum
+from fastcloze.kernels.build import library_name
 from fastcloze.runtime.device import cpu_flags
 from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
@@ -65,7 +67,8 @@ class HeldOutText:
         setup = network.setup
         if setup.device.is_reference:  # On a GPU it takes no time, and cards differ.
             made = network.weights.checksum, setup.precision.name, sorted(cpu_flags())
-            found = _cached((self._key, made), measure)
+            code = library_name(), kernels.instruction_set()
+            found = _cached((self._key, made, code), measure)
         else:
             found = measure()
         return Error(**found) if found else None

@@ -65,6 +65,7 @@ class Architecture(ABC):
     size_keys: ClassVar[dict[str, str]] = {}  # The config's keys for `Sizes`, where unusual.
     n_wide_matrices = 2  # In a feed-forward block.
     has_head_transform = True  # A square matrix that comes before the vocabulary's.
+    last_norm = ""  # The weight of the norm that comes just before the decoder, if there is one.
 
     def __init__(self, config: Config) -> None:
         self.config = config

@@ -7,7 +7,8 @@ import numpy as np
 from fastcloze.models.architectures.base import Checkpoint, Config, Pick
 from fastcloze.models.architectures.direct import Direct, Tensors
 from fastcloze.models.batch import Batch
-from fastcloze.models.builder import ACTIVATIONS, Builder, Value
+from fastcloze.models.builder import Builder, Value
+from fastcloze.models.kernel_builder import KernelBuilder
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Names:
 
 
 class Bert(Direct):
-    names = Names()
+    names, last_norm = Names(), "head_norm.weight"
 
     @property
     def epsilon(self) -> float:
@@ -62,7 +63,7 @@ class Bert(Direct):
             if layer == depth - 1:  # From here on no row looks at another.
                 x, attended = pick(x), pick(attended)
             x = g.linear_add_norm(attended, f"{layer}.mix", x, f"{layer}.mix_norm", self.epsilon)
-            wide = g.activated(x, f"{layer}.up", ACTIVATIONS["gelu"])
+            wide = g.activated(x, f"{layer}.up", "gelu")
             x = g.linear_add_norm(wide, f"{layer}.down", x, f"{layer}.down_norm", self.epsilon)
             states.append(x)
         return states
@@ -71,10 +72,12 @@ class Bert(Direct):
         query = g.linear(x, f"{layer}.query")
         key = g.linear(x, f"{layer}.key")  # Its bias cancels in the softmax.
         value = g.linear(x, f"{layer}.value")  # Its bias is folded into that of `mix`.
+        if isinstance(g, KernelBuilder):
+            return g.attend(query, key, value, self.sizes.hidden // self.sizes.n_heads)
         return g.attention(query, key, value, self.sizes.n_heads)
 
     def head(self, g: Builder, x: Value) -> Value:
-        return g.norm(g.activated(x, "head", ACTIVATIONS["gelu"]), "head_norm", self.epsilon)
+        return g.norm(g.activated(x, "head", "gelu"), "head_norm", self.epsilon)
 
     def convert(self, checkpoint: Checkpoint) -> Tensors:
         names, hidden = self.names, self.sizes.hidden

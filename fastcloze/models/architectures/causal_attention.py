@@ -13,6 +13,7 @@ import onnxruntime
 
 from fastcloze.models.batch import Batch
 from fastcloze.models.builder import Builder, Value
+from fastcloze.models.kernel_builder import KernelBuilder
 
 # What is added to a hidden token's score. Pythia's scores outgrow fp16, so it attends in fp32.
 # CUDA's kernel scales the sum, which would overflow if this were fp32's least number.
@@ -44,7 +45,8 @@ def feed(batch: Batch, window: int | None) -> dict[str, np.ndarray]:
         places, ends = batch.per_token["positions"], np.maximum(batch.per_token["ends"], cells + 1)
     is_cut = is_tree or length > (window or length)
     found: dict[str, np.ndarray] = {
-        "position_ids": np.broadcast_to(places, (n_sequences, length)).astype(np.int64, "C")
+        name: np.broadcast_to(values, (n_sequences, length)).astype(np.int64, "C")
+        for name, values in {"position_ids": places, "ends": ends}.items()
     }
     found |= {
         "is_tree": np.array(is_tree),
@@ -126,6 +128,18 @@ class CausalAttention:
         self, query: Value, key: Value, value: Value, scale: float, *, is_local: bool
     ) -> Value:
         g, heads = self._g, self._heads
+        if isinstance(g, KernelBuilder):
+            return g.attend(
+                query,
+                key,
+                value,
+                heads.width,
+                scale=scale,
+                cap=heads.cap,
+                window=heads.window if is_local else None,
+                ends=g.input("ends", np.int64, ["batch", "length"]),
+                positions=positions(g),
+            )
         settings: dict[str, float] = {"q_num_heads": heads.count, "kv_num_heads": heads.n_key_heads}
         settings |= {"scale": scale} | ({"softcap": heads.cap} if heads.cap else {})
         # CUDA fuses attention with grouped keys only in fp16.

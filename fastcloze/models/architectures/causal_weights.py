@@ -16,7 +16,7 @@ _STRIP_ROWS = 16
 
 class CausalWeights(Direct):
     objective = "causal"
-    has_head_transform = False
+    has_head_transform, last_norm = False, "fp32.final_norm.weight"
     prefixes: tuple[str, ...]  # Of the weights' names. A model saved without its head has none.
     # Where a checkpoint keeps `tokens`, `layers`, and any `final_norm` and learned `positions`.
     names: dict[str, str]

@@ -9,12 +9,13 @@ from fastcloze.models.architectures.base import Checkpoint, Config, Pick
 from fastcloze.models.architectures.direct import Direct, Tensors
 from fastcloze.models.batch import Batch
 from fastcloze.models.builder import Builder, Value
+from fastcloze.models.kernel_builder import KernelBuilder
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 
 
 class ModernBert(Direct):
-    n_wide_matrices = 3
+    n_wide_matrices, last_norm = 3, "head_norm"
 
     @cached_property
     def kinds(self) -> list[str]:
@@ -70,7 +71,7 @@ class ModernBert(Direct):
             mixed = g.linear(attended, f"{layer}.mix")
             x, normed = g.add_norm(x, mixed, f"fp32.{layer}.mix_norm", epsilon)
             normed = g.narrow(normed)
-            wide = g.op("Gelu", g.linear(normed, f"{layer}.up"))
+            wide = g.activated(normed, f"{layer}.up", "gelu")
             wide = g.op("Mul", wide, g.linear(normed, f"{layer}.gate"))
             down = g.linear(wide, f"{layer}.down")
             x, normed = g.add_norm(x, down, f"fp32.{layer}.down_norm", epsilon)
@@ -84,12 +85,15 @@ class ModernBert(Direct):
         turn = g.weight(f"{kind}.cos"), g.weight(f"{kind}.sin"), positions
         query, key, value = (g.linear(x, f"{layer}.{name}") for name in ("query", "key", "value"))
         query, key = (g.op("RotaryEmbedding", y, *turn, num_heads=n_heads) for y in (query, key))
+        if isinstance(g, KernelBuilder):
+            window = self.reach + 1 if kind == _LOCAL else None
+            return g.attend(query, key, value, self.sizes.hidden // n_heads, window=window)
         if kind == _LOCAL:
             return long_attention.local(g, query, key, value, self.sizes)
         return long_attention.full(g, query, key, value, self.sizes)
 
     def head(self, g: Builder, x: Value) -> Value:
-        x = g.op("Gelu", g.linear(x, "head"))
+        x = g.activated(x, "head", "gelu")
         epsilon = float(self.config["norm_eps"])
         return g.op("LayerNormalization", x, g.weight("head_norm"), epsilon=epsilon)
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Protocol
 
+from fastcloze import kernels
+from fastcloze.errors import FastclozeError
 from fastcloze.models.graph import Graph
 from fastcloze.models.precisions import Precision
 from fastcloze.runtime.device import Device, count_cores
@@ -38,6 +40,21 @@ class Setup:
     @property
     def n_threads(self) -> int:
         return self.threads or count_cores()
+
+    @property
+    def uses_kernels(self) -> bool:
+        """Whether the matmuls run in our own kernels. Without those, int8 takes ONNX Runtime's."""
+        if not self.precision.uses_kernels:
+            return False
+        self.require_kernels()
+        return kernels.why_unavailable() is None
+
+    def require_kernels(self) -> None:
+        if self.precision.needs_kernels and (cause := kernels.why_unavailable()):
+            raise FastclozeError(
+                f"--precision {self.precision.name} needs the compiled kernels, but {cause} "
+                "--precision fp32 and --precision int8 run without them."
+            )
 
 
 class Backend(Protocol):

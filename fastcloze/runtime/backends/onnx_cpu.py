@@ -4,16 +4,20 @@ import ctypes
 import platform
 import re
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
+from fastcloze import kernels
 from fastcloze.models.graph import Graph
 from fastcloze.models.graph_cache import serialized
 from fastcloze.models.head import Distribution
 from fastcloze.models.int8_graphs import FirstTokens
+from fastcloze.models.kernel_builder import PACKED
+from fastcloze.models.packed_weights import pack_matrix
 from fastcloze.runtime.backends import OutOfMemoryError, Setup
 
 CAN_FLUSH = platform.system() == "Linux" and platform.machine() == "x86_64"
@@ -72,9 +76,13 @@ def session_options(graph: Graph, threads: int) -> ort.SessionOptions:
 
 
 class Session:
-    def __init__(self, graph: Graph, options: ort.SessionOptions, provider: Any) -> None:
+    def __init__(
+        self, graph: Graph, options: ort.SessionOptions, provider: Any, uses_kernels: bool = False
+    ) -> None:
+        if uses_kernels:
+            kernels.register(options)
         self.session = ort.InferenceSession(
-            serialized(graph), options, providers=[provider], enable_fallback=False
+            serialized(graph, uses_kernels), options, providers=[provider], enable_fallback=False
         )
         self.input_names = [given.name for given in self.session.get_inputs()]
         self.output_names = [output.name for output in self.session.get_outputs()]
@@ -91,16 +99,18 @@ class Session:
 class _Flushing:
     """A session that takes denormal numbers for 0."""
 
-    def __init__(self, graph: Graph, threads: int, is_brief: bool) -> None:
+    def __init__(self, graph: Graph, threads: int, is_brief: bool, uses_kernels: bool) -> None:
         options = session_options(graph, threads)
         options.add_session_config_entry("session.set_denormal_as_zero", str(int(CAN_FLUSH)))
         options.add_session_config_entry("session.disable_prepacking", str(int(is_brief)))
         with denormals_flushed():  # The first session would otherwise change this thread for good.
-            self._session = Session(graph, options, "CPUExecutionProvider")
+            self._session = Session(graph, options, "CPUExecutionProvider", uses_kernels)
+        self.packed_names = [name for name in self._session.input_names if name.startswith(PACKED)]
+        self.packed: dict[str, np.ndarray] = {}
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         with denormals_flushed():
-            return self._session.run(feed)
+            return self._session.run({**feed, **self.packed})
 
 
 class _RowByRow(_Flushing):
@@ -125,6 +135,8 @@ class _RowByRow(_Flushing):
 class Backend:
     def __init__(self, setup: Setup) -> None:
         self._n_threads, self._is_brief = setup.n_threads, setup.is_brief
+        self._uses_kernels = setup.uses_kernels
+        self._packed: dict[str, np.ndarray] = {}  # They outlast the sessions, which all share them.
 
     def open(self, graph: Graph, n_runs: int = 1) -> _Flushing:
         """Each run has the thread that calls it, and all runs share the remaining threads."""
@@ -132,4 +144,18 @@ class Backend:
         if isinstance(graph, FirstTokens):  # Its last bit, which int8 shows, depends on them.
             threads = 1
         kind = _RowByRow if isinstance(graph, Distribution) else _Flushing
-        return kind(graph, threads, self._is_brief or not graph.is_run_often)
+        is_brief = self._is_brief or not graph.is_run_often
+        session = kind(graph, threads, is_brief, self._uses_kernels)
+        self._pack(graph, [name for name in session.packed_names if name not in self._packed])
+        session.packed = {name: self._packed[name] for name in session.packed_names}
+        return session
+
+    def _pack(self, graph: Graph, names: list[str]) -> None:
+        def packed(name: str) -> np.ndarray:
+            return pack_matrix(graph.architecture, graph.weights, name.removeprefix(PACKED))
+
+        try:
+            with ThreadPoolExecutor(self._n_threads, "fastcloze-pack") as pool:
+                self._packed.update(zip(names, pool.map(packed, names), strict=True))
+        except MemoryError as error:
+            raise OutOfMemoryError(str(error)) from error

@@ -17,11 +17,11 @@ import psutil
 import fastcloze.runtime.backends.onnx_cpu as onnx_cpu
 from fastcloze.errors import FastclozeError
 from fastcloze.models.graph import Body, Graph
-from fastcloze.models.precisions import EXACT, PRECISIONS
+from fastcloze.models.precisions import EXACT
 from fastcloze.models.split_body import Layers, Pooling
 from fastcloze.runtime.backends import OutOfMemoryError, Session, Setup
 from fastcloze.runtime.backends.openvino_graphs import read_graph
-from fastcloze.runtime.device import cpu_flags
+from fastcloze.runtime.device import faster_precision
 
 _TYPE = "bf16"  # As OpenVINO names it. The tests ask for f32 on a CPU that lacks it.
 
@@ -51,8 +51,9 @@ def has_bf16() -> bool:
 
 
 def _lack_of_bf16() -> FastclozeError:
-    has_vnni = cpu_flags() & set(PRECISIONS["int8"].fast_with)
-    better = "int8, which this CPU runs quickly" if has_vnni else f"{EXACT.name}, the default"
+    name = faster_precision()
+    is_other = name and name != "bf16"
+    better = f"{name}, which this CPU runs quickly" if is_other else f"{EXACT.name}, the default"
     return FastclozeError(
         "This CPU has no bf16 instructions that OpenVINO can use, such as AVX-512 BF16 or AMX. "
         f"Use --precision {better}."

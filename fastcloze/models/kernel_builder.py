@@ -1,0 +1,76 @@
+"""Write a forward pass whose matmuls and attention run in our own kernels.
+
+A matrix that is stored in int8 runs in int8, and any other in int16. The packed matrices are
+inputs of the graph, so that all of a model's sessions share one copy of them.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fastcloze import kernels
+from fastcloze.models.builder import Builder, Value
+from fastcloze.models.quantized import INT8_INPUT_PARTS
+
+PACKED = "packed."  # It begins the name of each such input.
+_FUSED_INPUTS = {"Mul": 3, "Add": 4}  # The places of the multiplier and the residual.
+
+
+class KernelBuilder(Builder):
+    """One operator quantizes, multiplies, adds the bias, and does the steps that follow."""
+
+    @cached_property
+    def _quantized(self) -> dict[tuple[Value | None, ...], Value]:
+        """Each input as it is quantized, which the query, the key and the value share."""
+        return {}
+
+    def linear(self, x: Value, name: str) -> Value:
+        return self.activated(x, name, None)
+
+    def activated(self, x: Value, name: str, activation: str | None) -> Value:
+        matrix = self.input(f"{PACKED}{name}", np.uint8, [f"{name}_bytes"])
+        number = self.constant([kernels.ACTIVATIONS.index(activation)])
+        key = x, *(self.optional(f"{name}.{part}") for part in INT8_INPUT_PARTS)
+        inputs = x, matrix, number, None, None, self._quantized.get(key)
+        y, quantized = self._custom("Linear", 2, *inputs)
+        self._quantized.setdefault(key, quantized)
+        return y
+
+    def decode(self, features: Value) -> Value:
+        return self.linear(features, "decoder")
+
+    def op(self, kind: str, *inputs: Value | None, **attributes: Any) -> Value:
+        """Fuse a Mul or an Add into the linear layer that makes its second operand.
+
+        That layer is written again. The first copy is pruned, since nothing else reads it.
+        """
+        node = inputs[1].producer() if kind in _FUSED_INPUTS and inputs[1] else None
+        if node and node.op_type == "Linear" and not any(node.inputs[_FUSED_INPUTS[kind] : -1]):
+            fused = list(node.inputs)
+            fused[_FUSED_INPUTS[kind]] = inputs[0]
+            return self._custom("Linear", 2, *fused)[0]
+        return super().op(kind, *inputs, **attributes)
+
+    def attend(
+        self,
+        query: Value,
+        key: Value,
+        value: Value,
+        head_width: int,
+        *,
+        scale: float | None = None,
+        cap: float | None = None,
+        window: int | None = None,
+        ends: Value | None = None,
+        positions: Value | None = None,
+    ) -> Value:
+        """Attention of any kind and length, with no mask. kernels.h describes the arguments."""
+        counts = self.constant([head_width, window or 0])
+        factors = self.constant([scale or head_width**-0.5, cap or 0], np.float32)
+        return self._custom("Attention", 1, query, key, value, counts, factors, ends, positions)[0]
+
+    def _custom(self, kind: str, n_outputs: int, *inputs: Value | None) -> Sequence[Value]:
+        self.graph.opset_imports[kernels.DOMAIN] = 1
+        return self._tape.op_multi_out(kind, inputs, num_outputs=n_outputs, domain=kernels.DOMAIN)

@@ -1,0 +1,58 @@
+"""Pack a model's stored matrices for our own kernels."""
+
+import numpy as np
+
+from fastcloze.kernels.packing import pack
+from fastcloze.models.architectures.base import Architecture
+from fastcloze.models.weights import Weights
+
+_SAMPLED_TOKENS = 2048
+_MOST_BALANCING = 64  # No channel is scaled by more than this, either way.
+
+
+def pack_matrix(architecture: Architecture, weights: Weights, name: str) -> np.ndarray:
+    """Pack one linear layer. Its stored weights are mapped only while this runs."""
+
+    def part(suffix: str, default: float) -> np.ndarray | float:
+        return weights.read(key) if (key := f"{name}.{suffix}") in weights.slots else default
+
+    if f"{name}.bytes" in weights.slots:
+        # The stored rotation is a Hadamard matrix with a factor for each row, which its first
+        # column shows. The int8 weights of version 0.1 have none.
+        matrix, factors = (
+            weights.map(f"{name}.bytes"),
+            np.atleast_2d(part("input_rotation", 1))[:, 0],
+        )
+        return pack(
+            matrix,
+            bias=part("bias", 0) + part("offset", 0),
+            input_mean=part("input_mean", 0),
+            input_gain=part("input_gain", 1) * np.resize(factors, len(matrix)),
+            weight_scales=part("scales", 1),
+            rotation_size=len(factors),
+            zero_point=int(weights.read(f"{name}.input_zero")[0]),
+        )
+    matrix = weights.map(f"{name}.weight")
+    if name != "decoder":
+        return pack(matrix, bias=part("bias", 0))
+    mean, gain = _balance_decoder(architecture, weights, matrix)
+    return pack(matrix.T, bias=part("bias", 0), weight_mean=mean, input_gain=gain)
+
+
+def _balance_decoder(
+    architecture: Architecture, weights: Weights, decoder: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give a row to take from the decoder, and a smoothing factor for each input channel.
+
+    A last norm can make a few channels very loud, and the rest would then be rounded coarsely. So
+    half of each channel's loudness moves to the weights, as in SmoothQuant. Taking a row from the
+    decoder shifts all of a token's logits alike, which changes no probability.
+    """
+    tokens = decoder[: architecture.sizes.vocabulary]
+    sample = tokens[:: max(len(tokens) // _SAMPLED_TOKENS, 1)]
+    mean = np.zeros_like(sample[0]) if architecture.logit_cap else sample.mean(axis=0)
+    if architecture.last_norm not in weights.slots:
+        return mean, np.ones_like(mean)
+    loudness = np.abs(weights.read(architecture.last_norm)) + 1e-12
+    gain = np.sqrt((np.sqrt(np.square(sample - mean).mean(axis=0)) + 1e-12) / loudness)
+    return mean, np.clip(gain / np.median(gain), 1 / _MOST_BALANCING, _MOST_BALANCING)
