@@ -7,7 +7,7 @@ from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.weights import Weights
 
 _SAMPLED_TOKENS = 2048
-_MOST_BALANCING = 64  # No channel is scaled by more than this, either way.
+_MOST_SMOOTHING = 64  # No channel is scaled by more than this, either way.
 
 
 def pack_matrix(architecture: Architecture, weights: Weights, name: str) -> np.ndarray:
@@ -33,26 +33,41 @@ def pack_matrix(architecture: Architecture, weights: Weights, name: str) -> np.n
             zero_point=int(weights.read(f"{name}.input_zero")[0]),
         )
     matrix = weights.map(f"{name}.weight")
-    if name != "decoder":
-        return pack(matrix, bias=part("bias", 0))
-    mean, gain = _balance_decoder(architecture, weights, matrix)
-    return pack(matrix.T, bias=part("bias", 0), weight_mean=mean, input_gain=gain)
+    if name == "decoder":
+        mean, gain = _centre_and_smooth_decoder(architecture, weights, matrix)
+        return pack(matrix.T, bias=part("bias", 0), weight_mean=mean, input_gain=gain)
+    if name.endswith(".down"):  # A channel of the MLP is loud if the weights that make it are.
+        makers = {f"{name.removesuffix('down')}{maker}.weight" for maker in ("up", "gate")}
+        loudness = np.prod([_norms(weights.map(n)) for n in makers & weights.slots.keys()], axis=0)
+        return pack(matrix, bias=part("bias", 0), input_gain=_smoothing(loudness, matrix.T))
+    return pack(matrix, bias=part("bias", 0))
 
 
-def _balance_decoder(
+def _centre_and_smooth_decoder(
     architecture: Architecture, weights: Weights, decoder: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Give a row to take from the decoder, and a smoothing factor for each input channel.
+) -> tuple[np.ndarray, np.ndarray | float]:
+    """Give a row to take from the decoder, and the smoothing factors of its input.
 
-    A last norm can make a few channels very loud, and the rest would then be rounded coarsely. So
-    half of each channel's loudness moves to the weights, as in SmoothQuant. Taking a row from the
-    decoder shifts all of a token's logits alike, which changes no probability.
+    Taking a row from the decoder shifts all logits alike, which changes no probability.
     """
     tokens = decoder[: architecture.sizes.vocabulary]
     sample = tokens[:: max(len(tokens) // _SAMPLED_TOKENS, 1)]
     mean = np.zeros_like(sample[0]) if architecture.logit_cap else sample.mean(axis=0)
     if architecture.last_norm not in weights.slots:
-        return mean, np.ones_like(mean)
-    loudness = np.abs(weights.read(architecture.last_norm)) + 1e-12
-    gain = np.sqrt((np.sqrt(np.square(sample - mean).mean(axis=0)) + 1e-12) / loudness)
-    return mean, np.clip(gain / np.median(gain), 1 / _MOST_BALANCING, _MOST_BALANCING)
+        return mean, 1
+    return mean, _smoothing(np.abs(weights.read(architecture.last_norm)), sample - mean)
+
+
+def _smoothing(loudness: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Give factors that move half of each input channel's loudness into its weights.
+
+    Beside a few very loud channels, the rest would be rounded coarsely. This is SmoothQuant, with
+    an estimate in place of calibration. `weights` is [outputs, inputs].
+    """
+    gain = np.sqrt((_norms(weights) + 1e-12) / (loudness + 1e-12))
+    return np.clip(gain / np.median(gain), 1 / _MOST_SMOOTHING, _MOST_SMOOTHING)
+
+
+def _norms(matrix: np.ndarray) -> np.ndarray:
+    """Give each column's Euclidean norm."""
+    return np.sqrt(np.einsum("ij,ij->j", matrix, matrix))
