@@ -57,5 +57,6 @@ def test_an_int8_run_resumes_and_warns_if_its_weights_were_made_anew(
     found = engine.score(LATER_ROWS, out=out).collect()["surprisal_bits"]
     assert largest_difference(found, LATER["bert"]["target"]) < INT8_BITS
     assert ("other int8 weights" in caplog.text) == is_new
+    assert ("begun without the compiled kernels" in caplog.text) == (not is_new)
     recorded = [footer.get("weights_checksum") for footer in provenance(out)]
     assert recorded == [None, engine.weights["int8"].checksum]

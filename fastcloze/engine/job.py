@@ -126,7 +126,7 @@ class Job:
             if stored := list(shards.finished.values()):
                 require_same_rules(out, stored, run, self.model.bundle, self.task, self.source)
             if not shards.covers_every_row:
-                warn_of_other_weights(out, stored, self.model.weights_for(setup))
+                warn_of_other_weights(out, stored, run, self.model.weights_for(setup))
             stages = {} if shards.is_complete else self._fill(shards)
             if is_single:
                 single.merge(out, shards.finished, escape=escape)

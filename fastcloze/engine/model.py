@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fastcloze import kernels
 from fastcloze.engine.checks.accuracy import Error, HeldOutText
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.options import EngineConfig
@@ -132,7 +133,10 @@ class LoadedModel:
     @property
     def error_record(self) -> dict[str, Any]:
         """For the footers of shards."""
-        return {"precision_error": asdict(self.error)} if self.error else {}
+        record: dict[str, Any] = (
+            {"kernels": kernels.instruction_set()} if self.setup.uses_kernels else {}
+        )
+        return record | ({"precision_error": asdict(self.error)} if self.error else {})
 
     @property
     def is_open(self) -> bool:

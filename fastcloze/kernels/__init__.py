@@ -10,6 +10,7 @@ import threading
 from functools import cache
 from typing import Any
 
+from fastcloze.errors import require_choice
 from fastcloze.kernels import build
 
 DOMAIN = "fastcloze"  # Of the operators, which `operators.c` lists.
@@ -34,6 +35,8 @@ def instruction_set() -> str | None:
 
 def why_unavailable() -> str | None:
     """Say why the kernels cannot run here, and how to mend that. None means that they can."""
+    if chosen := os.environ.get("FASTCLOZE_INSTRUCTION_SET"):
+        require_choice("FASTCLOZE_INSTRUCTION_SET", chosen, [*build.INSTRUCTION_SETS, "none"])
     if cause := build.unsupported_platform():
         return f"{cause}."
     if not (build.SOURCES / build.library_name()).is_file():
@@ -46,7 +49,7 @@ def why_unavailable() -> str | None:
             return None
     except OSError as error:
         return f"their library does not load ({error}). {_BUILD}"
-    if chosen := os.environ.get("FASTCLOZE_INSTRUCTION_SET"):
+    if chosen:
         return f"FASTCLOZE_INSTRUCTION_SET is {chosen!r}, which this CPU does not run. Unset it."
     return "this CPU lacks AVX2."
 

@@ -39,6 +39,7 @@ def pack_matrix(architecture: Architecture, weights: Weights, name: str) -> np.n
     if name.endswith(".down"):  # A channel of the MLP is loud if the weights that make it are.
         makers = {f"{name.removesuffix('down')}{maker}.weight" for maker in ("up", "gate")}
         loudness = np.prod([_norms(weights.map(n)) for n in makers & weights.slots.keys()], axis=0)
+        loudness = np.maximum(loudness, np.median(loudness))  # A pruned one still has its bias.
         return pack(matrix, bias=part("bias", 0), input_gain=_smoothing(loudness, matrix.T))
     return pack(matrix, bias=part("bias", 0))
 

@@ -68,3 +68,9 @@ def test_int8_runs_without_the_library(no_library, checkpoint):
     errors = (found["surprisal_bits"] - expected["l2r"]).abs() / expected["n_pieces"]
     assert 0.001 < errors.mean() < 0.1
     assert max(largest_errors(open_network(checkpoint("llama"), "int8"), "llama")) < 0.3
+
+
+def test_a_mistyped_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("FASTCLOZE_INSTRUCTION_SET", "AVX2")
+    with pytest.raises(FastclozeError, match="cannot be 'AVX2'. Choose from avx2"):
+        kernels.instruction_set()

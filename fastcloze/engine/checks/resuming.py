@@ -40,7 +40,9 @@ def require_same_rules(
         )
 
 
-def warn_of_other_weights(out: AnyPath, stored: list[Footer], weights: Weights) -> None:
+def warn_of_other_weights(
+    out: AnyPath, stored: list[Footer], run: Footer, weights: Weights
+) -> None:
     """Version 0.1 recorded no checksum, but none of its int8 weights were rotated."""
     unrecorded = None if weights.is_rotated else weights.checksum
     begun_with = {footer.get("weights_checksum", unrecorded) for footer in stored}
@@ -49,6 +51,12 @@ def warn_of_other_weights(out: AnyPath, stored: list[Footer], weights: Weights) 
             f"{out} was begun with other int8 weights, from another calibration. Both are "
             "close to fp32, but each has its own small errors, so equal rows may differ "
             "between the old shards and the new. Add --overwrite to compute all rows alike."
+        )
+    elif any(("kernels" in footer) != ("kernels" in run) for footer in stored):
+        log.warning(
+            f"{out} was begun {'without' if 'kernels' in run else 'with'} the compiled kernels, "
+            "which round int8 in another way. Both ways are close to fp32, but equal rows may "
+            "differ between the old shards and the new. Add --overwrite to compute all rows alike."
         )
 
 
