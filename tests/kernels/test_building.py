@@ -72,5 +72,5 @@ def test_int8_runs_without_the_library(no_library, checkpoint):
 
 def test_a_mistyped_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("FASTCLOZE_INSTRUCTION_SET", "AVX2")
-    with pytest.raises(FastclozeError, match="cannot be 'AVX2'. Choose from avx2"):
+    with pytest.raises(FastclozeError, match=r"cannot be 'AVX2'\. Choose from avx2"):
         kernels.instruction_set()
