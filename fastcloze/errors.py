@@ -1,49 +1,61 @@
 """How fastcloze speaks to its user: one error type, and one logger for notices."""
 
+import json
 import logging
 import re
+import shlex
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from numbers import Integral
 
 log = logging.getLogger("fastcloze")
 
-RESUME = "Finished shards are kept: to resume, run the same command without --overwrite."
+# Python spells most options as a keyword of the same name. These are the others.
+_KEYWORDS = {"option_column": "option_columns", "scenario": "scenarios", "template": "templates"}
+_OF_READING = {"encoding", "separator", "quote", "skip_rows", "sheet", "lines", "parse_numbers"}
+# Noncharacters enclose an option's two spellings. Unicode keeps them for a program's own use.
+_OPTION = re.compile("\ufdd0(?P<flag>[^\ufdd1]*)\ufdd1(?P<keyword>[^\ufdd2]*)\ufdd2")
 
 
-# A flag and its value. The user's own text, in quotes, and whole commands are matched too, so that
-# what stands inside them is left alone.
-_FLAG = re.compile(
-    r"""`[^`]*` | fastcloze\ embed\ INPUT.* | (?<!\w)'[^']*' | (?<!\w)"[^"]*"
-    | (?<![^\s(]) --(?P<name>[a-z]+(?:-[a-z]+)*) (?![\w/-]|\.\w)
-      (?:\ (?P<value>cpu|cuda|[a-z]{2,3}\d{1,2}|none|bert|dce|direct|'"')(?!\w))?""",
-    re.VERBOSE,
-)
-# How Python spells each flag that is not simply a keyword that takes a value. {} stands for the
-# value. Each dataclass of options adds its own fields.
-KEYWORDS: dict[str, str] = {}
+def option(name: str, value: object = None) -> str:
+    """Name an option inside a message, in a form that can be shown as a flag or as a keyword.
+
+    `option("device", "cpu")` is shown as `--device cpu` or `device="cpu"`, and
+    `option("bos", False)` as `--no-bos` or `bos=False`. The rest of a message is never changed.
+    """
+    flag, keyword = flag_of(f"no_{name}" if value is False else name), _KEYWORDS.get(name, name)
+    if value is None:
+        keyword = f"{keyword}=..." if name in _OF_READING else f"`{keyword}`"
+    elif isinstance(value, str):
+        flag += f" {shlex.quote(value)}"
+        keyword += f"={json.dumps(value, ensure_ascii=False)}"
+    else:
+        flag += "" if isinstance(value, bool) else f" {value}"
+        keyword += f"={value}"
+    if name in _OF_READING:
+        keyword = f"read=ReadOptions({keyword})"
+    return f"\ufdd0{flag}\ufdd1{keyword}\ufdd2"
 
 
-def as_keywords(message: str) -> str:
-    """Respell a message's flags for Python, so that `--device cpu` becomes `device="cpu"`."""
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
-    def keyword(match: re.Match[str]) -> str:
-        if not match["name"]:
-            return match[0]
-        name, value = match["name"].replace("-", "_"), match["value"]
-        spelling = KEYWORDS.get(name, f"{name}={{}}")
-        if name.startswith("no_"):
-            return f"{name.removeprefix('no_')}=False"
-        if not value and spelling.endswith("={}"):
-            return f"`{spelling.removesuffix('={}')}`"
-        return spelling.format(f'"{value}"' if value and value[0] != "'" else value or "...")
 
-    return _FLAG.sub(keyword, message)
+def with_flags(message: str) -> str:
+    return _OPTION.sub(r"\g<flag>", message)
+
+
+def with_keywords(message: str) -> str:
+    return _OPTION.sub(r"\g<keyword>", message)
+
+
+RESUME = "Finished shards are kept: to resume, run the same command without "
+RESUME += f"{option('overwrite', True)}."
 
 
 def _notices_name_keywords(record: logging.LogRecord) -> bool:
-    record.with_flags = record.getMessage()
-    record.msg, record.args = as_keywords(record.getMessage()), ()
+    """Python's handlers get keywords. The command line's reads `message_with_options`."""
+    record.message_with_options = record.getMessage()
+    record.msg, record.args = with_keywords(record.getMessage()), ()
     return True
 
 
@@ -68,25 +80,28 @@ def each_notice_once() -> Iterator[None]:
 
 
 class FastclozeError(Exception):
-    """A problem that the user can mend. The message names the cause and the cure."""
+    """A problem that the user can mend. The message names the cause, and what to do."""
+
+    @property
+    def message(self) -> str:
+        """The message with its options not yet spelled, as another message may quote it."""
+        return super().__str__()
 
     @property
     def with_flags(self) -> str:
         """The message as the command line shows it."""
-        return super().__str__()
+        return with_flags(self.message)
 
     def __str__(self) -> str:
-        return as_keywords(self.with_flags)
+        return with_keywords(self.message)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
 
 
-def require_choice(option: str, value: object, choices: Collection[str]) -> None:
+def require_choice(named: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise FastclozeError(f"{option} cannot be {value!r}. Choose from {', '.join(choices)}.")
-
-
-def require_positive(option: str, value: object) -> None:
-    if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
-        raise FastclozeError(f"{option} must be a whole number from 1 up, not {value!r}.")
+        raise FastclozeError(f"{named} cannot be {value!r}. Choose from {', '.join(choices)}.")
 
 
 def first_line(error: BaseException) -> str:

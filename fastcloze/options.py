@@ -5,9 +5,10 @@ The command line imports this module, so it stays light.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Literal, TypeVar
+from numbers import Integral
+from typing import Any, Literal, TypeVar
 
-from fastcloze.errors import KEYWORDS, require_choice, require_positive
+from fastcloze.errors import FastclozeError, option, require_choice
 
 T = TypeVar("T")
 
@@ -41,14 +42,6 @@ class About:
 class Options:
     """A set of options. Each field is a flag, a keyword, and a word in messages."""
 
-    spelling: ClassVar[str] = "{}"  # What Python needs around one of these keywords.
-
-    def __init_subclass__(cls) -> None:
-        for name, kind in vars(cls).get("__annotations__", {}).items():
-            if about := getattr(kind, "__metadata__", [None])[0]:
-                value = "True" if kind.__origin__ is bool else "{}"
-                KEYWORDS[name] = cls.spelling.format(f"{about.keyword or name}={value}")
-
     def __post_init__(self) -> None:
         """Refuse a value outside its field's choices, or one that is no count where one is due."""
         for name, (kind, about, default) in described_fields(self).items():
@@ -58,9 +51,12 @@ class Options:
             if default == () or (about.spell and value is not None):
                 object.__setattr__(self, name, (about.spell or as_list)(value))
             if about.choices and not (value is None and default is None):
-                require_choice(flag_of(name), value, about.choices)
-            if about.minimum == 1:
-                require_positive(flag_of(name), value)
+                require_choice(option(name), value, about.choices)
+            is_count = about.minimum is not None and kind in (int, int | None) and value is not None
+            if is_count and not (isinstance(value, Integral) and value >= about.minimum):  # type: ignore[operator]
+                raise FastclozeError(
+                    f"{option(name)} must be a whole number from {about.minimum} up, not {value!r}."
+                )
 
     def keywords(self) -> dict[str, Any]:
         """Give the options as the arguments of a Python function."""
@@ -87,10 +83,6 @@ def as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def options_from(kind: type[T], arguments: Mapping[str, Any]) -> T:

@@ -19,7 +19,7 @@ from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
 from typing import Any
 
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ def as_path(given: PathLike) -> AnyPath:
     if os.fspath(given) == "-":
         raise FastclozeError(
             "fastcloze cannot use - for standard input or output, because it reads and writes "
-            "whole files. Give a file's name. Without --out, a small result is printed."
+            f"whole files. Give a file's name. Without {option('out')}, a small result is printed."
         )
     address = re.fullmatch(r"([a-z][a-z0-9]+):[/\\]+(.*)", os.fspath(given))
     if not address or (address[1] != "s3" and Path(f"{address[1]}:").exists()):

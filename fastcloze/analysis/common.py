@@ -23,7 +23,7 @@ import pyarrow as pa
 
 from fastcloze.engine.api import Engine
 from fastcloze.engine.options import EngineConfig
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import atomic, remove_temporary_files
 from fastcloze.options import as_list, described_fields, options_from
 from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file
@@ -124,15 +124,19 @@ class StudyFolder:
         self._patterns = patterns
         self._identity = {"method": method, "input_fingerprint": source.fingerprint}
         if path.is_file() or path.suffix.lower() in {".csv", ".tsv", ".parquet"}:
-            raise FastclozeError(f"--out {path} names a file, but a study writes a folder.")
+            raise FastclozeError(
+                f"{option('out', path)} names a file, but a study writes a folder."
+            )
         present = self._files()
         for old in present:
             if any(is_same_file(old, given) for given in source.paths):
-                raise FastclozeError(f"The results would replace {old}. Choose another --out.")
+                raise FastclozeError(
+                    f"The results would replace {old}. Choose another {option('out')}."
+                )
         if present and not overwrite and not self._holds_this_study():
             raise FastclozeError(
-                f"{present[0]} is from another input, method or program. Choose another --out, "
-                "or add --overwrite to replace it."
+                f"{present[0]} is from another input, method or program. Choose another "
+                f"{option('out')}, or add {option('overwrite', True)} to replace it."
             )
 
     def write_table(self, rows: pl.LazyFrame, provenance: dict[str, Any]) -> AnyPath:

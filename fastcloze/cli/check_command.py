@@ -10,8 +10,8 @@ from fastcloze.cli.display import print_table, visible
 from fastcloze.cli.engine_commands import COMMANDS, TaskCommand
 from fastcloze.cli.options import Inputs, ModelOption, Out, SeveralOption, is_given, with_groups
 from fastcloze.engine.options import EngineConfig, Writing
-from fastcloze.errors import FastclozeError, log
-from fastcloze.options import DEFAULT_MODEL, described_fields, flag_of
+from fastcloze.errors import FastclozeError, flag_of, log
+from fastcloze.options import DEFAULT_MODEL, described_fields
 from fastcloze.tables.read.options import ReadOptions
 
 if TYPE_CHECKING:

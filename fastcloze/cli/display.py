@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from fastcloze.errors import log
+from fastcloze.errors import log, with_flags
 
 if TYPE_CHECKING:
     from fastcloze.engine.job import Report
@@ -21,13 +21,13 @@ def visible(text: str) -> str:
 
 
 def say(message: str) -> None:
-    print(visible(message), file=sys.stderr, flush=True)
+    print(visible(with_flags(message)), file=sys.stderr, flush=True)
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{vars(record).get('label', 'Warning')}: " * (record.levelno >= logging.WARNING)
-        say(label + vars(record)["with_flags"])
+        say(label + vars(record)["message_with_options"])
 
 
 def show_notices() -> None:

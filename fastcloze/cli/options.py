@@ -11,8 +11,8 @@ from typer import Argument, Context, Option
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from fastcloze.engine.options import EngineConfig, ScoreOptions, Writing
-from fastcloze.errors import log
-from fastcloze.options import described_fields, flag_of
+from fastcloze.errors import flag_of, log
+from fastcloze.options import described_fields
 
 _output = functools.partial(Option, rich_help_panel="Output")
 

@@ -22,7 +22,7 @@ from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.tasks.words import words_task
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.models.batch import Outputs
 from fastcloze.models.graph import Body
 from fastcloze.options import (
@@ -333,7 +333,9 @@ class Engine:
     def collect(self, task: Task, source: Source) -> tuple[pa.Table, Report]:
         """Run any task, and keep its output in memory."""
         if self._uses_ray:
-            raise FastclozeError("--workers write their own shards, so they need --out.")
+            raise FastclozeError(
+                f"{option('workers')} write their own shards, so they need {option('out')}."
+            )
         return self.job(task, source).collect()
 
     def write(

@@ -18,7 +18,7 @@ from fastcloze.engine.options import Writing
 from fastcloze.engine.pipeline import Advance, Write, stream
 from fastcloze.engine.progress import progress_bar
 from fastcloze.engine.tasks.base import Task, result_bytes
-from fastcloze.errors import RESUME, FastclozeError, first_line, log
+from fastcloze.errors import RESUME, FastclozeError, first_line, log, option
 from fastcloze.files import system_problem
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs
@@ -144,12 +144,14 @@ class Job:
             return self
         if "input_columns" in stored or not self.source.as_first_released:
             raise FastclozeError(
-                f"{out} holds a run that differs in: the input's partition keys or index. "
-                "Match it to resume, choose another --out, or add --overwrite to replace it."
+                f"{out} holds a run that differs in: the input's partition keys or index. Match it "
+                f"to resume, choose another {option('out')}, or add {option('overwrite', True)} to "
+                "replace it."
             )
         log.warning(
             f"{out} was begun without some of the input's columns or types, such as partition "
-            "keys, and keeps the columns that it began with. Add --overwrite to have them all."
+            f"keys, and keeps the columns that it began with. Add {option('overwrite', True)} to "
+            "have them all."
         )
         return replace(self, source=self.source.as_first_released())
 
@@ -246,10 +248,14 @@ def default_shard_rows(device: Device, outputs: Outputs, sizes: Sizes) -> int:
 def refuse_to_replace_input(out: AnyPath, source: Source) -> None:
     for path in source.paths:
         if out.resolve() == path.resolve().parent or is_same_file(out, path):
-            raise FastclozeError(f"--out {out} is, or holds, the input {path}. Choose another.")
+            raise FastclozeError(
+                f"{option('out', out)} is, or holds, the input {path}. Choose another."
+            )
     for given in source.given:
         if would_list(given, out) or would_list(given, out / shard_name(0)):
-            raise FastclozeError(f"--out {out} would become part of {given}. Choose another.")
+            raise FastclozeError(
+                f"{option('out', out)} would become part of {given}. Choose another."
+            )
 
 
 @contextmanager
@@ -263,7 +269,9 @@ def explained(out: AnyPath | None) -> Iterator[None]:
         if out and (problem := system_problem(error, out)):
             problem += " Mend that first."
         elif isinstance(error, MemoryError):
-            problem = "Out of memory. Lower --shard-rows or --max-batch-tokens."
+            problem = (
+                f"Out of memory. Lower {option('shard_rows')} or {option('max_batch_tokens')}."
+            )
         else:
             place = traceback.extract_tb(error.__traceback__)[-1]
             problem = (

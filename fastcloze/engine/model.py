@@ -12,7 +12,7 @@ from fastcloze.engine.checks.accuracy import Error, HeldOutText
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.tasks.base import Task
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.export.bundle import PROBES, Bundle
 from fastcloze.export.cache import ModelSource
 from fastcloze.models.batch import Outputs
@@ -65,7 +65,9 @@ class LoadedModel:
         name = self.config.precision or default_precision
         if not PRECISIONS[name].is_for_gpus:
             if self.config.device not in {"auto", "cpu"}:
-                raise FastclozeError(f"--precision {name} is for the CPU. On a GPU, use fp16.")
+                raise FastclozeError(
+                    f"{option('precision', name)} is for the CPU. On a GPU, use fp16."
+                )
             device = Device()
         setup = Setup(device, PRECISIONS[name], self.config.threads, self.config.tunings)
         setup.require_kernels()  # Before the model is downloaded.
@@ -95,11 +97,11 @@ class LoadedModel:
                 is_free = self.config.precision is None and self.has_exact_weights
                 fallback = setup.precision.fallback
                 if isinstance(error, PrecisionError) and is_free and fallback:
-                    cause = error.with_flags.partition(". ")[0]
+                    cause = error.message.partition(". ")[0]
                     log.warning(f"{cause}. This run goes on in {fallback}, which is slower.")
                     setup = replace(setup, precision=PRECISIONS[fallback])
                 elif self.config.device == "auto" and not setup.device.is_reference:
-                    cause = error.with_flags
+                    cause = error.message
                     log.warning(f"There is an NVIDIA driver, but this run is on the CPU. {cause}")
                     setup = self.setup_on(Device())
                 else:
@@ -126,8 +128,9 @@ class LoadedModel:
         self._has_suggested = True
         if (name := faster_precision()) and self.bundle.architecture.is_tuned:
             log.warning(
-                f"This CPU is faster with --precision {name}, at a small error that is measured "
-                "and shown. Give --precision fp32 to keep to exact scores without this notice."
+                f"This CPU is faster with {option('precision', name)}, at a small error that is "
+                f"measured and shown. Give {option('precision', 'fp32')} to keep to exact scores "
+                "without this notice."
             )
 
     @property
@@ -179,8 +182,9 @@ class LoadedModel:
         if not error.mean_bits <= precision.max_mean_error_bits:  # Written so that NaN fails too.
             raise PrecisionError(
                 f"{found}, and so the average is over the limit of "
-                f"{precision.max_mean_error_bits}. Use --precision fp32. --no-self-check would "
-                "accept the error, as a run that was begun in this precision needs."
+                f"{precision.max_mean_error_bits}. Use {option('precision', 'fp32')}. "
+                f"{option('self_check', False)} would accept the error, as a run that was begun in "
+                "this precision needs."
             )
         if self.error is None:
             log.log(logging.WARNING if self.config.precision else logging.INFO, f"{found}.")

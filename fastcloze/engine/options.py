@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, get_args
 
-from fastcloze.errors import FastclozeError, require_choice
+from fastcloze.errors import FastclozeError, option, require_choice
 from fastcloze.models.precisions import PRECISIONS
 from fastcloze.options import (
     GPU_TUNINGS,
@@ -91,9 +91,9 @@ class EngineConfig(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in sorted(self.tunings):
-            require_choice("--gpu-tuning", name, GPU_TUNINGS)
+            require_choice(option("gpu_tuning"), name, GPU_TUNINGS)
         if {"flash", "efficient"} <= self.tunings:
-            raise FastclozeError("--gpu-tuning takes flash or efficient, not both.")
+            raise FastclozeError(f"{option('gpu_tuning')} takes flash or efficient, not both.")
 
     @property
     def tunings(self) -> frozenset[str]:
@@ -149,7 +149,9 @@ class ScoreOptions(ScoringOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.combine is not None and self.layers is None:
-            raise FastclozeError("--combine needs --layers to say what to combine.")
+            raise FastclozeError(
+                f"{option('combine')} needs {option('layers')} to say what to combine."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,12 +229,12 @@ def parse_layers(spec: str, top: int) -> tuple[int, ...]:
             low, high = int(match[1]), int(match[2] or match[1])
         else:
             raise FastclozeError(
-                f"--layers cannot be {spec!r}. Write last, last4, all, 9-12 or 0,8,12."
+                f"{option('layers')} cannot be {spec!r}. Write last, last4, all, 9-12 or 0,8,12."
             )
         if not 0 <= low <= high <= top:
             raise FastclozeError(
-                f"--layers {item} does not fit this model. Give layers from 0 (the embeddings) "
-                f"to {top}, and ranges from low to high."
+                f"{option('layers', item)} does not fit this model. Give layers from 0 (the "
+                f"embeddings) to {top}, and ranges from low to high."
             )
         layers.update(range(low, high + 1))
     return tuple(sorted(layers))

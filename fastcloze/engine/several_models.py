@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fastcloze.engine.job import Job, Report, describe_work, explained, refuse_to_replace_input
 from fastcloze.engine.options import Writing
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import (
     INCOMPLETE,
@@ -35,7 +35,9 @@ def model_names(given: Sequence[str]) -> list[str]:
     parts = ([name] if Path(name).is_dir() else name.split(",") for name in map(str, given))
     names = [name.strip() for listed in parts for name in listed]
     if not all(names) or len(set(map(str.casefold, names))) < len(names):
-        raise FastclozeError("--models needs different names, as in A,B@REVISION, and none empty.")
+        raise FastclozeError(
+            f"{option('models')} needs different names, as in A,B@REVISION, and none empty."
+        )
     return names
 
 
@@ -54,7 +56,8 @@ class SeveralModels:
     def __post_init__(self) -> None:
         if getattr(self.task, "layers", None):
             raise FastclozeError(
-                "--layers gives each model other columns, so it needs one --model."
+                f"{option('layers')} gives each model other columns, so it needs one "
+                f"{option('model')}."
             )
 
     def collect(self) -> tuple[pa.Table, list[Report]]:
@@ -82,7 +85,7 @@ class SeveralModels:
                 kept = f"The other models' scores are kept in {folder}. " * bool(done)
                 raise FastclozeError(
                     f"{_failed(failures)} {kept}Mend that or leave the model out, and run again "
-                    "without --overwrite."
+                    f"without {option('overwrite', True)}."
                 )
             if is_single:
                 self._merge(out, folder, writing)
@@ -106,7 +109,8 @@ class SeveralModels:
         if fault := disagreement(_stored_runs(folder)):  # This leaves the folder marked unfinished.
             raise FastclozeError(
                 f"{_failed(failures)} So {folder} now holds old scores beside new ones, which "
-                f"differ in: {fault}. Mend that or leave the model out, and add --overwrite."
+                f"differ in: {fault}. Mend that or leave the model out, and add "
+                f"{option('overwrite', True)}."
             )
         return done, failures
 
@@ -124,7 +128,7 @@ class SeveralModels:
             except FastclozeError as error:
                 failures[name] = error
                 if name != self.names[-1]:
-                    log.warning(f"{name} failed, and the run goes on: {error.with_flags}")
+                    log.warning(f"{name} failed, and the run goes on: {error.message}")
         return done, failures
 
     def _finished_already(self, out: AnyPath, writing: Writing) -> list[Report]:
@@ -135,7 +139,9 @@ class SeveralModels:
             lambda engine, task, _: engine.job(task, self.source)
         )[0]
         if len(jobs) < len(self.names):
-            raise FastclozeError(f"{out} already exists. Add --overwrite to replace it.")
+            raise FastclozeError(
+                f"{out} already exists. Add {option('overwrite', True)} to replace it."
+            )
         run = _of_all({name: job.provenance() for name, job in jobs.items()})
         footer = single.finished_already(out, run, overwrite=False, escape=writing.escape)
         if single.staging_folder(out).is_dir():  # The run was killed while it removed its shards.
@@ -147,27 +153,27 @@ class SeveralModels:
     def _require_only_ours(self, folder: AnyPath, writing: Writing) -> None:
         """Whatever else lay in the folder would be read as part of the table."""
         if folder.is_file():
-            raise FastclozeError(f"{folder} is a file. Choose another --out.")
+            raise FastclozeError(f"{folder} is a file. Choose another {option('out')}.")
         partitions = model_partitions(folder)
         present: list[AnyPath] = [*folder.glob("[!.]*")]
         if foreign := [p for p in present if p.name != INCOMPLETE and p not in partitions.values()]:
             raise FastclozeError(
-                f"{folder} holds {foreign[0].name}, which is no part of a run with --models. "
-                "Choose another --out."
+                f"{folder} holds {foreign[0].name}, which is no part of a run with "
+                f"{option('models')}. Choose another {option('out')}."
             )
         asked = describe_work(replace(self.task, among_models=True), self.source)
         if not writing.overwrite and (fault := disagreement([*_stored_runs(folder), asked])):
             raise FastclozeError(
                 f"{folder} holds a run that differs in: {fault}. Match it to resume, choose "
-                "another --out, or add --overwrite to replace it."
+                f"another {option('out')}, or add {option('overwrite', True)} to replace it."
             )
         others = [
             name for name in partitions if name not in self.names and shard_paths(partitions[name])
         ]
         if others and not writing.overwrite:
             raise FastclozeError(
-                f"{folder} also holds scores of {others[0]}. Name it in --models to keep them, or "
-                f"remove {partitions[others[0]]}."
+                f"{folder} also holds scores of {others[0]}. Name it in {option('models')} to keep "
+                f"them, or remove {partitions[others[0]]}."
             )
 
     def _merge(self, out: AnyPath, folder: AnyPath, writing: Writing) -> None:
@@ -211,4 +217,4 @@ def _named(table: pa.Table, model: str) -> pa.Table:
 
 
 def _failed(failures: dict[str, FastclozeError]) -> str:
-    return " ".join(f"{name} failed: {error.with_flags}" for name, error in failures.items())
+    return " ".join(f"{name} failed: {error.message}" for name, error in failures.items())

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fastcloze.errors import FastclozeError, log, require_choice
+from fastcloze.errors import FastclozeError, log, option, require_choice
 from fastcloze.export.accounting import WEIGHT_SUFFIXES
 from fastcloze.export.bundle import (
     CHECKS,
@@ -66,7 +66,9 @@ class ModelSource:
         if not path.is_dir() and (path.is_absolute() or self.name.startswith((".", "~"))):
             raise FastclozeError(f"The model folder {self.name} does not exist. Check the path.")
         if path.is_dir() and self.revision:
-            raise FastclozeError(f"--revision is for hub models, and {self.name} is a folder.")
+            raise FastclozeError(
+                f"{option('revision')} is for hub models, and {self.name} is a folder."
+            )
 
     def bundle(self, run: Setup | None = None, *, refresh: bool = False) -> Bundle:
         """Open the model's bundle. If it must be exported first, that is done to suit the `run`.
@@ -119,8 +121,9 @@ class ModelSource:
             return self._stored_weights(bundle, precision)
         if not self.can_give_fp32(bundle):
             raise FastclozeError(
-                f"The bundle {self.name} holds only {', '.join(bundle.precisions)} weights. "
-                f"Use that --precision, or export it again with --precision {precision}."
+                f"The bundle {self.name} holds only {', '.join(bundle.precisions)} weights. Use "
+                f"that {option('precision')}, or export it again with "
+                f"{option('precision', precision)}."
             )
         edition = PRECISIONS[precision].edition
         folder = cache_folder() / f"{precision}-v{edition}-{bundle.fingerprint}"
@@ -172,7 +175,7 @@ class ModelSource:
         except FetchError as error:
             raise FastclozeError(
                 f"The cache holds {self.name} only in {bundle.precisions[0]}, and the hub cannot "
-                f"be reached. Connect to it, or give --precision {bundle.precisions[0]}."
+                f"be reached. Connect to it, or give {option('precision', bundle.precisions[0])}."
             ) from error
         model = bundle.architecture
         assert isinstance(model, Causal)  # The entry of any other model has them.
@@ -248,7 +251,7 @@ def _open_if_sound(folder: Path) -> Bundle | None:
 
 def _stored_as(precision: str) -> str:
     """The weights that a precision runs on: bf16, for one, has none of its own."""
-    require_choice("--precision", precision, PRECISIONS)
+    require_choice(option("precision"), precision, PRECISIONS)
     return PRECISIONS[precision].weights
 
 
@@ -259,13 +262,19 @@ def _is_model_file(path: Path) -> bool:
 
 def _require_replaceable(out: Path, overwrite: bool) -> None:
     if out.is_file():
-        raise FastclozeError(f"{out} is a file, but a bundle is a folder. Choose another --out.")
+        raise FastclozeError(
+            f"{out} is a file, but a bundle is a folder. Choose another {option('out')}."
+        )
     present = {path.name for path in out.glob("*")}
     weights = {path.name for p in PRECISIONS for path in weight_files(out, p)}
     if present - weights - FILES or present == {TOKENIZER}:
-        raise FastclozeError(f"{out} holds files that are not a bundle's. Choose a new --out.")
+        raise FastclozeError(
+            f"{out} holds files that are not a bundle's. Choose a new {option('out')}."
+        )
     if present and not overwrite:
-        raise FastclozeError(f"{out} already holds a bundle. Add --overwrite to replace it.")
+        raise FastclozeError(
+            f"{out} already holds a bundle. Add {option('overwrite', True)} to replace it."
+        )
 
 
 def _empty(folder: Path) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from importlib.util import find_spec
 
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.models.architectures import ARCHITECTURES
 from fastcloze.models.architectures.base import Architecture, Sizes
@@ -24,7 +24,9 @@ def direct_architecture(checkpoint: Checkpoint, route: Route) -> Direct | None:
     if obstacle is None:
         return ARCHITECTURES[checkpoint.config["model_type"]](checkpoint.config)
     if route == "direct":
-        raise FastclozeError(f"{checkpoint.name} {obstacle}. Drop --route direct to use optimum.")
+        raise FastclozeError(
+            f"{checkpoint.name} {obstacle}. Drop {option('route', 'direct')} to use optimum."
+        )
     if not all(map(find_spec, ["torch", "optimum"])):
         raise FastclozeError(
             f"{checkpoint.name} {obstacle}, so it needs optimum. In the fastcloze checkout, run: "
@@ -85,7 +87,7 @@ def refuse_for_any_route(checkpoint: Checkpoint) -> None:
     if stated.get("auto_map") and not checkpoint.trust_remote_code:
         raise FastclozeError(
             f"{name} comes with its own code (auto_map), which would run on this machine. Read it, "
-            "pin it with --revision, and add --trust-remote-code."
+            f"pin it with {option('revision')}, and add {option('trust_remote_code', True)}."
         )
     if "vocab_size" not in checkpoint.config:
         raise FastclozeError(f"{name} is of type {kind!r}, which is no language model. {cure}")
@@ -97,11 +99,12 @@ def require_precisions(model: str, names: Iterable[str], architecture: Architect
         if architecture and architecture.is_tuned:
             if precision.backend == "openvino_cpu" and (fault := architecture.fault_on_openvino):
                 raise FastclozeError(
-                    f"--precision {precision.name} is not for {model}: {fault}. Use --precision "
-                    "int16, or --precision fp32."
+                    f"{option('precision', precision.name)} is not for {model}: {fault}. Use "
+                    f"{option('precision', 'int16')}, or {option('precision', 'fp32')}."
                 )
         elif not precision.is_for_gpus:
             raise FastclozeError(
                 f"{model} is traced with optimum, but {precision.name} needs the direct route, "
-                f"which covers the model types {', '.join(ARCHITECTURES)}. Use --precision fp32."
+                f"which covers the model types {', '.join(ARCHITECTURES)}. Use "
+                f"{option('precision', 'fp32')}."
             )

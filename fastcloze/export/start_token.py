@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
+from fastcloze.errors import option
+
 _USUAL_STARTS = "<s>", "<bos>", "<|startoftext|>", "<|begin_of_text|>", "[BOS]", "[CLS]"
 _USUAL_ENDS = "</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "[EOS]", "[SEP]"
 _DOCUMENT_END = "<|endoftext|>"  # It comes before each text in the training of GPT-2 and Qwen.
@@ -55,7 +57,8 @@ def start_and_ends(
         cautions.append(
             f"The model's files name no special token as the start of a text, so "
             f"{tokenizer.id_to_token(start[0])} is taken. If the model was trained with another, "
-            'set "bos_token" in its tokenizer_config.json. If with none, add --no-bos.'
+            'set "bos_token" in its tokenizer_config.json. If with none, add '
+            f"{option('bos', False)}."
         )
     if len(template) > 1:
         cautions.append(

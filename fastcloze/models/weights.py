@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.files import atomic, checksum, system_cause
 from fastcloze.models.precisions import EXACT, PRECISIONS
 
@@ -98,8 +98,8 @@ class _WeightsFile:
         if (key := (digest, dtype == flat.dtype)) not in self._offsets:
             if dtype != flat.dtype and max(flat.max(), -flat.min()) > np.finfo(dtype).max:
                 raise PrecisionError(
-                    f"The weight {name} overflows {self._precision.name}. Use --precision tf32 on "
-                    "a GPU, or --precision fp32."
+                    f"The weight {name} overflows {self._precision.name}. Use "
+                    f"{option('precision', 'tf32')} on a GPU, or {option('precision', 'fp32')}."
                 )
             self._write(np.zeros(-self._size % _ALIGNMENT_BYTES, np.uint8))
             self._offsets[key] = self._size

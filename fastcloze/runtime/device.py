@@ -11,7 +11,7 @@ from typing import ClassVar
 import psutil
 
 from fastcloze import kernels
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.models.precisions import PRECISIONS
 
 
@@ -57,7 +57,7 @@ class Gpu(Device):
     runs_in_flight = 2  # Two threads on one session get a stream each, so copies overlap kernels.
     is_reference = False
     sums_by_product = True
-    cures = "another driver or onnxruntime-gpu version", "--device cpu"
+    cures = "another driver or onnxruntime-gpu version", option("device", "cpu")
     max_open_bodies = 1  # Opening one is quick, since the weights stay, but each holds a workspace.
 
     def __str__(self) -> str:
@@ -72,7 +72,9 @@ def parse_device(name: str) -> Device:
     if match := re.fullmatch(r"cuda(?::(\d+))?", name):
         return Gpu(int(match[1] or 0))
     if name != "cpu":
-        raise FastclozeError(f"--device cannot be {name!r}. Choose auto, cpu, cuda or cuda:N.")
+        raise FastclozeError(
+            f"{option('device')} cannot be {name!r}. Choose auto, cpu, cuda or cuda:N."
+        )
     return Device()
 
 

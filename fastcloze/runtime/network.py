@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from fastcloze.errors import option
 from fastcloze.models import head
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs, Results
@@ -56,7 +57,7 @@ class Network:
         except OutOfMemoryError as error:
             raise DeviceError(
                 f"The model does not fit in the free memory of {self.setup.device}. Free some, or "
-                "use a smaller model or another --device."
+                f"use a smaller model or another {option('device')}."
             ) from error
 
     def close_graphs(self) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import psutil
 
-from fastcloze.errors import RESUME, FastclozeError, first_line, log
+from fastcloze.errors import RESUME, FastclozeError, first_line, log, option
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.runtime.backends import OutOfMemoryError
 from fastcloze.runtime.batching import MAX_ELEMENTS, Limits, Plan, batches
@@ -111,7 +111,7 @@ class Runner:
             except Exception as error:
                 raise FastclozeError(
                     f"The model failed on {self.device}: {first_line(error)}. Try another "
-                    f"--device. {RESUME}"
+                    f"{option('device')}. {RESUME}"
                 ) from error
             else:
                 for name, values in found.items():
@@ -127,7 +127,8 @@ class Runner:
             if self.limits == tried:
                 raise FastclozeError(
                     f"{self.device} is out of memory for one sequence of {failed.ids.shape[1]} "
-                    "tokens. Free some memory, or use a smaller model or another --device."
+                    "tokens. Free some memory, or use a smaller model or another "
+                    f"{option('device')}."
                 ) from error
             self.network.close_graphs()
             log.warning(f"Out of memory: going on with batches of {self.limits.tokens:,} tokens.")

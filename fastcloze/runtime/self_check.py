@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fastcloze.errors import option
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.models.weights import PrecisionError
 from fastcloze.runtime.backends import Setup
@@ -26,11 +27,11 @@ def self_check(
         found = run(batch)
         fault = _score_fault(found, expected, precision.tolerance_bits)
         if fault := fault or _vector_fault(found, expected, outputs, precision.min_cosine):
-            cures = ["--precision fp32"] * (not precision.is_exact) + [*setup.device.cures]
+            cures = [option("precision", "fp32")] * (not precision.is_exact) + [*setup.device.cures]
             raise PrecisionError(
                 f"{precision.name} on {setup.device} failed the self-check: {fault}. Its numbers "
-                f"cannot be trusted. Try {', or '.join(cures)}. --no-self-check skips the check, "
-                "and the shards then say so."
+                f"cannot be trusted. Try {', or '.join(cures)}. {option('self_check', False)} "
+                "skips the check, and the shards then say so."
             )
 
 

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.paths import AnyPath, PathLike, S3Path, as_path, for_arrow
 from fastcloze.tables.portable import as_stored, has_extension_types, period_expressions
 
@@ -126,7 +126,8 @@ def finished_shards(path: PathLike) -> dict[AnyPath, Footer]:
     if path.suffix.lower() in {".csv", ".tsv"} and path.is_file():
         raise FastclozeError(
             f"{path} is a text file, which has no record of how it was made. Read it with "
-            "polars.read_csv, or give --out a folder or a .parquet file to have that record."
+            f"polars.read_csv, or give {option('out')} a folder or a .parquet file to have that "
+            "record."
         )
     if not path.is_file() and (path / INCOMPLETE).exists():
         raise FastclozeError(f"{path} holds an unfinished run. {cure}")
@@ -142,7 +143,9 @@ def finished_shards(path: PathLike) -> dict[AnyPath, Footer]:
             raise FastclozeError(f"{path} is incomplete: row {row:,} is not where due. {cure}")
         shards[shard], row = footer, footer["end_row"]
     if not shards:
-        raise FastclozeError(f"{path} holds no fastcloze output. Give the --out of a run.")
+        raise FastclozeError(
+            f"{path} holds no fastcloze output. Give the {option('out')} of a run."
+        )
     if row != next(iter(shards.values()))["input_rows"]:
         raise FastclozeError(f"{path} is incomplete: rows from {row:,} are missing. {cure}")
     return shards

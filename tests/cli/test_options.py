@@ -36,7 +36,7 @@ CLOZE = {"context": ["the ___ ran ."], "target": ["dog"]}
 def test_a_repeated_option_warns_only_where_its_values_differ(run, tiny_model, caplog):
     command = "score", EXAMPLES / "cloze.csv", "--device=cpu", "--device", "cpu"
     run(*command, "--model=first", "-m", tiny_model, "--surprisal-only", "--surprisal-only")
-    (warning,) = [r.with_flags for r in caplog.records if "takes one value" in r.message]
+    (warning,) = [r.message_with_options for r in caplog.records if "takes one value" in r.message]
     assert warning.startswith("--model takes one value")
     assert warning.endswith(f"'{tiny_model}', not 'first'. To run them all, give --models A,B.")
 

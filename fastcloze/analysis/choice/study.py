@@ -19,7 +19,7 @@ from fastcloze.analysis.choice.task import Alternatives
 from fastcloze.analysis.common import ModelLike, with_keywords
 from fastcloze.engine.job import Report
 from fastcloze.engine.options import EngineConfig, Writing
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import writing_to
 from fastcloze.options import DEFAULT_MODEL, Several
 from fastcloze.paths import AnyPath, PathLike
@@ -133,13 +133,13 @@ def choose(
 def _groups(schema: pa.Schema, by: Several) -> list[str]:
     """The input's own names for them. The summary is always by model."""
     by = [name for name in by if fold(name) != "model" or find_column(schema.names, name)]
-    require_columns("The table", schema.names, dict.fromkeys(by, "--by"))
+    require_columns("The table", schema.names, dict.fromkeys(by, option("by")))
     groups = list(dict.fromkeys(find_column(schema.names, name) or "" for name in by))
     for name in groups:
         kind = schema.field(name).type
         if pa.types.is_nested(kind) or pa.types.is_duration(kind) or "binary" in str(kind):
             raise FastclozeError(
-                f"--by {name!r} holds {kind}, not single values that can name a group. "
+                f"{option('by')} {name!r} holds {kind}, not single values that can name a group. "
                 "Name another."
             )
     return groups
@@ -154,15 +154,16 @@ def _look_for_mistakes(source: Source, task: Alternatives) -> None:
     options = pl.Series(found).str.strip_chars().str.normalize()
     if counts.max() < 2:
         raise FastclozeError(
-            f"--options-column {task.options_column!r} holds one option in a row, such as "
-            f"{options[0][:60]!r}. Put | between the options, or give lists in parquet or JSON."
+            f"{option('options_column')} {task.options_column!r} holds one option in a row, such "
+            f"as {options[0][:60]!r}. Put | between the options, or give lists in parquet or JSON."
         )
     if task.answer_column is not None:
         answers = answers_of(first, task.answer_column)[np.repeat(np.arange(len(first)), counts)]
         if len(filled := answers.filter(answers != "")) and not (answers == options).any():
             raise FastclozeError(
-                f"--answer-column must hold the right option's own text, but {filled[0][:60]!r} "
-                f"is not an option such as {options[0][:60]!r}. Write the text there."
+                f"{option('answer_column')} must hold the right option's own text, but "
+                f"{filled[0][:60]!r} is not an option such as {options[0][:60]!r}. Write the text "
+                "there."
             )
     if task.has_context:
         return
@@ -170,12 +171,12 @@ def _look_for_mistakes(source: Source, task: Alternatives) -> None:
     if unused and fold(unused) not in map(fold, task.columns()):
         log.warning(
             f"The column {unused!r} is not used, and each option is scored as a whole text. If the "
-            "options fill its blank, name it with --context-column."
+            f"options fill its blank, name it with {option('context_column')}."
         )
     elif options.str.contains(r"^[\p{Latin}'’-]*$").all():
         log.warning(
             "The options are single words, and each is scored as a whole text. If they fill a "
-            "blank, give --context-column or --context-template."
+            f"blank, give {option('context_column')} or {option('context_template')}."
         )
 
 

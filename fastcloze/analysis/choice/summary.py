@@ -8,7 +8,7 @@ import pyarrow as pa
 from scipy.special import ndtri
 
 from fastcloze.analysis.statistics import ALL, group_label, wilson_interval
-from fastcloze.errors import log
+from fastcloze.errors import log, option
 from fastcloze.tables.portable import for_polars
 
 COLUMNS = ["n", "excluded", "accuracy", "accuracy_low", "accuracy_high"]
@@ -106,7 +106,7 @@ class Tally:
             log.warning(
                 f"{self.model}: in {count:,} of {n_rows:,} rows the options differ in length, and "
                 f"a sum over tokens favours the shortest, which in {self._cautions['short']:,} of "
-                "them is the right one. --per-token-mean compares means instead."
+                f"them is the right one. {option('per_token_mean', True)} compares means instead."
             )
 
 

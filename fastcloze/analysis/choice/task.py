@@ -19,7 +19,7 @@ from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task
 from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.score import Score
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import text_checksum
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs
@@ -54,25 +54,33 @@ class Alternatives(ChoiceOptions, Task):
         ways = named, self.options_column, self.options_file
         if sum(map(bool, ways)) != 1 or len(named) == 1:
             raise FastclozeError(
-                "Give two or more columns with --option-column, or else one --options-column or "
-                "one --options-file."
+                f"Give two or more columns with {option('option_column')}, or else one "
+                f"{option('options_column')} or one {option('options_file')}."
             )
         if (self.options_file or self.whole_text) and not self.has_context:
             raise FastclozeError(
-                f"{'--whole-text' if self.whole_text else '--options-file'} needs a context for "
-                "the options to fill. Give --context-column or --context-template."
+                f"{option('whole_text', True) if self.whole_text else option('options_file')} "
+                f"needs a context for the options to fill. Give {option('context_column')} or "
+                f"{option('context_template')}."
             )
         if len(set(map(fold, named))) < len(named):
-            raise FastclozeError("--option-column names one column twice. Drop the repeat.")
+            raise FastclozeError(
+                f"{option('option_column')} names one column twice. Drop the repeat."
+            )
         if self.context_column is not None and self.context_template is not None:
-            raise FastclozeError("Give --context-column or --context-template, not both.")
+            raise FastclozeError(
+                f"Give {option('context_column')} or {option('context_template')}, not both."
+            )
         if self.shared_tokens and (len(named) != 2 or self.has_context):
             raise FastclozeError(
-                "--shared-tokens compares two whole texts. Give two columns with --option-column, "
-                "and no context."
+                f"{option('shared_tokens', True)} compares two whole texts. Give two columns with "
+                f"{option('option_column')}, and no context."
             )
         if self.shared_tokens and self.multi_piece != "l2r":
-            raise FastclozeError("--shared-tokens masks each token alone. Drop --multi-piece.")
+            raise FastclozeError(
+                f"{option('shared_tokens', True)} masks each token alone. Drop "
+                f"{option('multi_piece')}."
+            )
 
     @property
     def has_context(self) -> bool:
@@ -86,10 +94,13 @@ class Alternatives(ChoiceOptions, Task):
         )
 
     def columns(self) -> dict[str, str]:
-        found = dict.fromkeys(self.option_column, "--option-column")
+        found = dict.fromkeys(self.option_column, option("option_column"))
         found |= context_columns(self.context_column, self.context_template)
-        lone = {self.options_column: "--options-column", self.answer_column: "--answer-column"}
-        return found | {name: option for name, option in lone.items() if name is not None}
+        lone = {
+            self.options_column: option("options_column"),
+            self.answer_column: option("answer_column"),
+        }
+        return found | {name: by for name, by in lone.items() if name is not None}
 
     def prepared(self, source: Source) -> Source:
         used = set(map(fold, self.columns()))
@@ -97,11 +108,12 @@ class Alternatives(ChoiceOptions, Task):
         if unused and self.answer_column is None:
             log.warning(
                 f"The column {unused[0]!r} is not used, and each row's first option counts as "
-                "right. If it holds the right option, name it with --answer-column."
+                f"right. If it holds the right option, name it with {option('answer_column')}."
             )
         elif self.listed and self.answer_column is None:
             log.info(
-                f"With no --answer-column, the first option counts as right: {self.listed[0]!r}."
+                f"With no {option('answer_column')}, the first option counts as right: "
+                f"{self.listed[0]!r}."
             )
         return source
 
@@ -174,16 +186,16 @@ class Alternatives(ChoiceOptions, Task):
 
 
 def _read_options(file: PathLike, encoding: str | None) -> tuple[str, ...]:
-    path = local_path(file, "--options-file")
+    path = local_path(file, option("options_file"))
     with reading(path):
         lines = Counter(
             filter(None, map(str.strip, read_lines(path, find_encoding(path, encoding))))
         )
     if len(lines) < 2 or any("\0" in line for line in lines):
         raise FastclozeError(f"{path} needs two or more options as plain text, one on each line.")
-    option, count = lines.most_common(1)[0]
+    repeated, count = lines.most_common(1)[0]
     if count > 1:
-        raise FastclozeError(f"{path} has the option {option[:60]!r} {count} times. Keep one.")
+        raise FastclozeError(f"{path} has the option {repeated[:60]!r} {count} times. Keep one.")
     return tuple(lines)
 
 

@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 
 import polars as pl
 
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.tables.read.columns import find_column, fold
 
 
@@ -19,8 +19,9 @@ class StimulusColumns:
     def __post_init__(self) -> None:
         if len(set(map(fold, astuple(self)))) < 4:
             raise FastclozeError(
-                "--target-column, --related-column, --unrelated-column and --context-column must "
-                f"name four columns, not {', '.join(map(repr, astuple(self)))}."
+                f"{option('target_column')}, {option('related_column')}, "
+                f"{option('unrelated_column')} and {option('context_column')} must name four "
+                f"columns, not {', '.join(map(repr, astuple(self)))}."
             )
 
     @property

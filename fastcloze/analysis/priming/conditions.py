@@ -14,7 +14,7 @@ from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.tasks.base import OutputSlice
 from fastcloze.engine.tasks.score import Scoring
-from fastcloze.errors import FastclozeError, require_choice
+from fastcloze.errors import FastclozeError, option, require_choice
 from fastcloze.tables.ragged import Strings, join
 from fastcloze.tables.read.columns import text_column
 
@@ -29,7 +29,7 @@ def templates_by_name(scenarios: Sequence[str] | None, templates: Sequence[str])
     """A user's template is its own name."""
     found = {}
     for name in _BUILT_IN if scenarios is None else scenarios:
-        require_choice("--scenario", name, _BUILT_IN)
+        require_choice(option("scenario"), name, _BUILT_IN)
         found[name] = _BUILT_IN[name]
     for template in templates:
         whole = template if _CONTEXT in template else f"{template.rstrip(' ')} {_CONTEXT}"
@@ -37,12 +37,15 @@ def templates_by_name(scenarios: Sequence[str] | None, templates: Sequence[str])
         has_marker = re.search(r"\[CLS]|\[SEP]|</?s>|\{(?!prime}|context})\w*}", whole)
         if _PRIME not in whole or whole.count(_CONTEXT) > 1 or has_blank or has_marker:
             raise FastclozeError(
-                f"--template {template!r} needs {_PRIME}, may have one {_CONTEXT}, and takes no "
-                f"other placeholder, blank, [CLS] or [SEP]. For example: 'I thought of {_PRIME}.'"
+                f"{option('template')} {template!r} needs {_PRIME}, may have one {_CONTEXT}, and "
+                "takes no other placeholder, blank, [CLS] or [SEP]. For example: 'I thought of "
+                f"{_PRIME}.'"
             )
         found[template.strip()] = whole
     if not found:
-        raise FastclozeError("There is no scenario to run. Give a --scenario or a --template.")
+        raise FastclozeError(
+            f"There is no scenario to run. Give a {option('scenario')} or a {option('template')}."
+        )
     return found
 
 

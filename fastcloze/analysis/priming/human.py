@@ -9,7 +9,7 @@ import polars as pl
 from fastcloze.analysis.common import human_ratings
 from fastcloze.analysis.priming.columns import StimulusColumns
 from fastcloze.analysis.statistics import MIN_PAIRS, spearman_of, with_intervals
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.tables.portable import for_polars
 from fastcloze.tables.read.source import Source
 
@@ -36,7 +36,9 @@ def effects(source: Source, columns: StimulusColumns, measure: str) -> pl.DataFr
         .agg(mean=(effect * count).sum() / count.sum(), low=effect.min(), high=effect.max())
     )
     if not len(found):
-        raise FastclozeError(f"--human {measure!r} holds no numbers. Name another column.")
+        raise FastclozeError(
+            f"{option('human')} {measure!r} holds no numbers. Name another column."
+        )
     varies = pl.col("low") < pl.col("high")
     if n_varying := len(found.filter(varies)):
         log.warning(f"{n_varying:,} triples have several values of {measure!r}: the mean is used.")

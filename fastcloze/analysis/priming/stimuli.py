@@ -17,7 +17,7 @@ from fastcloze.analysis.priming.trials import N_BINS, bin_of
 from fastcloze.engine.api import Engine
 from fastcloze.engine.job import Report
 from fastcloze.engine.options import EngineConfig
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import atomic, checksum, remove_temporary_files, writing_to
 from fastcloze.options import DEFAULT_MODEL
 from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file, local_path
@@ -92,7 +92,8 @@ def stimuli(
             corpus, distinct.to_list(), options.max_candidates, options.seed, encoding
         )
     except FastclozeError as error:
-        raise FastclozeError(error.with_flags.replace("--encoding", "--corpus-encoding")) from error
+        message = error.message.replace(option("encoding"), option("corpus_encoding"))
+        raise FastclozeError(message) from error
     if file and escape and file.suffix.lower() != ".parquet":
         sample = _safe_from_escaping(sample, table)
     if sample.is_empty():
@@ -128,21 +129,24 @@ def stimuli(
 
 def _require_writable(file: AnyPath, inputs: list[AnyPath], overwrite: bool) -> None:
     if file.suffix.lower() not in {".csv", ".tsv", ".parquet"} or file.is_dir():
-        raise FastclozeError(f"--out {file} must be a .csv, .tsv or .parquet file.")
+        raise FastclozeError(f"{option('out', file)} must be a .csv, .tsv or .parquet file.")
     if any(is_same_file(file, given) for given in inputs):
-        raise FastclozeError(f"--out {file} is an input. Choose another.")
+        raise FastclozeError(f"{option('out', file)} is an input. Choose another.")
     # If its scores are still there, a run was killed, and the file may be that run's own.
     if file.exists() and not overwrite and not staging_folder(file).exists():
         raise _already_exists(file)
 
 
 def _already_exists(file: AnyPath) -> FastclozeError:
-    return FastclozeError(f"{file} already exists. Add --overwrite to replace it.")
+    return FastclozeError(f"{file} already exists. Add {option('overwrite', True)} to replace it.")
 
 
 def _safe_from_escaping(sample: pl.DataFrame, triples: pa.Table) -> pl.DataFrame:
     """`prime` would score the apostrophe that CSV output puts before a seeming formula."""
-    cure = "would look like formulas in a spreadsheet. Write .parquet, or add --no-escape"
+    cure = (
+        "would look like formulas in a spreadsheet. Write .parquet, or add "
+        f"{option('escape', False)}"
+    )
     if any(is_formula(pl.Series(text_column(triples, name).to_arrow())).any() for name in TRIPLE):
         raise FastclozeError(f"Some targets or primes {cure}.")
     safe = sample.filter(~is_formula(sample["context"]))

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from fastcloze.analysis.common import storable
 from fastcloze.analysis.priming.columns import StimulusColumns
 from fastcloze.analysis.priming.neutral import distinct_triples, missing_neutral_rows
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import atomic, text_checksum
 from fastcloze.paths import AnyPath, is_same_file
 from fastcloze.tables.footer import read_metadata
@@ -41,12 +41,12 @@ class StimulusFile:
             return cls(source, columns, neutral, identity)
         if neutral is None:
             raise FastclozeError(
-                "The table has no column 'context', so --no-add-neutral leaves nothing to score. "
-                "Drop it, or name the contexts with --context-column."
+                f"The table has no column 'context', so {option('add_neutral', False)} leaves "
+                f"nothing to score. Drop it, or name the contexts with {option('context_column')}."
             )
         log.warning(
             "The table has no column 'context', so only the neutral context is run. If it has "
-            "contexts under another name, give that with --context-column."
+            f"contexts under another name, give that with {option('context_column')}."
         )
         table, rows = distinct_triples(storable(source.read_all()), neutral, columns)
         distinct = replace(
@@ -57,11 +57,14 @@ class StimulusFile:
     def stored(self, file: AnyPath, *, overwrite: bool) -> Source:
         source, stored = self.given, read_metadata(file, _MADE_FROM)
         if any(is_same_file(file, given) for given in source.paths):
-            raise FastclozeError(f"The results would replace {file}. Choose another --out.")
+            raise FastclozeError(
+                f"The results would replace {file}. Choose another {option('out')}."
+            )
         if stored not in {None, self.identity} and not overwrite:
             raise FastclozeError(
                 f"{file.parent} holds the scores of another input, other columns or another "
-                "neutral context. Choose another --out, or add --overwrite to replace them."
+                f"neutral context. Choose another {option('out')}, or add "
+                f"{option('overwrite', True)} to replace them."
             )
         # The scores hold none of the user's columns, so the file may gain those that it once lost.
         if stored != self.identity or source.columns_fingerprint:

@@ -20,7 +20,7 @@ from fastcloze.engine.api import Engine
 from fastcloze.engine.encode.blanks import count_blanks
 from fastcloze.engine.job import Report
 from fastcloze.engine.options import EngineConfig, Writing
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import text_checksum, writing_to
 from fastcloze.options import DEFAULT_MODEL, Several, as_list
 from fastcloze.paths import PathLike
@@ -94,7 +94,9 @@ def prime(
     scenarios = None if options.scenario is None else as_list(options.scenario)
     chosen, neutral = templates_by_name(scenarios, options.template), options.neutral
     if count_blanks(neutral) != 1:
-        raise FastclozeError(f"--neutral needs exactly one blank, as in {NEUTRAL_CONTEXT!r}.")
+        raise FastclozeError(
+            f"{option('neutral')} needs exactly one blank, as in {NEUTRAL_CONTEXT!r}."
+        )
     triple = options.target_column, options.related_column, options.unrelated_column
     asked = StimulusColumns(*triple, options.context_column or "context")
     unprimed = Condition(
@@ -170,12 +172,12 @@ def prime(
 def _open(
     data: Data, asked: StimulusColumns, study: PrimeOptions, read: ReadOptions | None
 ) -> Source:
-    options = {name: f"--{role}-column" for role, name in vars(asked).items()}
+    options = {name: option(f"{role}_column") for role, name in vars(asked).items()}
     wanted = {n: options[n] for n in asked.triple + [asked.context] * bool(study.context_column)}
     source = open_source(
         as_table(data, None, 'prime([{"context": {}, ...}])'), wanted, read, study.by
     )
-    require_columns("The table", source.schema.names, dict.fromkeys(study.human, "--human"))
+    require_columns("The table", source.schema.names, dict.fromkeys(study.human, option("human")))
     if not source.n_rows:
         raise FastclozeError("The table has no rows. Give at least one stimulus.")
     first = next(source.tables())
@@ -190,7 +192,7 @@ def _groups(by: Several, names: dict[str, str]) -> list[str]:
     options = {name: name for name in names.values()} | names | {"model": "model"}
     always = {"relation"} | ({"scenario", "bin"} - set(map(fold, options)))
     by = [name for name in by if fold(name) not in always]
-    require_columns("The table of trials", list(options), dict.fromkeys(by, "--by"))
+    require_columns("The table of trials", list(options), dict.fromkeys(by, option("by")))
     return list(dict.fromkeys(options[find_column(list(options), name) or ""] for name in by))
 
 

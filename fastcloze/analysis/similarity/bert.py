@@ -12,7 +12,7 @@ from fastcloze.engine.api import Engine
 from fastcloze.engine.job import Report
 from fastcloze.engine.options import Layers, layer_spec, parse_layers
 from fastcloze.engine.tasks.embed import Embed
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import Footer, finished_shards, read_footer, scan_files, shard_paths
 from fastcloze.tables.read.columns import fold
@@ -81,8 +81,8 @@ def stored_footer(
     else:
         return footer
     raise FastclozeError(
-        f"{folder} {cause}. Drop --from-shards, or fill a new folder with: fastcloze embed INPUT "
-        f"--text-column {context}{of_words} --spans {finder.spans} --layers all "
+        f"{folder} {cause}. Drop {option('from_shards')}, or fill a new folder with: fastcloze "
+        f"embed INPUT --text-column {context}{of_words} --spans {finder.spans} --layers all "
         f"--out DIR/{folder.name}"
     )
 
@@ -100,7 +100,7 @@ def stored_vectors(folder: AnyPath, configs: Configs, n_words: int) -> Iterator[
         if missing := set(names.values()) - set(shard.collect_schema()):
             raise FastclozeError(
                 f"{folder} lacks {', '.join(sorted(missing))}. Ask only for the layers that it has "
-                "with --layers, or embed again with more."
+                f"with {option('layers')}, or embed again with more."
             )
         spans = shard.select("row", "status", *names.values()).collect()
         status, words = words_of_rows(spans["row"].to_numpy(), spans["status"].to_numpy(), n_words)

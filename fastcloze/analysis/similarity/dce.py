@@ -15,7 +15,7 @@ from fastcloze.analysis.similarity.design import Design
 from fastcloze.analysis.similarity.ratings import Vectors, words_of_rows
 from fastcloze.analysis.similarity.static_vectors import read_vectors
 from fastcloze.engine.tasks.embed import Embed
-from fastcloze.errors import FastclozeError, first_line
+from fastcloze.errors import FastclozeError, first_line, option
 
 CONFIGS = ["adj", "verb", "noun", "noun+adj", "noun+verb", "noun+verb+adj", "word-only"]
 _CLASSES = {"NOUN": "noun", "PROPN": "noun", "VERB": "verb", "ADJ": "adj"}
@@ -34,14 +34,16 @@ def load_parser(model: str, *, needs_vectors: bool) -> Any:
         import spacy
     except ImportError as error:
         raise FastclozeError(
-            '--method dce needs spaCy. In the fastcloze checkout, run: pip install ".[syntax]"'
+            f"{option('method', 'dce')} needs spaCy. In the fastcloze checkout, run: "
+            'pip install ".[syntax]"'
         ) from error
     try:
         nlp = spacy.load(model, exclude=["ner"])
     except (OSError, ValueError) as error:
         raise FastclozeError(
             f"Cannot load the spaCy model {model} ({first_line(error)[:120]}). Run: python -m "
-            f"spacy download {Path(model).name}, or give --spacy-model an unpacked model's folder."
+            f"spacy download {Path(model).name}, or give {option('spacy_model')} an unpacked "
+            "model's folder."
         ) from error
     if not any("token.dep" in nlp.get_pipe_meta(name).assigns for name in nlp.pipe_names):
         raise FastclozeError(
@@ -49,8 +51,8 @@ def load_parser(model: str, *, needs_vectors: bool) -> Any:
         )
     if needs_vectors and not nlp.vocab.vectors.size:
         raise FastclozeError(
-            f"The spaCy model {model} has no word vectors. Give --vectors FILE, or use a model "
-            "that has them: python -m spacy download en_core_web_lg"
+            f"The spaCy model {model} has no word vectors. Give {option('vectors')} FILE, or use a "
+            "model that has them: python -m spacy download en_core_web_lg"
         )
     return nlp
 

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from fastcloze.analysis.common import human_ratings
 from fastcloze.engine.tasks.embed import Embed
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.tables.read.columns import find_column, fold, text_column
 
 CONTEXTS = ["context1", "context2"]  # The usual columns, and always the folders of their vectors.
@@ -17,13 +17,15 @@ USUAL_GOLD = ["sim1", "sim2"]
 
 def wanted_columns(texts: list[str], words: list[str]) -> dict[str, str]:
     if len(texts) > 2 or len(set(map(fold, texts))) < len(texts):
-        raise FastclozeError("Give --text-column once or twice, and no column twice.")
+        raise FastclozeError(f"Give {option('text_column')} once or twice, and no column twice.")
     if len(words) > 2 or (words and len(texts) == 1):
         raise FastclozeError(
-            "--word-column names the word in two texts. Give --text-column twice, and "
-            "--word-column once, or once for each text."
+            f"{option('word_column')} names the word in two texts. Give {option('text_column')} "
+            f"twice, and {option('word_column')} once, or once for each text."
         )
-    return dict.fromkeys(texts or CONTEXTS, "--text-column") | dict.fromkeys(words, "--word-column")
+    return dict.fromkeys(texts or CONTEXTS, option("text_column")) | dict.fromkeys(
+        words, option("word_column")
+    )
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,8 @@ class Design:
         has_words = find_column(table.column_names, "word")
         if not np.any(tags) and not has_words:
             raise FastclozeError(
-                "Nothing says which word to compare. Name its column with --word-column, or put "
-                "it in <strong> tags."
+                "Nothing says which word to compare. Name its column with "
+                f"{option('word_column')}, or put it in <strong> tags."
             )
         # Offsets are never used, since one pair of them cannot be right for both texts.
         finders = [
@@ -73,7 +75,7 @@ class Design:
         if self.is_across:
             return (
                 "The word must stand once in each text, spelled as it is in the column that "
-                "--word-column names, or else be in <strong> tags."
+                f"{option('word_column')} names, or else be in <strong> tags."
             )
         return "Each text needs exactly two words in <strong> tags, and the model must know them."
 
@@ -88,14 +90,19 @@ class Design:
                 )
         if names and len(names) != self.n_ratings:
             raise FastclozeError(
-                "Each row has one similarity, so give --gold once."
+                f"Each row has one similarity, so give {option('gold')} once."
                 if self.n_ratings == 1
-                else "Each row has a similarity in each of two contexts, so give --gold twice. To "
-                "rate only one context, name it with --text-column."
+                else (
+                    f"Each row has a similarity in each of two contexts, so give {option('gold')} "
+                    f"twice. To rate only one context, name it with {option('text_column')}."
+                )
             )
         columns = [next(human_ratings(lambda: [table], name, "pair"))[1] for name in names]
         if not columns or np.isnan(columns).all():
-            log.info("There are no gold ratings, so there are no metrics. --gold names a column.")
+            log.info(
+                f"There are no gold ratings, so there are no metrics. {option('gold')} names a "
+                "column."
+            )
             return None
         if n_unrated := np.isnan(columns).any(axis=0).sum():
             log.warning(f"{n_unrated:,} pairs lack a gold rating, and are left out of the metrics.")

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 from fastcloze.engine.options import LAYERS_HELP
+from fastcloze.errors import option
 from fastcloze.options import About, Options, Several
 
 DEFAULT_SPACY_MODEL = "en_core_web_lg"
 SimilarityMethod = Literal["bert", "dce"]
-_bert, _dce = (partial(About, panel=f"--method {name}") for name in get_args(SimilarityMethod))
+_bert, _dce = (partial(About, panel=option("method", name)) for name in get_args(SimilarityMethod))
 
 
 @dataclass(frozen=True, kw_only=True)

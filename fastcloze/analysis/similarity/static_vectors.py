@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.tables.read.formats import reading
 from fastcloze.tables.read.reader import open_bytes
 
@@ -25,8 +25,8 @@ def read_vectors(path: Path, words: Collection[str]) -> dict[str, np.ndarray]:
                 vectors.setdefault(wanted[key], vector)
         except ValueError as error:
             raise FastclozeError(
-                f"Cannot read {path}: {str(error)[:200]}. --vectors takes a whole word2vec (text "
-                "or binary) or GloVe file, which may be gzipped."
+                f"Cannot read {path}: {str(error)[:200]}. {option('vectors')} takes a whole "
+                "word2vec (text or binary) or GloVe file, which may be gzipped."
             ) from error
     return vectors
 

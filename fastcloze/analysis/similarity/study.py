@@ -22,7 +22,7 @@ from fastcloze.analysis.statistics import MIN_PAIRS
 from fastcloze.engine.job import Report
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.options import EngineConfig, Layers
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import writing_to
 from fastcloze.options import DEFAULT_MODEL
 from fastcloze.paths import AnyPath, PathLike, as_path, local_path
@@ -107,21 +107,28 @@ def similarity(
         options.from_shards,
     )
     specs = [layers] if isinstance(layers, str | int) else None if layers is None else list(layers)
-    of_bert = {"--layers": specs, "--sweep": sweep, "--from-shards": stored}
-    of_dce = {"--vectors": options.vectors, "--link-prepositions": options.link_prepositions}
-    of_dce["--spacy-model"] = options.spacy_model != DEFAULT_SPACY_MODEL
-    of_bert["--model"] = model != DEFAULT_MODEL and not callable(model)
-    for option, value in (of_dce if method == "bert" else of_bert).items():
+    of_bert = {option("layers"): specs, option("sweep", True): sweep, option("from_shards"): stored}
+    of_dce = {
+        option("vectors"): options.vectors,
+        option("link_prepositions", True): options.link_prepositions,
+    }
+    of_dce[option("spacy_model")] = options.spacy_model != DEFAULT_SPACY_MODEL
+    of_bert[option("model")] = model != DEFAULT_MODEL and not callable(model)
+    for named, value in (of_dce if method == "bert" else of_bert).items():
         if value:
-            raise FastclozeError(f"{option} has no meaning with --method {method}. Drop one.")
+            raise FastclozeError(
+                f"{named} has no meaning with {option('method', method)}. Drop one."
+            )
     texts, words, named_gold = map(list, (options.text_column, options.word_column, options.gold))
     data = as_table(data, None, 'similarity([{"context1": {}, ...}])')
     source = open_source(data, wanted_columns(texts, words), read)
-    require_columns("The table", source.schema.names, dict.fromkeys(named_gold, "--gold"))
+    require_columns("The table", source.schema.names, dict.fromkeys(named_gold, option("gold")))
     table = source.read_all()
     design = Design.of(table, texts, words)
     if options.submission and design.n_ratings != 2:
-        raise FastclozeError("--submission needs two words in each of two contexts. Drop it.")
+        raise FastclozeError(
+            f"{option('submission', True)} needs two words in each of two contexts. Drop it."
+        )
     human = design.gold(table, named_gold)
     if out is not None:
         source.mention_numbers()
@@ -189,7 +196,8 @@ def _from_shards(
     made = [(f["model_fingerprint"], f["precision"], f["options"]["pool"]) for f in (first, second)]
     if made[0] != made[1]:
         raise FastclozeError(
-            f"The two contexts in {scores} differ in model, precision or --pool. Embed them alike."
+            f"The two contexts in {scores} differ in model, precision or {option('pool')}. Embed "
+            "them alike."
         )
     top = first["model_layers"]
     log.info(f"The vectors are {first['model']}'s, from {scores}.")
@@ -207,9 +215,9 @@ def _by_dependencies(table: pa.Table, design: Design, options: SimilarityOptions
         options.vectors,
         options.link_prepositions,
     )
-    file = None if vectors is None else local_path(vectors, "--vectors")
+    file = None if vectors is None else local_path(vectors, option("vectors"))
     if file and not file.is_file():
-        raise FastclozeError(f"--vectors {file} does not exist. Check the path.")
+        raise FastclozeError(f"{option('vectors', file)} does not exist. Check the path.")
     nlp = dce.load_parser(model, needs_vectors=file is None)
     provenance = {
         "spacy_model": "{lang}_{name}-{version}".format(**nlp.meta),

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.tasks.base import Task
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.export.bundle import Bundle
 from fastcloze.models.weights import Weights
 from fastcloze.paths import AnyPath
@@ -30,13 +30,13 @@ def require_same_rules(
     if reason:
         raise FastclozeError(
             f"{out} holds scores that cannot stand beside new ones: {reason}. Choose another "
-            "--out, or add --overwrite to compute them all again."
+            f"{option('out')}, or add {option('overwrite', True)} to compute them all again."
         )
     if any("rules" not in footer for footer in stored):
         log.warning(
-            f"{out} has shards from the first release, which are kept. They lack the newer "
-            "notes, such as unknown_context, and join a target that begins with a space "
-            "to a letter before the blank. Add --overwrite to compute all rows alike."
+            f"{out} has shards from the first release, which are kept. They lack the newer notes, "
+            "such as unknown_context, and join a target that begins with a space to a letter "
+            f"before the blank. Add {option('overwrite', True)} to compute all rows alike."
         )
 
 
@@ -48,15 +48,16 @@ def warn_of_other_weights(
     begun_with = {footer.get("weights_checksum", unrecorded) for footer in stored}
     if weights.has_bytes and begun_with - {weights.checksum}:
         log.warning(
-            f"{out} was begun with other int8 weights, from another calibration. Both are "
-            "close to fp32, but each has its own small errors, so equal rows may differ "
-            "between the old shards and the new. Add --overwrite to compute all rows alike."
+            f"{out} was begun with other int8 weights, from another calibration. Both are close to "
+            "fp32, but each has its own small errors, so equal rows may differ between the old "
+            f"shards and the new. Add {option('overwrite', True)} to compute all rows alike."
         )
     elif any(("kernels" in footer) != ("kernels" in run) for footer in stored):
         log.warning(
             f"{out} was begun {'without' if 'kernels' in run else 'with'} the compiled kernels, "
             "which round int8 in another way. Both ways are close to fp32, but equal rows may "
-            "differ between the old shards and the new. Add --overwrite to compute all rows alike."
+            f"differ between the old shards and the new. Add {option('overwrite', True)} to "
+            "compute all rows alike."
         )
 
 

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 
 # Ray would otherwise look for a TPU, which means asking a cloud's metadata address.
 NO_TPU = {"TPU": 0}
@@ -26,7 +26,9 @@ _started: dict[str, Any] = {}  # What we connected to. Ray allows one connection
 
 def require_ray() -> None:
     if not find_spec("ray"):
-        raise FastclozeError('--workers needs Ray. In the fastcloze checkout: pip install ".[ray]"')
+        raise FastclozeError(
+            option("workers") + ' needs Ray. In the fastcloze checkout: pip install ".[ray]"'
+        )
 
 
 @contextmanager
@@ -100,7 +102,9 @@ def _init(ray: Any, address: str, **options: Any) -> None:
         is_terminated = True
         raise
     except (OSError, RuntimeError, ValueError) as error:
-        cure = "Check --ray-address with `ray status`." * (address != "local") or "Drop --workers."
+        cure = (f"Check {option('ray_address')} with `ray status`.") * (address != "local") or (
+            f"Drop {option('workers')}."
+        )
         cause = " ".join(str(error).split())[:800].rstrip(" .")
         raise FastclozeError(f"Cannot use Ray at {address}: {cause}. {cure}") from error
     finally:

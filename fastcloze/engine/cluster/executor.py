@@ -11,7 +11,7 @@ from fastcloze.engine.model import LoadedModel
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.pipeline import Advance
 from fastcloze.engine.tasks.base import Task
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Device, Gpu, count_gpus
 from fastcloze.tables.read.source import Source
@@ -23,10 +23,13 @@ if TYPE_CHECKING:
 
 def check_cluster_options(config: EngineConfig) -> None:
     if config.workers is None:
-        raise FastclozeError("--ray-address needs --workers, to say how many to run there.")
+        raise FastclozeError(
+            f"{option('ray_address')} needs {option('workers')}, to say how many to run there."
+        )
     if config.device.startswith("cuda:"):
         raise FastclozeError(
-            "Ray hands out the GPUs. Use --device cuda, and pick with CUDA_VISIBLE_DEVICES."
+            f"Ray hands out the GPUs. Use {option('device', 'cuda')}, and pick with "
+            "CUDA_VISIBLE_DEVICES."
         )
     require_ray()
 

@@ -14,7 +14,7 @@ import ray
 from fastcloze.engine.cluster.worker import Assignment, Shipment, Worker
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.tasks.base import Task
-from fastcloze.errors import RESUME, FastclozeError, each_notice_once, first_line, log
+from fastcloze.errors import RESUME, FastclozeError, each_notice_once, first_line, log, option
 from fastcloze.runtime.device import DeviceError
 from fastcloze.tables.read.blocks import blocks
 from fastcloze.tables.read.source import Source
@@ -40,8 +40,8 @@ class Fleet:
         if (room := self._room()) < n_workers:
             need = "a GPU" if self._on_gpus else f"{self._n_cpus} CPU(s)"
             raise (DeviceError if self._on_gpus and not room else FastclozeError)(
-                f"--workers {n_workers} each need {need}, and there is room for {room}. Ask for "
-                "fewer, or use another --device."
+                f"{option('workers', n_workers)} each need {need}, and there is room for {room}. "
+                f"Ask for fewer, or use another {option('device')}."
             )
         actor: Any = ray.remote(Worker).options(
             num_cpus=self._n_cpus,
@@ -92,7 +92,7 @@ class Fleet:
                 if self._room() < self._n_workers:
                     raise FastclozeError(
                         f"The cluster has lost a node, and {self._n_workers} workers no longer "
-                        f"fit. {RESUME} It may have fewer --workers."
+                        f"fit. {RESUME} It may have fewer {option('workers')}."
                     )
                 log.info("Waiting for the workers. `ray status` shows whether they have room.")
         return done.pop()

@@ -127,7 +127,8 @@ class Worker:
         (footer,) = writer.finished.values()
         with self._loading:
             return footer, [
-                vars(self._notices.get())["with_flags"] for _ in range(self._notices.qsize())
+                vars(self._notices.get())["message_with_options"]
+                for _ in range(self._notices.qsize())
             ]
 
     def _load(self, task: Task) -> tuple[LoadedModel, Runner]:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.status import Status
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.tables.ragged import Strings
 
 _EXAMPLE = r"as in '\*(.+?)\*'"
@@ -17,12 +17,13 @@ def require_one_group(pattern: str) -> None:
         n_groups = re.compile(pattern).groups
     except re.error as error:
         raise FastclozeError(
-            f"--target-pattern is not a regular expression ({error}). Write it {_EXAMPLE}."
+            f"{option('target_pattern')} is not a regular expression ({error}). Write it "
+            f"{_EXAMPLE}."
         ) from None
     if n_groups != 1:
         raise FastclozeError(
-            f"--target-pattern needs one group, around the target, {_EXAMPLE}. Write any other "
-            "group as (?:...)."
+            f"{option('target_pattern')} needs one group, around the target, {_EXAMPLE}. Write any "
+            "other group as (?:...)."
         )
 
 

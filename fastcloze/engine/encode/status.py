@@ -5,6 +5,8 @@ from enum import IntEnum, IntFlag, auto
 import numpy as np
 import pyarrow as pa
 
+from fastcloze.errors import option
+
 
 class Status(IntEnum):
     OK = 0
@@ -55,7 +57,8 @@ _WARNINGS = {
     ),
     Note.SPACED_PUNCTUATION: (
         "Some punctuation is scored after a space, which this model finds very surprising (note "
-        "spaced_punctuation). With --by, add --attach-punctuation. Otherwise leave out the space."
+        f"spaced_punctuation). With {option('by')}, add {option('attach_punctuation', True)}. "
+        "Otherwise leave out the space."
     ),
     Note.TARGET_LINE_BREAK: (
         "Some targets end in a line break, which is scored with them (note target_line_break). "

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.tables.ragged import Strings, join
 from fastcloze.tables.read.columns import text_column
 
@@ -25,8 +25,8 @@ class ContextTemplate:
         for part in _BRACES.split(template):
             if part in {"{", "}"}:
                 raise FastclozeError(
-                    f"--context-template {template!r} has a brace without a column. Write a "
-                    "column as {name}, and a brace that is part of the text twice."
+                    f"{option('context_template')} {template!r} has a brace without a column. "
+                    "Write a column as {name}, and a brace that is part of the text twice."
                 )
             if part in {"{{", "}}"}:
                 texts[-1] += part[0]
@@ -61,14 +61,16 @@ class ContextTemplate:
 
 def require_one_context(column: str, template: str | None) -> None:
     if template is not None and column != "context":
-        raise FastclozeError("Give --context-column or --context-template, not both.")
+        raise FastclozeError(
+            f"Give {option('context_column')} or {option('context_template')}, not both."
+        )
 
 
 def context_columns(column: str | None, template: str | None) -> dict[str, str]:
     """The columns that the contexts come from, each with the option that names it."""
     if template is not None:
-        return dict.fromkeys(ContextTemplate.parse(template).names, "--context-template")
-    return {} if column is None else {column: "--context-column"}
+        return dict.fromkeys(ContextTemplate.parse(template).names, option("context_template"))
+    return {} if column is None else {column: option("context_column")}
 
 
 def contexts_of(table: pa.Table, column: str | None, template: str | None) -> Strings:

@@ -12,7 +12,7 @@ from fastcloze.engine.encode.separators import count_separators, joined_as_pairs
 from fastcloze.engine.encode.status import Note, Status, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.options import ScoringOptions
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
 from fastcloze.runtime.batching import Plan
@@ -47,7 +47,9 @@ class Objective(ABC):
     def __init__(self, encoder: Encoder, options: ScoringOptions) -> None:
         self.encoder, self.options = encoder, options
         if options.segments and not encoder.pair_form:
-            raise FastclozeError("This model's tokenizer does not join pairs. Drop --segments.")
+            raise FastclozeError(
+                f"This model's tokenizer does not join pairs. Drop {option('segments', True)}."
+            )
 
     @abstractmethod
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:

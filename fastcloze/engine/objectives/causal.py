@@ -17,7 +17,7 @@ from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives.base import Objective, ScorePasses
 from fastcloze.engine.options import ScoringOptions, WordsOptions
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
 from fastcloze.runtime.batching import Plan
@@ -35,28 +35,34 @@ class Causal(Objective):
         limit = encoder.sizes.max_tokens
         window = options.window or min(limit, _DEFAULT_WINDOW_TOKENS)
         if not 2 <= window <= limit:
-            raise FastclozeError(f"--window must be from 2 to this model's {limit:,} tokens.")
+            raise FastclozeError(
+                f"{option('window')} must be from 2 to this model's {limit:,} tokens."
+            )
         if options.bos and not encoder.special.before:
             raise FastclozeError(
-                "This model has no special token that could start a text. Add --no-bos, or if it "
+                "This model has no special token that could start a text. Add "
+                f"{option('bos', False)}, or if it "
                 'was trained with one, set "bos_token" in its tokenizer_config.json.'
             )
         if options.multi_piece != "l2r":
-            self.notices = ("--multi-piece does not apply to a causal model.",)
+            self.notices = (f"{option('multi_piece')} does not apply to a causal model.",)
         self.lead = encoder.special.before if options.bos else []
         self.capacity = window - len(self.lead)  # The text's own tokens in a window.
         # Running text has windows at fixed places. A target has one that ends where it does.
         self.stride = (options.stride or window // 2) if isinstance(options, WordsOptions) else None
         if self.stride and self.stride >= window:
-            raise FastclozeError(f"--stride must be less than the window's {window:,} tokens.")
+            raise FastclozeError(
+                f"{option('stride')} must be less than the window's {window:,} tokens."
+            )
         if options.segments:
             raise FastclozeError(
-                "--segments is for masked models, and this one is causal. Drop it."
+                f"{option('segments', True)} is for masked models, and this one is causal. Drop it."
             )
         if options.correct_boundaries and not encoder.keeps_spaces:
             raise FastclozeError(
-                "--correct-boundaries is for tokens that begin with a space, and this model's do "
-                "not. If they mark the end of a word, the plain figure is already right. Drop it."
+                f"{option('correct_boundaries', True)} is for tokens that begin with a space, and "
+                "this model's do not. If they mark the end of a word, the plain figure is already "
+                "right. Drop it."
             )
 
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:

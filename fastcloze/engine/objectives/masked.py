@@ -10,7 +10,7 @@ from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives.base import Located, Objective, ScorePasses
 from fastcloze.engine.options import ScoringOptions
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs
 from fastcloze.options import MultiPiece, Pool
 from fastcloze.runtime.batching import Plan
@@ -22,9 +22,14 @@ class Masked(Objective):
 
     def __init__(self, encoder: Encoder, options: ScoringOptions) -> None:
         super().__init__(encoder, options)
-        causal = {"--correct-boundaries": options.correct_boundaries, "--no-bos": not options.bos}
-        causal["--leading-space"] = options.leading_space
-        causal |= {f"--{name}": bool(getattr(options, name, None)) for name in ("window", "stride")}
+        causal = {
+            option("correct_boundaries", True): options.correct_boundaries,
+            option("bos", False): not options.bos,
+        }
+        causal[option("leading_space", True)] = options.leading_space
+        causal |= {
+            option(name): bool(getattr(options, name, None)) for name in ("window", "stride")
+        }
         if given := [flag for flag, is_given in causal.items() if is_given]:
             raise FastclozeError(
                 f"{given[0]} is for causal models, and this one is masked. Drop it."

@@ -25,7 +25,7 @@ from fastcloze.engine.tasks.base import (
     span_columns,
     vector_columns,
 )
-from fastcloze.errors import log
+from fastcloze.errors import log, option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.tables.ragged import Strings
@@ -41,11 +41,11 @@ class Embed(EmbedOptions, Task):
     )
 
     def columns(self) -> dict[str, str]:
-        needed = {self.text_column: "--text-column"}
+        needed = {self.text_column: option("text_column")}
         if self.spans == "offsets":
             needed |= {"start": "", "end": ""}
         if self.spans == "word" or self.word_column != "word":
-            needed[self.word_column] = "--word-column"
+            needed[self.word_column] = option("word_column")
         return needed
 
     def unrepeated_columns(self, names: list[str]) -> list[str]:
@@ -135,7 +135,7 @@ class Embed(EmbedOptions, Task):
                     f"In {len(odd):,} rows, offsets, tags and the word column do not agree, and "
                     f"the first of them is used ({used_word!r}, not {other!r}). Offsets count "
                     "characters from 0 without the tags, and end is one past the last. Choose "
-                    "with --spans."
+                    f"with {option('spans')}."
                 )
 
 

@@ -19,6 +19,7 @@ from fastcloze.engine.objectives.base import Objective, ScorePasses
 from fastcloze.engine.options import WordsOptions
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task, slice_ranges
 from fastcloze.engine.tasks.score import BITS_PER_NAT
+from fastcloze.errors import option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.tables.ragged import Strings
@@ -33,7 +34,7 @@ class WholeTexts(WordsOptions, Task):
     cure = "A text needs no blank, and the model must know all of its characters."
 
     def columns(self) -> dict[str, str]:
-        return {self.text_column: "--text-column"}
+        return {self.text_column: option("text_column")}
 
     def outputs(self, sizes: Sizes) -> Outputs:
         return Outputs(log_prob=True, boundaries=self.correct_boundaries)

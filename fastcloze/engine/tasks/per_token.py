@@ -19,7 +19,7 @@ from fastcloze.engine.tasks.base import Columns, OutputSlice, Task, slice_ranges
 from fastcloze.engine.tasks.per_text import WholeTexts, spans_to_score
 from fastcloze.engine.tasks.regions import Regions
 from fastcloze.engine.tasks.score import BITS_PER_NAT
-from fastcloze.errors import log
+from fastcloze.errors import log, option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.tables.footer import Footer
@@ -40,7 +40,10 @@ class _WithEntropy(WordsOptions, Task):
         lacks_entropy = stored["command"] == self.command and not stored["options"].get("entropy")
         if self.surprisal_only or self.among_models or not lacks_entropy:
             return self
-        log.warning("This run was begun without entropy_bits. Add --overwrite to have that column.")
+        log.warning(
+            f"This run was begun without entropy_bits. Add {option('overwrite', True)} to have "
+            "that column."
+        )
         return replace(self, surprisal_only=True)
 
 

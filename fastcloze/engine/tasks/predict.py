@@ -21,7 +21,7 @@ from fastcloze.engine.tasks import word_search
 from fastcloze.engine.tasks.base import SLICE_BYTES, Columns, OutputSlice, Task
 from fastcloze.engine.tasks.score import BITS_PER_NAT, stand_in
 from fastcloze.engine.tasks.word_search import MAX_PIECES, Prefixes, WordSearch
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.runtime.batching import Plan
@@ -44,7 +44,7 @@ class Predict(PredictOptions, Task):
         super().__post_init__()
         require_one_context(self.context_column, self.context_template)
         if not 1 <= (self.top_k or 0) <= MAX_WORDS:
-            raise FastclozeError(f"--top-k is from 1 to {MAX_WORDS:,} words.")
+            raise FastclozeError(f"{option('top_k')} is from 1 to {MAX_WORDS:,} words.")
 
     def columns(self) -> dict[str, str]:
         return context_columns(self.context_column, self.context_template)
@@ -61,8 +61,9 @@ class Predict(PredictOptions, Task):
         objective, contexts = objective_of(encoder, options), self.examples(table)["text"]
         if isinstance(objective, Causal) and not encoder.keeps_spaces:
             raise FastclozeError(
-                "predict is for tokens that begin with a space, and this model's do not. Use score "
-                "with --no-target and --top-k for its most probable tokens."
+                "predict is for tokens that begin with a space, and this model's do not. Use "
+                f"score with {option('target', False)} and {option('top_k')} for its most probable "
+                "tokens."
             )
         if isinstance(objective, Causal):
             given, has_blank = (

@@ -18,7 +18,7 @@ from fastcloze.engine.objectives.base import Located, ScorePasses
 from fastcloze.engine.options import WordsOptions
 from fastcloze.engine.tasks.base import OutputSlice
 from fastcloze.engine.tasks.score import Scoring
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.tables.ragged import Strings, join
 from fastcloze.tables.read.columns import MAX_CELL_BYTES, find_column, text_column
 from fastcloze.tables.read.source import Source
@@ -37,7 +37,9 @@ class Regions(WordsOptions, Scoring):
     cure = "Each row needs a word, and a text must not hold a blank."
 
     def columns(self) -> dict[str, str]:
-        return dict.fromkeys(self.by or [], "--by") | {self.text_column: "--text-column"}
+        return dict.fromkeys(self.by or [], option("by")) | {
+            self.text_column: option("text_column")
+        }
 
     def examples(self, table: pa.Table) -> dict[str, Strings]:
         words = text_column(table, self.text_column)
@@ -101,7 +103,8 @@ class Regions(WordsOptions, Scoring):
             held = held.slice(starts[-1])
             if len(text_column(held, self.text_column).data) > MAX_CELL_BYTES:
                 raise FastclozeError(
-                    f"A text is over the limit of {MAX_CELL_BYTES:,} bytes. Add a --by column."
+                    f"A text is over the limit of {MAX_CELL_BYTES:,} bytes. Add a {option('by')} "
+                    "column."
                 )
         if len(held):
             yield held, np.zeros(1, np.int64)
@@ -116,13 +119,14 @@ class Regions(WordsOptions, Scoring):
                 name = ", ".join(f"{c} {v!r}" for c, v in zip(self.by or [], key, strict=True))
                 if any(value is None or value != value or value == "" for value in key):
                     raise FastclozeError(
-                        f"Row {row:,} (counting from 0) has {name}. Fill in --by for every row."
+                        f"Row {row:,} (counting from 0) has {name}. Fill in {option('by')} for "
+                        "every row."
                     )
                 if seen.setdefault(name, row) != row:
                     raise FastclozeError(
                         f"Row {row:,} (counting from 0) goes back to {name}, which began in row "
-                        f"{seen[name]:,}. Sort the rows so that each text's words are together "
-                        "and in order, or add another --by column, such as the participant."
+                        f"{seen[name]:,}. Sort the rows so that each text's words are together and "
+                        f"in order, or add another {option('by')} column, such as the participant."
                     )
             words = text_column(table, self.text_column).to_arrow()
             n_repeats += pc.sum(pc.equal(words[1:], words[:-1]), min_count=0).as_py()
@@ -133,13 +137,14 @@ class Regions(WordsOptions, Scoring):
         if 3 * n_repeats > done:
             log.warning(
                 "Many rows repeat the word of the row before, and are scored as such a text. If "
-                "they are other participants' rows, sort by participant, and add that to --by."
+                "they are other participants' rows, sort by participant, and add that to "
+                f"{option('by')}."
             )
         elif repeating is not None:
             log.warning(
                 f"The text that begins in row {repeating:,} (counting from 0) repeats itself, and "
                 "a model finds a repeat far less surprising. If these are several readings, add "
-                "the column that tells them apart, such as the participant, to --by."
+                f"the column that tells them apart, such as the participant, to {option('by')}."
             )
 
     def _with_texts(self, table: pa.Table, starts: np.ndarray) -> pa.Table:

@@ -26,7 +26,7 @@ from fastcloze.engine.tasks.base import (
     slice_ranges,
     vector_columns,
 )
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.tables.ragged import Strings, offsets_of
@@ -44,11 +44,16 @@ class Scoring(ScoringOptions, Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.top_k and self.surprisal_only:
-            raise FastclozeError("--surprisal-only skips what --top-k asks for. Drop one of them.")
+            raise FastclozeError(
+                f"{option('surprisal_only', True)} skips what {option('top_k')} asks for. Drop one "
+                "of them."
+            )
 
     def outputs(self, sizes: Sizes) -> Outputs:
         if self.top_k and self.top_k > sizes.vocabulary:
-            raise FastclozeError(f"--top-k is at most this model's {sizes.vocabulary:,} tokens.")
+            raise FastclozeError(
+                f"{option('top_k')} is at most this model's {sizes.vocabulary:,} tokens."
+            )
         top_k = 0 if self.surprisal_only else self.top_k or 1
         return Outputs(
             log_prob=True, top_k=top_k, segments=self.segments, boundaries=self.correct_boundaries
@@ -139,7 +144,7 @@ class Score(ScoreOptions, Scoring):
     command = "score"
     cure = (
         "A context needs one blank: [MASK], <mask> or at least three underscores. Or it needs one "
-        "match of a --target-pattern."
+        f"match of a {option('target_pattern')}."
     )
 
     def __post_init__(self) -> None:
@@ -149,24 +154,31 @@ class Score(ScoreOptions, Scoring):
             require_one_group(self.target_pattern)
             if self.target_column != "target" or not self.target:
                 raise FastclozeError(
-                    "--target-pattern finds the targets. Drop --target-column and --no-target."
+                    f"{option('target_pattern')} finds the targets. Drop {option('target_column')} "
+                    f"and {option('target', False)}."
                 )
         if not isinstance(self.target, bool):
-            raise FastclozeError("`target` is True or False. Name a column with --target-column.")
+            raise FastclozeError(
+                f"`target` is True or False. Name a column with {option('target_column')}."
+            )
         of_targets = {
-            "--target-column": self.target_column != "target",
-            "--surprisal-only": self.surprisal_only,
-            "--correct-boundaries": self.correct_boundaries,
+            option("target_column"): self.target_column != "target",
+            option("surprisal_only", True): self.surprisal_only,
+            option("correct_boundaries", True): self.correct_boundaries,
         }
         if not self.target and (given := [flag for flag, is_on in of_targets.items() if is_on]):
-            raise FastclozeError(f"{given[0]} has no meaning with --no-target. Drop one of them.")
+            raise FastclozeError(
+                f"{given[0]} has no meaning with {option('target', False)}. Drop one of them."
+            )
         is_one = self.context_template is None and self.context_column == self.target_column
         if self.target and self.target_pattern is None and is_one:
-            raise FastclozeError("--context-column and --target-column must name two columns.")
+            raise FastclozeError(
+                f"{option('context_column')} and {option('target_column')} must name two columns."
+            )
 
     def columns(self) -> dict[str, str]:
         is_given = self.target and self.target_pattern is None
-        target = {self.target_column: "--target-column"} if is_given else {}
+        target = {self.target_column: option("target_column")} if is_given else {}
         return context_columns(self.context_column, self.context_template) | target
 
     def examples(self, table: pa.Table) -> dict[str, Strings]:

@@ -21,8 +21,7 @@ from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.per_token import PerToken, RegionTokens
 from fastcloze.engine.tasks.regions import Regions
 from fastcloze.engine.tasks.score import Scoring
-from fastcloze.errors import FastclozeError, log
-from fastcloze.options import flag_of
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.tables.ragged import Strings
 from fastcloze.tables.read.columns import list_column, text_column
 from fastcloze.tables.read.source import Source
@@ -33,38 +32,45 @@ _OF_WORDS = "words_column", "word_pattern", "top_k", "segments"
 @dataclass(frozen=True, kw_only=True)
 class Words(WordsOptions, Scoring):
     command = "words"
-    cure = "A text needs words and no blank. A --words-column must list all of them, in order."
+    cure = (
+        f"A text needs words and no blank. A {option('words_column')} must list all of them, in "
+        "order."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.words_column and self.word_pattern:
-            raise FastclozeError("Give --words-column or --word-pattern, not both.")
+            raise FastclozeError(
+                f"Give {option('words_column')} or {option('word_pattern')}, not both."
+            )
         try:
             re.compile(self.word_pattern or "")
         except re.error as error:
             raise FastclozeError(
-                f"--word-pattern is not a regular expression ({error}). Try \\S+ or \\w+."
+                f"{option('word_pattern')} is not a regular expression ({error}). Try \\S+ or \\w+."
             ) from None
 
     def prepared(self, source: Source) -> Source:
         if re.compile(self.word_pattern or "").groups:
             log.warning(
-                "--word-pattern has a group, which is ignored: each whole match is a word, and the "
-                "text is scored as it stands, marks included. Write a group as (?:...) if that is "
-                "meant. To score a marked word, use score with --target-pattern."
+                f"{option('word_pattern')} has a group, which is ignored: each whole match is a "
+                "word, and the text is scored as it stands, marks included. Write a group as "
+                "(?:...) if that is meant. To score a marked word, use score with "
+                f"{option('target_pattern')}."
             )
         texts = (text_column(table, self.text_column).to_arrow() for table in source.tables())
         spaced = (pc.match_substring_regex(column, rf"\S\s+\S|{UNSPACED}{{5}}") for column in texts)
         if source.n_rows and not any(pc.any(column).as_py() for column in spaced):
             log.warning(
                 "Every text is a single word, and is scored with no context. If the rows are the "
-                "words of longer texts, name the column that tells the texts apart with --by."
+                "words of longer texts, name the column that tells the texts apart with "
+                f"{option('by')}."
             )
         return source
 
     def columns(self) -> dict[str, str]:
-        listed = {self.words_column: "--words-column"} if self.words_column else {}
-        return {self.text_column: "--text-column"} | listed
+        listed = {self.words_column: option("words_column")} if self.words_column else {}
+        return {self.text_column: option("text_column")} | listed
 
     def unrepeated_columns(self, names: list[str]) -> list[str]:
         return list(self.columns())
@@ -106,8 +112,8 @@ def _unspaced(words: pa.Array) -> tuple[str, ...]:
         return ()
     return (
         "Some text is in a script that has no spaces, such as Japanese, so a whole phrase is taken "
-        "as one word. Segment it yourself and name that column with --words-column, or score each "
-        "character with --word-pattern '\\w'.",
+        f"as one word. Segment it yourself and name that column with {option('words_column')}, "
+        "or score each character with " + option("word_pattern", r"\w") + ".",
     )
 
 
@@ -116,19 +122,19 @@ def words_task(*, per_text: bool = False, **given: Any) -> Task:
     values = vars(options := WordsOptions(**given))
 
     def refuse(names: tuple[str, ...], flag: str) -> None:
-        if given := [flag_of(name) for name in names if values[name]]:
+        if given := [option(name) for name in names if values[name]]:
             raise FastclozeError(f"{given[0]} has no meaning with {flag}. Drop one of them.")
 
     if (options.join is not None or options.attach_punctuation) and not options.by:
-        flag = "--attach-punctuation" if options.attach_punctuation else "--join"
-        raise FastclozeError(f"{flag} needs --by, to say which rows make a text.")
+        flag = option("attach_punctuation", True) if options.attach_punctuation else option("join")
+        raise FastclozeError(f"{flag} needs {option('by')}, to say which rows make a text.")
     if per_text:
-        refuse((*_OF_WORDS, "by", "per_token"), "--per-text")
+        refuse((*_OF_WORDS, "by", "per_token"), option("per_text", True))
         return PerText(**vars(replace(options, surprisal_only=False)))
     if options.per_token:
-        refuse((*_OF_WORDS, "correct_boundaries"), "--per-token")
+        refuse((*_OF_WORDS, "correct_boundaries"), option("per_token", True))
         return (RegionTokens if options.by else PerToken)(**values)
     if options.by:
-        refuse(("words_column", "word_pattern"), "--by")
+        refuse(("words_column", "word_pattern"), option("by"))
         return Regions(**values)
     return Words(**values)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Batch
 from fastcloze.models.builder import Builder, Value
 
@@ -105,8 +105,8 @@ class Architecture(ABC):
         stored = self.config.get(EXTRAS, {}).get("second_segment")
         if stored is None and (self.config.get("type_vocab_size") or 0) > 1:
             raise FastclozeError(
-                "--segments needs the model's second token type, which a model from optimum and "
-                "a bundle of version 0.1 lack. Export such a bundle again."
+                f"{option('segments', True)} needs the model's second token type, which a model "
+                "from optimum and a bundle of version 0.1 lack. Export such a bundle again."
             )
         return stored
 

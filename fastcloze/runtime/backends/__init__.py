@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any, Protocol
 
 from fastcloze import kernels
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.models.graph import Graph
 from fastcloze.models.precisions import Precision
 from fastcloze.runtime.device import Device, count_cores
@@ -52,8 +52,9 @@ class Setup:
     def require_kernels(self) -> None:
         if self.precision.needs_kernels and (cause := kernels.why_unavailable()):
             raise FastclozeError(
-                f"--precision {self.precision.name} needs the compiled kernels, but {cause} "
-                "--precision fp32 and --precision int8 run without them."
+                f"{option('precision', self.precision.name)} needs the compiled kernels, but "
+                f"{cause} {option('precision', 'fp32')} and {option('precision', 'int8')} run "
+                "without them."
             )
 
 

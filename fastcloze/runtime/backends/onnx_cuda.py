@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from fastcloze.errors import first_line
+from fastcloze.errors import first_line, option
 from fastcloze.models.graph import Body, Copy, Graph, Trial
 from fastcloze.runtime.backends import OutOfMemoryError, Setup, onnx_cpu
 from fastcloze.runtime.backends.onnx_cpu import LOG_ONLY_FATAL, session_options, typed_out_of_memory
@@ -27,7 +27,7 @@ _SCHEDULE_AUTO, _SCHEDULE_BLOCKING_SYNC = 0, 4  # The driver's CU_CTX_SCHED_ fla
 _CURE = (
     "It needs an NVIDIA driver (see nvidia-smi) and the CUDA libraries. In the fastcloze checkout, "
     'run pip install ".[cuda]" (CUDA 13, driver 580 or later) or pip install ".[cuda12]" (older '
-    "drivers). Use --device cpu to run without a GPU."
+    f"drivers). Use {option('device', 'cpu')} to run without a GPU."
 )
 
 
@@ -180,7 +180,7 @@ class Backend:
                 f"onnxruntime-gpu {ort.__version__} has no code for the card at {device}. Its 1.32 "
                 "wheel covers compute capabilities 7.5 to 9.0 and 12.0, and so not a V100, P100 or "
                 'B200. Try pip install ".[cuda12]" for an older card, a build of ONNX Runtime for '
-                "this one, or --device cpu."
+                f"this one, or {option('device', 'cpu')}."
             )
         if "Invalid device" in str(error):
             return DeviceError(

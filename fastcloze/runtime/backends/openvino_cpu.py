@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 import fastcloze.runtime.backends.onnx_cpu as onnx_cpu
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.models.graph import Body, Graph
 from fastcloze.models.precisions import EXACT
 from fastcloze.models.split_body import Layers, Pooling
@@ -40,7 +40,7 @@ def import_openvino() -> ModuleType:
         import openvino
     except ImportError as error:
         raise FastclozeError(
-            "--precision bf16 needs OpenVINO. In the fastcloze checkout, run: "
+            f"{option('precision', 'bf16')} needs OpenVINO. In the fastcloze checkout, run: "
             'pip install ".[openvino]"'
         ) from error
     return openvino
@@ -53,10 +53,10 @@ def has_bf16() -> bool:
 def _lack_of_bf16() -> FastclozeError:
     name = faster_precision()
     is_other = name and name != "bf16"
-    better = f"{name}, which this CPU runs quickly" if is_other else f"{EXACT.name}, the default"
+    why = "which this CPU runs quickly" if is_other else "the default"
     return FastclozeError(
         "This CPU has no bf16 instructions that OpenVINO can use, such as AVX-512 BF16 or AMX. "
-        f"Use --precision {better}."
+        f"Use {option('precision', name if is_other else EXACT.name)}, {why}."
     )
 
 

@@ -18,7 +18,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.tables.read.columns import distinct_names, find_column, fold
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.reader import (
@@ -88,16 +88,16 @@ class Dialect:
                 if len(cells) != n_columns and "".join(cells).strip():
                     raise _BrokenError(
                         f"{self.path}, line {line:,}: {len(cells)} cells, where the header has "
-                        f"{n_columns}. Put quotes around a cell that holds "
-                        f"{self.separator!r}, or check --separator, --quote and --skip-rows."
+                        f"{n_columns}. Put quotes around a cell that holds {self.separator!r}, or "
+                        f"check {option('separator')}, {option('quote')} and {option('skip_rows')}."
                     )
                 count += len(cells) == n_columns
                 line = self.skip_rows + records.line_num + 1
         except csv.Error as error:
             raise _BrokenError(
-                f"{self.path}, line {line:,}: a cell opens with a quote mark that does not "
-                f"close at its end ({error}). Quote the cell and double the marks inside it, "
-                "or give --quote none if quote marks are ordinary text in this file."
+                f"{self.path}, line {line:,}: a cell opens with a quote mark that does not close "
+                f"at its end ({error}). Quote the cell and double the marks inside it, or give "
+                f"{option('quote', 'none')} if quote marks are ordinary text in this file."
             ) from None
         return count
 
@@ -178,16 +178,16 @@ def _find_header(dialect: Dialect, options: ReadOptions, wanted: Collection[str]
     return replace(dialect, separator=separator, skip_rows=at, is_spaced=is_spaced)
 
 
-def _refuse_plain_text(dialect: Dialect, options: ReadOptions, column: str, option: str) -> None:
+def _refuse_plain_text(dialect: Dialect, options: ReadOptions, column: str, named: str) -> None:
     """A file of sentences has no header, and would lose the line that was taken for one."""
     try:
         names = dialect.header()
     except csv.Error:
         names = [next(dialect.lines()).strip()]
-    cure = "If the file is plain text with one text a line, give --lines."
+    cure = f"If the file is plain text with one text a line, give {option('lines', True)}."
     if find_column(names, column) is None:
         found = ", ".join(repr(name[:40]) for name in names[:30])
-        other = f"name the right column with {option}" if option else "add or rename a column"
+        other = f"name the right column with {named}" if named else "add or rename a column"
         raise FastclozeError(
             f"{dialect.path} has no column {column!r}. It has: {found}. {cure} "
             f"If that line is a header, {other}."
@@ -198,7 +198,7 @@ def _refuse_plain_text(dialect: Dialect, options: ReadOptions, column: str, opti
         raise FastclozeError(
             f"{dialect.path}, line {dialect.skip_rows + 1}: this could be a header, but the text "
             f"above it would then be lost. {cure} If the lines above it are a title, set "
-            f"--skip-rows to {dialect.skip_rows}."
+            f"{option('skip_rows')} to {dialect.skip_rows}."
         )
 
 
@@ -235,8 +235,8 @@ def _settle_quoting(quoted: Dialect) -> tuple[Dialect, int]:
             return quoted, quoted.count_rows()
     raise FastclozeError(
         f"{quoted.path}, line {quoted.skip_rows + line:,}: a cell begins with a quote mark, which "
-        "could be part of the text or could enclose it. Give --quote none to keep such marks, or "
-        "--quote '\"' to read them as enclosing."
+        f"could be part of the text or could enclose it. Give {option('quote', 'none')} to keep "
+        "such marks, or " + option("quote", '"') + " to read them as enclosing."
     )
 
 

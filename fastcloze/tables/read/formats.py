@@ -17,7 +17,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fastcloze.errors import FastclozeError, first_line
+from fastcloze.errors import FastclozeError, first_line, option
 from fastcloze.paths import AnyPath, S3Path
 from fastcloze.tables.read.arrow_ipc import read_arrow
 from fastcloze.tables.read.delimited import read_delimited
@@ -78,7 +78,9 @@ def open_file(path: AnyPath, options: ReadOptions, wanted: Mapping[str, str]) ->
     is_packed = compression_of(path) is not None
     form = _format_of(path, is_packed=is_packed)
     if options.lines and not form.is_text:
-        raise FastclozeError(f"{path} is a table, not plain text. Leave out --lines.")
+        raise FastclozeError(
+            f"{path} is a table, not plain text. Leave out {option('lines', True)}."
+        )
     form = _PLAIN_LINES if options.lines else form
     must_unpack = is_packed and not form.is_text
     must_download = isinstance(path, S3Path) and not form.reads_s3
@@ -88,7 +90,7 @@ def open_file(path: AnyPath, options: ReadOptions, wanted: Mapping[str, str]) ->
     try:
         return replace(form.read(copy, options, wanted), is_parquet=False)
     except FastclozeError as error:
-        raise FastclozeError(error.with_flags.replace(str(copy), str(path))) from error
+        raise FastclozeError(error.message.replace(str(copy), str(path))) from error
 
 
 def is_named_as_table(name: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.errors import log
+from fastcloze.errors import log, option
 
 _MISSING = ["", "NA"]
 # A leading zero or plus marks a code, and a whole number of over 18 digits would lose some of them.
@@ -54,7 +54,7 @@ def say_they_stay_text(names: list[str]) -> None:
         listed = ", ".join(map(repr, names[:5])) + f" and {len(names) - 5} more" * (len(names) > 5)
         log.warning(
             f"Some of your columns hold numbers, but are written as text: {listed}. R would model "
-            "them as categories. Add --parse-numbers to make them numeric.",
+            f"them as categories. Add {option('parse_numbers', True)} to make them numeric.",
             extra={"label": "Note"},
         )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any
 
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.options import About, Options
 
 _SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
@@ -32,8 +32,6 @@ class ReadOptions(Options):
         10
     """
 
-    spelling = "read=ReadOptions({})"
-
     encoding: Annotated[str | None, _about("The encoding, such as utf-8, utf-16 or cp1250.")] = None
     separator: Annotated[str | None, _about("A character, or comma, semicolon or tab.")] = None
     quote: Annotated[str | None, _about("The quote mark, or none.")] = None
@@ -51,20 +49,24 @@ class ReadOptions(Options):
         separator = _SEPARATOR_NAMES.get(self.separator or "", self.separator)
         object.__setattr__(self, "separator", separator)
         if separator is not None and not _is_mark(separator):
-            raise FastclozeError("--separator takes one ASCII character, or comma, semicolon, tab.")
+            raise FastclozeError(
+                f"{option('separator')} takes one ASCII character, or comma, semicolon, tab."
+            )
         if self.quote not in {None, "none"} and not _is_mark(self.quote or ""):
-            raise FastclozeError("--quote takes one ASCII character, or none.")
+            raise FastclozeError(f"{option('quote')} takes one ASCII character, or none.")
         if separator == (self.quote or '"'):
-            raise FastclozeError("--separator and --quote must differ.")
+            raise FastclozeError(f"{option('separator')} and {option('quote')} must differ.")
         if self.lines and (separator or self.quote not in {None, "none"}):
-            raise FastclozeError("--lines takes each line whole, with no --separator or --quote.")
-        if (self.skip_rows or 0) < 0:
-            raise FastclozeError("--skip-rows cannot be negative.")
+            raise FastclozeError(
+                f"{option('lines', True)} takes each line whole, with no {option('separator')} or "
+                f"{option('quote')}."
+            )
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:
             raise FastclozeError(
-                f"--encoding {self.encoding!r} is unknown. Try utf-8, utf-16, cp1252 or cp1250."
+                f"{option('encoding')} {self.encoding!r} is unknown. Try utf-8, utf-16, cp1252 or "
+                "cp1250."
             ) from None
 
 

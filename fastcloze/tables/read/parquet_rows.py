@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.paths import AnyPath, for_arrow
 from fastcloze.tables.read.categories import has_lengths
 from fastcloze.tables.read.implied import Implied
@@ -36,7 +36,9 @@ def stamp(path: AnyPath) -> Stamp | None:
 
 def require_unchanged(path: AnyPath, before: Stamp | None) -> None:
     if stamp(path) != before:
-        raise FastclozeError(f"{path} changed during the run. Run again with --overwrite.")
+        raise FastclozeError(
+            f"{path} changed during the run. Run again with {option('overwrite', True)}."
+        )
 
 
 def open_parquet(path: AnyPath, **options: Any) -> pq.ParquetFile:

@@ -9,7 +9,7 @@ from functools import cache, cached_property, partial
 import pyarrow as pa
 import xxhash
 
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import checksum, text_checksum
 from fastcloze.paths import AnyPath, S3Path, as_path
 from fastcloze.tables.read import in_memory, numbers
@@ -83,8 +83,10 @@ def open_source(
         return source
     # What a task reads as text stays as it is spelled. So does a key of --by that is not whole,
     # since 1.1 and 1.10 would become one key.
-    texts = [find_column(source.schema.names, n) for n, flag in wanted.items() if flag != "--by"]
-    by = [*keys, *(name for name, flag in wanted.items() if flag == "--by")]
+    texts = [
+        find_column(source.schema.names, n) for n, flag in wanted.items() if flag != option("by")
+    ]
+    by = [*keys, *(name for name, flag in wanted.items() if flag == option("by"))]
     groups = [find_column(source.schema.names, name) for name in by]
     find = partial(numbers.numeric_types, source.tables, source.schema, texts, groups)
     if options and options.parse_numbers:

@@ -10,7 +10,7 @@ from typing import TextIO
 
 import pyarrow as pa
 
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.reader import Batches, Reader, in_batches, open_bytes
 
@@ -36,7 +36,7 @@ def find_encoding(path: Path, stated: str | None) -> str:
     if name == "cp1252" and not stated:
         log.warning(
             f"{path} is not all UTF-8, so it is read as Windows-1252. If it is not in a Western "
-            "European language, give --encoding. If it mixes encodings, save it in one."
+            f"European language, give {option('encoding')}. If it mixes encodings, save it in one."
         )
     return name.removesuffix("-sig")
 
@@ -49,7 +49,8 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
             yield io.TextIOWrapper(file, encoding.replace("utf-8", "utf-8-sig"), newline="")
         except UnicodeError as error:
             raise FastclozeError(
-                f"{path} is not {encoding} text ({error}). Name its encoding with --encoding."
+                f"{path} is not {encoding} text ({error}). Name its encoding with "
+                f"{option('encoding')}."
             ) from None
 
 
@@ -67,8 +68,8 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
 def read_plain_lines(path: Path, options: ReadOptions, wanted: Collection[str]) -> Reader:
     if len(wanted) > 1:
         raise FastclozeError(
-            f"--lines gives one column, but {' and '.join(map(repr, wanted))} are needed. "
-            "Give a table with a header, and leave that option out."
+            f"{option('lines', True)} gives one column, but {' and '.join(map(repr, wanted))} are "
+            "needed. Give a table with a header, and leave that option out."
         )
     schema = pa.schema({next(iter(wanted), "text"): pa.string()})
     encoding, skip_rows = find_encoding(path, options.encoding), options.skip_rows or 0

@@ -16,7 +16,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fastcloze.errors import FastclozeError, first_line, log
+from fastcloze.errors import FastclozeError, first_line, log, option
 from fastcloze.tables.read.columns import distinct_names, find_column, fold
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.reader import HEADER_SEARCH_LINES, Batches, Reader
@@ -106,7 +106,9 @@ def _find_table(
     sheets = [sheet for sheet in book.worksheets if options.sheet in {None, sheet.title}]
     if not sheets:
         names = ", ".join(map(repr, book.sheetnames))
-        raise FastclozeError(f"{path} has no sheet {options.sheet!r}. Give --sheet one of {names}.")
+        raise FastclozeError(
+            f"{path} has no sheet {options.sheet!r}. Give {option('sheet')} one of {names}."
+        )
     first = options.skip_rows or 0
     last = HEADER_SEARCH_LINES if options.skip_rows is None else first + 1
     found = []
@@ -116,10 +118,13 @@ def _find_table(
         found += [(sheet, top) for top in tops[:1]]
     if len(found) > 1:
         names = ", ".join(repr(sheet.title) for sheet, _ in found)
-        raise FastclozeError(f"{path} has such a table in the sheets {names}. Pick with --sheet.")
+        raise FastclozeError(
+            f"{path} has such a table in the sheets {names}. Pick with {option('sheet')}."
+        )
     if not found and (len(sheets) > 1 or options.skip_rows is None):
         log.warning(
-            f"{path}: no row has the needed names. --sheet and --skip-rows pick the header."
+            f"{path}: no row has the needed names. {option('sheet')} and {option('skip_rows')} "
+            "pick the header."
         )
     return found[0] if found else (sheets[0], first)
 

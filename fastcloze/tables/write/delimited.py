@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from fastcloze.errors import log
+from fastcloze.errors import log, option
 from fastcloze.files import atomic
 from fastcloze.paths import AnyPath
 
@@ -40,7 +40,8 @@ def write_delimited(
     if n_escaped:
         log.warning(
             f"{path}: {n_escaped:,} cells that a spreadsheet would run as formulas now begin with "
-            "an apostrophe. --no-escape leaves them as they are, and so does parquet."
+            f"an apostrophe. {option('escape', False)} leaves them as they are, and so does "
+            "parquet."
         )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
-from fastcloze.errors import RESUME, FastclozeError, log
+from fastcloze.errors import RESUME, FastclozeError, log, option
 from fastcloze.files import TEMPORARY_SUFFIX, atomic
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import (
@@ -110,7 +110,9 @@ class Shards:
             with ShardWriter(self.folder, self.run, self.shard_rows, self.finished) as writer:
                 yield writer
             if not self.covers_every_row:
-                raise FastclozeError("The input ended early. Check it, and run with --overwrite.")
+                raise FastclozeError(
+                    f"The input ended early. Check it, and run with {option('overwrite', True)}."
+                )
             for index in self.finished:  # The workers of a run that was killed may outlive it.
                 path = self.folder / shard_name(index)
                 if not (footer := read_footer(path)) or differences(footer, self.run):
@@ -135,13 +137,16 @@ class Shards:
                 continue
             if found := differences(footer, self.run):
                 raise FastclozeError(
-                    f"{self.folder} holds a run that differs in: {'; '.join(found)}. "
-                    "Match it to resume, choose another --out, or add --overwrite to replace it."
+                    f"{self.folder} holds a run that differs in: {'; '.join(found)}. Match it to "
+                    f"resume, choose another {option('out')}, or add {option('overwrite', True)} "
+                    "to replace it."
                 )
             index = footer["first_row"] // footer["shard_rows"]
             is_odd_size = self.finished and footer["shard_rows"] != self.shard_rows
             if is_odd_size or path.name != shard_name(index):
-                raise FastclozeError(f"{path} is out of place. Remove it, or add --overwrite.")
+                raise FastclozeError(
+                    f"{path} is out of place. Remove it, or add {option('overwrite', True)}."
+                )
             self.finished[index], self.shard_rows = footer, footer["shard_rows"]
         return unusable
 
@@ -152,10 +157,12 @@ class Shards:
             if path.name != INCOMPLETE and footers.get(path, {}) == {}:
                 raise FastclozeError(
                     f"{self.folder} holds {path.name}, which is not a fastcloze shard. Shards need "
-                    "a folder to themselves: move the file, or choose another --out."
+                    f"a folder to themselves: move the file, or choose another {option('out')}."
                 )
             if not is_ours:
-                raise FastclozeError(f"{path} is damaged. Add --overwrite to replace it.")
+                raise FastclozeError(
+                    f"{path} is damaged. Add {option('overwrite', True)} to replace it."
+                )
 
 
 def mark_unfinished(folder: AnyPath) -> None:
@@ -183,8 +190,8 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.acquire(blocking=False)
     except Timeout:
         raise FastclozeError(
-            f"Another fastcloze run is writing to {folder}. Wait for it, or use another --out. If "
-            f"none is running, remove {lock.lock_file}."
+            f"Another fastcloze run is writing to {folder}. Wait for it, or use another "
+            f"{option('out')}. If none is running, remove {lock.lock_file}."
         ) from None
     except (NotImplementedError, OSError):
         pass  # Some cluster file systems have no locks. Shards are still written atomically.

@@ -16,7 +16,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from fastcloze import files
-from fastcloze.errors import FastclozeError
+from fastcloze.errors import FastclozeError, option
 from fastcloze.files import atomic, checksum
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import (
@@ -39,8 +39,8 @@ RECEIPT = ".receipt.json"
 def is_single_file(out: AnyPath) -> bool:
     if out.suffix.lower() in _NOT_WRITTEN and not out.is_dir():
         raise FastclozeError(
-            f"fastcloze does not write {out.suffix} files. Give --out a folder, or a name that "
-            "ends in .parquet, .csv or .tsv."
+            f"fastcloze does not write {out.suffix} files. Give {option('out')} a folder, or a "
+            "name that ends in .parquet, .csv or .tsv."
         )
     return out.suffix.lower() in {".parquet", ".csv", ".tsv"}
 
@@ -63,7 +63,9 @@ def finished_already(out: AnyPath, run: Footer, *, overwrite: bool, escape: bool
         if has_every_row and footer.get("input_columns") in {None, run.get("input_columns")}:
             return footer
     resume = ", or remove it to resume the unfinished run" if shard_paths(staging) else ""
-    raise FastclozeError(f"{out} already exists. Add --overwrite to replace it{resume}.")
+    raise FastclozeError(
+        f"{out} already exists. Add {option('overwrite', True)} to replace it{resume}."
+    )
 
 
 def total(footers: list[Footer], key: str) -> Counter[str]:
