@@ -80,7 +80,7 @@ class _Products(Graph):
         x = g.lookup("square.weight", g.input("rows", np.int64, ["rows"]))
         for _ in range(self.count):
             x = g.linear(x, "square")
-        return {"row": (g.widen(g.op("Gather", x, g.constant([0]))), np.float32)}
+        return {"row": (g.upcast(g.op("Gather", x, g.constant([0]))), np.float32)}
 
 
 def matrix_product(engine: Engine, scratch: Path, seconds: float) -> Callable[[], float]:
@@ -99,11 +99,11 @@ def matrix_product(engine: Engine, scratch: Path, seconds: float) -> Callable[[]
     session.run(feed)
 
     def rate() -> float:
-        started, n_runs = time.perf_counter(), 0
-        while not n_runs or time.perf_counter() - started < seconds:
+        started, concurrent_batches = time.perf_counter(), 0
+        while not concurrent_batches or time.perf_counter() - started < seconds:
             session.run(feed)
-            n_runs += 1
-        return 2 * n_runs * n_products * size**3 / (time.perf_counter() - started)
+            concurrent_batches += 1
+        return 2 * concurrent_batches * n_products * size**3 / (time.perf_counter() - started)
 
     return rate
 

@@ -21,7 +21,7 @@ from fastcloze.errors import FastclozeError
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.models.graph import Body
 from fastcloze.runtime.backends import Setup, onnx_cpu
-from fastcloze.runtime.batching import Plan
+from fastcloze.runtime.batching import Schedule
 from fastcloze.runtime.device import count_cores
 from fastcloze.runtime.network import Network
 from fastcloze.tables.read.blocks import blocks
@@ -88,7 +88,7 @@ def fitting_rows(
     engine: Engine, workload: Workload, file: Path, seconds: float, least: int = 1
 ) -> int:
     """Find about as many rows as take that long, but at least enough to keep every core busy."""
-    filling = workload.rows_a_core * (engine.threads or count_cores())
+    filling = workload.rows_per_core * (engine.threads or count_cores())
     count = min(max(least, filling), workload.most_rows)
     while True:
         workload.write(file, count)
@@ -98,7 +98,7 @@ def fitting_rows(
         count = min(int(count * min(seconds / 2 / taken, 10)) + 1, workload.most_rows)
 
 
-def planned(engine: Engine, task: Task, file: Path) -> list[Plan]:
+def planned(engine: Engine, task: Task, file: Path) -> list[Schedule]:
     """The file's rows, encoded and bucketed as a run would do it."""
     source = open_source(file, {})
     read = blocks(source, engine.job(task, source).shard_rows(engine.device))
@@ -126,7 +126,7 @@ class Measurement:
             _, self.report = file_to_shards(engine, task, file)
         if not self.report.statuses["ok"]:
             raise FastclozeError(
-                f"No row could be scored, so there is nothing to time. {task.cure}"
+                f"No row could be scored, so there is nothing to time. {task.hint}"
             )
         self.memory = {
             "peak_memory_bytes": max(samples),
@@ -138,7 +138,7 @@ class Measurement:
         self.host: list[tuple[float, Report]] = []
         self.matrix: list[float] = []
 
-    def time_round(self, plans: Sequence[Plan], host: Host, matrix_rate: float) -> None:
+    def time_round(self, plans: Sequence[Schedule], host: Host, matrix_rate: float) -> None:
         self.whole.append(file_to_shards(self.engine, self.task, self.file)[0])
         runner, started = self.engine.runner(self.outputs), time.perf_counter()
         for plan in plans:
@@ -147,7 +147,7 @@ class Measurement:
         self.host.append(file_to_shards(Idle(self.engine), self.task, host.file))
         self.matrix.append(matrix_rate)
 
-    def record(self, plans: Sequence[Plan], host: Host) -> Record:
+    def record(self, plans: Sequence[Schedule], host: Host) -> Record:
         counts = count_work(plans, self.engine.graph(self.outputs))
         n_scored, n_host = _n_scored(self.report), _n_scored(self.host[0][1])
         model_alone = _rates(n_scored, counts["tokens_computed"], self.model)
@@ -192,7 +192,7 @@ def spread(values: Sequence[float]) -> dict[str, float]:
     return {"median": median(values), "min": min(values), "max": max(values)}
 
 
-def count_work(plans: Sequence[Plan], graph: Body) -> dict[str, int]:
+def count_work(plans: Sequence[Schedule], graph: Body) -> dict[str, int]:
     """Only what reaches the model counts. A pass that shares another's sequence is saved."""
     buckets = [bucket for plan in plans for bucket in plan.buckets]
     n_sequences = sum(len(bucket.ids) for bucket in buckets)

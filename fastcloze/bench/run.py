@@ -189,8 +189,8 @@ class _Run:
         plan, rows, tuned_peers = self.plan, race.rows_for_peers(workload, table), {}
         for peer in race.peers_for(engine.device, workload.peer_method):
             if absent := peer.absent_packages:
-                cure = 'In the fastcloze checkout, run: pip install ".[peers]"'
-                self.not_timed[str(peer)] = f"It needs {' and '.join(absent)}. {cure}"
+                hint = 'In the fastcloze checkout, run: pip install ".[peers]"'
+                self.not_timed[str(peer)] = f"It needs {' and '.join(absent)}. {hint}"
                 continue
             log.info(f"{workload.name}: tuning {peer}.")
             with self._named_if_it_fails(peer, workload):

@@ -8,9 +8,9 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from fastcloze.bundles.export.checkpoint import Checkpoint
+from fastcloze.bundles.export.write import write_bundle
 from fastcloze.errors import FastclozeError
-from fastcloze.export.checkpoint import Checkpoint
-from fastcloze.export.write import write_bundle
 from fastcloze.models.architectures import ARCHITECTURES, CAUSAL_TYPES
 from fastcloze.models.architectures.base import Config
 

@@ -37,14 +37,14 @@ class Workload:
     write: Callable[[Path, int], None]  # A parquet file of that many rows.
     most_rows: int = 5_000_000
     peer_method: str = "surprisal"  # The method by which a peer does the same work.
-    rows_a_core: int = 64  # Enough for a few batches, so that no core waits long at the end.
+    rows_per_core: int = 64  # Enough for a few batches, so that no core waits long at the end.
 
 
 class Sentences:
     """Words of one token each, drawn by Zipf's law."""
 
     def __init__(self, encoder: Encoder, seed: int = 0) -> None:
-        spelled = encoder.spell(np.arange(encoder.tokenizer.get_vocab_size())).unique()
+        spelled = encoder.decode(np.arange(encoder.tokenizer.get_vocab_size())).unique()
         words = spelled.filter(pc.match_substring_regex(spelled, r"^\pL{2,}$"))
         words = words.cast(pa.large_string())
         tokens = encoder.tokenize(join(pa.scalar(" ", pa.large_string()), words))
@@ -134,7 +134,7 @@ def built_in(name: str, sentences: Sentences, n_layers: int) -> Workload:
             f"Choose from {', '.join(DEFAULT_WORKLOADS['masked'])}."
         )
     if name == "text":
-        return Workload(name, Words(), write, 50_000, "words", rows_a_core=4)
+        return Workload(name, Words(), write, 50_000, "words", rows_per_core=4)
     if name == "completions":
         return Workload(name, Score(), write, 1_000_000, "completions", 3 * TARGETS_A_CONTEXT)
     task = Embed(layers=f"last{min(4, n_layers)}") if name == "vectors" else Score()
@@ -142,8 +142,8 @@ def built_in(name: str, sentences: Sentences, n_layers: int) -> Workload:
     method = "vectors" if name == "vectors" else "surprisal"
     if sentences.is_causal:
         method = "causal vectors" if name == "vectors" else "completions"  # No peer has the first.
-    rows_a_core = {"cloze": 64, "targets": 32 * TARGETS_A_CONTEXT}.get(name, 8)
-    return Workload(name, task, write, most_rows, method, rows_a_core)
+    rows_per_core = {"cloze": 64, "targets": 32 * TARGETS_A_CONTEXT}.get(name, 8)
+    return Workload(name, task, write, most_rows, method, rows_per_core)
 
 
 def from_source(source: Source, task: Task, is_causal: bool = False) -> Workload:

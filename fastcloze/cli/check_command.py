@@ -62,10 +62,10 @@ def check(
 
     It takes the options of the command that it checks. Those for output and devices do nothing.
     """
+    from fastcloze.bundles.cache import ModelSource
     from fastcloze.engine.checks import inputs as checking
     from fastcloze.engine.encode.tokens import Encoder
     from fastcloze.engine.several_models import model_names, name_and_revision
-    from fastcloze.export.cache import ModelSource
     from fastcloze.tables.read.source import open_source
 
     values = vars(options)
@@ -84,7 +84,7 @@ def check(
         _print(findings, encoder.sizes.max_tokens if encoder.objective == "masked" else None)
         n_unusable += not findings.statuses["ok"]
     if n_unusable:
-        raise FastclozeError(f"No row could be scored: see the statuses above. {task.cure}")
+        raise FastclozeError(f"No row could be scored: see the statuses above. {task.hint}")
 
 
 def _task(command: str, given: dict[str, Any]) -> "Task":

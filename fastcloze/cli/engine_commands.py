@@ -130,7 +130,7 @@ def export(
     ] = False,
 ) -> None:
     """Turn a checkpoint into a bundle, which runs without the hub and without PyTorch."""
-    from fastcloze.export.cache import ModelSource
+    from fastcloze.bundles.cache import ModelSource
     from fastcloze.files import writing_to
     from fastcloze.paths import local_path
     from fastcloze.runtime.backends import Setup
@@ -188,4 +188,4 @@ def _run(
         name for name, report in zip_longest(names, reports) if not report.statuses["ok"]
     ]:
         by = f" by {failed[0]}" if failed[0] else ""
-        raise FastclozeError(f"No row could be scored{by}: see the statuses above. {task.cure}")
+        raise FastclozeError(f"No row could be scored{by}: see the statuses above. {task.hint}")

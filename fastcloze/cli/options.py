@@ -138,9 +138,9 @@ class Command(_Switches, TyperCommand):
                 has_several = option.name == "model" and any(
                     o.name == "models" for o in self.params
                 )
-                cure = " To run them all, give --models A,B." * has_several
+                hint = " To run them all, give --models A,B." * has_several
                 log.warning(
                     f"{max(option.opts, key=len)} takes one value in this command, so only the "
-                    f"last is used: {values[-1]!r}, not {' or '.join(dropped)}.{cure}"
+                    f"last is used: {values[-1]!r}, not {' or '.join(dropped)}.{hint}"
                 )
         return rest

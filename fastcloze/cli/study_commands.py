@@ -52,7 +52,7 @@ def choose(
     result = fastcloze.choose(inputs, out, models=models or DEFAULT_MODEL, **arguments)
     print_rate(result.reports)
     if not result.statuses["ok"]:
-        raise FastclozeError(f"No row could be scored: see the statuses above. {Alternatives.cure}")
+        raise FastclozeError(f"No row could be scored: see the statuses above. {Alternatives.hint}")
     shown = result.summary
     if len(shown) > _MAX_PRINTED_ROWS:
         shown = shown.unique("model", keep="first", maintain_order=True)  # The pooled rows.
@@ -80,7 +80,7 @@ def prime(
     result = fastcloze.prime(inputs, out, models=models or DEFAULT_MODEL, **arguments)
     print_rate(result.reports, "contexts")
     if not result.statuses["ok"]:
-        raise FastclozeError(f"No trial could be scored: see the statuses above. {Condition.cure}")
+        raise FastclozeError(f"No trial could be scored: see the statuses above. {Condition.hint}")
     n = pl.col("n")
     pooled = (
         result.summary.filter(relation="all")

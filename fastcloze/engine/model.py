@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fastcloze import kernels
+from fastcloze.bundles.bundle import PROBES, Bundle
+from fastcloze.bundles.cache import ModelSource
 from fastcloze.engine.checks.accuracy import Error, HeldOutText
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError, log, option
-from fastcloze.export.bundle import PROBES, Bundle
-from fastcloze.export.cache import ModelSource
 from fastcloze.models.batch import Outputs
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import PrecisionError, Weights
 from fastcloze.runtime.backends import Setup
-from fastcloze.runtime.cores import first_n_runs
+from fastcloze.runtime.cores import first_concurrency
 from fastcloze.runtime.device import Device, DeviceError, faster_precision, parse_device
 from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
@@ -42,7 +42,7 @@ class LoadedModel:
         self.has_exact_weights = self._source.can_give_fp32(self.bundle)
         self.setup = self.setup_on(device)
         self.weights: dict[str, Weights] = {}  # By precision.
-        self.is_settled = False  # Once it is, the device and the precision no longer change.
+        self.is_fixed = False  # Once it is, the device and the precision no longer change.
         self._network: Network | None = None
         self._runner: Runner | None = None
         self.input_size = 0, 0.0  # The rows and the bytes of text that the next run has.
@@ -89,10 +89,10 @@ class LoadedModel:
         while True:
             try:
                 result = attempt(setup)
-                self.setup, self.is_settled = setup, True
+                self.setup, self.is_fixed = setup, True
                 return result
             except (DeviceError, PrecisionError) as error:
-                if self.is_settled:
+                if self.is_fixed:
                     raise
                 is_free = self.config.precision is None and self.has_exact_weights
                 fallback = setup.precision.fallback
@@ -126,7 +126,7 @@ class LoadedModel:
         if self._has_suggested or needs_self_check(self.setup) or self.config.precision:
             return
         self._has_suggested = True
-        if (name := faster_precision()) and self.bundle.architecture.is_tuned:
+        if (name := faster_precision()) and self.bundle.architecture.is_hand_built:
             log.warning(
                 f"This CPU is faster with {option('precision', name)}, at a small error that is "
                 f"measured and shown. Give {option('precision', 'fp32')} to keep to exact scores "
@@ -156,8 +156,8 @@ class LoadedModel:
         if self._network is None or self._network.setup != setup:
             self.unload()
             self._network = self.open_network(setup)
-            if not setup.device.runs_in_flight:
-                self._network.expect(first_n_runs(*self.input_size, setup.n_threads))
+            if not setup.device.batches_in_flight:
+                self._network.expect(first_concurrency(*self.input_size, setup.n_threads))
         self._network.prepare(outputs)
         runner = Runner(self._network, outputs, self.config.max_batch_tokens)
         if self.config.self_check and needs_self_check(setup) and outputs not in self._checked:
@@ -193,4 +193,6 @@ class LoadedModel:
 
 def _exact_network(source: ModelSource, bundle: Bundle, threads: int | None) -> Network:
     weights = source.weights(bundle, EXACT.weights)
-    return Network(bundle.architecture, weights, Setup(Device(), EXACT, threads, is_brief=True))
+    return Network(
+        bundle.architecture, weights, Setup(Device(), EXACT, threads, skips_prepacking=True)
+    )

@@ -11,7 +11,7 @@ from fastcloze.engine.overlap import Overlap
 from fastcloze.engine.tasks.base import OutputSlice, Task
 from fastcloze.errors import each_notice_once, log
 from fastcloze.models.batch import Results
-from fastcloze.runtime.batching import Plan
+from fastcloze.runtime.batching import Schedule
 from fastcloze.runtime.runner import Runner
 from fastcloze.tables.footer import MODEL
 from fastcloze.tables.read.blocks import Block
@@ -62,17 +62,17 @@ def encode(block: Block, task: Task, encoder: Encoder) -> Iterator[_PlacedSlice]
     yield _PlacedSlice(output, block, len(block.table) - reached, block.ends_shard)
 
 
-def bucket(placed: _PlacedSlice) -> tuple[_PlacedSlice, Plan]:
+def bucket(placed: _PlacedSlice) -> tuple[_PlacedSlice, Schedule]:
     """Write out a slice's distinct sequences, grouped by length."""
     return placed, placed.output.bucket()
 
 
 def run(
-    placed: _PlacedSlice, plan: Plan, runner: Runner, threads: Overlap, advance: Advance
+    placed: _PlacedSlice, plan: Schedule, runner: Runner, threads: Overlap, advance: Advance
 ) -> tuple[_PlacedSlice, Results]:
     """Run the model on a slice's sequences."""
 
-    def run_plan(plan: Plan, n_input_rows: float) -> Results:
+    def run_plan(plan: Schedule, n_input_rows: float) -> Results:
         def on_batch(share: float) -> None:
             threads.check()
             advance(share * n_input_rows)

@@ -148,22 +148,22 @@ class Builder:
     def cast(self, x: Value, dtype: Any) -> Value:
         return self.op("Cast", x, to=int(_data_type(dtype)))
 
-    def widen(self, x: Value) -> Value:
+    def upcast(self, x: Value) -> Value:
         return self.cast(x, np.float32) if self.is_half else x
 
-    def narrow(self, x: Value) -> Value:
+    def downcast(self, x: Value) -> Value:
         return self.cast(x, self.float_type) if self.is_half else x
 
     def lookup(self, name: str, indices: Value) -> Value:
         return self.op("Gather", self.weight(name), indices)
 
-    def product(self, x: Value, name: str) -> tuple[Value, Value | None]:
+    def matmul(self, x: Value, name: str) -> tuple[Value, Value | None]:
         """x @ W. If W is stored in bytes, also an offset that is still to be added to it."""
         return self.op("MatMul", x, self.weight(f"{name}.weight")), None
 
     def linear(self, x: Value, name: str) -> Value:
         """x @ W, with the bias if the weights have one."""
-        y, bias = self._product_and_bias(x, name)
+        y, bias = self._matmul_and_bias(x, name)
         return self.op("Add", y, bias) if bias else y
 
     def activated(self, x: Value, name: str, activation: str) -> Value:
@@ -174,11 +174,11 @@ class Builder:
             return self.op("Relu", self.linear(x, name))
         if self.is_half and self.has(f"{name}.bias"):
             kernel = {"gelu": "BiasGelu", "gelu_tanh": "FastGelu"}[activation]
-            return self.fused(kernel, *self._product_and_bias(x, name))
+            return self.fused(kernel, *self._matmul_and_bias(x, name))
         approximate = "tanh" if activation == "gelu_tanh" else "none"
         return self.op("Gelu", self.linear(x, name), approximate=approximate)
 
-    def project_wide(self, x: Value, name: str, gain: Value | None = None) -> Value:
+    def linear_to_fp32(self, x: Value, name: str, gain: Value | None = None) -> Value:
         """Apply a linear layer whose result may be too large for fp16, and give that in fp32.
 
         With `gain`, the layer's input is x * gain, which may be too large as well. A GPU sums in
@@ -190,8 +190,8 @@ class Builder:
             x = self.op("Mul", x, self.op("Mul", gain, self.constant(1 / _HEADROOM, np.float16)))
         alpha = 1.0 if gain else 1 / _HEADROOM
         shrunk = self.fused("FusedMatMul", x, self.weight(f"{name}.weight"), alpha=alpha)
-        wide = self.op("Mul", self.widen(shrunk), self.constant(_HEADROOM, np.float32))
-        return self._biased(wide, name, widens=True)
+        wide = self.op("Mul", self.upcast(shrunk), self.constant(_HEADROOM, np.float32))
+        return self._biased(wide, name, upcasts=True)
 
     def capped(self, x: Value, cap: float | None) -> Value:
         """Compute cap * tanh(x / cap) in fp32. With no cap, x stays as it is."""
@@ -203,7 +203,7 @@ class Builder:
     def decode(self, features: Value) -> Value:
         """Project onto the vocabulary, and give the logits in fp32."""
         logits = self.fused("FusedMatMul", features, self.weight("decoder.weight"), transB=1)
-        return self.op("Add", self.widen(logits), self.weight("decoder.bias"))
+        return self.op("Add", self.upcast(logits), self.weight("decoder.bias"))
 
     def with_exact_first(self, x: Value, name: str, places: str) -> Value:
         """Mark a value that int8 replaces at a causal model's first tokens. See `FirstTokens`."""
@@ -222,7 +222,7 @@ class Builder:
         """LayerNorm(x @ W + bias + residual)."""
         if not self.is_half:
             return self.norm(self.op("Add", residual, self.linear(x, name)), norm, epsilon)
-        y, bias = self._product_and_bias(x, name)
+        y, bias = self._matmul_and_bias(x, name)
         inputs = y, residual, *self._scale_and_shift(norm)
         return self.fused("SkipLayerNormalization", *inputs, bias, epsilon=epsilon)
 
@@ -231,7 +231,7 @@ class Builder:
         if not self.is_half:
             total = self.op("Add", total, x)
             return total, self.op("LayerNormalization", total, self.weight(scale), epsilon=epsilon)
-        inputs = total, self.widen(x), self.weight(scale)
+        inputs = total, self.upcast(x), self.weight(scale)
         normed, mean, spread, total = self._tape.op_multi_out(
             "SkipLayerNormalization", inputs, {"epsilon": epsilon}, num_outputs=4, domain=_CONTRIB
         )
@@ -245,12 +245,12 @@ class Builder:
         inputs = [query, key, value, *filter(None, [mask])]
         return self.op("Attention", *inputs, q_num_heads=n_heads, kv_num_heads=n_heads)
 
-    def _biased(self, y: Value, name: str, *, widens: bool = False) -> Value:
+    def _biased(self, y: Value, name: str, *, upcasts: bool = False) -> Value:
         bias = self.optional(f"{name}.bias")
-        return self.op("Add", y, self.widen(bias) if widens else bias) if bias else y
+        return self.op("Add", y, self.upcast(bias) if upcasts else bias) if bias else y
 
-    def _product_and_bias(self, x: Value, name: str) -> tuple[Value, Value | None]:
-        (y, offset), bias = self.product(x, name), self.optional(f"{name}.bias")
+    def _matmul_and_bias(self, x: Value, name: str) -> tuple[Value, Value | None]:
+        (y, offset), bias = self.matmul(x, name), self.optional(f"{name}.bias")
         return y, self.op("Add", bias, offset) if bias and offset else bias or offset
 
     def _scale_and_shift(self, name: str) -> tuple[Value, Value]:

@@ -12,12 +12,12 @@ import numpy as np
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs
 from fastcloze.models.builder import Builder, Value
-from fastcloze.models.byte_builder import ByteBuilder, ByteKernelBuilder
+from fastcloze.models.int8_builder import Int8Builder, Int8KernelBuilder
 from fastcloze.models.kernel_builder import KernelBuilder
 from fastcloze.models.weights import Weights
 
 GraphOutputs = dict[str, tuple["Value", Any]]  # Each with its NumPy type.
-_INT8_BUILDERS = ByteBuilder, ByteKernelBuilder
+_INT8_BUILDERS = Int8Builder, Int8KernelBuilder
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ class Graph(ABC):
     weights: Weights = field(compare=False, repr=False)
 
     @property
-    def is_tuned(self) -> bool:
-        return self.architecture.is_tuned or not self.holds_the_model
+    def is_hand_built(self) -> bool:
+        return self.architecture.is_hand_built or not self.holds_the_model
 
     @abstractmethod
     def write(self, g: Builder) -> GraphOutputs: ...
 
     def serialize(self, uses_kernels: bool = False) -> bytes:
-        builders = _INT8_BUILDERS if self.weights.has_bytes else (Builder, KernelBuilder)
+        builders = _INT8_BUILDERS if self.weights.is_int8 else (Builder, KernelBuilder)
         g = builders[uses_kernels](self.weights)
         return g.serialize(self.write(g))
 
@@ -76,7 +76,7 @@ class Body(Graph):
         states = model.hidden_states(g, ids, depth, pick)
 
         def rows_of(layer: int) -> Value:
-            picked = g.widen(states[layer] if layer == depth else pick(states[layer]))
+            picked = g.upcast(states[layer] if layer == depth else pick(states[layer]))
             return g.with_exact_first(picked, f"state_{layer}", "first_rows")
 
         found: GraphOutputs = {}
@@ -121,7 +121,7 @@ class Body(Graph):
         n_rows, sizes = len(self._cells(batch)[0]), self.architecture.sizes
         n_columns = sizes.hidden * self.architecture.has_head_transform + sizes.vocabulary
         head = n_rows * sizes.hidden * n_columns * self.outputs.log_prob
-        return 2 * (self.architecture.products(n_sequences, length, n_rows, self.depth) + head)
+        return 2 * (self.architecture.multiply_adds(n_sequences, length, n_rows, self.depth) + head)
 
     @staticmethod
     def _cells(batch: Batch) -> tuple[np.ndarray, np.ndarray]:

@@ -44,12 +44,12 @@ class _Reduction(Graph):
 class Distribution(_Reduction):
     """Each row's entropy and most probable tokens, and the rank of its first target."""
 
-    by_product: bool = False  # One batched product spares a GPU two passes over the tensor.
+    by_matmul: bool = False  # One batched product spares a GPU two passes over the tensor.
 
     def write(self, g: Builder) -> GraphOutputs:
         log_probs, size = self.log_probs(g), self.architecture.n_logits
         probs = g.op("Exp", log_probs)
-        if self.by_product:
+        if self.by_matmul:
             sides = g.reshape(probs, -1, 1, size), g.reshape(log_probs, -1, size, 1)
             total = g.reshape(g.op("MatMul", *sides), -1)
         else:

@@ -25,9 +25,9 @@ class _Recorder(Builder):
         self.marked[f"first.{name}"] = self.op("Flatten", x, axis=-1), np.float32
         return x
 
-    def product(self, x: Value, name: str) -> tuple[Value, Value | None]:
+    def matmul(self, x: Value, name: str) -> tuple[Value, Value | None]:
         self.readers.setdefault(x, []).append(name)
-        return super().product(x, name)
+        return super().matmul(x, name)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def find_first_tokens(feed: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str
 
 
 @dataclass(frozen=True)
-class ProductInputs(Body):
+class MatmulInputs(Body):
     """The input of every product in the layers. Its name lists the matrices that read it."""
 
     is_run_often = False

@@ -19,7 +19,9 @@ class Precision:
     fast_with: tuple[str, ...] = ()  # Any of these CPU flags makes it much faster than fp32.
     uses_kernels: bool = False  # Its matmuls run in `fastcloze.kernels`, where those are built.
     needs_kernels: bool = False  # It has no other way to run.
-    edition: int = 1  # Raised when its weights are made in a new way, which outdates cached ones.
+    weights_version: int = (
+        1  # Raised when its weights are made in a new way, which outdates cached ones.
+    )
     fallback: str | None = None  # What a run falls to, if this precision was a default and fails.
 
     @property
@@ -80,7 +82,7 @@ _INT8 = Precision(
     weight_bytes=1,
     is_calibrated=True,
     uses_kernels=True,
-    edition=2,
+    weights_version=2,
 )
 
 PRECISIONS = {

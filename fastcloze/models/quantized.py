@@ -7,7 +7,7 @@ A product is computed as
 The mean and the gain even out the channels, as in SmoothQuant. The rotation spreads a loud channel
 over its neighbours, as in QuaRot. The weights take the opposite changes, so the product stays the
 same. Each token has its own step, so a row's score does not depend on the other rows of its batch.
-`ByteBuilder` writes this formula, from the tensors that are named here.
+`Int8Builder` writes this formula, from the tensors that are named here.
 """
 
 import math
@@ -31,7 +31,7 @@ _LEAST_BENEFIT = 0.04
 
 
 @dataclass(frozen=True)
-class Channels:
+class ActivationStatistics:
     """The mean and the variance of each channel of a product's input, on the calibration text."""
 
     mean: np.ndarray
@@ -39,7 +39,7 @@ class Channels:
 
 
 @dataclass(frozen=True)
-class InputRounding:
+class QuantizationParameters:
     """What is done to an input before it is rounded. Matrices that read one input share this."""
 
     mean: np.ndarray | None
@@ -50,7 +50,9 @@ class InputRounding:
         return (x.reshape(-1, len(self.rotation)) @ self.rotation).reshape(x.shape)
 
 
-def choose_rounding(channels: Channels, matrices: list[np.ndarray]) -> InputRounding:
+def choose_quantization(
+    channels: ActivationStatistics, matrices: list[np.ndarray]
+) -> QuantizationParameters:
     """Centre the input and even out its channels, wherever that lowers the error enough.
 
     After a rotation, the error grows with the size of the input times the size of the weights.
@@ -68,7 +70,9 @@ def choose_rounding(channels: Channels, matrices: list[np.ndarray]) -> InputRoun
             n_passes = (mean is not None) + (gain is not None)
             candidates.append((error * penalty**n_passes, mean, gain))
     _, mean, gain = min(candidates, key=lambda candidate: candidate[0])
-    return InputRounding(mean, gain, _rotation(math.gcd(len(channels.mean), _BLOCK_CHANNELS)))
+    return QuantizationParameters(
+        mean, gain, _rotation(math.gcd(len(channels.mean), _BLOCK_CHANNELS))
+    )
 
 
 def _rotation(size: int) -> np.ndarray:
@@ -80,8 +84,8 @@ def _rotation(size: int) -> np.ndarray:
     return (signs * matrix / math.sqrt(size)).astype(np.float32)
 
 
-def byte_tensors(
-    weight: np.ndarray, rounding: InputRounding, channels: Channels
+def quantize_matrix(
+    weight: np.ndarray, rounding: QuantizationParameters, channels: ActivationStatistics
 ) -> dict[str, np.ndarray]:
     """Make the tensors that stand in for a matrix, keyed by the last part of their names."""
     gain = np.ones_like(channels.mean) if rounding.gain is None else rounding.gain

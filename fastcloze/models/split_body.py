@@ -9,7 +9,7 @@ from fastcloze.models.graph import Body, GraphOutputs
 
 
 @dataclass(frozen=True)
-class Layers(Body):
+class LayerStates(Body):
     """The body, with the picked rows of each wanted layer in place of the pooled vectors.
 
     OpenVINO rounds everything before a graph's last products to bf16, and keeps what follows in
@@ -23,7 +23,7 @@ class Layers(Body):
 
 @dataclass(frozen=True)
 class Pooling(Body):
-    """From the states that `Layers` gives to the body's vectors."""
+    """From the states that `LayerStates` gives to the body's vectors."""
 
     def write(self, g: Builder) -> GraphOutputs:
         shape: list[int | str] = ["rows", self.architecture.sizes.hidden]

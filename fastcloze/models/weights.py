@@ -49,7 +49,7 @@ class Weights:
         return np.dtype(PRECISIONS[self.precision].float_type)
 
     @property
-    def has_bytes(self) -> bool:
+    def is_int8(self) -> bool:
         return any(name.endswith(".bytes") for name in self.slots)
 
     @property

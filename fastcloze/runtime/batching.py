@@ -12,7 +12,7 @@ MAX_ELEMENTS = 2**31 - 1  # CUDA kernels index with 32 bits.
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     """The sequences to run, each distinct one once, in buckets of one length."""
 
     buckets: list[Batch]
@@ -31,7 +31,7 @@ class Limits:
         return Limits(tokens, max(n_rows // 2, 1))
 
 
-def sequences_a_batch(n_sequences: int, length: int, max_tokens: int) -> int:
+def sequences_per_batch(n_sequences: int, length: int, max_tokens: int) -> int:
     """A bucket's batches are made even, because a few sequences left over would run slowly."""
     n_batches = -(-n_sequences // min(max(max_tokens // length, 1), MAX_SEQUENCES))
     return -(-n_sequences // n_batches)
@@ -40,7 +40,7 @@ def sequences_a_batch(n_sequences: int, length: int, max_tokens: int) -> int:
 def batches(bucket: Batch, limits: Limits) -> Iterator[tuple[int, Batch]]:
     """Consecutive batches, each with the index of its first readout."""
     n_sequences, length = bucket.ids.shape
-    per_batch = sequences_a_batch(n_sequences, length, limits.tokens)
+    per_batch = sequences_per_batch(n_sequences, length, limits.tokens)
     start = 0
     while start < len(bucket):
         end_cell = (bucket.cell[start] // length + per_batch) * length

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fastcloze.models.architectures.base import Sizes
-from fastcloze.runtime.batching import sequences_a_batch
+from fastcloze.runtime.batching import sequences_per_batch
 
-_TOKENS_A_THREAD = 320  # A larger batch falls out of the cache.
-_BYTES_A_TOKEN = 4
+_TOKENS_PER_THREAD = 320  # A larger batch falls out of the cache.
+_BYTES_PER_TOKEN = 4
 _SCALING = 0.85  # A batch runs `threads ** _SCALING` times as fast as on one, as two cores show.
 _BATCH_TIME = 24  # Every batch reads all the weights, however few tokens it has.
 REOPENING_TIME = 250  # Another split needs the graphs opened again.
@@ -23,14 +23,16 @@ Shapes = Sequence[tuple[int, ...]]  # The number of sequences and their length, 
 
 @dataclass(frozen=True)
 class Split:
-    n_runs: int
+    concurrent_batches: int
     batch_tokens: int
     time: float
 
 
-def first_n_runs(n_rows: int, n_text_bytes: float, n_cores: int) -> int:
+def first_concurrency(n_rows: int, n_text_bytes: float, n_cores: int) -> int:
     """Guess the split from the input's size, so that a model is seldom opened a second time."""
-    is_ample = n_rows >= 2 * n_cores and n_text_bytes >= _BYTES_A_TOKEN * _TOKENS_A_THREAD * n_cores
+    is_ample = (
+        n_rows >= 2 * n_cores and n_text_bytes >= _BYTES_PER_TOKEN * _TOKENS_PER_THREAD * n_cores
+    )
     return n_cores if is_ample else 1
 
 
@@ -44,23 +46,26 @@ def splits(
     n_tokens = sum(count * length for count, length in shapes)
     longest = max(length for _, length in shapes)
     found = []
-    for n_runs in sorted({n_cores >> shift for shift in range(n_cores.bit_length())}):
-        threads = n_cores / n_runs
-        tokens = max_tokens if is_asked else min(max_tokens, int(_TOKENS_A_THREAD * threads))
-        tokens = min(tokens, -(-n_tokens // n_runs))
-        if n_runs == 1 or 2 * n_runs * _batch_bytes(tokens, longest, sizes) <= free_bytes:
-            time = _busiest_run(shapes, tokens, n_runs) / threads**_SCALING
-            found.append(Split(n_runs, tokens, time))
+    for concurrent_batches in sorted({n_cores >> shift for shift in range(n_cores.bit_length())}):
+        threads = n_cores / concurrent_batches
+        tokens = max_tokens if is_asked else min(max_tokens, int(_TOKENS_PER_THREAD * threads))
+        tokens = min(tokens, -(-n_tokens // concurrent_batches))
+        if (
+            concurrent_batches == 1
+            or 2 * concurrent_batches * _batch_bytes(tokens, longest, sizes) <= free_bytes
+        ):
+            time = _busiest_run(shapes, tokens, concurrent_batches) / threads**_SCALING
+            found.append(Split(concurrent_batches, tokens, time))
     return found
 
 
-def _busiest_run(shapes: Shapes, max_tokens: int, n_runs: int) -> int:
+def _busiest_run(shapes: Shapes, max_tokens: int, concurrent_batches: int) -> int:
     """The time of the run that ends last, when each takes the largest batch that is left."""
     times = []
     for count, length in shapes:
-        each = sequences_a_batch(count, length, max_tokens)
+        each = sequences_per_batch(count, length, max_tokens)
         times += [min(each, count - done) * length + _BATCH_TIME for done in range(0, count, each)]
-    runs = [0] * n_runs
+    runs = [0] * concurrent_batches
     for time in sorted(times, reverse=True):
         heapq.heapreplace(runs, runs[0] + time)
     return max(runs)
@@ -68,5 +73,5 @@ def _busiest_run(shapes: Shapes, max_tokens: int, n_runs: int) -> int:
 
 def _batch_bytes(tokens: int, longest: int, sizes: Sizes) -> int:
     """Estimate a batch's memory: the layers' values, attention's scores and a slice of the head."""
-    floats_a_token = 4 * sizes.intermediate + 8 * sizes.hidden + 2 * sizes.n_heads * longest
-    return 4 * max(tokens, longest) * floats_a_token + (128 << 20)
+    floats_per_token = 4 * sizes.intermediate + 8 * sizes.hidden + 2 * sizes.n_heads * longest
+    return 4 * max(tokens, longest) * floats_per_token + (128 << 20)

@@ -32,10 +32,10 @@ class Device:
     max_head_logits = 1 << 23  # The head runs in slices of rows that make no more than this.
     max_compared_targets = 64  # Of one row. Sorting it costs about as much as ranking so many.
     shard_rows = 4096
-    runs_in_flight: ClassVar[int | None] = None  # The CPU's is chosen for the work at hand.
+    batches_in_flight: ClassVar[int | None] = None  # The CPU's is chosen for the work at hand.
     is_reference = True  # A bundle's stored results were computed on such a device.
-    sums_by_product = False  # Whether the entropy is one batched product, and not two passes.
-    cures: ClassVar[tuple[str, ...]] = ()  # What to try if the self-check fails here.
+    sums_by_matmul = False  # Whether the entropy is one batched product, and not two passes.
+    hints: ClassVar[tuple[str, ...]] = ()  # What to try if the self-check fails here.
     # Models that stay open with different outputs. On the CPU each has its own copy of the weights.
     max_open_bodies = 3
 
@@ -54,10 +54,12 @@ class Gpu(Device):
     max_head_logits = 1 << 27
     max_compared_targets = 256  # An estimate: ONNX Runtime sorts one row at a time.
     shard_rows = 131_072
-    runs_in_flight = 2  # Two threads on one session get a stream each, so copies overlap kernels.
+    batches_in_flight = (
+        2  # Two threads on one session get a stream each, so copies overlap kernels.
+    )
     is_reference = False
-    sums_by_product = True
-    cures = "another driver or onnxruntime-gpu version", option("device", "cpu")
+    sums_by_matmul = True
+    hints = "another driver or onnxruntime-gpu version", option("device", "cpu")
     max_open_bodies = 1  # Opening one is quick, since the weights stay, but each holds a workspace.
 
     def __str__(self) -> str:

@@ -19,7 +19,7 @@ from fastcloze.models.weights import Weights
 from fastcloze.runtime.backends import Backend, OutOfMemoryError, Session, Setup, backend_for
 from fastcloze.runtime.device import DeviceError
 
-_LEAST_LOT = 64  # Of targets that are compared at once.
+_LEAST_BATCH = 64  # Of targets that are compared at once.
 _RULED_OUT = np.float32(-1e9)  # It is added to the log probability of a token.
 
 
@@ -37,11 +37,11 @@ class Network:
         self._backend = backend or backend_for(setup)
         self._sessions: dict[Graph, Session] = {}  # The least recently used comes first.
         self._opening = threading.Lock()
-        self.n_runs = 1  # The batches that the open graphs expect at once.
+        self.concurrent_batches = 1  # The batches that the open graphs expect at once.
         self._first_tokens: tuple[object, Results] = None, {}  # The last ones, and their values.
         self._head_graph = head.Head(architecture, weights)
-        by_product = setup.device.sums_by_product and "summed-entropy" not in setup.tunings
-        self._distribution = head.Distribution(architecture, weights, by_product)
+        by_matmul = setup.device.sums_by_matmul and "summed-entropy" not in setup.tunings
+        self._distribution = head.Distribution(architecture, weights, by_matmul)
 
     def body(self, outputs: Outputs) -> Body:
         return Body(self.architecture, self.weights, outputs)
@@ -68,10 +68,10 @@ class Network:
         if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL("libc.so.6").malloc_trim(0)
 
-    def expect(self, n_runs: int) -> None:
+    def expect(self, concurrent_batches: int) -> None:
         """Get ready for that many batches at once. A graph's threads are set when it is opened."""
-        if n_runs != self.n_runs:
-            self.n_runs = n_runs
+        if concurrent_batches != self.concurrent_batches:
+            self.concurrent_batches = concurrent_batches
             self.close_graphs()
 
     def run(self, batch: Batch, outputs: Outputs, max_head_rows: int = 256) -> Results:
@@ -155,7 +155,7 @@ class Network:
             feed = {"sorted_rows": rows, "row_starts": starts, "thresholds": log_prob[is_crowded]}
             found = self._session(head.RanksBySorting(*model)).run(feed | {"log_probs": log_probs})
             n_above[is_crowded] = found["n_above"]
-        others, lot = np.flatnonzero(~is_crowded), max(n_rows, _LEAST_LOT)
+        others, lot = np.flatnonzero(~is_crowded), max(n_rows, _LEAST_BATCH)
         for some in (others[at : at + lot] for at in range(0, len(others), lot)):
             feed = {"target_rows": row[some], "thresholds": log_prob[some, None]}
             found = self._session(head.RanksByComparing(*model)).run(
@@ -168,7 +168,9 @@ class Network:
         with self._opening:
             if graph not in self._sessions and type(graph) is Body:
                 self._close_old_bodies()
-            session = self._sessions.pop(graph, None) or self._backend.open(graph, self.n_runs)
+            session = self._sessions.pop(graph, None) or self._backend.open(
+                graph, self.concurrent_batches
+            )
             self._sessions[graph] = session
         return session
 

@@ -10,7 +10,7 @@ import psutil
 from fastcloze.errors import RESUME, FastclozeError, first_line, log, option
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.runtime.backends import OutOfMemoryError
-from fastcloze.runtime.batching import MAX_ELEMENTS, Limits, Plan, batches
+from fastcloze.runtime.batching import MAX_ELEMENTS, Limits, Schedule, batches
 from fastcloze.runtime.cores import REOPENING_TIME, splits
 from fastcloze.runtime.network import Network
 
@@ -26,31 +26,31 @@ class Runner:
         self.limits = Limits(tokens, max(head_rows, 1))
         # ONNX Runtime's CUDA Einsum and Softmax, which a traced graph may hold, are corrupted by
         # a second run on the same session (its issues 32342 and 22554).
-        is_alone = "one-run" in network.setup.tunings or not network.architecture.is_tuned
-        self.runs_in_flight = 1 if is_alone else device.runs_in_flight
+        is_alone = "one-run" in network.setup.tunings or not network.architecture.is_hand_built
+        self.batches_in_flight = 1 if is_alone else device.batches_in_flight
         self._is_size_asked = max_batch_tokens is not None
         self._time_lost = 0.0  # By keeping to a split of the cores that was not the best.
         self._shrinking = threading.Lock()
         self._in_use = threading.Lock()  # A worker has two shards in flight, but one device.
 
-    def run(self, plan: Plan, on_batch: Callable[[float], None]) -> Results:
+    def run(self, plan: Schedule, on_batch: Callable[[float], None]) -> Results:
         """Results in the order that they were asked for.
 
         `on_batch` is told each finished batch's share of the work, and may raise to stop the run.
         """
         with self._in_use:
-            n_runs, limits = self._split(plan)
-            results = self._run_buckets(plan, n_runs, limits, on_batch)
+            concurrent_batches, limits = self._split(plan)
+            results = self._run_buckets(plan, concurrent_batches, limits, on_batch)
         return {name: results.pop(name).take(plan.order, axis=0) for name in list(results)}
 
-    def _split(self, plan: Plan) -> tuple[int, Limits]:
+    def _split(self, plan: Schedule) -> tuple[int, Limits]:
         """Choose how many batches run at once, and how large they are.
 
         The CPU moves to a better split once the present one has lost as much time as that takes.
         """
         network = self.network
-        if self.device.runs_in_flight or not plan.buckets:
-            return self.runs_in_flight or 1, self.limits
+        if self.device.batches_in_flight or not plan.buckets:
+            return self.batches_in_flight or 1, self.limits
         fitting = splits(
             [bucket.ids.shape for bucket in plan.buckets],
             network.setup.n_threads,
@@ -60,15 +60,22 @@ class Runner:
             is_asked=self._is_size_asked,
         )
         best = min(fitting, key=lambda split: split.time)
-        chosen = next((split for split in fitting if split.n_runs == network.n_runs), best)
+        chosen = next(
+            (split for split in fitting if split.concurrent_batches == network.concurrent_batches),
+            best,
+        )
         self._time_lost += chosen.time - best.time
         if self._time_lost > REOPENING_TIME:
             chosen, self._time_lost = best, 0
-        network.expect(chosen.n_runs)
-        return chosen.n_runs, replace(self.limits, tokens=chosen.batch_tokens)
+        network.expect(chosen.concurrent_batches)
+        return chosen.concurrent_batches, replace(self.limits, tokens=chosen.batch_tokens)
 
     def _run_buckets(
-        self, plan: Plan, n_runs: int, limits: Limits, on_batch: Callable[[float], None]
+        self,
+        plan: Schedule,
+        concurrent_batches: int,
+        limits: Limits,
+        on_batch: Callable[[float], None],
     ) -> Results:
         planned, count = [], 0
         for bucket in plan.buckets:
@@ -84,7 +91,7 @@ class Runner:
             self._run_into(results, start, batch)
             on_batch(batch.ids.size / n_tokens)
 
-        pool = ThreadPoolExecutor(n_runs, "fastcloze-model")
+        pool = ThreadPoolExecutor(concurrent_batches, "fastcloze-model")
         try:
             list(pool.map(run_one, planned))
         finally:

@@ -27,10 +27,10 @@ def self_check(
         found = run(batch)
         fault = _score_fault(found, expected, precision.tolerance_bits)
         if fault := fault or _vector_fault(found, expected, outputs, precision.min_cosine):
-            cures = [option("precision", "fp32")] * (not precision.is_exact) + [*setup.device.cures]
+            hints = [option("precision", "fp32")] * (not precision.is_exact) + [*setup.device.hints]
             raise PrecisionError(
                 f"{precision.name} on {setup.device} failed the self-check: {fault}. Its numbers "
-                f"cannot be trusted. Try {', or '.join(cures)}. {option('self_check', False)} "
+                f"cannot be trusted. Try {', or '.join(hints)}. {option('self_check', False)} "
                 "skips the check, and the shards then say so."
             )
 

@@ -122,7 +122,7 @@ def _option(footer: Footer, name: str) -> object:
 def finished_shards(path: PathLike) -> dict[AnyPath, Footer]:
     """The shards of a run, once it is sure that they hold every row exactly once."""
     path = as_path(path)
-    cure = "Run the command that wrote it again, and it will resume."
+    hint = "Run the command that wrote it again, and it will resume."
     if path.suffix.lower() in {".csv", ".tsv"} and path.is_file():
         raise FastclozeError(
             f"{path} is a text file, which has no record of how it was made. Read it with "
@@ -130,24 +130,24 @@ def finished_shards(path: PathLike) -> dict[AnyPath, Footer]:
             "record."
         )
     if not path.is_file() and (path / INCOMPLETE).exists():
-        raise FastclozeError(f"{path} holds an unfinished run. {cure}")
+        raise FastclozeError(f"{path} holds an unfinished run. {hint}")
     shards: dict[AnyPath, Footer] = {}
     row = 0
     for shard in [path] if path.is_file() else shard_paths(path):
         footer = read_footer(shard)
         if footer is None:
-            raise FastclozeError(f"{shard} is damaged. {cure}")
+            raise FastclozeError(f"{shard} is damaged. {hint}")
         if not footer or differences(next(iter(shards.values()), footer), footer):
             raise FastclozeError(f"{shard} is not from this fastcloze run. Move it elsewhere.")
         if footer["first_row"] != row:
-            raise FastclozeError(f"{path} is incomplete: row {row:,} is not where due. {cure}")
+            raise FastclozeError(f"{path} is incomplete: row {row:,} is not where due. {hint}")
         shards[shard], row = footer, footer["end_row"]
     if not shards:
         raise FastclozeError(
             f"{path} holds no fastcloze output. Give the {option('out')} of a run."
         )
     if row != next(iter(shards.values()))["input_rows"]:
-        raise FastclozeError(f"{path} is incomplete: rows from {row:,} are missing. {cure}")
+        raise FastclozeError(f"{path} is incomplete: rows from {row:,} are missing. {hint}")
     return shards
 
 

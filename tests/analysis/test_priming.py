@@ -114,7 +114,7 @@ def test_trials_that_cannot_be_scored_are_counted_and_left_out(tiny, caplog):
 
 def test_intervals_are_clustered_by_target(monkeypatch):
     """With clusters of one size, the interval is the t interval of the clusters' means."""
-    monkeypatch.setattr(summary, "_ROWS_A_PASS", 70)
+    monkeypatch.setattr(summary, "_ROWS_PER_PASS", 70)
     random = np.random.default_rng(0)
     values = random.normal(0.5, 1, (40, 1)) + random.normal(0, 0.5, (40, 5))
     trials = pl.LazyFrame({"target": np.repeat(np.arange(40), 5), "F": values.ravel()}).select(

@@ -14,8 +14,8 @@ from fastcloze.bench.peers import race
 from fastcloze.bench.plan import Plan
 from fastcloze.bench.run import bench
 from fastcloze.bench.workloads import Sentences, built_in, from_source
+from fastcloze.bundles.cache import ModelSource
 from fastcloze.engine.tasks.score import Score
-from fastcloze.export.cache import ModelSource
 from fastcloze.options import GPU_TUNINGS
 from fastcloze.tables.read.source import open_source
 from tests.support.checkpoints import HIDDEN, LAYERS, VOCABULARY, WIDE

@@ -13,8 +13,8 @@ from fastcloze import Engine
 from fastcloze.bench import machine, plots
 from fastcloze.bench.peers import race
 from fastcloze.bench.workloads import from_source
+from fastcloze.bundles.export.calibration import int8_tensors
 from fastcloze.engine.tasks.score import Score
-from fastcloze.export.calibration import int8_tensors
 from fastcloze.models.batch import Outputs
 from fastcloze.models.precisions import PRECISIONS
 from fastcloze.runtime.device import Device, count_cores

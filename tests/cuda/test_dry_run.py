@@ -222,7 +222,7 @@ from fastcloze.runtime.backends import onnx_cpu
 from fastcloze.models.builder import Builder
 onnx_cpu.serialized = lambda graph, _: graph.serialize()
 norm = Builder.norm
-Builder.norm = lambda g, *rest: g.cast(g.op("Hardmax", g.widen(norm(g, *rest))), "f2")
+Builder.norm = lambda g, *rest: g.cast(g.op("Hardmax", g.upcast(norm(g, *rest))), "f2")
 """
     (printed,) = run_script(on_the_cpu + REFUSALS, tiny_model, options=[])
     assert "CUDA cannot be used" in printed
@@ -266,12 +266,12 @@ def test_auto_warns_of_a_driver_that_it_cannot_use(score, tmp_path, options, cau
 
 
 @pytest.mark.parametrize(
-    ("devices", "device", "cure"),
+    ("devices", "device", "hint"),
     [(0, "cuda", 'pip install ".[cuda]"'), (1, "cuda:3", "no cuda:3")],
 )
-def test_cuda_never_falls_back(score, tmp_path, devices, device, cure):
+def test_cuda_never_falls_back(score, tmp_path, devices, device, hint):
     done = fastcloze(*score, "--device", device, before=dry_run("--devices", devices), ok=False)
-    assert cure in done.stderr
+    assert hint in done.stderr
     assert not (tmp_path / "out").exists()
 
 
@@ -310,7 +310,7 @@ for model, tuning in (sys.argv[1], None), (sys.argv[1], "spin,one-run"), (sys.ar
     runner = engine.runner(Outputs(log_prob=True))
     head = list(runner.network._sessions.values())[-1].session
     options = head.get_provider_options()["CUDAExecutionProvider"]
-    print(runner.runs_in_flight, options.get("enable_skip_layer_norm_strict_mode", "1"))
+    print(runner.batches_in_flight, options.get("enable_skip_layer_norm_strict_mode", "1"))
 """
 
 

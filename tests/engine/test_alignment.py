@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
+from fastcloze.bundles.export.tokenizer import SpecialTokens
 from fastcloze.engine.encode.blanks import fill_blanks
 from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.export.tokenizer import SpecialTokens
 from fastcloze.tables.ragged import Strings
 
 LETTERS = ["a", "b", "c", "A", "e", "é", "\u0301", "ﬁ", "f", "i", "İ", "東", ".", "-"]

@@ -1,4 +1,4 @@
-"""Files are read as they were meant, or refused with the line and the cure."""
+"""Files are read as they were meant, or refused with the line and the hint."""
 
 import gzip
 

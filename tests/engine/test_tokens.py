@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from fastcloze import Engine
+from fastcloze.bundles.export.checkpoint import Checkpoint
+from fastcloze.bundles.export.tokenizer import validate_tokenizer
 from fastcloze.engine.encode import tokens as tokens_module
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.chunks import can_cut, cut
+from fastcloze.engine.encode.pre_tokens import can_cut, cut
 from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.export.checkpoint import Checkpoint
-from fastcloze.export.tokenizer import prove_tokenizer
 from fastcloze.tables.ragged import Strings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.comparisons import assert_scores_match
@@ -60,7 +60,7 @@ TEXTS = st.lists(st.sampled_from(AWKWARD) | st.characters(codec="utf-8"), max_si
 
 @functools.cache
 def encoder_and_plain(model):
-    proved = prove_tokenizer(Checkpoint(model), 300_000)
+    proved = validate_tokenizer(Checkpoint(model), 300_000)
     tokenizer, special = proved.tokenizer, proved.special
     sizes = SimpleNamespace(max_tokens=512, vocabulary=300_000)
     return Encoder(Tokenizer.from_str(tokenizer.to_str()), special, sizes), tokenizer

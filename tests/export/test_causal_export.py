@@ -10,8 +10,8 @@ from safetensors.numpy import load_file, save_file
 
 import fastcloze.runtime.backends.openvino_cpu as openvino_cpu
 from fastcloze import FastclozeError
-from fastcloze.export.bundle import MANIFEST, PROBES
-from fastcloze.export.cache import ModelSource
+from fastcloze.bundles.bundle import MANIFEST, PROBES
+from fastcloze.bundles.cache import ModelSource
 from fastcloze.models.batch import Outputs
 from fastcloze.runtime.self_check import read_probes
 from tests.support.causal_variants import (

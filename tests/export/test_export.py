@@ -12,8 +12,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from fastcloze import Engine, FastclozeError
-from fastcloze.export import routes
-from fastcloze.export.cache import ModelSource
+from fastcloze.bundles.cache import ModelSource
+from fastcloze.bundles.export import routes
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import (
     EXAMPLES,
@@ -178,7 +178,7 @@ def test_a_checkpoint_retrained_in_place_is_exported_again(tmp_path):
 def test_the_cache_survives_a_kill_and_two_processes_at_once(tiny, tmp_path):
     source = write_checkpoint(tmp_path / "model")
     die_once_the_weights_are_written = (
-        "import os, sys; from fastcloze.export import probes, cache;"
+        "import os, sys; from fastcloze.bundles.export import probes, cache;"
         "probes.write_probes = lambda *_: os._exit(9); cache.ModelSource(sys.argv[1]).bundle()"
     )
     killed = subprocess.run([sys.executable, "-c", die_once_the_weights_are_written, source])

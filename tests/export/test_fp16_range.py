@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fastcloze import Engine
-from fastcloze.export.bundle import PROBES
+from fastcloze.bundles.bundle import PROBES
 from fastcloze.models.batch import Outputs
 from fastcloze.models.builder import Builder
 from fastcloze.runtime.backends import onnx_cpu
@@ -78,13 +78,13 @@ def test_gemmas_products_fit_fp16_where_gate_times_up_would_not(tmp_path, monkey
     g.constant = lambda value, dtype=np.int64: constant(
         value, "f4" if dtype == np.float16 else dtype
     )
-    project = g.project_wide
+    project = g.linear_to_fp32
 
     def noting(x, name, gain=None):
         unshrunk.extend([g.op("Mul", x, gain)] if gain else [])
         return project(x, name, gain)
 
-    g.project_wide = noting
+    g.linear_to_fp32 = noting
     body.write(g)
     for node in list(g.graph):
         if node.op_type in {"MatMul", "FusedMatMul"}:

@@ -6,10 +6,10 @@ import polars as pl
 import pytest
 
 from fastcloze import Engine, FastclozeError
-from fastcloze.export import calibration
-from fastcloze.export.cache import ModelSource
-from fastcloze.models.byte_builder import ByteBuilder
-from fastcloze.models.quantized import Channels, InputRounding, byte_tensors
+from fastcloze.bundles.cache import ModelSource
+from fastcloze.bundles.export import calibration
+from fastcloze.models.int8_builder import Int8Builder
+from fastcloze.models.quantized import ActivationStatistics, QuantizationParameters, quantize_matrix
 from fastcloze.models.weights import write_weights
 from tests.support.causal_variants import largest_errors, open_network
 from tests.support.checkpoints import CAUSAL_KINDS
@@ -95,15 +95,15 @@ def test_the_largest_inputs_do_not_saturate_on_this_cpu(tmp_path, n_tokens):
     """Without VNNI, plain 8-bit weights fail this: sums of two products are clipped to 16 bits."""
     random = np.random.default_rng(0)
     weight = random.uniform(-0.2, 1, (201, 48)) * random.choice([-1, 1], 48)
-    unrotated = InputRounding(None, None, np.eye(1, dtype=np.float32))
-    channels = Channels(np.zeros(201, np.float32), np.ones(201))
-    tensors = byte_tensors(weight.astype(np.float32), unrotated, channels)
+    unrotated = QuantizationParameters(None, None, np.eye(1, dtype=np.float32))
+    channels = ActivationStatistics(np.zeros(201, np.float32), np.ones(201))
+    tensors = quantize_matrix(weight.astype(np.float32), unrotated, channels)
     levels = tensors["bytes"].astype(np.int64)
     assert np.abs(levels[:-1:2] + levels[1::2]).max() in {127, 128}
 
     weights = write_weights(tmp_path, "int8", ((f"w.{n}", t) for n, t in tensors.items()))
-    g = ByteBuilder(weights)
-    y, _ = g.product(g.input("x", np.float32, ["tokens", 201]), "w")
+    g = Int8Builder(weights)
+    y, _ = g.matmul(g.input("x", np.float32, ["tokens", 201]), "w")
     (tmp_path / "g.onnx").write_bytes(g.serialize({"y": (y, np.float32)}))
     session = ort.InferenceSession(tmp_path / "g.onnx", providers=["CPUExecutionProvider"])
     x = np.full((n_tokens, 201), 127, np.float32)  # Level 255, at a step of 1.
@@ -132,8 +132,8 @@ def test_a_traced_model_is_refused():
 
 
 def test_no_calibration_sentence_is_held_out():
-    held_out = (ROOT / "fastcloze/export/held_out.txt").read_text("utf-8")
-    text = (ROOT / "fastcloze/export/calibration.txt").read_text("utf-8")
+    held_out = (ROOT / "fastcloze/bundles/export/held_out.txt").read_text("utf-8")
+    text = (ROOT / "fastcloze/bundles/export/calibration.txt").read_text("utf-8")
     lines = held_out.replace("[", "").replace("]", "").splitlines()
     assert lines
     assert not [line for line in lines if line in text]

@@ -10,9 +10,9 @@ import pytest
 from huggingface_hub.errors import GatedRepoError
 
 from fastcloze import Engine, FastclozeError, provenance
-from fastcloze.export import pacing, routes
-from fastcloze.export.bundle import PROBES
-from fastcloze.export.cache import ModelSource
+from fastcloze.bundles.bundle import PROBES
+from fastcloze.bundles.cache import ModelSource
+from fastcloze.bundles.export import pacing, routes
 from fastcloze.runtime.self_check import read_probes
 from tests.support.causal_variants import write_variant
 from tests.support.checkpoints import write_checkpoint

@@ -8,9 +8,9 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from fastcloze import Engine, FastclozeError
-from fastcloze.export import bundle, routes, tokenizer_checks, write
-from fastcloze.export.checkpoint import Checkpoint
-from fastcloze.export.tokenizer import prove_tokenizer
+from fastcloze.bundles.export import bundle, routes, tokenizer_checks, write
+from fastcloze.bundles.export.checkpoint import Checkpoint
+from fastcloze.bundles.export.tokenizer import validate_tokenizer
 from tests.support.checkpoints import VOCABULARY, write_checkpoint
 from tests.support.helpers import ROOT, largest_difference
 
@@ -64,12 +64,12 @@ def test_accents_are_kept_and_an_earlier_run_is_not_resumed(tmp_path, caplog, mo
     rows = {"context": "küçük ___ süt", "target": ["süt", "sut"]}
 
     def as_released(checkpoint, size):
-        proved = prove_tokenizer(checkpoint, size)
+        proved = validate_tokenizer(checkpoint, size)
         proved.tokenizer.normalizer = normalizers.BertNormalizer()
         return type(proved)(proved.tokenizer, proved.special, [], None)
 
     with monkeypatch.context() as patch:
-        patch.setattr(write, "prove_tokenizer", as_released)
+        patch.setattr(write, "validate_tokenizer", as_released)
         old = Engine(folder, device="cpu")
         assert old.score(rows, out=tmp_path / "out").collect()["surprisal_bits"].n_unique() == 1
     mark_as_released(old.bundle.folder)

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from fastcloze import Engine, FastclozeError, kernels, provenance
-from fastcloze.export.cache import ModelSource
+from fastcloze.bundles.cache import ModelSource
 from fastcloze.models.weights import write_weights
 from fastcloze.runtime.backends import onnx_cpu
 from tests.support.causal_variants import VARIANTS, largest_errors, open_network, write_variant

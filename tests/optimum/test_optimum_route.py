@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from fastcloze import Engine, FastclozeError
-from fastcloze.export.cache import ModelSource
+from fastcloze.bundles.cache import ModelSource
 from fastcloze.models.architectures.traced import Traced
 from tests.reference.make import CLOZE, SPANS, Plain, tiny_albert
 from tests.support.checkpoints import VOCABULARY, write_checkpoint, write_tokenizer

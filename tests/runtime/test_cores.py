@@ -16,7 +16,7 @@ SHARD = [(400, length) for length in range(10, 21)]
 
 def best(shapes, n_cores, free_gb=256):
     fitting = splits(shapes, n_cores, BERT, free_gb << 30, 2048, is_asked=False)
-    return min(fitting, key=lambda split: split.time).n_runs
+    return min(fitting, key=lambda split: split.time).concurrent_batches
 
 
 def test_many_short_rows_get_a_batch_for_each_core():
@@ -37,9 +37,12 @@ def test_batches_at_once_share_one_session_and_change_no_result(checkpoint, kind
     rows, engine = cloze_rows(1500, longest=30), Engine(checkpoint(kind), device="cpu", threads=2)
     few = engine.score(rows[:3])
     network = engine._model._network
-    assert network.n_runs == 1
+    assert network.concurrent_batches == 1
     many = engine.score(rows)
-    assert (network.n_runs, [type(g).__name__ for g in network._sessions].count("Body")) == (2, 1)
+    assert (
+        network.concurrent_batches,
+        [type(g).__name__ for g in network._sessions].count("Body"),
+    ) == (2, 1)
     assert_same_rows(many[:3], few)
 
 
@@ -54,13 +57,13 @@ def test_denormals_are_flushed_only_while_a_model_runs(tiny):
     assert (inside, halved_least_normal()) == (0, 2.0**-127)
 
 
-@pytest.mark.parametrize(("n_rows", "n_runs"), [(3, 1), (400, 2)])
+@pytest.mark.parametrize(("n_rows", "concurrent_batches"), [(3, 1), (400, 2)])
 def test_a_model_is_first_opened_for_the_split_that_its_input_needs(
-    tiny_model, monkeypatch, n_rows, n_runs
+    tiny_model, monkeypatch, n_rows, concurrent_batches
 ):
     opened, real = [], onnx_cpu.Backend.open
     monkeypatch.setattr(onnx_cpu.Backend, "open", lambda b, g, n: opened.append(n) or real(b, g, n))
     engine = Engine(tiny_model, device="cpu", threads=2)
     opened.clear()  # The export may have run it too.
     engine.score(cloze_rows(n_rows), surprisal_only=True)
-    assert opened == [n_runs] * 2  # The layers and the head, once each.
+    assert opened == [concurrent_batches] * 2  # The layers and the head, once each.

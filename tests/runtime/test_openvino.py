@@ -18,7 +18,7 @@ import pytest
 
 import fastcloze.runtime.backends.openvino_cpu as openvino_cpu
 from fastcloze import Engine, FastclozeError, provenance
-from fastcloze.export.bundle import PROBES
+from fastcloze.bundles.bundle import PROBES
 from fastcloze.models.batch import Outputs
 from fastcloze.runtime.backends import OutOfMemoryError
 from fastcloze.runtime.device import count_cores

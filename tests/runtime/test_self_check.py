@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fastcloze import Engine, FastclozeError
-from fastcloze.export.bundle import PROBES
+from fastcloze.bundles.bundle import PROBES
 from fastcloze.models.batch import Outputs
 from fastcloze.runtime.backends import OutOfMemoryError
 from fastcloze.runtime.network import Network

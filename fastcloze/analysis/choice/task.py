@@ -41,7 +41,7 @@ _ANSWER_NAMES = {"answer", "answers", "correct", "correct_answer", "right_answer
 @dataclass(frozen=True, kw_only=True)
 class Alternatives(ChoiceOptions, Task):
     command = "choose"
-    cure = (
+    hint = (
         "A row needs two or more options. With a context they fill its one blank (___), and "
         "without one they are whole texts with no blank."
     )

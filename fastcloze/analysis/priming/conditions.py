@@ -54,7 +54,7 @@ class Condition(Scoring):
     """The target's score after one kind of prime, or with no template, after none."""
 
     command = "prime"
-    cure = "A row needs a target, two primes, and a context with one blank (___ or [MASK])."
+    hint = "A row needs a target, two primes, and a context with one blank (___ or [MASK])."
     may_window = False  # It could cut off the prime.
 
     template: str | None = None

@@ -143,15 +143,15 @@ def _already_exists(file: AnyPath) -> FastclozeError:
 
 def _safe_from_escaping(sample: pl.DataFrame, triples: pa.Table) -> pl.DataFrame:
     """`prime` would score the apostrophe that CSV output puts before a seeming formula."""
-    cure = (
+    hint = (
         "would look like formulas in a spreadsheet. Write .parquet, or add "
         f"{option('escape', False)}"
     )
     if any(is_formula(pl.Series(text_column(triples, name).to_arrow())).any() for name in TRIPLE):
-        raise FastclozeError(f"Some targets or primes {cure}.")
+        raise FastclozeError(f"Some targets or primes {hint}.")
     safe = sample.filter(~is_formula(sample["context"]))
     if len(safe) < len(sample):
-        log.warning(f"{len(sample) - len(safe):,} candidates are left out: they {cure}.")
+        log.warning(f"{len(sample) - len(safe):,} candidates are left out: they {hint}.")
     return safe
 
 

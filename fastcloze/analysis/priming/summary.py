@@ -13,7 +13,7 @@ from fastcloze.tables.read.columns import find_column
 MEASURES = ["facilitation_bits", "primed"]
 COLUMNS = ["n", "n_targets", *(m + end for m in MEASURES for end in ("", "_low", "_high"))]
 
-_ROWS_A_PASS = 1_500_000  # Nearly every trial may be a cluster of its own, held in memory.
+_ROWS_PER_PASS = 1_500_000  # Nearly every trial may be a cluster of its own, held in memory.
 
 
 def relation_of(trials: pl.LazyFrame) -> pl.Expr | None:
@@ -48,7 +48,7 @@ def _cluster_sums(trials: pl.LazyFrame, target: pl.Expr, keys: list[pl.Expr]) ->
     n, s = pl.col("n").cast(float), pl.col(MEASURES)
     sums = [pl.len().cast(int).alias("n_targets"), pl.col("n").sum(), (n * n).sum().alias("nn")]
     sums += [s.sum(), (s * n).sum().name.suffix("_sn"), (s * s).sum().name.suffix("_ss")]
-    n_passes = trials.select(pl.len()).collect().item() // _ROWS_A_PASS + 1
+    n_passes = trials.select(pl.len()).collect().item() // _ROWS_PER_PASS + 1
     passes = [
         scored.filter(pl.col("target") % n_passes == share)
         .group_by(*names, "target")

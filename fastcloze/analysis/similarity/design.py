@@ -71,7 +71,7 @@ class Design:
         return 1 if self.is_across else len(self.finders)
 
     @property
-    def cure(self) -> str:
+    def hint(self) -> str:
         if self.is_across:
             return (
                 "The word must stand once in each text, spelled as it is in the column that "

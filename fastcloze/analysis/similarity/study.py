@@ -162,7 +162,7 @@ def similarity(
         if left_out := [f"{n:,} {status}" for status, n in statuses.items() if status != "ok"]:
             log.warning(
                 f"Pairs with a null rating (see the status column): {', '.join(left_out)}. "
-                + design.cure
+                + design.hint
             )
         metrics = None if human is None else metrics_table(pairs, human, options.seed)
         if out is not None:

@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 from fastcloze.bench.machine import is_fast_here
 from fastcloze.bench.measure import Idle, Record, error_against, spread
 from fastcloze.bench.workloads import TARGETS_A_CONTEXT, Workload
+from fastcloze.bundles.export.checkpoint import Checkpoint
 from fastcloze.engine.api import Engine
 from fastcloze.errors import FastclozeError
-from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.runtime.device import Device
 from fastcloze.tables.read.columns import text_column
 from fastcloze.tables.read.source import open_source

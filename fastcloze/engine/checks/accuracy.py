@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze import kernels
+from fastcloze.bundles.bundle import HELD_OUT_SCORES, Bundle
+from fastcloze.bundles.export.probes import HELD_OUT, held_out_batches
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.tasks.score import BITS_PER_NAT, Score
-from fastcloze.export.bundle import HELD_OUT_SCORES, Bundle
-from fastcloze.export.probes import HELD_OUT, held_out_batches
 from fastcloze.files import cache_folder, keep_cached, text_checksum
 from fastcloze.kernels.build import library_name
 from fastcloze.runtime.device import cpu_flags

@@ -7,10 +7,10 @@ are scored, and calibrating again gives other int8 weights.
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastcloze.bundles.bundle import Bundle
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError, log, option
-from fastcloze.export.bundle import Bundle
 from fastcloze.models.weights import Weights
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import Footer
@@ -46,7 +46,7 @@ def warn_of_other_weights(
     """Version 0.1 recorded no checksum, but none of its int8 weights were rotated."""
     unrecorded = None if weights.is_rotated else weights.checksum
     begun_with = {footer.get("weights_checksum", unrecorded) for footer in stored}
-    if weights.has_bytes and begun_with - {weights.checksum}:
+    if weights.is_int8 and begun_with - {weights.checksum}:
         log.warning(
             f"{out} was begun with other int8 weights, from another calibration. Both are close to "
             "fp32, but each has its own small errors, so equal rows may differ between the old "

@@ -102,11 +102,11 @@ def _init(ray: Any, address: str, **options: Any) -> None:
         is_terminated = True
         raise
     except (OSError, RuntimeError, ValueError) as error:
-        cure = (f"Check {option('ray_address')} with `ray status`.") * (address != "local") or (
+        hint = (f"Check {option('ray_address')} with `ray status`.") * (address != "local") or (
             f"Drop {option('workers')}."
         )
         cause = " ".join(str(error).split())[:800].rstrip(" .")
-        raise FastclozeError(f"Cannot use Ray at {address}: {cause}. {cure}") from error
+        raise FastclozeError(f"Cannot use Ray at {address}: {cause}. {hint}") from error
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_term)  # Ray puts its own in.

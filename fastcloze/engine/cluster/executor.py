@@ -56,9 +56,9 @@ class RayExecutor(Executor):
             RayExecutor._latest.close()
         RayExecutor._latest = self
         is_local = self._connect()
-        is_settled = self._model.is_settled
+        is_fixed = self._model.is_fixed
         first = (
-            self._model.setup if is_settled else self._model.setup_on(self._first_device(is_local))
+            self._model.setup if is_fixed else self._model.setup_on(self._first_device(is_local))
         )
         self._model.settle(first, partial(self._start, task=task, is_local=is_local))
 

@@ -12,12 +12,12 @@ from typing import Any
 import pyarrow as pa
 import ray
 
+from fastcloze.bundles.bundle import MANIFEST, Bundle
 from fastcloze.engine.model import LoadedModel
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.pipeline import stream
 from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError, log
-from fastcloze.export.bundle import MANIFEST, Bundle
 from fastcloze.files import atomic, cache_folder, checksum, text_checksum, writing_to_cache
 from fastcloze.models.weights import Weights, open_weights, weight_files
 from fastcloze.paths import AnyPath

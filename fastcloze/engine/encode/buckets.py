@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fastcloze.export.tokenizer import SpecialTokens
+from fastcloze.bundles.export.tokenizer import SpecialTokens
 from fastcloze.models.batch import Batch
-from fastcloze.runtime.batching import Plan
+from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.ragged import Records, ranges
 
 
 @dataclass(frozen=True)
-class Passes(Records):
+class Windows(Records):
     """Passes through the model, each a window of the flat token ids with one readout in it.
 
     The other positions count from the window's `start`. The tokens from `hide_from` up to
@@ -32,7 +32,9 @@ class Passes(Records):
         return len(self.start)
 
 
-def bucket(ids: np.ndarray, passes: Passes, special: SpecialTokens, hidden_as: int = 0) -> Plan:
+def bucket(
+    ids: np.ndarray, passes: Windows, special: SpecialTokens, hidden_as: int = 0
+) -> Schedule:
     buckets: list[Batch] = []
     order = np.empty(len(passes), np.int64)
     done = 0
@@ -47,7 +49,7 @@ def bucket(ids: np.ndarray, passes: Passes, special: SpecialTokens, hidden_as: i
         buckets.append(Batch(sequences, cell[kept], group.width[kept], target[kept]))
         order[members] = done + place
         done += len(kept)
-    return Plan(buckets, order)
+    return Schedule(buckets, order)
 
 
 def group_by_length(lengths: np.ndarray) -> list[np.ndarray]:
@@ -59,7 +61,7 @@ def group_by_length(lengths: np.ndarray) -> list[np.ndarray]:
 
 
 def _write_out(
-    ids: np.ndarray, group: Passes, special: SpecialTokens, hidden_as: int
+    ids: np.ndarray, group: Windows, special: SpecialTokens, hidden_as: int
 ) -> np.ndarray:
     length, lead = int(group.length[0]), len(special.before)
     windows = sliding_window_view(ids, length)

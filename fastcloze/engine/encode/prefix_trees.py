@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from fastcloze.engine.encode.buckets import group_by_length
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Batch
-from fastcloze.runtime.batching import Plan
+from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.ragged import expand, offsets_of, ranges
 
 _LENGTH_MULTIPLE = 8  # CUDA's fused attention takes a mask only if its rows are aligned.
@@ -24,11 +24,11 @@ def pack_trees(
     lengths: np.ndarray,
     readouts: tuple[np.ndarray, np.ndarray, np.ndarray],
     sizes: Sizes,
-) -> Plan:
+) -> Schedule:
     """`ids` holds the sequences end to end. `readouts` gives each one's sequence, position and
     target."""
     if not (count := len(lengths)):
-        return Plan([], np.zeros(0, np.int64))
+        return Schedule([], np.zeros(0, np.int64))
     order, offsets = _sorted(ids, lengths)
     starts, lengths = offsets[order], lengths[order]
     shared = _shared_with_previous(ids, starts, lengths)
@@ -105,7 +105,7 @@ def _bucket(
     node: np.ndarray,
     target: np.ndarray,
     sizes: Sizes,
-) -> Plan:
+) -> Schedule:
     """Packs of one padded length make a bucket. One without branches needs no mask."""
     size = np.diff(bounds)
     is_tree = nodes["positions"][bounds[1:] - 1] != size - 1
@@ -130,4 +130,4 @@ def _bucket(
         cell = node[own] + np.repeat(np.arange(len(packs)) * length - bounds[packs], counts)
         buckets.append(Batch(nodes["ids"][index], cell, np.ones_like(cell), target[own], per_token))
         moved[own], done = done + np.arange(len(own)), done + len(own)
-    return Plan(buckets, moved[place])
+    return Schedule(buckets, moved[place])

@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tokenizers import Tokenizer
 
+from fastcloze.bundles.export.tokenizer import SpecialTokens
 from fastcloze.engine.encode.alignment import Alignment, space_mark, token_texts
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.chunks import can_cut, cut
-from fastcloze.engine.encode.lexicon import HAS_NO_PLACES, MAX_BYTES, Lexicon
+from fastcloze.engine.encode.pre_tokens import can_cut, cut
 from fastcloze.engine.encode.separators import PairForm
 from fastcloze.engine.encode.status import Status, flag
-from fastcloze.export.tokenizer import SpecialTokens
+from fastcloze.engine.encode.token_cache import HAS_NO_PLACES, MAX_BYTES, TokenCache
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.tables.ragged import Records, Strings, offsets_of, ranges
 
@@ -32,7 +32,7 @@ class Tokens:
     chunks: Strings
     chunk_offsets: np.ndarray  # [chunks + 1], into ids
     entries: np.ndarray  # [chunks], into the lexicon
-    lexicon: Lexicon
+    lexicon: TokenCache
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Encoder:
         # We add the start and end tokens, and want offsets that have not been trimmed.
         self.tokenizer.post_processor = None
         self.capacity = self.sizes.max_tokens - len(self.special.before + self.special.after)
-        self.lexicon: Lexicon
+        self.lexicon: TokenCache
         self._spelled: pa.RecordBatch
         self.forget()
         self._learning = threading.Lock()
@@ -69,7 +69,7 @@ class Encoder:
             lexicon, entries = self.lexicon.covering(
                 coded.dictionary, self.tokenizer, self._alignment
             )
-            self.lexicon = lexicon if lexicon.nbytes <= MAX_BYTES else Lexicon.empty()
+            self.lexicon = lexicon if lexicon.nbytes <= MAX_BYTES else TokenCache.empty()
         entries = entries.take(coded.indices.to_numpy())
         gathered = pa.LargeListArray.from_arrays(lexicon.offsets, lexicon.ids).take(entries)
         chunk_offsets = gathered.offsets.to_numpy()
@@ -215,7 +215,7 @@ class Encoder:
         n_unscorable = np.diff(offsets_of(self._unscorable[tokens.ids])[tokens.offsets])
         return (n_unscorable > 0) | (np.diff(tokens.offsets) == 0) | self._loses_characters(tokens)
 
-    def spell(self, ids: np.ndarray) -> pa.Array:
+    def decode(self, ids: np.ndarray) -> pa.Array:
         """Tokens as text, without the space that begins a word."""
         spelled = self._spelled
         place = pc.index_in(ids, spelled["id"])
@@ -230,7 +230,7 @@ class Encoder:
 
     def forget(self) -> None:
         """Empty the caches, which the vocabulary and `MAX_BYTES` bound."""
-        self.lexicon = Lexicon.empty()
+        self.lexicon = TokenCache.empty()
         self._spelled = pa.record_batch([[], []], pa.schema({"id": "int64", "text": "string"}))
 
 

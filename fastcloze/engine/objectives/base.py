@@ -15,16 +15,16 @@ from fastcloze.engine.options import ScoringOptions
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
-from fastcloze.runtime.batching import Plan
+from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.ragged import Strings
 
 
 @dataclass(frozen=True)
-class ScorePasses:
+class ScoreReadouts:
     """The readouts that score some spans: one for each of their tokens, in order, and then any
     others that the objective needs."""
 
-    bucket: Callable[[], Plan]
+    bucket: Callable[[], Schedule]
     at_blank: np.ndarray  # For each span, the readout that gives its distribution and its vector.
     # With --correct-boundaries: what to add to each span's log probability, or NaN for nothing.
     correction: Callable[[Results], np.ndarray] | None = None
@@ -121,8 +121,8 @@ class Objective(ABC):
         """Which tokens begin a span when a whole text is scored. A span runs to the next one."""
 
     @abstractmethod
-    def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScorePasses: ...
+    def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScoreReadouts: ...
 
     @abstractmethod
-    def embed(self, tokens: Tokens, located: SpanTokens, pool: Pool) -> Plan:
+    def embed(self, tokens: Tokens, located: SpanTokens, pool: Pool) -> Schedule:
         """One readout for each span, in its text as it stands."""

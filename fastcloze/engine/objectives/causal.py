@@ -10,17 +10,17 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fastcloze.engine.encode.blanks import Spans, continue_contexts
-from fastcloze.engine.encode.buckets import Passes, bucket
+from fastcloze.engine.encode.buckets import Windows, bucket
 from fastcloze.engine.encode.prefix_trees import pack_trees
-from fastcloze.engine.encode.slips import has_mistyped_blank
 from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.objectives.base import Objective, ScorePasses
+from fastcloze.engine.encode.typos import has_mistyped_blank
+from fastcloze.engine.objectives.base import Objective, ScoreReadouts
 from fastcloze.engine.options import ScoringOptions, WordsOptions
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
-from fastcloze.runtime.batching import Plan
+from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.ragged import Strings, expand, offsets_of, past_previous_true, ranges
 
 _DEFAULT_WINDOW_TOKENS = 2048  # On the CPU, attention's memory grows with the square of this.
@@ -130,7 +130,7 @@ class Causal(Objective):
         is_written = np.append(tokens.ids, -1)[starts] == self.lead[0]
         return starts + (is_written & (starts < tokens.offsets[1:]))
 
-    def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScorePasses:
+    def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScoreReadouts:
         span, step = expand(located.count)
         token, bounds = located.first[span] + step, offsets_of(located.count)
         start = self._window_starts(located[span], token)
@@ -144,18 +144,18 @@ class Causal(Objective):
             correction = partial(
                 _correction, bounds, is_spaced, located.first == located.text_start
             )
-        return ScorePasses(
+        return ScoreReadouts(
             partial(self._pack, tokens, start, read, target), bounds[:-1], correction
         )
 
-    def embed(self, tokens: Tokens, located: SpanTokens, pool: Pool) -> Plan:
+    def embed(self, tokens: Tokens, located: SpanTokens, pool: Pool) -> Schedule:
         """The spans of one window share a pass, which ends with the last of them."""
         end = self.seen_to(located)
         start = np.maximum(located.text_start, end - self.capacity)
         _, window, ends = _windows(start, end)
         position = (end - 1 if pool == "last" else located.first) - start
         width, none = located.count if pool == "mean" else np.ones_like(end), np.zeros_like(end)
-        passes = Passes(start, ends[window] - start, none, none, none, position, width)
+        passes = Windows(start, ends[window] - start, none, none, none, position, width)
         return bucket(tokens.ids, passes, replace(self.encoder.special, before=self.lead))
 
     def _window_starts(self, located: SpanTokens, token: np.ndarray) -> np.ndarray:
@@ -167,7 +167,7 @@ class Causal(Objective):
 
     def _pack(
         self, tokens: Tokens, start: np.ndarray, read: np.ndarray, target: np.ndarray
-    ) -> Plan:
+    ) -> Schedule:
         n_lead = len(self.lead)
         starts, sequence, ends = _windows(start, read + 1)
         lengths = ends - starts + n_lead
@@ -179,7 +179,7 @@ class Causal(Objective):
         )
         if not self.options.correct_boundaries:
             return plan
-        return Plan([replace(b, token_classes=self._classes) for b in plan.buckets], plan.order)
+        return Schedule([replace(b, token_classes=self._classes) for b in plan.buckets], plan.order)
 
     @cached_property
     def _classes(self) -> np.ndarray:

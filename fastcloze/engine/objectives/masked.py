@@ -5,15 +5,15 @@ from functools import partial
 import numpy as np
 
 from fastcloze.engine.encode.blanks import Spans, fill_blanks
-from fastcloze.engine.encode.buckets import Passes, bucket
+from fastcloze.engine.encode.buckets import Windows, bucket
 from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.objectives.base import Located, Objective, ScorePasses
+from fastcloze.engine.objectives.base import Located, Objective, ScoreReadouts
 from fastcloze.engine.options import ScoringOptions
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs
 from fastcloze.options import MultiPiece, Pool
-from fastcloze.runtime.batching import Plan
+from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.ragged import Strings, expand, offsets_of
 
 
@@ -62,7 +62,7 @@ class Masked(Objective):
     def word_tokens(self, tokens: Tokens) -> np.ndarray:
         return self.encoder.begins_word(tokens)
 
-    def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScorePasses:
+    def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScoreReadouts:
         capacity = self.encoder.capacity
         passes = _per_piece(located, self.options.multi_piece, capacity)
         at_blank = offsets_of(located.count)[:-1]
@@ -70,12 +70,12 @@ class Masked(Objective):
             several = np.flatnonzero(located.count > 1)
             at_blank[several] = len(passes) + np.arange(len(several))
             passes = passes.joined(_one_mask(located[several], capacity))
-        return ScorePasses(partial(self._bucket, tokens, passes), at_blank)
+        return ScoreReadouts(partial(self._bucket, tokens, passes), at_blank)
 
-    def embed(self, tokens: Tokens, located: SpanTokens, pool: Pool) -> Plan:
+    def embed(self, tokens: Tokens, located: SpanTokens, pool: Pool) -> Schedule:
         return self._bucket(tokens, _unmasked(located, pool, self.encoder.capacity))
 
-    def _bucket(self, tokens: Tokens, passes: Passes) -> Plan:
+    def _bucket(self, tokens: Tokens, passes: Windows) -> Schedule:
         special, form = self.encoder.special, self.encoder.pair_form
         plan = bucket(tokens.ids, passes, special, special.mask or 0)
         if self.options.segments and form and form.second_type:
@@ -86,13 +86,13 @@ class Masked(Objective):
         return plan
 
 
-def _per_piece(pieces: SpanTokens, method: MultiPiece, capacity: int) -> Passes:
+def _per_piece(pieces: SpanTokens, method: MultiPiece, capacity: int) -> Windows:
     """A pass for each piece of each span, in order."""
     left, length = _window(pieces, pieces.count, capacity)
     span, step = expand(pieces.count)
     first = left[span]
     position = first + step
-    return Passes(
+    return Windows(
         start=(pieces.first - left)[span],
         length=length[span],
         hide_from=first if method == "joint" else position,
@@ -103,19 +103,19 @@ def _per_piece(pieces: SpanTokens, method: MultiPiece, capacity: int) -> Passes:
     )
 
 
-def _one_mask(pieces: SpanTokens, capacity: int) -> Passes:
+def _one_mask(pieces: SpanTokens, capacity: int) -> Windows:
     """A pass for each span with a single mask in its place, however many pieces it has."""
     one = np.ones_like(pieces.count)
     left, length = _window(pieces, one, capacity)
-    return Passes(pieces.first - left, length, left, left + 1, pieces.count - 1, left, one)
+    return Windows(pieces.first - left, length, left, left + 1, pieces.count - 1, left, one)
 
 
-def _unmasked(pieces: SpanTokens, pool: Pool, capacity: int) -> Passes:
+def _unmasked(pieces: SpanTokens, pool: Pool, capacity: int) -> Windows:
     """A pass for each span through its text as it stands. Those of one text are one sequence."""
     left, length = _window(pieces, pieces.count, capacity)
     position = left + pieces.count - 1 if pool == "last" else left
     width = pieces.count if pool == "mean" else np.ones_like(left)
-    return Passes(pieces.first - left, length, left, left, np.zeros_like(left), position, width)
+    return Windows(pieces.first - left, length, left, left, np.zeros_like(left), position, width)
 
 
 def _window(pieces: SpanTokens, width: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,7 @@ from fastcloze.engine.encode.status import Status, flag, verdict_columns
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
-from fastcloze.runtime.batching import Plan
+from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.footer import Footer
 from fastcloze.tables.ragged import Strings, expand, split_by_cost
 from fastcloze.tables.read.columns import text_column
@@ -31,11 +31,11 @@ class OutputSlice:
     into their columns."""
 
     rows: np.ndarray  # The input row of each, within its block.
-    bucket: Callable[[], Plan]
+    bucket: Callable[[], Schedule]
     finish: Callable[[Results], Columns]
     notices: tuple[str, ...] = ()  # Each is shown once in a run.
     # For a task that needs more passes: it takes the plan, and runs it and others with the model.
-    search: Callable[[Plan, Callable[[Plan], Results]], Results] | None = None
+    search: Callable[[Schedule, Callable[[Schedule], Results]], Results] | None = None
 
     def finished_by(self, change: Callable[[Columns], Columns]) -> "OutputSlice":
         return replace(self, finish=lambda results: change(self.finish(results)))
@@ -50,7 +50,7 @@ class Task(ABC):
     """A task's fields are its options, and so decide whether a run may be resumed."""
 
     command: ClassVar[str]
-    cure: ClassVar[str]  # For an input in which no row can be scored.
+    hint: ClassVar[str]  # For an input in which no row can be scored.
     has_ranked_rows: ClassVar[bool] = (
         False  # An input row's output rows are answers to one question.
     )

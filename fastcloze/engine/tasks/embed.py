@@ -35,7 +35,7 @@ from fastcloze.tables.read.columns import find_column, number_column, text_colum
 @dataclass(frozen=True, kw_only=True)
 class Embed(EmbedOptions, Task):
     command = "embed"
-    cure = (
+    hint = (
         "Mark each word with <strong> tags, or give it in a word column, or in start and end "
         "columns that count characters from 0."
     )

@@ -15,7 +15,7 @@ from fastcloze.engine.encode.spans import text_status
 from fastcloze.engine.encode.status import Note, Status, all_ok, flag, verdict_columns
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives import OBJECTIVES, objective_of
-from fastcloze.engine.objectives.base import Objective, ScorePasses
+from fastcloze.engine.objectives.base import Objective, ScoreReadouts
 from fastcloze.engine.options import WordsOptions
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task, slice_ranges
 from fastcloze.engine.tasks.score import BITS_PER_NAT
@@ -31,7 +31,7 @@ Covering = tuple[SpanTokens, np.ndarray, np.ndarray]
 
 @dataclass(frozen=True, kw_only=True)
 class WholeTexts(WordsOptions, Task):
-    cure = "A text needs no blank, and the model must know all of its characters."
+    hint = "A text needs no blank, and the model must know all of its characters."
 
     def columns(self) -> dict[str, str]:
         return {self.text_column: option("text_column")}
@@ -110,7 +110,7 @@ class _Totals:
         self,
         row: np.ndarray,
         count: np.ndarray,
-        passes: ScorePasses,
+        passes: ScoreReadouts,
         whole: np.ndarray,
         results: Results,
     ) -> Columns:

@@ -13,7 +13,7 @@ from fastcloze.engine.encode.spans import failed, text_status
 from fastcloze.engine.encode.status import Note, Status, flag, verdict_columns
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.objectives.base import Located, ScorePasses
+from fastcloze.engine.objectives.base import Located, ScoreReadouts
 from fastcloze.engine.options import WordsOptions
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task, slice_ranges, span_columns
 from fastcloze.engine.tasks.per_text import WholeTexts, spans_to_score
@@ -111,7 +111,7 @@ class RegionTokens(_WithEntropy, Regions):
     command = "words --by --per-token"
 
     def output_slice(
-        self, encoder: Encoder, found: Located, some: slice, passes: ScorePasses
+        self, encoder: Encoder, found: Located, some: slice, passes: ScoreReadouts
     ) -> OutputSlice:
         spans, located, is_ok = found.spans[some], found.span_tokens[some], found.status[some] == 0
         cell, step = expand(np.where(is_ok, located.count, 1))
@@ -138,6 +138,6 @@ def _labels(
     places = (np.append(place, 0)[token] + shift for place in encoder.places(tokens))
     start, end = (place.clip(texts.starts[row], texts.ends[row]) for place in places)
     found = span_columns(texts, Spans(row, start, end, status), "token_index")
-    spelled = encoder.spell(np.append(tokens.ids, 0)[token])
+    spelled = encoder.decode(np.append(tokens.ids, 0)[token])
     found["token"] = spelled.take(pa.array(np.arange(len(token)), mask=~is_token))
     return {name: found[name] for name in ("token_index", "token", "start", "end")}

@@ -24,7 +24,7 @@ from fastcloze.engine.tasks.word_search import MAX_PIECES, Prefixes, WordSearch
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
-from fastcloze.runtime.batching import Plan
+from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.ragged import Strings, expand, offsets_of, ranges, split_by_cost
 
 MAX_WORDS = 1000
@@ -32,13 +32,13 @@ _BLANK = r"(___|\[MASK\]|<mask>)"
 # After these a word has no space before it. Anywhere else, a missing space is taken for a slip.
 _UNSPACED_BLANK = r"""(^|[\n"“„‘'(\[{«¿¡/—–-]|\|>|^\s*(<s>|\[CLS\]))""" + _BLANK
 _OPENING_END = r"""((?:^|\s)["']|[“„‘(\[{«¿¡/—–-])$"""  # With no blank, it ends in such a sign.
-_BYTES_A_TOKEN = 48  # While a prefix is packed, and while a next token is weighed.
+_BYTES_PER_TOKEN = 48  # While a prefix is packed, and while a next token is weighed.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Predict(PredictOptions, Task):
     command, has_ranked_rows = "predict", True
-    cure = "A context needs one blank: [MASK], <mask> or at least three underscores."
+    hint = "A context needs one blank: [MASK], <mask> or at least three underscores."
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,7 +84,7 @@ class Predict(PredictOptions, Task):
             notes |= Note.WINDOWED.where(length > _context_room(objective))
 
         width = np.minimum(length, encoder.capacity) + self.outputs(encoder.sizes).n_next
-        costs = _BYTES_A_TOKEN * word_search.n_prefixes_a_round(self.top_k) * width
+        costs = _BYTES_PER_TOKEN * word_search.n_prefixes_per_round(self.top_k) * width
         for some in split_by_cost(costs, SLICE_BYTES):
             is_ok = status[some] == Status.OK
             search = _Search(objective, found.tokens, located[some][is_ok], self.top_k)
@@ -127,16 +127,16 @@ class _Search:
         max_pieces = _max_pieces(objective) if isinstance(objective, Causal) else 1
         self._search = WordSearch(self._words, count, top_k, max_pieces)
 
-    def first_plan(self) -> Plan:
+    def first_plan(self) -> Schedule:
         """The target is the stand-in's first token, so the next tokens will be spaced as it is."""
         objective, blanks = self._objective, self._blanks
         if isinstance(objective, Causal):
             return self._plan(objective, self._search.roots, self._tokens.ids[blanks.first])
         passes = objective.score(self._tokens, blanks, Outputs(log_prob=True, top_k=1))
         plan = passes.bucket()
-        return self._with_classes(Plan(plan.buckets, plan.order[passes.at_blank]))
+        return self._with_classes(Schedule(plan.buckets, plan.order[passes.at_blank]))
 
-    def run(self, plan: Plan, run: Callable[[Plan], Results]) -> Results:
+    def run(self, plan: Schedule, run: Callable[[Schedule], Results]) -> Results:
         objective, first = self._objective, run(plan)
         if not isinstance(objective, Causal):
             self._search.take_single_tokens(first)
@@ -149,7 +149,7 @@ class _Search:
         self._search.search(first, run_prefixes)
         return first
 
-    def _plan(self, objective: Causal, prefixes: Prefixes, targets: np.ndarray) -> Plan:
+    def _plan(self, objective: Causal, prefixes: Prefixes, targets: np.ndarray) -> Schedule:
         """Each prefix follows its context, and is read at its last token."""
         blanks, n_lead = self._blanks[prefixes.context], len(objective.lead)
         n_context = np.minimum(blanks.first - blanks.text_start, _context_room(objective))
@@ -163,8 +163,8 @@ class _Search:
         readouts = np.arange(len(lengths)), lengths - 1, targets
         return self._with_classes(pack_trees(ids, lengths, readouts, objective.encoder.sizes))
 
-    def _with_classes(self, plan: Plan) -> Plan:
-        return Plan(
+    def _with_classes(self, plan: Schedule) -> Schedule:
+        return Schedule(
             [replace(b, token_classes=self._words.classes) for b in plan.buckets], plan.order
         )
 

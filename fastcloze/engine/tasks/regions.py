@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.slips import ATTACHING, repeats_itself
 from fastcloze.engine.encode.spans import drop_markers, text_status, tightened
 from fastcloze.engine.encode.status import Status, all_ok
 from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.encode.typos import ATTACHING, repeats_itself
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.objectives.base import Located, ScorePasses
+from fastcloze.engine.objectives.base import Located, ScoreReadouts
 from fastcloze.engine.options import WordsOptions
 from fastcloze.engine.tasks.base import OutputSlice
 from fastcloze.engine.tasks.score import Scoring
@@ -34,7 +34,7 @@ _ADDED = pa.schema({_TEXT: pa.struct({"text": _TEXT_TYPE}), _START: pa.int64(), 
 @dataclass(frozen=True, kw_only=True)
 class Regions(WordsOptions, Scoring):
     command = "words --by"
-    cure = "Each row needs a word, and a text must not hold a blank."
+    hint = "Each row needs a word, and a text must not hold a blank."
 
     def columns(self) -> dict[str, str]:
         return dict.fromkeys(self.by or [], option("by")) | {
@@ -83,7 +83,7 @@ class Regions(WordsOptions, Scoring):
         return (output for _, output in self.score_spans(texts, spans, encoder))
 
     def output_slice(
-        self, encoder: Encoder, found: Located, some: slice, passes: ScorePasses
+        self, encoder: Encoder, found: Located, some: slice, passes: ScoreReadouts
     ) -> OutputSlice:
         """A span's row is its text, and each input row is a span."""
         output = super().output_slice(encoder, found, some, passes)

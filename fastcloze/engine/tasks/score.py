@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.marks import require_one_group, take_out_targets
-from fastcloze.engine.encode.slips import is_spaced_punctuation
+from fastcloze.engine.encode.marked_targets import require_one_group, take_out_targets
 from fastcloze.engine.encode.status import Note, Status, flag, warnings_for
 from fastcloze.engine.encode.templates import context_columns, contexts_of, require_one_context
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens
+from fastcloze.engine.encode.typos import is_spaced_punctuation
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.objectives.base import Located, ScorePasses
+from fastcloze.engine.objectives.base import Located, ScoreReadouts
 from fastcloze.engine.options import ScoreOptions, ScoringOptions, parse_layers
 from fastcloze.engine.tasks.base import (
     Columns,
@@ -82,7 +82,7 @@ class Scoring(ScoringOptions, Task):
             yield some, replace(self.output_slice(encoder, found, some, passes), notices=notices)
 
     def output_slice(
-        self, encoder: Encoder, found: Located, some: slice, passes: ScorePasses
+        self, encoder: Encoder, found: Located, some: slice, passes: ScoreReadouts
     ) -> OutputSlice:
         """Make a row for each of some spans."""
         status, notes = found.status[some], found.notes[some]
@@ -94,7 +94,7 @@ class Scoring(ScoringOptions, Task):
         self,
         encoder: Encoder,
         scored: SpanTokens,
-        passes: ScorePasses,
+        passes: ScoreReadouts,
         status: np.ndarray,
         notes: np.ndarray,
         results: Results,
@@ -119,12 +119,12 @@ class Scoring(ScoringOptions, Task):
         top_probs = np.exp(at_blank["top_log_probs"].astype(np.float64))
         values = {
             "rank": pa.array(at_blank["n_above"].astype(np.int32) + 1, mask=is_several),
-            "top_token": encoder.spell(top_ids[:, 0]),
+            "top_token": encoder.decode(top_ids[:, 0]),
             "top_prob": pa.array(top_probs[:, 0]),
             "entropy_bits": pa.array(at_blank["entropy"].astype(np.float64) * BITS_PER_NAT + 0.0),
         }
         if self.top_k:
-            values["top_tokens"] = _lists(encoder.spell(top_ids.ravel()), self.top_k)
+            values["top_tokens"] = _lists(encoder.decode(top_ids.ravel()), self.top_k)
             values["top_probs"] = _lists(pa.array(top_probs.ravel()), self.top_k)
         return values
 
@@ -142,7 +142,7 @@ def _is_written_as_a_piece(texts: Strings, spans: Spans, encoder: Encoder) -> np
 @dataclass(frozen=True, kw_only=True)
 class Score(ScoreOptions, Scoring):
     command = "score"
-    cure = (
+    hint = (
         "A context needs one blank: [MASK], <mask> or at least three underscores. Or it needs one "
         f"match of a {option('target_pattern')}."
     )

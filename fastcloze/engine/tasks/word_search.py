@@ -39,7 +39,7 @@ def n_next_tokens(top_k: int) -> int:
     return 4 * top_k + 32
 
 
-def n_prefixes_a_round(top_k: int) -> int:
+def n_prefixes_per_round(top_k: int) -> int:
     """The most that one context may run."""
     return 2 * top_k + 8
 
@@ -72,7 +72,7 @@ class WordSearch:
                 self._open.log_prob > self._to_beat[self._open.context]
             ].ranked()
             # At first nothing is known, and most of the best tokens will turn out to be words.
-            is_due = rank < (n_prefixes_a_round(self._top_k) if number else self._top_k + 2)
+            is_due = rank < (n_prefixes_per_round(self._top_k) if number else self._top_k + 2)
             due, self._open = hopeful[is_due], hopeful[~is_due]
             if not len(due.context):
                 break

@@ -32,7 +32,7 @@ _OF_WORDS = "words_column", "word_pattern", "top_k", "segments"
 @dataclass(frozen=True, kw_only=True)
 class Words(WordsOptions, Scoring):
     command = "words"
-    cure = (
+    hint = (
         f"A text needs words and no blank. A {option('words_column')} must list all of them, in "
         "order."
     )

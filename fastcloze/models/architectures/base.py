@@ -24,7 +24,7 @@ _USUAL_KEYS = {
 }
 
 
-class Checkpoint(Protocol):
+class CheckpointTensors(Protocol):
     """A model's original weights, under the names that transformers gives them."""
 
     name: str
@@ -59,7 +59,7 @@ class Sizes:
 
 class Architecture(ABC):
     objective = "masked"  # A key of `engine.objectives.OBJECTIVES`.
-    is_tuned = True  # Its graph is written fused, and every node can run on CUDA.
+    is_hand_built = True  # Its graph is written fused, and every node can run on CUDA.
     attends_in_fp32 = False  # Its queries and keys must not be rounded, in any precision.
     logit_cap: float | None = None  # A logit x becomes cap * tanh(x / cap).
     size_keys: ClassVar[dict[str, str]] = {}  # The config's keys for `Sizes`, where unusual.
@@ -110,7 +110,7 @@ class Architecture(ABC):
             )
         return stored
 
-    def products(self, n_sequences: int, length: int, n_picked: int, depth: int) -> int:
+    def multiply_adds(self, n_sequences: int, length: int, n_picked: int, depth: int) -> int:
         """The multiplications in the layers."""
         hidden, n_tokens = self.sizes.hidden, n_sequences * length
         attend = sum(hidden * (3 * hidden + 2 * self.n_keys(n, length)) for n in range(depth))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastcloze.models.architectures.base import Checkpoint, Config, Pick
+from fastcloze.models.architectures.base import CheckpointTensors, Config, Pick
 from fastcloze.models.architectures.direct import Direct, Tensors
 from fastcloze.models.batch import Batch
 from fastcloze.models.builder import Builder, Value
@@ -79,7 +79,7 @@ class Bert(Direct):
     def head(self, g: Builder, x: Value) -> Value:
         return g.norm(g.activated(x, "head", "gelu"), "head_norm", self.epsilon)
 
-    def convert(self, checkpoint: Checkpoint) -> Tensors:
+    def convert(self, checkpoint: CheckpointTensors) -> Tensors:
         names, hidden = self.names, self.sizes.hidden
         self.require_head(checkpoint, f"{names.head}.weight")
         yield from self.embeddings_and_decoder(
@@ -96,7 +96,7 @@ class Bert(Direct):
         yield from _linear(checkpoint, names.head, "head", hidden, hidden)
         yield from _norm(checkpoint, names.head_norm, "head_norm", hidden)
 
-    def position_table(self, checkpoint: Checkpoint, width: int) -> np.ndarray:
+    def position_table(self, checkpoint: CheckpointTensors, width: int) -> np.ndarray:
         """Every token is of type 0, so that embedding is added to the positions once."""
         prefix, count = self.names.embeddings, self.config["max_position_embeddings"]
         table = checkpoint.tensor(f"{prefix}.position_embeddings.weight", count, width)
@@ -105,14 +105,14 @@ class Bert(Direct):
             return table + types[0]
         return table
 
-    def extras(self, checkpoint: Checkpoint) -> Config:
+    def extras(self, checkpoint: CheckpointTensors) -> Config:
         if (n_types := self.config.get("type_vocab_size") or 0) < 2:
             return {}
         name = f"{self.names.embeddings}.token_type_embeddings.weight"
         types = checkpoint.tensor(name, n_types, self.sizes.hidden)
         return {"second_segment": (types[1] - types[0]).tolist()}
 
-    def convert_layer(self, checkpoint: Checkpoint, layer: int) -> Tensors:
+    def convert_layer(self, checkpoint: CheckpointTensors, layer: int) -> Tensors:
         hidden, wide = self.sizes.hidden, self.sizes.intermediate
         at = {ours: f"{self.names.layers}.{layer}.{n}" for ours, n in vars(self.names).items()}
         found: dict[str, np.ndarray] = {}
@@ -129,11 +129,13 @@ class Bert(Direct):
         yield from found.items()
 
 
-def _linear(checkpoint: Checkpoint, theirs: str, ours: str, n_in: int, n_out: int) -> Tensors:
+def _linear(
+    checkpoint: CheckpointTensors, theirs: str, ours: str, n_in: int, n_out: int
+) -> Tensors:
     yield f"{ours}.weight", checkpoint.tensor(f"{theirs}.weight", n_out, n_in).T
     yield f"{ours}.bias", checkpoint.tensor(f"{theirs}.bias", n_out)
 
 
-def _norm(checkpoint: Checkpoint, theirs: str, ours: str, width: int) -> Tensors:
+def _norm(checkpoint: CheckpointTensors, theirs: str, ours: str, width: int) -> Tensors:
     yield f"{ours}.weight", checkpoint.tensor(f"{theirs}.weight", width)
     yield f"{ours}.bias", checkpoint.tensor(f"{theirs}.bias", width)

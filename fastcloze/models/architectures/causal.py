@@ -16,7 +16,7 @@ from fastcloze.models.batch import Batch
 from fastcloze.models.builder import ACTIVATIONS, Builder, Value
 
 
-class Causal(CausalWeights):
+class CausalLM(CausalWeights):
     """A family sets the names that `CausalWeights` lists, and any of these settings."""
 
     epsilon_key: str
@@ -63,10 +63,10 @@ class Causal(CausalWeights):
     def n_keys(self, layer: int, length: int) -> int:
         return (length + 1) // 2
 
-    def products(self, n_sequences: int, length: int, n_picked: int, depth: int) -> int:
+    def multiply_adds(self, n_sequences: int, length: int, n_picked: int, depth: int) -> int:
         widths = 2 * (self.sizes.n_heads + self.n_key_heads) * self.head_width
         spared = depth * n_sequences * length * self.sizes.hidden * (4 * self.sizes.hidden - widths)
-        return super().products(n_sequences, length, n_picked, depth) - spared
+        return super().multiply_adds(n_sequences, length, n_picked, depth) - spared
 
     def hidden_states(self, g: Builder, ids: Value, depth: int, pick: Pick) -> list[Value]:
         attention, states = self.attention(g), [self.embed(g, ids)]
@@ -80,7 +80,7 @@ class Causal(CausalWeights):
         return CausalAttention(g, self.heads, self.sizes.max_tokens)
 
     def embed(self, g: Builder, ids: Value) -> Value:
-        x = g.widen(g.lookup("tokens", ids))
+        x = g.upcast(g.lookup("tokens", ids))
         x = g.op("Add", x, g.weight("fp32.token_mean")) if g.has("fp32.token_mean") else x
         if self.embedding_gain != 1:
             x = g.op("Mul", x, g.constant(self.embedding_gain, np.float32))
@@ -96,12 +96,12 @@ class Causal(CausalWeights):
         if pick:  # From here on no row looks at another.
             x, attended = pick(x), pick(attended)
         if "mix_norm" in self.layer_names:  # Nothing in training keeps a norm's input small.
-            mixed = self.norm(g, g.project_wide(attended, f"{n}.mix"), f"{n}.mix_norm")
+            mixed = self.norm(g, g.linear_to_fp32(attended, f"{n}.mix"), f"{n}.mix_norm")
         else:
-            mixed = g.widen(g.linear(attended, f"{n}.mix"))
+            mixed = g.upcast(g.linear(attended, f"{n}.mix"))
         mixed = self.norm(g, g.op("Add", x, mixed), f"{n}.mixed_sum_norm")
         normed = self.norm(g, x if self.is_parallel else mixed, f"{n}.feed_norm")
-        fed = self.norm(g, self.feed_forward(g, g.narrow(normed), n), f"{n}.down_norm")
+        fed = self.norm(g, self.feed_forward(g, g.downcast(normed), n), f"{n}.down_norm")
         x = self.norm(g, g.op("Add", mixed, fed), f"{n}.fed_sum_norm")
         return self.norm(g, x, "final_norm") if n == self.sizes.n_layers - 1 else x
 
@@ -117,18 +117,18 @@ class Causal(CausalWeights):
         return g.reshape(self.norm(g, g.reshape(x, 0, 0, -1, self.head_width), name), 0, 0, -1)
 
     def query_key_value(self, g: Builder, normed: Value, n: int) -> tuple[Value, Value, Value]:
-        narrow, found = g.narrow(normed), []
+        narrow, found = g.downcast(normed), []
         for name, n_heads in {"query": self.sizes.n_heads, "key": self.n_key_heads}.items():
             if self.attends_in_fp32:
                 y = g.exact_linear(normed, f"fp32.{n}.{name}")
             else:
                 y = g.linear(narrow, f"{n}.{name}")
             if f"{name}_norm" in self.layer_names:
-                y = g.narrow(self.norm_of_heads(g, g.widen(y), f"{n}.{name}_norm"))
+                y = g.downcast(self.norm_of_heads(g, g.upcast(y), f"{n}.{name}_norm"))
             rotaries = self.rotaries[-1:] if self.is_local(n) else self.rotaries
-            found.append(rotaries[0].turn(g, y, n_heads) if rotaries else y)
+            found.append(rotaries[0].apply(g, y, n_heads) if rotaries else y)
         value = g.linear(narrow, f"{n}.value")
-        value = g.widen(value) if self.attends_in_fp32 else value
+        value = g.upcast(value) if self.attends_in_fp32 else value
         key = g.with_exact_first(found[1], f"key_{n}", "first_cells")
         return found[0], key, g.with_exact_first(value, f"value_{n}", "first_cells")
 
@@ -136,11 +136,11 @@ class Causal(CausalWeights):
         """Give the block's output in fp32."""
         activation = ACTIVATIONS[self.config[self.activation_key]]
         if "gate" not in self.layer_names:
-            return g.widen(g.linear(g.activated(x, f"{n}.up", activation), f"{n}.down"))
+            return g.upcast(g.linear(g.activated(x, f"{n}.up", activation), f"{n}.down"))
         gate, up = g.activated(x, f"{n}.gate", activation), g.linear(x, f"{n}.up")
         if "down_norm" in self.layer_names:  # Gemma's gate * up can itself overflow fp16.
-            return g.project_wide(gate, f"{n}.down", up)
-        return g.project_wide(g.op("Mul", gate, up), f"{n}.down")
+            return g.linear_to_fp32(gate, f"{n}.down", up)
+        return g.linear_to_fp32(g.op("Mul", gate, up), f"{n}.down")
 
     def head(self, g: Builder, x: Value) -> Value:
         return x

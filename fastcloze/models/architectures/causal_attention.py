@@ -169,7 +169,7 @@ class CausalAttention:
 
         if self._tile_masks:
             return g.branch(g.input("is_long", bool, []), tiled, whole)
-        return g.narrow(whole(g)) if self._in_fp32 else whole(g)
+        return g.downcast(whole(g)) if self._in_fp32 else whole(g)
 
     def _in_any_order(
         self, g: Builder, query: Value, key: Value, value: Value, mask: Value, scale: float

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fastcloze.models.architectures.base import Checkpoint, Config, Sizes
+from fastcloze.models.architectures.base import CheckpointTensors, Config, Sizes
 from fastcloze.models.architectures.direct import Direct, Tensors
 from fastcloze.models.architectures.rotary import Rotary
 
@@ -58,14 +58,14 @@ class CausalWeights(Direct):
     def norm_width(self, norm: str) -> int:
         return self.head_width if norm in {"query_norm", "key_norm"} else self.sizes.hidden
 
-    def convert(self, checkpoint: Checkpoint) -> Tensors:
+    def convert(self, checkpoint: CheckpointTensors) -> Tensors:
         yield from self.token_tables(checkpoint)
         yield from self.learned_positions(checkpoint)
         for layer in range(self.sizes.n_layers):
             yield from self.layer_weights(checkpoint, layer)
         yield from self.rotary_tables()
 
-    def learned_positions(self, checkpoint: Checkpoint) -> Tensors:
+    def learned_positions(self, checkpoint: CheckpointTensors) -> Tensors:
         if name := self.names.get("positions"):
             count = self.config[self.size_keys.get("max_tokens", "max_position_embeddings")]
             shape = self.first_position + count, self.sizes.hidden
@@ -75,7 +75,7 @@ class CausalWeights(Direct):
         for rotary in self.rotaries:
             yield from rotary.tables(self.sizes.max_tokens)
 
-    def layer_weights(self, checkpoint: Checkpoint, layer: int) -> Tensors:
+    def layer_weights(self, checkpoint: CheckpointTensors, layer: int) -> Tensors:
         for ours, theirs in self.layer_names.items():
             convert = self.norm_weights if ours.endswith("norm") else self.matrix_weights
             place = f"{self.names['layers']}.{layer}.{theirs}"
@@ -83,7 +83,9 @@ class CausalWeights(Direct):
         if layer == self.sizes.n_layers - 1 and "final_norm" in self.names:
             yield from self.norm_weights(checkpoint, self.names["final_norm"], "final_norm", "")
 
-    def norm_weights(self, checkpoint: Checkpoint, theirs: str, ours: str, layer: str) -> Tensors:
+    def norm_weights(
+        self, checkpoint: CheckpointTensors, theirs: str, ours: str, layer: str
+    ) -> Tensors:
         for part in ["weight", "bias"][: 2 - self.has_rms_norms]:
             tensor = self.read(checkpoint, f"{theirs}.{part}", self.norm_width(ours))
             yield (
@@ -98,7 +100,9 @@ class CausalWeights(Direct):
         outputs = {"query": heads, "key": grouped, "value": grouped, "gate": wide, "up": wide}
         return {"mix": heads, "down": wide}.get(name, hidden), outputs.get(name, hidden)
 
-    def matrix_weights(self, checkpoint: Checkpoint, theirs: str, ours: str, layer: str) -> Tensors:
+    def matrix_weights(
+        self, checkpoint: CheckpointTensors, theirs: str, ours: str, layer: str
+    ) -> Tensors:
         names = ours.split()
         n_in, n_out = self.matrix_shape(names[0])
         n_out *= len(names)
@@ -109,7 +113,9 @@ class CausalWeights(Direct):
             for name, tensor in zip(names, self.split(whole, len(names)), strict=True):
                 yield f"{self._exact * (name in {'query', 'key'})}{layer}{name}.{part}", tensor
 
-    def read_matrix(self, checkpoint: Checkpoint, name: str, n_in: int, n_out: int) -> np.ndarray:
+    def read_matrix(
+        self, checkpoint: CheckpointTensors, name: str, n_in: int, n_out: int
+    ) -> np.ndarray:
         """Give a matrix as [inputs, outputs]. Turning it a strip at a time stays in the cache."""
         stored, matrix = (
             self.read(checkpoint, name, n_out, n_in),
@@ -123,11 +129,11 @@ class CausalWeights(Direct):
         """Part the outputs of one matrix that serves for several."""
         return np.split(whole, count, axis=-1)
 
-    def full_name(self, checkpoint: Checkpoint, name: str) -> str:
+    def full_name(self, checkpoint: CheckpointTensors, name: str) -> str:
         names = [*(f"{prefix}.{name}" for prefix in self.prefixes), name]
         return next(filter(checkpoint.has, names), names[0])
 
-    def read(self, checkpoint: Checkpoint, name: str, *shape: int) -> np.ndarray:
+    def read(self, checkpoint: CheckpointTensors, name: str, *shape: int) -> np.ndarray:
         return checkpoint.tensor(self.full_name(checkpoint, name), *shape)
 
     def n_weights(self) -> int:
@@ -137,7 +143,7 @@ class CausalWeights(Direct):
         tables = (2 - self.is_tied) * self.sizes.vocabulary * self.sizes.hidden
         return self.sizes.n_layers * in_a_layer + tables
 
-    def token_tables(self, checkpoint: Checkpoint) -> Tensors:
+    def token_tables(self, checkpoint: CheckpointTensors) -> Tensors:
         """Yield the embeddings and the decoder. Only one table is in memory at a time."""
         size, is_tied = self.sizes.vocabulary, self.is_tied
         embeddings = self.full_name(checkpoint, f"{self.names['tokens']}.weight")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fastcloze.errors import FastclozeError
-from fastcloze.models.architectures.base import Architecture, Checkpoint, Config
+from fastcloze.models.architectures.base import Architecture, CheckpointTensors, Config
 from fastcloze.models.builder import Builder, Value
 
 Tensors = Iterator[tuple[str, np.ndarray]]
@@ -22,14 +22,14 @@ class Direct(Architecture):
         """Settings in the config that the forward pass does not implement."""
 
     @abstractmethod
-    def convert(self, checkpoint: Checkpoint) -> Tensors:
+    def convert(self, checkpoint: CheckpointTensors) -> Tensors:
         """The weights under the names that the forward pass uses, `decoder` among them."""
 
     @abstractmethod
     def head(self, g: Builder, x: Value) -> Value:
         """From picked rows of the top layer to the input of the vocabulary projection."""
 
-    def extras(self, checkpoint: Checkpoint) -> Config:
+    def extras(self, checkpoint: CheckpointTensors) -> Config:
         """Values for the bundle's config. A new weight would change every model's fingerprint."""
         return {}
 
@@ -38,13 +38,13 @@ class Direct(Architecture):
         return self.sizes.vocabulary + -self.sizes.vocabulary % _VOCABULARY_MULTIPLE
 
     def logits(self, g: Builder, rows: Value) -> Value:
-        return g.decode(self.head(g, g.narrow(rows)))
+        return g.decode(self.head(g, g.downcast(rows)))
 
     def differing(self, **implemented: object) -> list[str]:
         found = {key: self.config.get(key, value) for key, value in implemented.items()}
         return [f"{key}={value!r}" for key, value in found.items() if value != implemented[key]]
 
-    def require_head(self, checkpoint: Checkpoint, name: str) -> None:
+    def require_head(self, checkpoint: CheckpointTensors, name: str) -> None:
         if not checkpoint.has(name):
             raise checkpoint.lack_of(
                 name,
@@ -54,7 +54,7 @@ class Direct(Architecture):
             )
 
     def embeddings_and_decoder(
-        self, checkpoint: Checkpoint, embeddings: str, decoder: str, bias: str, width: int
+        self, checkpoint: CheckpointTensors, embeddings: str, decoder: str, bias: str, width: int
     ) -> Tensors:
         """`decoder` names the output layer, whose weight and bias may be tied to the others."""
         size = self.sizes.vocabulary
@@ -87,7 +87,7 @@ class Direct(Architecture):
     def padded_bias(self, offsets: np.ndarray) -> np.ndarray:
         return np.pad(offsets, (0, self.n_logits - len(offsets)), constant_values=_IMPOSSIBLE_LOGIT)
 
-    def broken_tie(self, checkpoint: Checkpoint, own: str, other: str) -> FastclozeError:
+    def broken_tie(self, checkpoint: CheckpointTensors, own: str, other: str) -> FastclozeError:
         return FastclozeError(  # Versions of transformers disagree on which one counts.
             f"The config of {checkpoint.name} ties {own} to {other}, but they differ. "
             'Set "tie_word_embeddings": false to use the first, or remove one of them.'

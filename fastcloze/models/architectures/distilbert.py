@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastcloze.models.architectures.base import Checkpoint
+from fastcloze.models.architectures.base import CheckpointTensors
 from fastcloze.models.architectures.bert import Bert, Names
 
 
@@ -30,6 +30,6 @@ class DistilBert(Bert):
     def unsupported(self) -> list[str]:
         return self.differing(activation="gelu", sinusoidal_pos_embds=False)
 
-    def position_table(self, checkpoint: Checkpoint, width: int) -> np.ndarray:
+    def position_table(self, checkpoint: CheckpointTensors, width: int) -> np.ndarray:
         name = f"{self.names.embeddings}.position_embeddings.weight"
         return checkpoint.tensor(name, self.sizes.max_tokens, width)

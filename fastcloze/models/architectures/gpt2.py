@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from fastcloze.models.architectures.base import Checkpoint
-from fastcloze.models.architectures.causal import Causal
+from fastcloze.models.architectures.base import CheckpointTensors
+from fastcloze.models.architectures.causal import CausalLM
 
 
-class Gpt2(Causal):
+class Gpt2(CausalLM):
     epsilon_key, activation_key = "layer_norm_epsilon", "activation_function"
     prefixes, usual_activation, centres_decoder = ("transformer",), "gelu_new", True
     size_keys = {"n_layers": "n_layer", "hidden": "n_embd", "n_heads": "n_head"}
@@ -22,5 +22,7 @@ class Gpt2(Causal):
     def unsupported(self) -> list[str]:
         return super().unsupported() + self.differing(add_cross_attention=False)
 
-    def read_matrix(self, checkpoint: Checkpoint, name: str, n_in: int, n_out: int) -> np.ndarray:
+    def read_matrix(
+        self, checkpoint: CheckpointTensors, name: str, n_in: int, n_out: int
+    ) -> np.ndarray:
         return self.read(checkpoint, name, n_in, n_out)

@@ -1,10 +1,10 @@
 """GPT-Neo: learned positions, unscaled attention, and a window in every other layer."""
 
 from fastcloze.models.architectures.base import Config
-from fastcloze.models.architectures.causal import Causal
+from fastcloze.models.architectures.causal import CausalLM
 
 
-class GptNeo(Causal):
+class GptNeo(CausalLM):
     epsilon_key, activation_key = "layer_norm_epsilon", "activation_function"
     prefixes, usual_activation, centres_decoder = ("transformer",), "gelu_new", True
     attends_in_fp32 = True  # Its scores are not scaled down. transformers keeps them in fp32 too.

@@ -3,10 +3,10 @@
 import numpy as np
 
 from fastcloze.models.architectures.base import Config
-from fastcloze.models.architectures.causal import Causal
+from fastcloze.models.architectures.causal import CausalLM
 
 
-class GptNeoX(Causal):
+class GptNeoX(CausalLM):
     epsilon_key, activation_key, usual_activation = "layer_norm_eps", "hidden_act", "gelu"
     prefixes, centres_decoder = ("gpt_neox",), True
     # Pythia's attention scores are huge and differ little, so rounding its queries and keys

@@ -1,7 +1,7 @@
 """Llama and SmolLM2: RMS norms, rotary positions, grouped keys, and a gated feed-forward block."""
 
 from fastcloze.models.architectures.base import Config
-from fastcloze.models.architectures.causal import Causal
+from fastcloze.models.architectures.causal import CausalLM
 
 _WIDE = "gate", "up", "down"
 MATRICES = {name: f"self_attn.{name[0]}_proj" for name in ("query", "key", "value")}
@@ -9,7 +9,7 @@ MATRICES |= {"mix": "self_attn.o_proj"} | {name: f"mlp.{name}_proj" for name in 
 QUERY_AND_KEY_NORMS = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
 
 
-class Llama(Causal):
+class Llama(CausalLM):
     epsilon_key, activation_key, usual_activation = "rms_norm_eps", "hidden_act", "silu"
     prefixes: tuple[str, ...] = ("model",)
     has_rms_norms, n_wide_matrices = True, 3

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 import fastcloze.models.architectures.long_attention as long_attention
-from fastcloze.models.architectures.base import Checkpoint, Config, Pick
+from fastcloze.models.architectures.base import CheckpointTensors, Config, Pick
 from fastcloze.models.architectures.direct import Direct, Tensors
 from fastcloze.models.batch import Batch
 from fastcloze.models.builder import Builder, Value
@@ -61,16 +61,16 @@ class ModernBert(Direct):
     def hidden_states(self, g: Builder, ids: Value, depth: int, pick: Pick) -> list[Value]:
         """The residual stream stays in fp32, because its values come near fp16's limit."""
         epsilon = float(self.config["norm_eps"])
-        x = g.widen(g.lookup("tokens", ids))
+        x = g.upcast(g.lookup("tokens", ids))
         x = normed = g.op("LayerNormalization", x, g.weight("fp32.embedding_norm"), epsilon=epsilon)
         states = [x if depth else pick(x)]
         for layer in range(depth):
-            attended = self.attend(g, g.narrow(normed), layer)
+            attended = self.attend(g, g.downcast(normed), layer)
             if layer == depth - 1:  # From here on no row looks at another.
                 x, attended = pick(x), pick(attended)
             mixed = g.linear(attended, f"{layer}.mix")
             x, normed = g.add_norm(x, mixed, f"fp32.{layer}.mix_norm", epsilon)
-            normed = g.narrow(normed)
+            normed = g.downcast(normed)
             wide = g.activated(normed, f"{layer}.up", "gelu")
             wide = g.op("Mul", wide, g.linear(normed, f"{layer}.gate"))
             down = g.linear(wide, f"{layer}.down")
@@ -97,7 +97,7 @@ class ModernBert(Direct):
         epsilon = float(self.config["norm_eps"])
         return g.op("LayerNormalization", x, g.weight("head_norm"), epsilon=epsilon)
 
-    def convert(self, checkpoint: Checkpoint) -> Tensors:
+    def convert(self, checkpoint: CheckpointTensors) -> Tensors:
         hidden, wide, top = self.sizes.hidden, self.sizes.intermediate, self.sizes.n_layers - 1
 
         def read(name: str, *shape: int) -> np.ndarray:

@@ -1,11 +1,11 @@
 """OPT: learned positions that count from 2. OPT-350M has its norms after each sum."""
 
-from fastcloze.models.architectures.base import Checkpoint, Config
-from fastcloze.models.architectures.causal import Causal
+from fastcloze.models.architectures.base import CheckpointTensors, Config
+from fastcloze.models.architectures.causal import CausalLM
 from fastcloze.models.architectures.direct import Tensors
 
 
-class Opt(Causal):
+class Opt(CausalLM):
     activation_key, usual_activation, epsilon = "activation_function", "relu", 1e-5
     prefixes, first_position = ("model.decoder", "decoder"), 2
     size_keys = {"intermediate": "ffn_dim"}
@@ -32,7 +32,7 @@ class Opt(Causal):
     def unsupported(self) -> list[str]:
         return super().unsupported() + self.differing(layer_norm_elementwise_affine=True)
 
-    def token_tables(self, checkpoint: Checkpoint) -> Tensors:
+    def token_tables(self, checkpoint: CheckpointTensors) -> Tensors:
         """Narrower tables have a projection to the layers and one back, which are folded in."""
         hidden, width = self.sizes.hidden, self.table_width
         for name, table in super().token_tables(checkpoint):

@@ -40,7 +40,7 @@ class Rotary:
         is_in_pairs = self.width > 0 and self.width % 2 == 0
         return found if is_in_pairs else [*found, f"a rotary width of {self.width}"]
 
-    def turn(self, g: Builder, x: Value, n_heads: int) -> Value:
+    def apply(self, g: Builder, x: Value, n_heads: int) -> Value:
         inputs = x, g.weight(f"{self._name}.cos"), g.weight(f"{self._name}.sin"), positions(g)
         return g.op("RotaryEmbedding", *inputs, num_heads=n_heads, rotary_embedding_dim=self.width)
 

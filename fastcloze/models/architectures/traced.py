@@ -27,7 +27,7 @@ class TracedSizes(Sizes):
 class Traced(Architecture):
     """Its graph's inputs are transformers' own, and the bundle's weights under their names."""
 
-    is_tuned = False
+    is_hand_built = False
 
     def __init__(self, config: Config, folder: Path) -> None:
         super().__init__(config)
@@ -73,6 +73,6 @@ def _multiply_in_fp16(g: Builder) -> None:
         if not name.startswith("fp32."):
             for node, _ in list(g.weight(name).uses()):
                 if node.inputs[0] and node.outputs[0].uses():
-                    product = g.op("MatMul", g.narrow(node.inputs[0]), g.weight(name))
+                    product = g.op("MatMul", g.downcast(node.inputs[0]), g.weight(name))
                     node.replace_input_with(1, None)
-                    node.outputs[0].replace_all_uses_with(g.widen(product))
+                    node.outputs[0].replace_all_uses_with(g.upcast(product))

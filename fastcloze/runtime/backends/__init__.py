@@ -33,7 +33,7 @@ class Setup:
     precision: Precision
     threads: int | None = None
     tunings: frozenset[str] = frozenset()  # Of `options.GPU_TUNINGS`.
-    is_brief: bool = (
+    skips_prepacking: bool = (
         False  # It runs so little that the weights are best left mapped from their file.
     )
 
@@ -61,8 +61,8 @@ class Setup:
 class Backend(Protocol):
     """It is made from a `Setup`, and serves one model."""
 
-    def open(self, graph: Graph, n_runs: int = 1) -> Session:
-        """Open a graph that `n_runs` threads will run at once, on one copy of its weights."""
+    def open(self, graph: Graph, concurrent_batches: int = 1) -> Session:
+        """Open a graph that `concurrent_batches` threads will run at once, on one copy of its weights."""
 
 
 def backend_for(setup: Setup) -> Backend:

@@ -64,7 +64,9 @@ def typed_out_of_memory() -> Iterator[None]:
 def session_options(graph: Graph, threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = LOG_ONLY_FATAL
-    if graph.is_tuned:  # It is written fused, and the graph that tests check is the one that runs.
+    if (
+        graph.is_hand_built
+    ):  # It is written fused, and the graph that tests check is the one that runs.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False  # Batch shapes hardly ever repeat.
     options.intra_op_num_threads = threads
@@ -99,10 +101,12 @@ class Session:
 class _Flushing:
     """A session that takes denormal numbers for 0."""
 
-    def __init__(self, graph: Graph, threads: int, is_brief: bool, uses_kernels: bool) -> None:
+    def __init__(
+        self, graph: Graph, threads: int, skips_prepacking: bool, uses_kernels: bool
+    ) -> None:
         options = session_options(graph, threads)
         options.add_session_config_entry("session.set_denormal_as_zero", str(int(CAN_FLUSH)))
-        options.add_session_config_entry("session.disable_prepacking", str(int(is_brief)))
+        options.add_session_config_entry("session.disable_prepacking", str(int(skips_prepacking)))
         with denormals_flushed():  # The first session would otherwise change this thread for good.
             self._session = Session(graph, options, "CPUExecutionProvider", uses_kernels)
         self.packed_names = [name for name in self._session.input_names if name.startswith(PACKED)]
@@ -134,18 +138,18 @@ class _RowByRow(_Flushing):
 
 class Backend:
     def __init__(self, setup: Setup) -> None:
-        self._n_threads, self._is_brief = setup.n_threads, setup.is_brief
+        self._n_threads, self._skips_prepacking = setup.n_threads, setup.skips_prepacking
         self._uses_kernels = setup.uses_kernels
         self._packed: dict[str, np.ndarray] = {}  # They outlast the sessions, which all share them.
 
-    def open(self, graph: Graph, n_runs: int = 1) -> _Flushing:
+    def open(self, graph: Graph, concurrent_batches: int = 1) -> _Flushing:
         """Each run has the thread that calls it, and all runs share the remaining threads."""
-        threads = self._n_threads - n_runs + 1
+        threads = self._n_threads - concurrent_batches + 1
         if isinstance(graph, FirstTokens):  # Its last bit, which int8 shows, depends on them.
             threads = 1
         kind = _RowByRow if isinstance(graph, Distribution) else _Flushing
-        is_brief = self._is_brief or not graph.is_run_often
-        session = kind(graph, threads, is_brief, self._uses_kernels)
+        skips_prepacking = self._skips_prepacking or not graph.is_run_often
+        session = kind(graph, threads, skips_prepacking, self._uses_kernels)
         self._pack(graph, [name for name in session.packed_names if name not in self._packed])
         session.packed = {name: self._packed[name] for name in session.packed_names}
         return session

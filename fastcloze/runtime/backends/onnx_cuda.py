@@ -24,7 +24,7 @@ _STRICT_NORMS = "enable_skip_layer_norm_strict_mode"
 _SHORT_TOKENS = 64
 _MEMORY_EFFICIENT = {"sdpa_kernel": str(2 | 16)}  # That kernel, or else the unfused one.
 _SCHEDULE_AUTO, _SCHEDULE_BLOCKING_SYNC = 0, 4  # The driver's CU_CTX_SCHED_ flags.
-_CURE = (
+_HINT = (
     "It needs an NVIDIA driver (see nvidia-smi) and the CUDA libraries. In the fastcloze checkout, "
     'run pip install ".[cuda]" (CUDA 13, driver 580 or later) or pip install ".[cuda12]" (older '
     f"drivers). Use {option('device', 'cpu')} to run without a GPU."
@@ -36,7 +36,9 @@ class Session(onnx_cpu.Session):
         self, graph: Graph, weights: "_SharedWeights | None", options: dict[str, str]
     ) -> None:
         settings = session_options(graph, threads=1)
-        guard = "disable_cpu_ep_fallback" if graph.is_tuned else "record_ep_graph_assignment_info"
+        guard = (
+            "disable_cpu_ep_fallback" if graph.is_hand_built else "record_ep_graph_assignment_info"
+        )
         settings.add_session_config_entry(f"session.{guard}", "1")
         for name, tensor in weights.by_name.items() if weights else ():
             settings.add_initializer(name, tensor)
@@ -45,7 +47,7 @@ class Session(onnx_cpu.Session):
         self._kept, self._gpu = graph.kept_on_device, int(options["device_id"])
         if _PROVIDER not in self.session.get_providers():
             raise RuntimeError(f"ONNX Runtime could not load its {_PROVIDER}")
-        if not graph.is_tuned:
+        if not graph.is_hand_built:
             self._require_products_on_the_gpu()
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
@@ -122,18 +124,22 @@ class Backend:
         if _PROVIDER not in ort.get_available_providers():
             raise DeviceError(
                 "CUDA cannot be used: this ONNX Runtime is built for the CPU only. Run pip "
-                f"uninstall onnxruntime onnxruntime-gpu, and then install the GPU build. {_CURE}"
+                f"uninstall onnxruntime onnxruntime-gpu, and then install the GPU build. {_HINT}"
             )
         if nvidia_driver() is None:
-            raise DeviceError(f"CUDA cannot be used: no NVIDIA driver was found. {_CURE}")
+            raise DeviceError(f"CUDA cannot be used: no NVIDIA driver was found. {_HINT}")
         self._setup, self._gpu = setup, setup.device.gpu or 0
         self._unloadable = _load_libraries()
         self._weights: _SharedWeights | None = None
         self._version_options: dict[str, str] = {}
         _choose_how_to_wait(self._gpu, spin="spin" in setup.tunings)
 
-    def open(self, graph: Graph, n_runs: int = 1) -> "Session | _SessionsByLength":
-        if isinstance(graph, Body) and graph.is_tuned and graph.weights.float_type == np.float16:
+    def open(self, graph: Graph, concurrent_batches: int = 1) -> "Session | _SessionsByLength":
+        if (
+            isinstance(graph, Body)
+            and graph.is_hand_built
+            and graph.weights.float_type == np.float16
+        ):
             tunings = self._setup.tunings
             short = 0 if "flash" in tunings else 2**31 if "efficient" in tunings else _SHORT_TOKENS
             return _SessionsByLength(partial(self._open, graph), short)
@@ -169,7 +175,7 @@ class Backend:
             "device_id": str(self._gpu),
             "use_tf32": str(int(self._setup.precision.uses_tf32)),
         }
-        if graph.is_tuned and tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32):
+        if graph.is_hand_built and tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32):
             options["enable_cudnn"] = "0"  # No node needs it.
         return options | self._version_options
 
@@ -191,7 +197,7 @@ class Backend:
         cause = found[0].strip() if found else first_line(error)
         if self._unloadable and "load" in cause:
             cause = self._unloadable
-        return DeviceError(f"CUDA cannot be used on {device}: {cause}. {_CURE}")
+        return DeviceError(f"CUDA cannot be used on {device}: {cause}. {_HINT}")
 
 
 def _choose_how_to_wait(gpu: int, *, spin: bool) -> None:

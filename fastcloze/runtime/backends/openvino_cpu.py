@@ -18,7 +18,7 @@ import fastcloze.runtime.backends.onnx_cpu as onnx_cpu
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.graph import Body, Graph
 from fastcloze.models.precisions import EXACT
-from fastcloze.models.split_body import Layers, Pooling
+from fastcloze.models.split_body import LayerStates, Pooling
 from fastcloze.runtime.backends import OutOfMemoryError, Session, Setup
 from fastcloze.runtime.backends.openvino_graphs import read_graph
 from fastcloze.runtime.device import faster_precision
@@ -73,11 +73,11 @@ def _plain_errors() -> Iterator[None]:
 
 
 class LayersSession:
-    def __init__(self, graph: Graph, setup: Setup, n_runs: int = 1) -> None:
+    def __init__(self, graph: Graph, setup: Setup, concurrent_batches: int = 1) -> None:
         openvino = import_openvino()
         settings = {
             "INFERENCE_PRECISION_HINT": _TYPE,
-            "NUM_STREAMS": str(n_runs),
+            "NUM_STREAMS": str(concurrent_batches),
             "INFERENCE_NUM_THREADS": setup.n_threads,
             # Otherwise a stated number of threads is cut down to that of the physical cores.
             "ENABLE_HYPER_THREADING": setup.n_threads > (psutil.cpu_count(logical=False) or 0),
@@ -118,11 +118,11 @@ class Backend:
             raise _lack_of_bf16()
         self._setup, self._exact = setup, onnx_cpu.Backend(setup)
 
-    def open(self, graph: Graph, n_runs: int = 1) -> Session:
+    def open(self, graph: Graph, concurrent_batches: int = 1) -> Session:
         if not isinstance(graph, Body):
-            return self._exact.open(graph, n_runs)
+            return self._exact.open(graph, concurrent_batches)
         parts = graph.architecture, graph.weights, graph.outputs
-        layers = LayersSession(Layers(*parts), self._setup, n_runs)
+        layers = LayersSession(LayerStates(*parts), self._setup, concurrent_batches)
         if not graph.outputs.layers:
             return layers
-        return _Pooled(layers, self._exact.open(Pooling(*parts), n_runs))
+        return _Pooled(layers, self._exact.open(Pooling(*parts), concurrent_batches))

@@ -44,8 +44,8 @@ def require_columns(where: str, names: Sequence[str], wanted: Mapping[str, str])
     for column, option in wanted.items():
         if find_column(names, column) is None:
             found = ", ".join(repr(name[:40]) for name in names[:30])
-            cure = f"Name the right one with {option}" if option else "Add or rename a column"
-            raise FastclozeError(f"{where} has no column {column!r}. It has: {found}. {cure}.")
+            hint = f"Name the right one with {option}" if option else "Add or rename a column"
+            raise FastclozeError(f"{where} has no column {column!r}. It has: {found}. {hint}.")
 
 
 def text_column(table: pa.Table, wanted: str) -> Strings:

@@ -184,12 +184,12 @@ def _refuse_plain_text(dialect: Dialect, options: ReadOptions, column: str, name
         names = dialect.header()
     except csv.Error:
         names = [next(dialect.lines()).strip()]
-    cure = f"If the file is plain text with one text a line, give {option('lines', True)}."
+    hint = f"If the file is plain text with one text a line, give {option('lines', True)}."
     if find_column(names, column) is None:
         found = ", ".join(repr(name[:40]) for name in names[:30])
         other = f"name the right column with {named}" if named else "add or rename a column"
         raise FastclozeError(
-            f"{dialect.path} has no column {column!r}. It has: {found}. {cure} "
+            f"{dialect.path} has no column {column!r}. It has: {found}. {hint} "
             f"If that line is a header, {other}."
         )
     above = islice(replace(dialect, skip_rows=0).lines(), dialect.skip_rows)
@@ -197,7 +197,7 @@ def _refuse_plain_text(dialect: Dialect, options: ReadOptions, column: str, name
     if could_be_prose and options.skip_rows is None and any(map(str.strip, above)):
         raise FastclozeError(
             f"{dialect.path}, line {dialect.skip_rows + 1}: this could be a header, but the text "
-            f"above it would then be lost. {cure} If the lines above it are a title, set "
+            f"above it would then be lost. {hint} If the lines above it are a title, set "
             f"{option('skip_rows')} to {dialect.skip_rows}."
         )
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from fastcloze.export.tokenizer import SpecialTokens
+from fastcloze.bundles.export.tokenizer import SpecialTokens
 from fastcloze.models.architectures.base import Architecture, Sizes
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.models.precisions import EXACT
@@ -29,7 +29,7 @@ _SENTENCES = [
 ]
 _TREE_TOKENS = 24
 # Model-written sentences, each with the word to score in brackets. No calibration uses them.
-HELD_OUT = files("fastcloze.export") / "held_out.txt"
+HELD_OUT = files("fastcloze.bundles.export") / "held_out.txt"
 
 
 def probe(tokens: np.ndarray, max_tokens: int, mask: int) -> Batch:
@@ -97,7 +97,7 @@ def probe_tokens(tokenizer: Tokenizer, sentence: str, *, framed: bool = True) ->
 def exact_model(architecture: Architecture, weights: Weights) -> Callable[[Batch], Results]:
     """The model in fp32 on the CPU, with its scores and every layer."""
     layers = tuple(range(architecture.sizes.n_layers + 1))
-    network = Network(architecture, weights, Setup(Device(), EXACT, is_brief=True))
+    network = Network(architecture, weights, Setup(Device(), EXACT, skips_prepacking=True))
     return partial(network.run, outputs=Outputs(log_prob=True, top_k=1, layers=layers))
 
 

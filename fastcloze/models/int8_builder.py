@@ -9,7 +9,7 @@ from fastcloze.models.kernel_builder import KernelBuilder
 from fastcloze.models.quantized import INT8_INPUT_PARTS, TOP_LEVEL
 
 
-class ByteBuilder(Builder):
+class Int8Builder(Builder):
     """It writes standard operators. A matrix with no `.bytes` among the weights stays in fp32."""
 
     rounds_inputs = True
@@ -19,9 +19,9 @@ class ByteBuilder(Builder):
         """Each input's levels and steps, which the query, the key and the value share."""
         return {}
 
-    def product(self, x: Value, name: str) -> tuple[Value, Value | None]:
+    def matmul(self, x: Value, name: str) -> tuple[Value, Value | None]:
         if not self.has(f"{name}.bytes"):
-            return super().product(x, name)
+            return super().matmul(x, name)
         mean, gain, rotation, zero = (self.optional(f"{name}.{part}") for part in INT8_INPUT_PARTS)
         if (key := (x, mean, gain, zero)) not in self._rounded:
             even = self._evened(x, mean, gain)
@@ -82,5 +82,5 @@ class ByteBuilder(Builder):
         return self.op("Reshape", levels, self.op("Shape", x)), steps
 
 
-class ByteKernelBuilder(KernelBuilder, ByteBuilder):
+class Int8KernelBuilder(KernelBuilder, Int8Builder):
     """The same forward pass, with each linear layer as one operator of our own."""

@@ -20,9 +20,9 @@ from optimum.exporters.onnx import export, model_configs
 from optimum.exporters.tasks import TasksManager
 from tokenizers import Tokenizer
 
+from fastcloze.bundles.export.checkpoint import Checkpoint
+from fastcloze.bundles.export.probes import LONG_SENTENCE, exact_model, probe
 from fastcloze.errors import FastclozeError, first_line, log
-from fastcloze.export.checkpoint import Checkpoint
-from fastcloze.export.probes import LONG_SENTENCE, exact_model, probe
 from fastcloze.files import checksum
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.architectures.traced import GRAPH, MAX_TRACED_TOKENS, Traced, stated_limit

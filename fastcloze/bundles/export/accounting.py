@@ -5,7 +5,7 @@ import re
 from itertools import groupby
 from pathlib import Path
 
-from fastcloze.export.checkpoint import Checkpoint
+from fastcloze.bundles.export.checkpoint import Checkpoint
 
 # Buffers that old releases of transformers saved, and parts of a model that no score needs.
 _HARMLESS = re.compile(
@@ -17,7 +17,7 @@ _TRAINING_STATE = re.compile("optimizer|scheduler|rng_state|training_args|scaler
 _SEARCHED_BYTES = 1 << 36  # Each sample takes a search of the file, so a large file gets fewer.
 
 
-def weight_cautions(checkpoint: Checkpoint) -> list[str]:
+def weight_warnings(checkpoint: Checkpoint) -> list[str]:
     """Call this after the export, which has then read every tensor that the graph needs."""
     cautions = []
     if unused := sorted(name for name in checkpoint.unused() if not _HARMLESS.search(name)):

@@ -6,19 +6,19 @@ from importlib.resources import files
 import numpy as np
 from tokenizers import Tokenizer
 
+from fastcloze.bundles.export.tokenizer import SpecialTokens
 from fastcloze.errors import log
-from fastcloze.export.tokenizer import SpecialTokens
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs
-from fastcloze.models.int8_graphs import ProductInputs
+from fastcloze.models.int8_graphs import MatmulInputs
 from fastcloze.models.precisions import EXACT
-from fastcloze.models.quantized import Channels, byte_tensors, choose_rounding
+from fastcloze.models.quantized import ActivationStatistics, choose_quantization, quantize_matrix
 from fastcloze.models.weights import NamedTensors, Weights
 from fastcloze.runtime.backends import Setup, backend_for
 from fastcloze.runtime.device import Device
 
-_TEXT = files("fastcloze.export") / "calibration.txt"
-_TOKENS_A_MASK = 7
+_TEXT = files("fastcloze.bundles.export") / "calibration.txt"
+_TOKENS_PER_MASK = 7
 
 
 def int8_tensors(
@@ -36,9 +36,9 @@ def int8_tensors(
     replaced = set()
     for readers, channels in _channels(architecture, fp32, batches).items():
         matrices = {name: _matrix(architecture, fp32, name) for name in readers.split()}
-        rounding = choose_rounding(channels, list(matrices.values()))
+        rounding = choose_quantization(channels, list(matrices.values()))
         for name, matrix in matrices.items():
-            for part, tensor in byte_tensors(matrix, rounding, channels).items():
+            for part, tensor in quantize_matrix(matrix, rounding, channels).items():
                 yield f"{name}.{part}", tensor
             if special.mask is not None or name == "decoder":  # The rest serve `FirstTokens`.
                 replaced.add(f"{name}.weight")
@@ -55,7 +55,7 @@ def _batch(sequences: list[list[int]], mask: int | None) -> Batch:
     ids = np.array(sequences, np.int32)
     cell = np.arange(ids.size).reshape(ids.shape)[:, 1 : None if mask is None else -1].ravel()
     if mask is not None:
-        count = -(-len(cell) // _TOKENS_A_MASK)
+        count = -(-len(cell) // _TOKENS_PER_MASK)
         cell = np.sort(np.random.default_rng(ids.shape).choice(cell, count, replace=False))
         ids.flat[cell] = mask
     return Batch(ids, cell, np.ones_like(cell), np.zeros_like(cell))
@@ -63,9 +63,9 @@ def _batch(sequences: list[list[int]], mask: int | None) -> Batch:
 
 def _channels(
     architecture: Architecture, fp32: Weights, batches: list[Batch]
-) -> dict[str, Channels]:
+) -> dict[str, ActivationStatistics]:
     """Measure each product's input. A causal model's first token runs in fp32, and is left out."""
-    graph = ProductInputs(architecture, fp32, Outputs(log_prob=True))
+    graph = MatmulInputs(architecture, fp32, Outputs(log_prob=True))
     session = backend_for(Setup(Device(), EXACT)).open(graph)
     n_exact = int(architecture.objective == "causal")
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((3, 1)))  # Of 1, x and x squared.
@@ -77,7 +77,9 @@ def _channels(
     found = {}
     for readers, (count, total, squares) in sums.items():
         mean = total / count
-        found[readers] = Channels(mean.astype("f4"), np.maximum(squares / count - mean**2, 0))
+        found[readers] = ActivationStatistics(
+            mean.astype("f4"), np.maximum(squares / count - mean**2, 0)
+        )
     return found
 
 

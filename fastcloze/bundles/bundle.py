@@ -7,10 +7,10 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from fastcloze.bundles.export.start_token import Named, start_and_ends
+from fastcloze.bundles.export.tokenizer import SpecialTokens, switch_off_training
+from fastcloze.bundles.export.tokenizer_checks import vocabulary_warnings
 from fastcloze.errors import FastclozeError
-from fastcloze.export.start_token import Named, start_and_ends
-from fastcloze.export.tokenizer import SpecialTokens, switch_off_training
-from fastcloze.export.tokenizer_checks import vocabulary_cautions
 from fastcloze.files import text_checksum
 from fastcloze.models.architectures import ARCHITECTURES, traced
 from fastcloze.models.architectures.base import EXTRAS, Architecture, Config, Sizes
@@ -108,7 +108,7 @@ def _corrected(bundle: Bundle) -> Bundle:
         )
     if bundle.checks:
         return bundle
-    bundle = replace(bundle, cautions=vocabulary_cautions(tokenizer))
+    bundle = replace(bundle, cautions=vocabulary_warnings(tokenizer))
     if switch_off_training(tokenizer):
         return replace(bundle, fingerprint=text_checksum(bundle.fingerprint, "without dropout"))
     return bundle

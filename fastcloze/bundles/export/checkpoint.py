@@ -18,7 +18,7 @@ from fastcloze.errors import FastclozeError, first_line
 from fastcloze.models.architectures.base import Config
 
 if TYPE_CHECKING:
-    from fastcloze.export.tensor_files import TensorFiles
+    from fastcloze.bundles.export.tensor_files import TensorFiles
 
 _Place = tuple[Path, str, tuple[int, ...]]  # A tensor's file, its key there, and its shape.
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.model"]
@@ -194,7 +194,7 @@ class Checkpoint:
 
     @cached_property
     def _files(self) -> "TensorFiles":
-        from fastcloze.export.tensor_files import TensorFiles
+        from fastcloze.bundles.export.tensor_files import TensorFiles
 
         return TensorFiles()
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from fastcloze.bundles.export import tokenizer_checks as checks
+from fastcloze.bundles.export.checkpoint import Checkpoint, import_transformers
+from fastcloze.bundles.export.start_token import Named, start_and_ends
 from fastcloze.errors import FastclozeError, first_line
-from fastcloze.export import tokenizer_checks as checks
-from fastcloze.export.checkpoint import Checkpoint, import_transformers
-from fastcloze.export.start_token import Named, start_and_ends
 
-_CURE = "Save the model's own fast tokenizer into its folder with tokenizer.save_pretrained."
+_HINT = "Save the model's own fast tokenizer into its folder with tokenizer.save_pretrained."
 # transformers has these only in Python. A tokenizer.json beside one is not what the model saw.
 _PYTHON_ONLY = {"BertJapanese", "Phobert", "Bertweet", "Esm", "XLM", "Flaubert", "Luke", "RoCBert"}
 
@@ -31,7 +31,7 @@ class SpecialTokens:
 
 
 @dataclass(frozen=True)
-class ProvedTokenizer:
+class ValidatedTokenizer:
     tokenizer: Tokenizer
     special: SpecialTokens
     cautions: list[str]
@@ -43,7 +43,7 @@ class ProvedTokenizer:
     former_marks: tuple[list[int], list[int]] = ([], [])
 
 
-def prove_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ProvedTokenizer:
+def validate_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ValidatedTokenizer:
     folder = checkpoint.tokenizer_folder()
     wrapper = _load_through_transformers(checkpoint, folder)
     rebuilt = Tokenizer.from_str(wrapper.backend_tokenizer.to_str())
@@ -53,7 +53,7 @@ def prove_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ProvedTokenizer:
     tokenizer = _without_specials_past(tokenizer, vocab_size)
     special = _special_tokens(checkpoint, tokenizer, wrapper, vocab_size)
 
-    probes, cautions = checks.probe_texts(tokenizer), checks.vocabulary_cautions(tokenizer)
+    probes, cautions = checks.probe_texts(tokenizer), checks.vocabulary_warnings(tokenizer)
     former_marks: tuple[list[int], list[int]] = [], []
     if special.mask is None:
         by_tokenizer, by_config = _named_marks(checkpoint, tokenizer, wrapper)
@@ -73,7 +73,7 @@ def prove_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ProvedTokenizer:
             f"tokens for {min(plain, key=len)[:60]!r}. tokenizer.json is followed."
         )
     correction = ours if differing or had_dropout else None
-    return ProvedTokenizer(tokenizer, special, cautions, correction, former_marks)
+    return ValidatedTokenizer(tokenizer, special, cautions, correction, former_marks)
 
 
 def _without_specials_past(tokenizer: Tokenizer, vocab_size: int) -> Tokenizer:
@@ -115,14 +115,14 @@ def _load_through_transformers(checkpoint: Checkpoint, folder: Path) -> Any:
     try:
         wrapper = loader.from_pretrained(folder, trust_remote_code=checkpoint.trust_remote_code)
     except Exception as error:
-        cure = _CURE
+        hint = _HINT
         if transformers.__version__ >= "5" and not (folder / "tokenizer.json").is_file():
-            cure = (
+            hint = (
                 "transformers 4 builds some older tokenizers that 5 cannot. If the files are "
                 'whole, run pip install "transformers<5". It is needed only for the export.'
             )
         raise FastclozeError(
-            f"Cannot load the tokenizer of {name}: {first_line(error)}. {cure}"
+            f"Cannot load the tokenizer of {name}: {first_line(error)}. {hint}"
         ) from error
     if not hasattr(wrapper, "backend_tokenizer"):
         raise no_fast_form
@@ -141,7 +141,7 @@ def _load_saved(checkpoint: Checkpoint, folder: Path, wrapper: Any) -> Tokenizer
         if tokenizer.token_to_id(settings["content"]) != i:
             raise FastclozeError(
                 f"The tokenizer files of {checkpoint.name} disagree on the id of "
-                f"{settings['content']!r}. {_CURE}"
+                f"{settings['content']!r}. {_HINT}"
             )
     whole = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     named = (token for token in wrapper.all_special_tokens if token not in whole)
@@ -160,7 +160,7 @@ def _special_tokens(
 
     # Given no vocabulary file, transformers 5 makes a tokenizer of special tokens alone.
     if len(ordinary) < 2:
-        raise FastclozeError(f"{checkpoint.name} has no tokenizer files. {_CURE}")
+        raise FastclozeError(f"{checkpoint.name} has no tokenizer files. {_HINT}")
     if (size := max(vocabulary.values()) + 1) > vocab_size:
         raise FastclozeError(
             f"The tokenizer of {checkpoint.name} has {size:,} tokens, but the model has only "
@@ -170,14 +170,14 @@ def _special_tokens(
     if checkpoint.objective == "causal":
         return SpecialTokens(None, [], [], sorted(unscorable))
     if wrapper.mask_token not in vocabulary:
-        raise FastclozeError(f"The tokenizer of {checkpoint.name} has no mask token. {_CURE}")
+        raise FastclozeError(f"The tokenizer of {checkpoint.name} has no mask token. {_HINT}")
 
     sample = tokenizer.encode(
         " ".join(["a", *(str(tokenizer.id_to_token(i)) for i in ordinary[-20:])])
     )
     text = [i for i, sequence in enumerate(sample.sequence_ids) if sequence is not None]
     if not text:
-        raise FastclozeError(f"The tokenizer of {checkpoint.name} gives no token at all. {_CURE}")
+        raise FastclozeError(f"The tokenizer of {checkpoint.name} gives no token at all. {_HINT}")
     before, after = sample.ids[: text[0]], sample.ids[text[-1] + 1 :]
     return SpecialTokens(vocabulary[wrapper.mask_token], before, after, sorted(unscorable))
 
@@ -202,4 +202,4 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (ValueError, TypeError) as error:
-        raise FastclozeError(f"Cannot read {path}: {first_line(error)}. {_CURE}") from error
+        raise FastclozeError(f"Cannot read {path}: {first_line(error)}. {_HINT}") from error

@@ -10,9 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fastcloze.errors import FastclozeError, log, option, require_choice
-from fastcloze.export.accounting import WEIGHT_SUFFIXES
-from fastcloze.export.bundle import (
+from fastcloze.bundles.bundle import (
     CHECKS,
     FILES,
     MANIFEST,
@@ -22,15 +20,17 @@ from fastcloze.export.bundle import (
     is_bundle,
     open_bundle,
 )
-from fastcloze.export.checkpoint import Checkpoint, FetchError
-from fastcloze.export.pacing import with_progress
-from fastcloze.export.room import require_room
-from fastcloze.export.routes import require_precisions, stated_sizes
-from fastcloze.export.tokenizer import prove_tokenizer
-from fastcloze.export.write import derive_weights, write_bundle
+from fastcloze.bundles.export.accounting import WEIGHT_SUFFIXES
+from fastcloze.bundles.export.checkpoint import Checkpoint, FetchError
+from fastcloze.bundles.export.free_space import require_free_space
+from fastcloze.bundles.export.pacing import with_progress
+from fastcloze.bundles.export.routes import require_precisions, stated_sizes
+from fastcloze.bundles.export.tokenizer import validate_tokenizer
+from fastcloze.bundles.export.write import derive_weights, write_bundle
+from fastcloze.errors import FastclozeError, log, option, require_choice
 from fastcloze.files import TEMPORARY_SUFFIX, cache_folder, text_checksum, writing_to_cache
 from fastcloze.models.architectures.base import EXTRAS
-from fastcloze.models.architectures.causal import Causal
+from fastcloze.models.architectures.causal import CausalLM
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import (
     DamagedError,
@@ -45,7 +45,7 @@ from fastcloze.paths import local_path
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Gpu
 
-_EDITION = 1  # Of the cache's entries. Raising it has every model exported again.
+_CACHE_VERSION = 1  # Of the cache's entries. Raising it has every model exported again.
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class ModelSource:
             return cached.vocabulary()
         source = self._checkpoint()
         sizes = stated_sizes(source)
-        proved = prove_tokenizer(source, sizes.vocabulary)
+        proved = validate_tokenizer(source, sizes.vocabulary)
         for caution in proved.cautions:
             log.warning(caution)
         return proved.tokenizer, proved.special, sizes
@@ -125,7 +125,7 @@ class ModelSource:
                 f"that {option('precision')}, or export it again with "
                 f"{option('precision', precision)}."
             )
-        edition = PRECISIONS[precision].edition
+        edition = PRECISIONS[precision].weights_version
         folder = cache_folder() / f"{precision}-v{edition}-{bundle.fingerprint}"
         with suppress(DamagedError):
             return open_weights(folder, precision)
@@ -178,8 +178,8 @@ class ModelSource:
                 f"be reached. Connect to it, or give {option('precision', bundle.precisions[0])}."
             ) from error
         model = bundle.architecture
-        assert isinstance(model, Causal)  # The entry of any other model has them.
-        require_room(checkpoint, model, folder, [EXACT.name], None)
+        assert isinstance(model, CausalLM)  # The entry of any other model has them.
+        require_free_space(checkpoint, model, folder, [EXACT.name], None)
         tensors = with_progress(model.convert(checkpoint), model.sizes.n_layers)
         weights = write_weights(folder, EXACT.name, tensors)
         if weights.checksum != bundle.config[EXTRAS]["exact_checksum"]:
@@ -224,7 +224,7 @@ class ModelSource:
         label = re.sub(r"[^\w.-]", "_", Path(source).name)[:60]
         keys = (
             text_checksum(source, *{self.route} - {"auto"})[:12],
-            text_checksum(_EDITION, state)[:12],
+            text_checksum(_CACHE_VERSION, state)[:12],
         )
         return cache_folder() / "-".join([label, *keys])
 

@@ -13,14 +13,14 @@ from fastcloze.engine.encode.alignment import Alignment
 from fastcloze.tables.ragged import Strings, classify, next_true, offsets_of, past_previous_true
 
 MAX_BYTES = 96 << 20
-_CHUNKS_A_CALL = 8192  # The tokenizer's own result objects are large.
-_CHUNKS_A_TEXT = 64
+_CHUNKS_PER_CALL = 8192  # The tokenizer's own result objects are large.
+_CHUNKS_PER_TEXT = 64
 # The tokenizer drops a character of the chunk. In the second case, its tokens then merge across it.
 LOSES_CHARACTERS, HAS_NO_PLACES = 1, 2
 
 
 @dataclass(frozen=True)
-class Lexicon:
+class TokenCache:
     """Chunks and their tokens. Places are bytes from the start of the token's chunk."""
 
     chunks: pa.Array
@@ -30,7 +30,7 @@ class Lexicon:
     doubts: np.ndarray  # [chunks]: 0, LOSES_CHARACTERS or HAS_NO_PLACES
 
     @classmethod
-    def empty(cls) -> "Lexicon":
+    def empty(cls) -> "TokenCache":
         tokens = np.zeros(0, np.int32), np.zeros((0, 4), np.int32), np.zeros(0, np.int8)
         return cls(pa.array([], pa.large_string()), np.zeros(1, np.int64), *tokens)
 
@@ -41,16 +41,16 @@ class Lexicon:
 
     def covering(
         self, distinct: pa.Array, tokenizer: Tokenizer, alignment: Alignment
-    ) -> tuple["Lexicon", np.ndarray]:
+    ) -> tuple["TokenCache", np.ndarray]:
         """A lexicon that has all of these chunks, and the entry of each."""
         entries = pc.fill_null(pc.index_in(distinct, self.chunks), -1).to_numpy().copy()
         new = np.flatnonzero(entries < 0)
         if not len(new):
             return self, entries
         entries[new] = len(self.chunks) + np.arange(len(new))
-        lots = np.split(new, range(_CHUNKS_A_CALL, len(new), _CHUNKS_A_CALL))
+        lots = np.split(new, range(_CHUNKS_PER_CALL, len(new), _CHUNKS_PER_CALL))
         parts = [self, *(_tokenize(distinct.take(lot), tokenizer, alignment) for lot in lots)]
-        return Lexicon(
+        return TokenCache(
             pa.concat_arrays([part.chunks for part in parts]),
             offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
             np.concatenate([part.ids for part in parts]),
@@ -59,11 +59,11 @@ class Lexicon:
         ), entries
 
 
-def _tokenize(chunks: pa.Array, tokenizer: Tokenizer, alignment: Alignment) -> Lexicon:
+def _tokenize(chunks: pa.Array, tokenizer: Tokenizer, alignment: Alignment) -> TokenCache:
     # Each "word" of a pre-tokenized text is tokenized on its own, and a result for each chunk
     # would cost several times the tokenizing.
-    texts, firsts = chunks.to_pylist(), range(0, len(chunks), _CHUNKS_A_TEXT)
-    lots = [texts[first : first + _CHUNKS_A_TEXT] for first in firsts]
+    texts, firsts = chunks.to_pylist(), range(0, len(chunks), _CHUNKS_PER_TEXT)
+    lots = [texts[first : first + _CHUNKS_PER_TEXT] for first in firsts]
     encodings = alignment.marking.encode_batch(lots, is_pretokenized=True, add_special_tokens=False)
     ids = np.fromiter(chain.from_iterable(e.ids for e in encodings), np.int32)
     owner = np.fromiter(chain.from_iterable(e.word_ids for e in encodings), np.int64)
@@ -94,7 +94,7 @@ def _tokenize(chunks: pa.Array, tokenizer: Tokenizer, alignment: Alignment) -> L
     inner_end = np.maximum(past_previous_true(solid)[end], start)
     places = strings.character_starts[np.stack([start, end, inner_start, inner_end], axis=1)]
     places = (places - origin[:, None]).astype(np.int32)
-    return Lexicon(chunks, offsets_of(counts), ids, places, doubts)
+    return TokenCache(chunks, offsets_of(counts), ids, places, doubts)
 
 
 def _spliced(array: np.ndarray, start: int, stop: int, new: Sequence[object]) -> np.ndarray:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from importlib.util import find_spec
 
+from fastcloze.bundles.export.checkpoint import Checkpoint
 from fastcloze.errors import FastclozeError, log, option
-from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.models.architectures import ARCHITECTURES
 from fastcloze.models.architectures.base import Architecture, Sizes
 from fastcloze.models.architectures.direct import Direct
@@ -64,16 +64,16 @@ def _obstacle(checkpoint: Checkpoint) -> str | None:
 
 def refuse_for_any_route(checkpoint: Checkpoint) -> None:
     name, stated = checkpoint.name, checkpoint.stated_config
-    kind, cure = stated["model_type"], "docs/models.md lists the models that run."
+    kind, hint = stated["model_type"], "docs/models.md lists the models that run."
     if any(map(_RECURRENT.search, [kind, *stated])):
         raise FastclozeError(
             f"{name} is of type {kind!r}, whose recurrent layers loop over the tokens. Tracing "
-            f"would fix that loop at one length, so it cannot be exported. {cure}"
+            f"would fix that loop at one length, so it cannot be exported. {hint}"
         )
     if any((stated.get(key) or 0) > 1 for key in _EXPERTS if isinstance(stated.get(key), int)):
         raise FastclozeError(
             f"{name} is a mixture of experts. Tracing would fix which experts run, so it cannot "
-            f"be exported. {cure}"
+            f"be exported. {hint}"
         )
     if stated.get("text_config") and kind not in ARCHITECTURES:
         raise FastclozeError(
@@ -81,7 +81,7 @@ def refuse_for_any_route(checkpoint: Checkpoint) -> None:
             "alone with save_pretrained, and give that folder."
         )
     if stated.get("is_encoder_decoder"):
-        raise FastclozeError(f"{name} is an encoder-decoder of type {kind!r}. {cure}")
+        raise FastclozeError(f"{name} is an encoder-decoder of type {kind!r}. {hint}")
     if stated.get("quantization_config"):
         raise FastclozeError(f"{name} has a quantization_config. Use its unquantized weights.")
     if stated.get("auto_map") and not checkpoint.trust_remote_code:
@@ -90,13 +90,13 @@ def refuse_for_any_route(checkpoint: Checkpoint) -> None:
             f"pin it with {option('revision')}, and add {option('trust_remote_code', True)}."
         )
     if "vocab_size" not in checkpoint.config:
-        raise FastclozeError(f"{name} is of type {kind!r}, which is no language model. {cure}")
+        raise FastclozeError(f"{name} is of type {kind!r}, which is no language model. {hint}")
 
 
 def require_precisions(model: str, names: Iterable[str], architecture: Architecture | None) -> None:
     """Refuse a precision that a model cannot run in. None stands for one yet to be traced."""
     for precision in map(PRECISIONS.__getitem__, names):
-        if architecture and architecture.is_tuned:
+        if architecture and architecture.is_hand_built:
             if precision.backend == "openvino_cpu" and (fault := architecture.fault_on_openvino):
                 raise FastclozeError(
                     f"{option('precision', precision.name)} is not for {model}: {fault}. Use "

@@ -37,7 +37,7 @@ def differing_texts(other: Tokenizer, texts: list[str], ids: list[list[int]]) ->
     ]
 
 
-def vocabulary_cautions(tokenizer: Tokenizer) -> list[str]:
+def vocabulary_warnings(tokenizer: Tokenizer) -> list[str]:
     """A normalizer that changes the vocabulary's own words makes them unreachable."""
     if tokenizer.normalizer is None:
         return []

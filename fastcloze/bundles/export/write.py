@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from fastcloze.export import probes
-from fastcloze.export.accounting import weight_cautions
-from fastcloze.export.bundle import (
+from fastcloze.bundles.bundle import (
     CHECKS,
     HELD_OUT_SCORES,
     MANIFEST,
@@ -16,16 +14,22 @@ from fastcloze.export.bundle import (
     Bundle,
     Vocabulary,
 )
-from fastcloze.export.calibration import int8_tensors
-from fastcloze.export.checkpoint import Checkpoint
-from fastcloze.export.pacing import with_progress
-from fastcloze.export.room import require_room
-from fastcloze.export.routes import direct_architecture, refuse_for_any_route, require_precisions
-from fastcloze.export.tokenizer import ProvedTokenizer, prove_tokenizer
+from fastcloze.bundles.export import probes
+from fastcloze.bundles.export.accounting import weight_warnings
+from fastcloze.bundles.export.calibration import int8_tensors
+from fastcloze.bundles.export.checkpoint import Checkpoint
+from fastcloze.bundles.export.free_space import require_free_space
+from fastcloze.bundles.export.pacing import with_progress
+from fastcloze.bundles.export.routes import (
+    direct_architecture,
+    refuse_for_any_route,
+    require_precisions,
+)
+from fastcloze.bundles.export.tokenizer import ValidatedTokenizer, validate_tokenizer
 from fastcloze.files import atomic, checksum, sync, text_checksum
 from fastcloze.models.architectures import traced
 from fastcloze.models.architectures.base import EXTRAS, Architecture, Config
-from fastcloze.models.architectures.causal import Causal
+from fastcloze.models.architectures.causal import CausalLM
 from fastcloze.models.architectures.direct import Direct
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import Weights, weight_files, write_weights, write_with_exact_checksum
@@ -47,15 +51,15 @@ def write_bundle(
     """
     refuse_for_any_route(checkpoint)
     # Before the route, which may advise installing optimum for a model that could never run.
-    proved = prove_tokenizer(checkpoint, checkpoint.config["vocab_size"])
+    proved = validate_tokenizer(checkpoint, checkpoint.config["vocab_size"])
     tokenizer, special = proved.tokenizer, proved.special
     direct = direct_architecture(checkpoint, route)
-    causal = direct if isinstance(direct, Causal) else None
+    causal = direct if isinstance(direct, CausalLM) else None
     wanted = [run.precision.name] if run else []
     require_precisions(checkpoint.name, [*precisions, *wanted], direct)
     if checkpoint.objective == "causal":
         to_store = {*precisions, *(PRECISIONS[name].weights for name in wanted)}
-        require_room(checkpoint, causal, folder, list(to_store), run)
+        require_free_space(checkpoint, causal, folder, list(to_store), run)
     tokenizer.save(str(folder / TOKENIZER), pretty=False)
     architecture: Architecture
     if causal and EXACT.name not in precisions:
@@ -90,12 +94,12 @@ def write_bundle(
         config=architecture.config | {"_name_or_path": "", EXTRAS: extras},
         special=special,
         precisions=list(precisions),
-        cautions=proved.cautions + weight_cautions(checkpoint),
+        cautions=proved.cautions + weight_warnings(checkpoint),
         checksums={name: checksum(folder / name) for name in names},
     )
     # Version 2 differs only in its int8 weights, so earlier releases may open any other bundle.
     record: Config = {
-        "format_version": max(PRECISIONS[name].edition for name in precisions)
+        "format_version": max(PRECISIONS[name].weights_version for name in precisions)
     } | asdict(bundle)
     del record["folder"]
     if not special.ends:  # So that earlier versions can open a masked model's bundle.
@@ -106,10 +110,14 @@ def write_bundle(
 
 
 def _write_without_fp32(
-    checkpoint: Checkpoint, model: Causal, proved: ProvedTokenizer, folder: Path, precision: str
+    checkpoint: Checkpoint,
+    model: CausalLM,
+    proved: ValidatedTokenizer,
+    folder: Path,
+    precision: str,
 ) -> str:
     """Convert straight to a narrower precision, and give the checksum that fp32 would have."""
-    from fastcloze.export.layer_by_layer import exact_results
+    from fastcloze.bundles.export.layer_by_layer import exact_results
 
     tensors = with_progress(model.convert(checkpoint), model.sizes.n_layers)
     _, exact_checksum = write_with_exact_checksum(folder, precision, tensors)
@@ -125,7 +133,7 @@ def _write_without_fp32(
 def _write_by_fp32(
     checkpoint: Checkpoint,
     direct: Direct | None,
-    proved: ProvedTokenizer,
+    proved: ValidatedTokenizer,
     folder: Path,
     precisions: Sequence[str],
 ) -> tuple[Architecture, str]:
@@ -136,7 +144,7 @@ def _write_by_fp32(
         tensors = with_progress(direct.convert(checkpoint), direct.sizes.n_layers)
         model, fp32 = direct, write_weights(folder, EXACT.name, tensors)
     else:
-        from fastcloze.export.optimum_route import export_traced
+        from fastcloze.bundles.export.optimum_route import export_traced
 
         model, fp32 = export_traced(checkpoint, folder, tokenizer, special.mask)
     batches = probes.probes(tokenizer, special, model.sizes)

@@ -11,9 +11,9 @@ import numpy as np
 import onnxruntime as ort
 from scipy.special import log_softmax
 
-from fastcloze.export.checkpoint import Checkpoint
-from fastcloze.export.pacing import pacer
-from fastcloze.models.architectures.causal import Causal
+from fastcloze.bundles.export.checkpoint import Checkpoint
+from fastcloze.bundles.export.pacing import pacer
+from fastcloze.models.architectures.causal import CausalLM
 from fastcloze.models.batch import Batch, Results
 from fastcloze.models.builder import Builder, Value
 from fastcloze.models.precisions import EXACT
@@ -48,7 +48,7 @@ class _Step(Builder):
 
 
 def exact_results(
-    model: Causal, checkpoint: Checkpoint, batches: list[Batch], n_with_layers: int
+    model: CausalLM, checkpoint: Checkpoint, batches: list[Batch], n_with_layers: int
 ) -> list[Results]:
     """Give each batch's scores as `probes.exact_model` would, and every layer of the first few."""
     hidden, feeds = model.sizes.hidden, [model.feed(b) | {"ids": b.ids} for b in batches]
@@ -86,7 +86,7 @@ def exact_results(
     return found
 
 
-def _embeddings(model: Causal, checkpoint: Checkpoint) -> NamedTensors:
+def _embeddings(model: CausalLM, checkpoint: Checkpoint) -> NamedTensors:
     yield from model.learned_positions(checkpoint)
     for name, tensor in model.token_tables(checkpoint):
         yield name, tensor
@@ -94,7 +94,7 @@ def _embeddings(model: Causal, checkpoint: Checkpoint) -> NamedTensors:
             return
 
 
-def _decoder(model: Causal, checkpoint: Checkpoint) -> NamedTensors:
+def _decoder(model: CausalLM, checkpoint: Checkpoint) -> NamedTensors:
     for name, tensor in model.token_tables(checkpoint):
         if name.startswith("decoder"):
             yield name, tensor
@@ -102,7 +102,7 @@ def _decoder(model: Causal, checkpoint: Checkpoint) -> NamedTensors:
 
 
 def _scores(
-    model: Causal, checkpoint: Checkpoint, rows: np.ndarray, targets: np.ndarray
+    model: CausalLM, checkpoint: Checkpoint, rows: np.ndarray, targets: np.ndarray
 ) -> Results:
     def logits(g: Builder) -> Value:
         return model.logits(g, g.input("rows", np.float32, ["rows", model.sizes.hidden]))

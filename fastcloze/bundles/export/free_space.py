@@ -7,10 +7,10 @@ from pathlib import Path
 
 import psutil
 
+from fastcloze.bundles.export.accounting import WEIGHT_SUFFIXES
+from fastcloze.bundles.export.checkpoint import Checkpoint
 from fastcloze.errors import FastclozeError
-from fastcloze.export.accounting import WEIGHT_SUFFIXES
-from fastcloze.export.checkpoint import Checkpoint
-from fastcloze.models.architectures.causal import Causal
+from fastcloze.models.architectures.causal import CausalLM
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.runtime.backends import Setup
 
@@ -19,9 +19,9 @@ _OTHER_BYTES = _GB  # Python, the tokenizer and a batch.
 _TRACING_COPIES = 3  # PyTorch's, the traced graph's and ONNX Runtime's.
 
 
-def require_room(
+def require_free_space(
     checkpoint: Checkpoint,
-    direct: Causal | None,
+    direct: CausalLM | None,
     folder: Path,
     stored: Sequence[str],
     run: Setup | None,
@@ -32,7 +32,7 @@ def require_room(
         n_weights, sizes = direct.n_weights(), direct.sizes
         memory = 4 * max(sizes.vocabulary * sizes.hidden, n_weights // sizes.n_layers)
     else:
-        from fastcloze.export.optimum_route import count_weights
+        from fastcloze.bundles.export.optimum_route import count_weights
 
         n_weights = count_weights(checkpoint)
         memory = 4 * _TRACING_COPIES * n_weights
@@ -56,13 +56,13 @@ def require_room(
     place = min(needs, key=lambda p: shutil.disk_usage(p).free - by_disk[p.stat().st_dev])
     disk, free = by_disk[place.stat().st_dev], shutil.disk_usage(place).free
     if memory + _OTHER_BYTES > (total := psutil.virtual_memory().total) or disk > free:
-        cure = "A GPU run needs the least of both, and int8 the least memory on a CPU."
-        cure = (
-            cure if direct else "Tracing needs that on any device: export it on a larger machine."
+        hint = "A GPU run needs the least of both, and int8 the least memory on a CPU."
+        hint = (
+            hint if direct else "Tracing needs that on any device: export it on a larger machine."
         )
         raise FastclozeError(
             f"{checkpoint.name} has about {n_weights / _GB:.1f} billion weights, and needs about "
             f"{(memory + _OTHER_BYTES) / _GB:,.1f} GB of memory and {disk / _GB:,.1f} GB of disk. "
             f"This machine has {total / _GB:,.1f} GB of memory, and {free / _GB:,.1f} GB are free "
-            f"in {place.parent}. {cure} FASTCLOZE_CACHE and HF_HOME move the files to another disk."
+            f"in {place.parent}. {hint} FASTCLOZE_CACHE and HF_HOME move the files to another disk."
         )
