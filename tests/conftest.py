@@ -4,6 +4,7 @@ import os
 import pytest
 
 from fastcloze import Engine
+from fastcloze.limits import SizeLimits
 from fastcloze.runtime.network import Network
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import BASE, SMALL
@@ -52,3 +53,11 @@ def sequences_run(monkeypatch):
 
     monkeypatch.setattr(Network, "run", noting)
     return seen
+
+
+@pytest.fixture
+def set_limits(monkeypatch):
+    """Give an engine other `SizeLimits`, for the rest of a test."""
+    return lambda engine, **sizes: monkeypatch.setattr(
+        engine.encoder, "limits", SizeLimits(**sizes)
+    )

@@ -11,11 +11,13 @@ import pytest
 import fastcloze
 from fastcloze import Engine, FastclozeError
 from fastcloze.runtime.backends import onnx_cpu
-from tests.support.helpers import EXAMPLES, assert_same_rows
+from tests.support.helpers import EXAMPLES, SMALL, assert_same_rows
 from tests.support.helpers import fastcloze as command
+from tests.support.revisions import REVISIONS
 
 FUNCTIONS = {name: getattr(fastcloze, name) for name in fastcloze.__all__ if name[0] != "_"}
 FUNCTIONS |= {name: getattr(Engine, name) for name in ("score", "embed", "words")}
+FUNCTIONS["Engine.predict"] = Engine.predict
 del FUNCTIONS["FastclozeError"]
 ROW = {"context": "she saw a ___ .", "target": "dog"}
 
@@ -101,3 +103,38 @@ def test_taking_turns_between_methods_loads_nothing_again(tiny_model, monkeypatc
     assert engine.score(ROW, top_k=3)["top_tokens"].list.len().item() == 3
     assert engine.embed(["a <strong>cat</strong>"])["status"].item() == "ok"
     assert engine.score(ROW, surprisal_only=True)["status"].item() == "ok"
+
+
+def test_an_error_leaves_a_users_path_as_it_is(tiny, tmp_path):
+    with pytest.raises(FastclozeError, match=r"my --old --top-k data\.csv"):
+        tiny.score(tmp_path / "my --old --top-k data.csv")
+
+
+def test_an_engine_names_its_model_and_takes_a_revision():
+    engine = Engine(f"{SMALL}@{REVISIONS[SMALL]}", device="cpu")
+    assert (engine.model, engine.bundle.revision) == (SMALL, REVISIONS[SMALL])
+    assert repr(engine) == f"Engine('{SMALL}@{REVISIONS[SMALL]}', device='cpu', precision='fp32')"
+    with pytest.raises(FastclozeError, match="names its revision"):
+        Engine(f"{SMALL}@main", revision="other")
+
+
+def test_a_loaded_model_is_told_to_be_saved():
+    class Loaded:
+        forward = __call__ = lambda self: None
+
+    for call in Engine, lambda model: fastcloze.predict([ROW], model=model):
+        with pytest.raises(FastclozeError, match=r"not a Loaded.*save_pretrained"):
+            call(Loaded())
+
+
+def test_a_negative_seed_is_refused(tiny):
+    with pytest.raises(FastclozeError, match="`seed` must be a whole number from 0 up"):
+        fastcloze.similarity(EXAMPLES / "pairs.tsv", model=tiny, seed=-1)
+
+
+def test_predict_warns_of_a_second_argument_by_position(tiny, tmp_path, caplog):
+    named = fastcloze.predict([ROW], out=tmp_path / "a", model=tiny)
+    assert not caplog.text
+    assert_same_rows(fastcloze.predict([ROW], tmp_path / "b", model=tiny), named)
+    assert "second argument is `out`, not the model" in caplog.text
+    assert_same_rows(tiny.predict([ROW]), named)

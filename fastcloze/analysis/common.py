@@ -6,7 +6,6 @@ A study's tables and figures are remade on each run, but only over its own.
 import functools
 import inspect
 import json
-import os
 import re
 import tempfile
 from collections import Counter
@@ -21,7 +20,8 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from fastcloze.engine.api import Engine
+from fastcloze.engine.api import ModelLike, executor_of
+from fastcloze.engine.executor import Executor
 from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import atomic, remove_temporary_files
@@ -30,14 +30,11 @@ from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file
 from fastcloze.tables.footer import read_metadata
 from fastcloze.tables.portable import for_polars, without_null_vectors
 from fastcloze.tables.read.columns import find_column, meaning_of_comma, number_column
-from fastcloze.tables.read.options import reading_from
+from fastcloze.tables.read.options import reading_with
 from fastcloze.tables.read.source import Source
 from fastcloze.version import __version__
 
-ModelLike = str | os.PathLike[str] | Engine | Callable[[], Engine]
-
 T = TypeVar("T")
-_DEFAULTS = EngineConfig()
 _KEY = "fastcloze_study"
 MODEL_KEYS = "model", "revision", "model_fingerprint", "precision"  # As a shard's footer has them.
 
@@ -64,7 +61,15 @@ def with_keywords(study: Callable[..., T]) -> Callable[..., T]:
     def gathering(*arguments: Any, **keywords: Any) -> T:
         given = inspect.signature(gathering).bind(*arguments, **keywords).arguments
         own = {name: value for name, value in given.items() if name in signature.parameters}
-        own |= {"read": reading_from(given)} if "read" in signature.parameters else {}
+        own |= (
+            {
+                "read": reading_with(
+                    given.get("read"), parse_numbers=given.get("parse_numbers", False)
+                )
+            }
+            if "read" in signature.parameters
+            else {}
+        )
         return study(**own, **{name: options_from(kind, given) for name, kind in groups.items()})
 
     vars(gathering)["__signature__"] = signature.replace(parameters=shown)
@@ -74,33 +79,23 @@ def with_keywords(study: Callable[..., T]) -> Callable[..., T]:
     return gathering
 
 
-def load_engine(model: ModelLike, config: EngineConfig, progress: bool) -> Engine:
-    if isinstance(model, str | os.PathLike):
-        return Engine(model, progress=progress, **vars(config))
-    if given := [name for name, value in vars(config).items() if value != getattr(_DEFAULTS, name)]:
-        raise FastclozeError(
-            f"An Engine has its own `{given[0]}`. Set it there, or give the model by its name."
-        )
-    return model if isinstance(model, Engine) else model()
-
-
-def load_engines(
+def load_models(
     models: ModelLike | Sequence[ModelLike], config: EngineConfig, progress: bool
-) -> dict[str, Engine]:
-    """The engines by their models' names. Two versions of one model get their fingerprints too."""
-    engines = [load_engine(model, config, progress) for model in as_list(models)]
-    if not engines or len({engine.bundle.fingerprint for engine in engines}) < len(engines):
+) -> dict[str, Executor]:
+    """Load the models, by their names. Two versions of one model get their fingerprints too."""
+    executors = [executor_of(model, config, progress) for model in as_list(models)]
+    bundles = [executor.model.bundle for executor in executors]
+    if not bundles or len({bundle.fingerprint for bundle in bundles}) < len(bundles):
         raise FastclozeError("Give at least one model, and no model twice.")
-    uses = Counter(engine.bundle.model for engine in engines)
-    return {
-        e.bundle.model + f"@{e.bundle.fingerprint[:8]}" * (uses[e.bundle.model] > 1): e
-        for e in engines
-    }
+    uses = Counter(bundle.model for bundle in bundles)
+    names = (b.model if uses[b.model] == 1 else f"{b.model}@{b.fingerprint[:8]}" for b in bundles)
+    return dict(zip(names, executors, strict=True))
 
 
-def folder_name(engine: Engine) -> str:
-    name = re.sub(r"[^\w.-]", "_", Path(engine.bundle.model).name)[:60]
-    return f"{name}-{engine.bundle.fingerprint[:8]}"
+def folder_name(executor: Executor) -> str:
+    bundle = executor.model.bundle
+    name = re.sub(r"[^\w.-]", "_", Path(bundle.model).name)[:60]
+    return f"{name}-{bundle.fingerprint[:8]}"
 
 
 class StudyFolder:
@@ -195,9 +190,9 @@ def storable(given: pa.Table) -> pa.Table:
     return without_null_vectors(for_polars(given))
 
 
-def model_record(engine: Engine) -> dict[str, Any]:
-    bundle = engine.bundle
-    found = bundle.model, bundle.revision, bundle.fingerprint, engine.precision
+def model_record(executor: Executor) -> dict[str, Any]:
+    bundle = executor.model.bundle
+    found = bundle.model, bundle.revision, bundle.fingerprint, executor.setup.precision.name
     return dict(zip(MODEL_KEYS, found, strict=True))
 
 

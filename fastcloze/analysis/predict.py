@@ -1,17 +1,38 @@
 """`predict` as a function, for those who have no Engine yet."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import polars as pl
 
-from fastcloze.analysis.common import ModelLike, load_engine, with_keywords
+from fastcloze.analysis.common import with_keywords
+from fastcloze.engine.api import ModelLike, engine_of
 from fastcloze.engine.options import EngineConfig, PredictOptions
-from fastcloze.engine.tasks.predict import Predict
+from fastcloze.errors import log
 from fastcloze.options import DEFAULT_MODEL
 from fastcloze.paths import PathLike
 from fastcloze.tables.read.in_memory import Data
-from fastcloze.tables.read.notebook import as_table
 from fastcloze.tables.read.options import ReadOptions
 
 
+def _warning_of_out_by_position(function: Callable[..., Any]) -> Callable[..., Any]:
+    """That place is released, but a reader would expect the model there."""
+
+    @functools.wraps(function)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) > 1 and arguments[1] is not None:
+            model = keywords.get("model", DEFAULT_MODEL)
+            log.warning(
+                f"predict's second argument is `out`, not the model: the words of {model} will be "
+                f"written to {str(arguments[1])!r}. Name it as out=..., or give model=... instead."
+            )
+        return function(*arguments, **keywords)
+
+    return checked
+
+
+@_warning_of_out_by_position
 @with_keywords
 def predict(
     data: Data,
@@ -28,23 +49,16 @@ def predict(
     """The most probable whole words for each context's blank. A masked model's have one token.
 
     Parameters:
-        data: A list of contexts, or anything that `Engine.score` takes.
-        top_k: How many words to give for each context.
+        data, top_k, context_column, context_template, bos, leading_space: As for `Engine.predict`.
+        window, read, out, shard_rows, overwrite: As for `Engine.predict`, whose result it gives.
         model: A name or an Engine.
-        context_column, context_template, bos, leading_space, window: As for `Engine.score`.
-        read, out, shard_rows, overwrite: As for `Engine.score`.
         progress: As for `Engine`, for a model given by name.
-
-    Returns:
-        A polars DataFrame, or with `out` a LazyFrame, with a row for each context and word: `row`,
-        your columns, `status`, `note`, `rank`, `word`, `probability`, `surprisal_bits` and
-        `n_pieces`.
 
     Example:
         >>> context = "At the zoo we saw elephants, zebras and a very tall ___."
         >>> fastcloze.predict([context], top_k=2, model="openai-community/gpt2")["word"].to_list()
         ['elephant', 'giraffe']
     """
-    task, data = Predict(**vars(options)), as_table(data, options.context_column, "predict([{}])")
-    given = {"read": read, "out": out, "shard_rows": shard_rows, "overwrite": overwrite}
-    return load_engine(model, config, progress).frame(task, data, given)
+    return engine_of(model, config, progress).predict(
+        data, read=read, out=out, shard_rows=shard_rows, overwrite=overwrite, **vars(options)
+    )

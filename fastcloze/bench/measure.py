@@ -3,6 +3,7 @@
 import shutil
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -14,12 +15,14 @@ import pyarrow.compute as pc
 from fastcloze.bench.machine import gpu_memory_bytes, memory_samples
 from fastcloze.bench.workloads import Workload
 from fastcloze.engine.api import Engine
-from fastcloze.engine.job import Report
-from fastcloze.engine.model import LoadedModel
+from fastcloze.engine.executor import Executor
+from fastcloze.engine.job import Output, Report, plan_job, run
 from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError
+from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.models.graph import Body
+from fastcloze.models.weights import Weights
 from fastcloze.runtime.backends import Setup, onnx_cpu
 from fastcloze.runtime.batching import Schedule
 from fastcloze.runtime.device import count_cores
@@ -36,6 +39,9 @@ _FIRST_ROWS = 4
 
 
 class _IdleNetwork(Network):
+    def __init__(self, architecture: Architecture, weights: Weights, setup: Setup) -> None:
+        super().__init__(architecture, weights, setup, onnx_cpu.Backend(setup))
+
     def prepare(self, outputs: Outputs) -> None:
         """There is no graph to open."""
 
@@ -51,36 +57,23 @@ class _IdleNetwork(Network):
         return results
 
 
-class _IdleModel(LoadedModel):
-    def open_network(self, setup: Setup) -> Network:
-        weights = self.weights_for(setup)
-        return _IdleNetwork(self.bundle.architecture, weights, setup, onnx_cpu.Backend(setup))
-
-
-class Idle(Engine):
-    """Its results mean nothing. It has the batch and shard sizes of the engine that it imitates."""
-
-    model_class = _IdleModel
-
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(
-            engine._model.name,
-            revision=engine._model.config.revision,
-            device=str(engine.device),
-            precision=engine.precision,
-            max_batch_tokens=engine.max_batch_tokens,
-            self_check=False,
-        )
+def idle_like(engine: Engine) -> Engine:
+    """Make an engine with this one's batch and shard sizes, whose results mean nothing."""
+    idle = Engine.__new__(Engine)  # It shares the loaded model.
+    device, model = str(engine.device), engine.executor.model
+    config = replace(model.config, device=device, precision=engine.precision, self_check=False)
+    idle.executor = Executor(replace(model, config=config), make_network=_IdleNetwork)
+    return idle
 
 
 def file_to_shards(engine: Engine, task: Task, file: Path) -> tuple[float, Report]:
     """All that a command does once its model is loaded. No token is remembered from before."""
-    engine.runner(task.outputs(engine.encoder.sizes))
+    engine.executor.runner(task.outputs(engine.encoder.sizes))
     engine.encoder.forget()
     out = file.with_name("shards")
     shutil.rmtree(out, ignore_errors=True)
     started = time.perf_counter()
-    report = engine.write(task, open_source(file, task.columns()), out)
+    _, report = run(engine.executor, task, open_source(file, task.columns()), Output(out))
     return time.perf_counter() - started, report
 
 
@@ -100,8 +93,8 @@ def fitting_rows(
 
 def planned(engine: Engine, task: Task, file: Path) -> list[Schedule]:
     """The file's rows, encoded and bucketed as a run would do it."""
-    source = open_source(file, {})
-    read = blocks(source, engine.job(task, source).shard_rows(engine.device))
+    source = open_source(file)
+    read = blocks(source, plan_job(engine.executor, task, source).shard_rows(engine.device))
     return [part.bucket() for block in read for part in task.slices(block.table, engine.encoder)]
 
 
@@ -109,7 +102,7 @@ class Host:
     """The host alone. It is far faster than a model, so it gets more rows, in a file of its own."""
 
     def __init__(self, engine: Engine, workload: Workload, file: Path, seconds: float) -> None:
-        self.task, self.file, idle = workload.task, file, Idle(engine)
+        self.task, self.file, idle = workload.task, file, idle_like(engine)
         least = _LEAST_HOST_TEXTS if workload.peer_method == "words" else _LEAST_HOST_ROWS
         workload.write(file, fitting_rows(idle, workload, file, seconds, least))
         plans = planned(idle, self.task, file)
@@ -132,7 +125,7 @@ class Measurement:
             "peak_memory_bytes": max(samples),
             "gpu_memory_bytes": gpu_memory_bytes(engine.device),
         }
-        self.max_batch_tokens = engine.runner(self.outputs).limits.tokens
+        self.max_batch_tokens = engine.executor.runner(self.outputs).limits.tokens
         self.whole: list[float] = []
         self.model: list[float] = []
         self.host: list[tuple[float, Report]] = []
@@ -140,15 +133,17 @@ class Measurement:
 
     def time_round(self, plans: Sequence[Schedule], host: Host, matrix_rate: float) -> None:
         self.whole.append(file_to_shards(self.engine, self.task, self.file)[0])
-        runner, started = self.engine.runner(self.outputs), time.perf_counter()
+        runner, started = self.engine.executor.runner(self.outputs), time.perf_counter()
         for plan in plans:
             runner.run(plan, lambda share: None)
         self.model.append(time.perf_counter() - started)
-        self.host.append(file_to_shards(Idle(self.engine), self.task, host.file))
+        self.host.append(file_to_shards(idle_like(self.engine), self.task, host.file))
         self.matrix.append(matrix_rate)
 
     def record(self, plans: Sequence[Schedule], host: Host) -> Record:
-        counts = count_work(plans, self.engine.graph(self.outputs))
+        counts = count_work(
+            plans, self.engine.executor.model.body(self.engine.executor.setup, self.outputs)
+        )
         n_scored, n_host = _n_scored(self.report), _n_scored(self.host[0][1])
         model_alone = _rates(n_scored, counts["tokens_computed"], self.model)
         host_alone = _rates(n_host, host.n_tokens, [seconds for seconds, _ in self.host])
@@ -206,7 +201,7 @@ def count_work(plans: Sequence[Schedule], graph: Body) -> dict[str, int]:
 
 def results_of(engine: Engine, task: Task, rows: pa.Table) -> np.ndarray:
     """Each row's surprisal, or its last vector. A row without a result has NaN."""
-    table, _ = engine.collect(task, open_source(rows, {}))
+    table, _ = run(engine.executor, task, open_source(rows), Output())
     if "surprisal_bits" in table.column_names:
         return table["surprisal_bits"].to_numpy()
     is_ok = pc.equal(table["status"], "ok").to_numpy()
@@ -218,7 +213,7 @@ def results_of(engine: Engine, task: Task, rows: pa.Table) -> np.ndarray:
 
 def first_results(engine: Engine, task: Task, rows: pa.Table, seconds: float) -> np.ndarray:
     """The results of as many of the first rows as take about that long."""
-    engine.runner(task.outputs(engine.encoder.sizes))
+    engine.executor.runner(task.outputs(engine.encoder.sizes))
     started, found = time.perf_counter(), results_of(engine, task, rows[:_FIRST_ROWS])
     done = _FIRST_ROWS
     while done < len(rows):

@@ -104,7 +104,7 @@ class _Run:
         for setting in plan.settings:
             try:
                 engine = self._engine(setting, device)
-                engine.runner(Score().outputs(engine.encoder.sizes))  # Settles `auto`.
+                engine.executor.runner(Score().outputs(engine.encoder.sizes))  # Settles `auto`.
             except FastclozeError as error:
                 errors[str(setting)] = error
                 continue

@@ -58,6 +58,12 @@ class ModelSource:
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
+        name, at, revision = self.name.rpartition("@")
+        if at and name and revision and not Path(self.name).exists():  # NAME@REVISION
+            if self.revision not in {None, revision}:
+                raise FastclozeError(f"{self.name} names its revision. Drop {option('revision')}.")
+            object.__setattr__(self, "name", name)
+            object.__setattr__(self, "revision", revision)
         path = local_path(self.name, "A model")
         if not self.name.strip():
             raise FastclozeError("The model's name is empty. Give a hub name or a folder.")

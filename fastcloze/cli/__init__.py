@@ -18,8 +18,10 @@ app = typer.Typer(
     cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
 _command = app.command(cls=Command)
-for _name in engine_commands.COMMANDS:
-    _command(engine_commands.task_command(_name))
+_command(engine_commands.score)
+_command(engine_commands.embed)
+_command(engine_commands.words)
+_command(engine_commands.predict)
 _command(study_commands.choose)
 _command(study_commands.prime)
 _command(study_commands.stimuli)

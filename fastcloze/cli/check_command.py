@@ -7,11 +7,18 @@ from typer import Context, Option
 
 from fastcloze.analysis.choice.options import ChoiceOptions
 from fastcloze.cli.display import print_table, visible
-from fastcloze.cli.engine_commands import COMMANDS, TaskCommand
+from fastcloze.cli.engine_commands import make_task
 from fastcloze.cli.options import Inputs, ModelOption, Out, SeveralOption, is_given, with_groups
-from fastcloze.engine.options import EngineConfig, Writing
+from fastcloze.engine.options import (
+    EmbedOptions,
+    EngineConfig,
+    PredictOptions,
+    ScoreOptions,
+    WordsMode,
+    Writing,
+)
 from fastcloze.errors import FastclozeError, flag_of, log
-from fastcloze.options import DEFAULT_MODEL, described_fields
+from fastcloze.options import DEFAULT_MODEL, Options, described_fields
 from fastcloze.tables.read.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -20,8 +27,13 @@ if TYPE_CHECKING:
 
 _SHOWN_TARGETS, _SHOWN_CHARACTERS = 15, 60
 
-_COMMANDS = COMMANDS | {"choose": TaskCommand(ChoiceOptions, "analysis.choice.task:Alternatives")}
-_FIELDS = {name: described_fields(command.options) for name, command in _COMMANDS.items()}
+_COMMANDS: dict[str, type[Options]] = {
+    "score": ScoreOptions,
+    "embed": EmbedOptions,
+    "words": WordsMode,
+}
+_COMMANDS |= {"predict": PredictOptions, "choose": ChoiceOptions}
+_FIELDS = {name: described_fields(options) for name, options in _COMMANDS.items()}
 # Version 0.1 took these with any --for, so with the wrong one they only draw a warning.
 _ALWAYS_TAKEN = {"context_column", "target_column", "text_column"}
 
@@ -65,7 +77,7 @@ def check(
     from fastcloze.bundles.cache import ModelSource
     from fastcloze.engine.checks import inputs as checking
     from fastcloze.engine.encode.tokens import Encoder
-    from fastcloze.engine.several_models import model_names, name_and_revision
+    from fastcloze.engine.several_models import model_names
     from fastcloze.tables.read.source import open_source
 
     values = vars(options)
@@ -73,9 +85,8 @@ def check(
     task = task.with_own_files(reading)
     source = open_source(inputs, task.columns(), reading)
     n_unusable = 0
-    for name, revision in (
-        map(name_and_revision, model_names(models)) if models else [(model, config.revision)]
-    ):
+    for name in model_names(models) if models else [model]:
+        revision = None if models else config.revision
         checkpoint = ModelSource(name, revision, trust_remote_code=config.trust_remote_code)
         encoder = Encoder(*checkpoint.vocabulary())
         findings = checking.check(task, source, encoder)
@@ -96,9 +107,14 @@ def _task(command: str, given: dict[str, Any]) -> "Task":
             if name not in _ALWAYS_TAKEN:
                 raise FastclozeError(problem)
             log.warning(problem)
-    return _COMMANDS[command].task(
-        {n: value for n, value in given.items() if n in _FIELDS[command]}
+    options = _COMMANDS[command](
+        **{n: value for n, value in given.items() if n in _FIELDS[command]}
     )
+    if command != "choose":
+        return make_task(options)
+    from fastcloze.analysis.choice.task import Alternatives
+
+    return Alternatives(**vars(options))
 
 
 def _print(findings: "Findings", max_tokens: int | None) -> None:

@@ -1,11 +1,6 @@
 """The commands that stream rows through a model, and `export`."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
@@ -27,13 +22,12 @@ from fastcloze.engine.options import (
     EngineConfig,
     PredictOptions,
     ScoreOptions,
-    ScoringOptions,
     WordsMode,
     Writing,
 )
 from fastcloze.errors import FastclozeError, require_choice
 from fastcloze.models.precisions import EXACT, PRECISIONS
-from fastcloze.options import DEFAULT_MODEL, Route
+from fastcloze.options import DEFAULT_MODEL, Options, Route
 from fastcloze.tables.read.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -42,74 +36,83 @@ if TYPE_CHECKING:
 _MAX_PRINTED_ROWS = 500
 
 
-@dataclass(frozen=True)
-class TaskCommand:
-    options: type
-    maker: str  # What makes its task from those options, as `module:name`. It is imported late.
-    help: str = ""
+def make_task(options: Options) -> "Task":
+    """Make the task that a command's options ask for. The tasks are slow to import."""
+    from fastcloze.engine.tasks.embed import Embed
+    from fastcloze.engine.tasks.predict import Predict
+    from fastcloze.engine.tasks.score import Score
+    from fastcloze.engine.tasks.words import words_task
 
-    def task(self, given: dict[str, Any]) -> "Task":
-        return resolve_name(f"fastcloze.{self.maker}")(**given)
-
-
-COMMANDS = {
-    "score": TaskCommand(
-        ScoreOptions,
-        "engine.tasks.score:Score",
-        "Score each row's target in its context's blank (___, [MASK] or <mask>).",
-    ),
-    "embed": TaskCommand(
-        EmbedOptions,
-        "engine.tasks.embed:Embed",
-        "Write the vectors of words given by start and end, <strong> tags or a word column.",
-    ),
-    "words": TaskCommand(
-        WordsMode, "engine.tasks.words:words_task", "Score each word of each text, as score would."
-    ),
-    "predict": TaskCommand(
-        PredictOptions,
-        "engine.tasks.predict:Predict",
-        "Give the most probable whole words for each context's blank.",
-    ),
-}
+    if isinstance(options, WordsMode):
+        return words_task(options)
+    tasks: dict[type, Any] = {ScoreOptions: Score, EmbedOptions: Embed, PredictOptions: Predict}
+    return tasks[type(options)](**vars(options))
 
 
-def task_command(name: str) -> Callable[..., None]:
-    """Make the command for one entry of `COMMANDS`."""
+@with_groups
+def score(
+    context: Context,
+    inputs: Inputs,
+    *,
+    model: ModelOption = DEFAULT_MODEL,
+    models: SeveralOption = None,
+    options: ScoreOptions,
+    out: Out = None,
+    writing: Writing,
+    config: EngineConfig,
+    reading: ReadOptions,
+) -> None:
+    """Score each row's target in its context's blank (___, [MASK] or <mask>)."""
+    _require_one_way_to_name_models(context, models, config)
+    _run(make_task(options), inputs, models or model, out, writing, config, reading)
 
-    def command(
-        context: Context,
-        inputs: Inputs,
-        *,
-        model: ModelOption = DEFAULT_MODEL,
-        models: SeveralOption = None,
-        options: Any,
-        out: Out = None,
-        writing: Writing,
-        config: EngineConfig,
-        reading: ReadOptions,
-    ) -> None:
-        if models and (is_given(context, "model") or config.revision):
-            raise FastclozeError("Give --models A,B@REVISION without --model and --revision.")
-        _run(
-            COMMANDS[name].task(vars(options)),
-            inputs,
-            models or model,
-            out,
-            writing,
-            config,
-            reading,
-        )
 
-    command.__annotations__["options"], command.__doc__ = (
-        COMMANDS[name].options,
-        COMMANDS[name].help,
-    )
-    command.__name__ = name
-    if not issubclass(COMMANDS[name].options, ScoringOptions):
-        shown = inspect.signature(command).parameters.values()
-        vars(command)["__signature__"] = inspect.Signature([p for p in shown if p.name != "models"])
-    return with_groups(command)
+@with_groups
+def embed(
+    inputs: Inputs,
+    *,
+    model: ModelOption = DEFAULT_MODEL,
+    options: EmbedOptions,
+    out: Out = None,
+    writing: Writing,
+    config: EngineConfig,
+    reading: ReadOptions,
+) -> None:
+    """Write the vectors of words given by start and end, <strong> tags or a word column."""
+    _run(make_task(options), inputs, model, out, writing, config, reading)
+
+
+@with_groups
+def words(
+    context: Context,
+    inputs: Inputs,
+    *,
+    model: ModelOption = DEFAULT_MODEL,
+    models: SeveralOption = None,
+    options: WordsMode,
+    out: Out = None,
+    writing: Writing,
+    config: EngineConfig,
+    reading: ReadOptions,
+) -> None:
+    """Score each word of each text, as score would."""
+    _require_one_way_to_name_models(context, models, config)
+    _run(make_task(options), inputs, models or model, out, writing, config, reading)
+
+
+@with_groups
+def predict(
+    inputs: Inputs,
+    *,
+    model: ModelOption = DEFAULT_MODEL,
+    options: PredictOptions,
+    out: Out = None,
+    writing: Writing,
+    config: EngineConfig,
+    reading: ReadOptions,
+) -> None:
+    """Give the most probable whole words for each context's blank."""
+    _run(make_task(options), inputs, model, out, writing, config, reading)
 
 
 @with_groups
@@ -150,6 +153,13 @@ def export(
     print(bundle.folder)
 
 
+def _require_one_way_to_name_models(
+    context: Context, models: list[str] | None, config: EngineConfig
+) -> None:
+    if models and (is_given(context, "model") or config.revision):
+        raise FastclozeError("Give --models A,B@REVISION without --model and --revision.")
+
+
 def _run(
     task: "Task",
     inputs: list[Path],
@@ -159,8 +169,10 @@ def _run(
     config: EngineConfig,
     reading: ReadOptions,
 ) -> None:
-    from fastcloze.engine.api import Engine, run_task, several
-    from fastcloze.engine.several_models import SeveralModels
+    from fastcloze.engine.cluster.executor import load_executor
+    from fastcloze.engine.job import Output, run
+    from fastcloze.engine.several_models import loaders_by_name, run_several
+    from fastcloze.paths import as_path
     from fastcloze.tables.read.source import open_source
 
     source = open_source(inputs, task.columns(), reading)
@@ -169,23 +181,23 @@ def _run(
             f"{source.n_rows:,} rows are too many to print. Add --out with a folder, or with a "
             ".parquet, .csv or .tsv file."
         )
-    runs = (
-        Engine(models, progress=True, **vars(config))
-        if isinstance(models, str)
-        else several(models, config, True, task, source)
-    )
-    table, reports = run_task(runs, task, source, out, writing)
+    output, complaint = Output(None if out is None else as_path(out), writing), ""
+    if output.keeps_types:
+        source.mention_numbers()
+    if isinstance(models, str):
+        table, report = run(load_executor(models, config, True), task, source, output)
+        reports = {"": report}
+    else:
+        outcome = run_several(loaders_by_name(models, config, True), task, source, output)
+        table, reports, complaint = outcome.table, outcome.reports, outcome.complaint
     if table is not None:
         print_table(table.to_pydict())
-    names = (
-        runs.names if isinstance(runs, SeveralModels) and len(runs.names) == len(reports) else []
-    )
-    for name, report in zip_longest(names, reports):
+    for name, report in reports.items():
         if name:
             say(f"{name}:")
         print_report(report)
-    if failed := [
-        name for name, report in zip_longest(names, reports) if not report.statuses["ok"]
-    ]:
+    if complaint:
+        raise FastclozeError(f"{complaint} The table has only the other models.")
+    if failed := [name for name, report in reports.items() if not report.statuses["ok"]]:
         by = f" by {failed[0]}" if failed[0] else ""
         raise FastclozeError(f"No row could be scored{by}: see the statuses above. {task.hint}")

@@ -16,7 +16,7 @@ from fastcloze.options import described_fields
 
 _output = functools.partial(Option, rich_help_panel="Output")
 
-MODEL_HELP = "A hub name, a checkpoint folder or a bundle."
+MODEL_HELP = "A hub name, NAME@REVISION, a checkpoint folder or a bundle."
 Inputs = Annotated[
     list[Path], Argument(metavar="INPUT...", help="Tables: files, folders, patterns or s3://.")
 ]

@@ -1,39 +1,35 @@
-"""The engine as Python users meet it."""
+"""The engine as Python users meet it. Each method makes its task, and hands it to `job.run`."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from fastcloze.bundles.bundle import Bundle
 from fastcloze.engine.checks.forks import claim_thread_pools
-from fastcloze.engine.cluster.executor import RayExecutor, check_cluster_options
+from fastcloze.engine.cluster.executor import load_executor
+from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.executor import Executor
-from fastcloze.engine.job import Job, Report, default_shard_rows
-from fastcloze.engine.model import LoadedModel
-from fastcloze.engine.options import EngineConfig, Layers, WordsMode, Writing
-from fastcloze.engine.several_models import SeveralModels, model_names
+from fastcloze.engine.job import Job, Output, Report, default_shard_rows, plan_job, run
+from fastcloze.engine.model import Model
+from fastcloze.engine.options import EngineConfig, Layers, WordsMode, Writing, layer_spec
+from fastcloze.engine.several_models import Loaders, loaders_by_name, require_distinct, run_several
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.embed import Embed
+from fastcloze.engine.tasks.predict import Predict
 from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.tasks.words import words_task
-from fastcloze.errors import FastclozeError, log, option
+from fastcloze.errors import FastclozeError, log
 from fastcloze.models.batch import Outputs
 from fastcloze.models.graph import Body
-from fastcloze.options import (
-    DEFAULT_MODEL,
-    Combine,
-    MultiPiece,
-    Pool,
-    SpanSource,
-    as_list,
-    options_from,
-)
+from fastcloze.models.weights import Weights
+from fastcloze.options import DEFAULT_MODEL, Combine, MultiPiece, Pool, SpanSource, as_list
 from fastcloze.paths import PathLike, as_path
 from fastcloze.runtime.device import Device
 from fastcloze.runtime.runner import Runner
@@ -41,7 +37,7 @@ from fastcloze.tables.footer import scan
 from fastcloze.tables.portable import for_polars
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
-from fastcloze.tables.read.options import ReadOptions, reading_from
+from fastcloze.tables.read.options import ReadOptions, reading_with
 from fastcloze.tables.read.source import Source, open_source
 
 if TYPE_CHECKING:
@@ -51,23 +47,23 @@ Out = PathLike | None
 
 
 def _setting(name: str) -> Any:
-    """An attribute that stands for a field of the engine's config."""
+    """Make an attribute that stands for a field of the engine's config."""
 
-    def change(engine: Engine, value: object) -> None:
-        changes: dict[str, Any] = {name: value}
-        if (config := replace(engine._model.config, **changes)) != engine._model.config:
-            engine.unload()  # What is loaded was made for the old value.
-            engine._model.config = config
-            engine._model.setup = replace(engine._model.setup, threads=config.threads)
+    def change(engine: Engine, value: Any) -> None:
+        executor = engine.executor
+        if (config := replace(executor.model.config, **{name: value})) != executor.model.config:
+            executor.close()  # What is loaded was made for the old value.
+            executor.model = replace(executor.model, config=config)
+            executor.setup = replace(executor.setup, threads=config.threads)
 
-    return property(lambda engine: getattr(engine._model.config, name), change)
+    return property(lambda engine: vars(engine.executor.model.config)[name], change)
 
 
 class Engine:
-    """A language model on a device. Make one, and call `score`, `words` and `embed` on it.
+    """A language model on a device. Make one, and call `score`, `words`, `embed` or `predict`.
 
     Parameters:
-        model: A hub name, a checkpoint folder or a bundle.
+        model: A hub name, NAME@REVISION, a checkpoint folder or a bundle.
         device: "auto", "cpu", "cuda" or "cuda:N".
         precision: "fp32", "tf32", "fp16", or on the CPU "int16", "bf16" or "int8". By default
             "fp16" on CUDA and "fp32" on the CPU.
@@ -86,8 +82,6 @@ class Engine:
         >>> engine.precision
         'fp32'
     """
-
-    model_class = LoadedModel
 
     max_batch_tokens = _setting("max_batch_tokens")
     threads = _setting("threads")
@@ -109,34 +103,52 @@ class Engine:
         ray_address: str | None = None,
         progress: bool = False,
     ) -> None:
-        config = options_from(EngineConfig, locals())
-        self._uses_ray = workers is not None or ray_address is not None
-        if self._uses_ray:
-            check_cluster_options(config)
-        self._model = self.model_class(os.fspath(model), config)
-        self._executor = (RayExecutor if self._uses_ray else Executor)(self._model)
-        self._progress = progress
-        self.bundle, self.encoder = self._model.bundle, self._model.encoder
-        self.weights, self.has_exact_weights = self._model.weights, self._model.has_exact_weights
+        config = EngineConfig(
+            device=device,
+            precision=precision,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+            max_batch_tokens=max_batch_tokens,
+            threads=threads,
+            gpu_tuning=gpu_tuning,
+            self_check=self_check,
+            workers=workers,
+            ray_address=ray_address,
+        )
+        self.executor = load_executor(_name_of(model), config, progress)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled engine is only its settings, and loads its model again where it is opened."""
-        settings: dict[str, Any] = vars(self._model.config) | {"progress": self._progress}
-        return partial(type(self), self._model.name, **settings), ()
+        settings: dict[str, Any] = vars(self.executor.model.config)
+        progress = self.executor.shows_progress
+        return partial(type(self), self._full_name, progress=progress, **settings), ()
+
+    def __repr__(self) -> str:
+        return f"Engine({self._full_name!r}, device='{self.device}', precision={self.precision!r})"
+
+    @property
+    def model(self) -> str:
+        """The model's hub name, or its folder."""
+        return self.executor.model.name
+
+    @property
+    def _full_name(self) -> str:
+        revision = self.executor.model.source.revision
+        return f"{self.model}@{revision}" if revision else self.model
 
     @property
     def device(self) -> Device:
         """With device="auto", it may change to the CPU when the model is first run."""
-        return self._model.setup.device
+        return self.executor.setup.device
 
     @device.setter
     def device(self, device: Device) -> None:
-        self.unload()
-        self._model.setup = self._model.setup_on(device)
+        self.executor.close()
+        self.executor.setup = self.executor.model.setup_on(device)
 
     @property
     def precision(self) -> str:
-        return self._model.setup.precision.name
+        return self.executor.setup.precision.name
 
     def score(
         self,
@@ -148,7 +160,7 @@ class Engine:
         target_pattern: str | None = None,
         target: bool = True,
         lines: bool = False,
-        models: str | Sequence[str] = (),
+        models: Models = (),
         multi_piece: MultiPiece = "l2r",
         top_k: int | None = None,
         surprisal_only: bool = False,
@@ -176,7 +188,7 @@ class Engine:
                 the target. The rest of its match is removed, and the output has a `target` column.
             lines: The files are plain text, with one context on each line and no header.
             models: Run these in turn in place of the engine's own, with its settings, and add a
-                `model` column. Each is a name, or "name@revision".
+                `model` column. Each is a name, "name@revision", or an Engine with its own settings.
             target: If False, no target is scored, and the results describe only the blank.
             multi_piece: How a target of several tokens is masked: "l2r", "original" or "joint".
             top_k: Add the lists `top_tokens` and `top_probs`, of this length.
@@ -204,13 +216,27 @@ class Engine:
             >>> scores["surprisal_bits"].round(1).to_list()[0]
             1.6
         """
-        task = options_from(Score, locals())
-        data = as_table(
-            data,
-            context_column if target_pattern else None,
-            'score({"context": {}, "target": "word"})',
+        task = Score(
+            context_column=context_column,
+            context_template=context_template,
+            target_column=target_column,
+            target_pattern=target_pattern,
+            target=target,
+            multi_piece=multi_piece,
+            top_k=top_k,
+            surprisal_only=surprisal_only,
+            correct_boundaries=correct_boundaries,
+            layers=None if layers is None else layer_spec(layers),
+            combine=combine,
+            segments=segments,
+            bos=bos,
+            leading_space=leading_space,
+            window=window,
         )
-        return self.frame(task, data, locals())
+        usage = 'score({"context": {}, "target": "word"})'
+        data = as_table(data, context_column if target_pattern else None, usage)
+        read = reading_with(read, lines=lines, parse_numbers=parse_numbers)
+        return self._run(task, data, read, _output(out, shard_rows, overwrite), models)
 
     def embed(
         self,
@@ -253,9 +279,21 @@ class Engine:
             >>> vectors["layer_12"].to_numpy().shape
             (1, 768)
         """
-        task = options_from(Embed, locals())
+        task = Embed(
+            text_column=text_column,
+            word_column=word_column,
+            spans=spans,
+            layers=layer_spec(layers),
+            combine=combine,
+            pool=pool,
+            segments=segments,
+            bos=bos,
+            leading_space=leading_space,
+            window=window,
+        )
         data = as_table(data, text_column, "embed([{}])")
-        return self.frame(task, data, locals())
+        read = reading_with(read, parse_numbers=parse_numbers)
+        return self._run(task, data, read, _output(out, shard_rows, overwrite))
 
     def words(
         self,
@@ -270,7 +308,7 @@ class Engine:
         join: str | None = None,
         attach_punctuation: bool = False,
         per_token: bool = False,
-        models: str | Sequence[str] = (),
+        models: Models = (),
         stride: int | None = None,
         multi_piece: MultiPiece = "l2r",
         top_k: int | None = None,
@@ -316,27 +354,139 @@ class Engine:
             >>> words["word", "n_pieces"].row(3)
             ('hummingbird', 2)
         """
-        by = [by] if isinstance(by, str) else by and list(by)
-        task = words_task(**vars(options_from(WordsMode, locals())))
-        if words_column and isinstance(data, dict) and isinstance(data.get(text_column), str):
-            words = data.get(words_column)  # One text's own list of words is a single value.
-            is_one_list = isinstance(words, list) and all(isinstance(w, str) for w in words)
-            data = data | {words_column: [words]} if is_one_list else data
-        data = as_table(data, text_column, "words([{}])")
-        return self.frame(task, data, locals())
+        options = WordsMode(
+            text_column=text_column,
+            per_text=per_text,
+            words_column=words_column,
+            word_pattern=word_pattern,
+            by=as_list(by) or None,
+            join=join,
+            attach_punctuation=attach_punctuation,
+            per_token=per_token,
+            stride=stride,
+            multi_piece=multi_piece,
+            top_k=top_k,
+            surprisal_only=surprisal_only,
+            correct_boundaries=correct_boundaries,
+            segments=segments,
+            bos=bos,
+            leading_space=leading_space,
+            window=window,
+        )
+        task = words_task(options)
+        data = as_table(_with_one_list(data, text_column, words_column), text_column, "words([{}])")
+        read = reading_with(read, lines=lines, parse_numbers=parse_numbers)
+        return self._run(task, data, read, _output(out, shard_rows, overwrite), models)
+
+    def predict(
+        self,
+        data: Data,
+        *,
+        top_k: int = 10,
+        context_column: str = "context",
+        context_template: str | None = None,
+        bos: bool = True,
+        leading_space: bool = False,
+        window: int | None = None,
+        read: ReadOptions | None = None,
+        parse_numbers: bool = False,
+        out: Out = None,
+        shard_rows: int | None = None,
+        overwrite: bool = False,
+    ) -> pl.DataFrame | pl.LazyFrame:
+        """The most probable whole words for each context's blank. A masked model's have one token.
+
+        Parameters:
+            data: A list of contexts, or anything that `score` takes.
+            top_k: How many words to give for each context.
+            context_column, context_template, bos, leading_space, window: As for `score`.
+            read, parse_numbers, out, shard_rows, overwrite: As for `score`.
+
+        Returns:
+            A row for each context and word, with `row`, your columns, `status`, `note`, `rank`,
+            `word`, `probability`, `surprisal_bits` and `n_pieces`.
+
+        Example:
+            >>> fastcloze.Engine().predict(["The baker sliced the ___."], top_k=1)["word"].item()
+            'bread'
+        """
+        task = Predict(
+            top_k=top_k,
+            context_column=context_column,
+            context_template=context_template,
+            bos=bos,
+            leading_space=leading_space,
+            window=window,
+        )
+        data = as_table(data, context_column, "predict([{}])")
+        read = reading_with(read, parse_numbers=parse_numbers)
+        return self._run(task, data, read, _output(out, shard_rows, overwrite))
+
+    def _run(
+        self, task: Task, data: Data, read: ReadOptions, output: Output, models: Models = ()
+    ) -> pl.DataFrame | pl.LazyFrame:
+        """Open the input, run the task on it, and give the result as a polars frame."""
+        import polars as pl  # Not at the top, so that the engine runs where polars is absent.
+
+        claim_thread_pools()
+        source = open_source(data, task.columns(), read)
+        if output.keeps_types:
+            source.mention_numbers()
+        if as_list(models):
+            self.executor.close()
+            outcome = run_several(self._loaders(as_list(models)), task, source, output)
+            table, reports = outcome.table, list(outcome.reports.values())
+        else:
+            table, report = run(self.executor, task, source, output)
+            reports = [report]
+        statuses = sum((report.statuses for report in reports), Counter[str]())
+        if failed := [f"{n:,} {status}" for status, n in statuses.items() if status != "ok"]:
+            log.warning(f"Rows with null results (see the status column): {', '.join(failed)}.")
+        if output.path is not None:
+            return scan(output.path)
+        return pl.DataFrame(for_polars(table).combine_chunks())  # polars 1 needs whole vectors.
+
+    def _loaders(self, models: list[Any]) -> Loaders:
+        """A model that is given by name gets this engine's settings."""
+        config, progress = (
+            replace(self.executor.model.config, revision=None),
+            self.executor.shows_progress,
+        )
+        named: list[tuple[str, Callable[[], Executor]]] = []
+        for model in models:
+            if isinstance(model, Engine):
+                named.append((model._full_name, partial(executor_of, model)))
+            else:
+                named += loaders_by_name([_name_of(model)], config, progress).items()
+        require_distinct([name for name, _ in named])
+        return dict(named)
 
     def unload(self) -> None:
         """Free the device's memory, and stop any workers. The next run loads the model again."""
-        self._executor.close()
-        self._model.unload()
+        self.executor.close()
+
+    @property
+    def bundle(self) -> Bundle:
+        return self.executor.model.bundle
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.executor.model.encoder
+
+    # The rest is released, and so is kept. Nothing in fastcloze uses it.
+
+    model_class = Model
+
+    @property
+    def weights(self) -> dict[str, Weights]:
+        return self.executor.model.weights
+
+    @property
+    def has_exact_weights(self) -> bool:
+        return self.executor.model.has_exact_weights
 
     def collect(self, task: Task, source: Source) -> tuple[pa.Table, Report]:
-        """Run any task, and keep its output in memory."""
-        if self._uses_ray:
-            raise FastclozeError(
-                f"{option('workers')} write their own shards, so they need {option('out')}."
-            )
-        return self.job(task, source).collect()
+        return run(self.executor, task, source, Output())
 
     def write(
         self,
@@ -348,67 +498,74 @@ class Engine:
         overwrite: bool = False,
         escape: bool = True,
     ) -> Report:
-        """Run any task into a folder of shards or one file, and resume whatever is there."""
-        job = self.job(task, source)
-        return job.write(as_path(out), shard_rows=shard_rows, overwrite=overwrite, escape=escape)
+        writing = Writing(shard_rows=shard_rows, overwrite=overwrite, escape=escape)
+        return run(self.executor, task, source, Output(as_path(out), writing))[1]
 
     def runner(self, wanted: Outputs) -> Runner:
-        """Load the model in this process, ready to give these outputs."""
-        return self._model.runner(wanted)
+        return self.executor.runner(wanted)
 
     def graph(self, wanted: Outputs) -> Body:
-        weights = self._model.weights_for(self._model.setup)
-        return Body(self.bundle.architecture, weights, wanted)
+        return self.executor.model.body(self.executor.setup, wanted)
 
     def shard_rows(self, wanted: Outputs) -> int:
         return default_shard_rows(self.device, wanted, self.encoder.sizes)
 
     def job(self, task: Task, source: Source) -> Job:
-        claim_thread_pools()
-        source = task.prepared(source)
-        next(task.slices(source.no_rows(), self.encoder))  # Refuses unsuitable options.
-        self._model.introduce(task)
-        return Job(self._model, self._executor, task, source, self._progress)
+        return plan_job(self.executor, task, source)
 
     def frame(self, task: Task, data: Data, given: dict[str, Any]) -> pl.DataFrame | pl.LazyFrame:
-        """Run a task as `score` does. `given` holds the arguments of such a method."""
-        import polars as pl  # Not at the top, so that the engine runs where polars is absent.
-
-        claim_thread_pools()
-        out, source = given["out"], open_source(data, task.columns(), reading_from(given))
-        if out is not None and as_path(out).suffix.lower() in {".csv", ".tsv"}:
-            raise FastclozeError("out= takes a folder or a .parquet file. For CSV, use write_csv.")
-        models, writing = as_list(given.get("models")), options_from(Writing, given)
-        config = replace(self._model.config, revision=None)
-        if models:
-            self.unload()
-        runs = several(models, config, self._progress, task, source) if models else self
-        table, reports = run_task(runs, task, source, out, writing)
-        statuses = sum((report.statuses for report in reports), Counter[str]())
-        if failed := [f"{n:,} {status}" for status, n in statuses.items() if status != "ok"]:
-            log.warning(f"Rows with null results (see the status column): {', '.join(failed)}.")
-        # polars 1 needs whole vectors.
-        return scan(out) if table is None else pl.DataFrame(for_polars(table).combine_chunks())
+        switches = {name: given.get(name, False) for name in ("lines", "parse_numbers")}
+        output = _output(given["out"], given.get("shard_rows"), given.get("overwrite", False))
+        read = reading_with(given.get("read"), **switches)
+        return self._run(task, data, read, output, given.get("models", ()))
 
 
-def several(
-    models: Sequence[str], config: EngineConfig, progress: bool, task: Task, source: Source
-) -> SeveralModels:
-    def load(model: str, revision: str | None) -> Engine:
-        return Engine(model, progress=progress, **vars(replace(config, revision=revision)))
-
-    return SeveralModels(model_names(models), load, task, source)
+ModelLike = str | os.PathLike[str] | Engine | Callable[[], Engine]
+Models = str | Engine | Sequence[str | Engine]
 
 
-def run_task(
-    models: Engine | SeveralModels, task: Task, source: Source, out: Out, writing: Writing
-) -> tuple[pa.Table | None, list[Report]]:
-    """Write to `out`, or without it give the table. There is a report for each model."""
-    if out is not None and as_path(out).suffix.lower() not in {".csv", ".tsv"}:
-        source.mention_numbers()
-    if isinstance(models, SeveralModels):
-        return models.collect() if out is None else (None, models.write(as_path(out), writing))
-    if out is not None:
-        return None, [models.write(task, source, out, **vars(writing))]
-    table, report = models.collect(task, source)
-    return table, [report]
+def engine_of(
+    model: ModelLike, config: EngineConfig | None = None, progress: bool = False
+) -> Engine:
+    """Load a model that is given by name. An Engine is used as it is, and takes no settings."""
+    settings, usual = vars(config or EngineConfig()), vars(EngineConfig())
+    # A loaded PyTorch model can be called too, and `Engine` says what to do with one.
+    if not (isinstance(model, Engine) or (callable(model) and not hasattr(model, "forward"))):
+        return Engine(_name_of(model), progress=progress, **settings)
+    if given := [name for name, value in settings.items() if value != usual[name]]:
+        raise FastclozeError(
+            f"An Engine has its own `{given[0]}`. Set it there, or give the model by its name."
+        )
+    return model if isinstance(model, Engine) else model()
+
+
+def executor_of(
+    model: ModelLike, config: EngineConfig | None = None, progress: bool = False
+) -> Executor:
+    return engine_of(model, config, progress).executor
+
+
+def _name_of(model: object) -> str:
+    if not isinstance(model, str | os.PathLike):
+        raise FastclozeError(
+            f"A model is a hub name or a folder, not a {type(model).__name__}. Save a loaded model "
+            "and its tokenizer with save_pretrained(FOLDER), and give that folder."
+        )
+    return os.fspath(model)
+
+
+def _output(out: Out, shard_rows: int | None, overwrite: bool) -> Output:
+    writing = Writing(shard_rows=shard_rows, overwrite=overwrite)
+    output = Output(None if out is None else as_path(out), writing)
+    if output.path and not output.keeps_types:
+        raise FastclozeError("out= takes a folder or a .parquet file. For CSV, use write_csv.")
+    return output
+
+
+def _with_one_list(data: Data, text_column: str, words_column: str | None) -> Data:
+    """In a dict with a single text, a list of words is a single value too."""
+    if words_column and isinstance(data, dict) and isinstance(data.get(text_column), str):
+        words = data.get(words_column)
+        if isinstance(words, list) and all(isinstance(word, str) for word in words):
+            return data | {words_column: [words]}
+    return data

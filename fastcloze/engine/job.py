@@ -1,4 +1,5 @@
-"""A job is one task on one input. It resumes what is there, and records how results were made."""
+"""`run` is the one way to run a task. It resumes what is there, and records how results were
+made."""
 
 import json
 import time
@@ -11,11 +12,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fastcloze.engine.checks.resuming import RULES, require_same_rules, warn_of_other_weights
+from fastcloze.engine import stored_runs
+from fastcloze.engine.checks.forks import claim_thread_pools
 from fastcloze.engine.executor import Executor
-from fastcloze.engine.model import LoadedModel
 from fastcloze.engine.options import Writing
-from fastcloze.engine.pipeline import Advance, Write, stream
+from fastcloze.engine.pipeline import Advance
 from fastcloze.engine.progress import progress_bar
 from fastcloze.engine.tasks.base import Task, result_bytes
 from fastcloze.errors import RESUME, FastclozeError, first_line, log, option
@@ -25,14 +26,7 @@ from fastcloze.models.batch import Outputs
 from fastcloze.paths import AnyPath, is_same_file
 from fastcloze.runtime.device import Device, Gpu
 from fastcloze.runtime.self_check import needs_self_check
-from fastcloze.tables.footer import (
-    FORMAT_VERSION,
-    Footer,
-    differences,
-    read_footer,
-    shard_name,
-    shard_paths,
-)
+from fastcloze.tables.footer import FORMAT_VERSION, Footer, shard_name
 from fastcloze.tables.portable import periods_as_text
 from fastcloze.tables.read.blocks import blocks
 from fastcloze.tables.read.listing import would_list
@@ -43,8 +37,19 @@ from fastcloze.version import __version__
 
 _SHARD_RESULT_BYTES = 256 << 20
 _SHORT_ROW_TOKENS = 16  # What the CPU's usual shard size is made for.
-_LONG_SECONDS = 60
-_SAMPLED_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where a run's rows go: a folder of shards, one file, or with no `path` memory."""
+
+    path: AnyPath | None = None
+    writing: Writing = field(default_factory=Writing)
+
+    @property
+    def keeps_types(self) -> bool:
+        """Whether it is stored in parquet, where a number that was read as text stays text."""
+        return self.path is not None and self.path.suffix.lower() not in {".csv", ".tsv"}
 
 
 @dataclass(frozen=True)
@@ -61,37 +66,44 @@ class Report:
     stage_seconds: dict[str, float] = field(default_factory=dict)  # The stages overlap.
 
 
+def run(executor: Executor, task: Task, source: Source, output: Output) -> tuple[pa.Table, Report]:
+    """Run a task on the rows of `source`. The table is None if the rows were written."""
+    job = plan_job(executor, task, source)
+    if output.path is None:
+        return job.collect()
+    return None, job.write(output.path, **vars(output.writing))
+
+
+def plan_job(executor: Executor, task: Task, source: Source) -> "Job":
+    """Check the input, and refuse options that do not suit the model. Nothing is run yet."""
+    claim_thread_pools()
+    job = Job(executor, task, task.prepared(source))
+    task.check(job.source, executor.model.encoder)
+    executor.introduce(job.start_token)
+    return job
+
+
 @dataclass(frozen=True)
 class Job:
-    model: LoadedModel
+    """One task on one input."""
+
     executor: Executor
     task: Task
     source: Source
-    shows_progress: bool = False
-
-    def __post_init__(self) -> None:
-        if self.model.is_open:
-            return
-        first = next(self.source.tables(), self.source.no_rows())[:_SAMPLED_ROWS]
-        n_bytes = sum(len(texts.data) for texts in self.task.examples(first).values())
-        self.model.input_size = (
-            self.source.n_rows,
-            n_bytes * self.source.n_rows / max(len(first), 1),
-        )
-
-    @property
-    def outputs(self) -> Outputs:
-        return self.task.outputs(self.model.encoder.sizes)
 
     def collect(self) -> tuple[pa.Table, Report]:
         """Run in this process, and keep the output in memory."""
-        runner = self.model.runner(self.outputs)
-        started = time.perf_counter()
-        tables: list[pa.Table] = []
+        if self.executor.model.config.workers:
+            raise FastclozeError(
+                f"{option('workers')} write their own shards, so they need {option('out')}."
+            )
+        self.executor.prepare(self.task, self.source)
+        started, tables = time.perf_counter(), list[pa.Table]()
         with explained(None), self._progress(0) as advance:
-            write: Write = lambda table, _: tables.append(table)  # noqa: E731
-            read = blocks(self.source, self.shard_rows(runner.device))
-            stream(read, self.task, self.model.encoder, runner, write, advance)
+            shard_rows = self.shard_rows(self.executor.setup.device)
+            self.executor.compute(
+                lambda table, _: tables.append(table), self.task, self.source, shard_rows, advance
+            )
         table = periods_as_text(pa.concat_tables(tables))
         counts = {"statuses": count_values(table["status"]), "notes": count_values(table["note"])}
         return table, self.report([counts], 0, started)
@@ -100,88 +112,88 @@ class Job:
         self, out: AnyPath, *, shard_rows: int | None, overwrite: bool, escape: bool
     ) -> Report:
         """Run into a folder of shards or one file, and resume whatever is there."""
-        shard_rows = Writing(shard_rows=shard_rows).shard_rows
-        self.task.outputs(self.model.encoder.sizes)  # Refuses options that do not fit the model.
+        writing = Writing(shard_rows=shard_rows, overwrite=overwrite, escape=escape)
         with explained(out):
-            is_single = single.is_single_file(out)
+            is_one_file = single.is_single_file(out)
             refuse_to_replace_input(out, self.source)
-        self.executor.prepare(self.task)
+        self.executor.prepare(self.task, self.source)
         with explained(out):
-            job = self if overwrite else self._as_begun(out, is_single=is_single)
-        if job is not self:
-            return job.write(out, shard_rows=shard_rows, overwrite=overwrite, escape=escape)
-        started, setup = time.perf_counter(), self.model.setup
-        with explained(out):
-            run = self.provenance()
-            if is_single and (
-                footer := single.finished_already(out, run, overwrite=overwrite, escape=escape)
-            ):
-                require_same_rules(out, [footer], run, self.model.bundle, self.task, self.source)
-                single.remove_leftovers(out, run)
-                return self.report([footer], self.source.n_rows, started)
-            folder = single.staging_folder(out) if is_single else out
-            shard_rows = shard_rows or self.shard_rows(setup.device)
-            shards = Shards(folder, run, shard_rows, overwrite=overwrite)
-            resumed = shards.finished_rows
-            if stored := list(shards.finished.values()):
-                require_same_rules(out, stored, run, self.model.bundle, self.task, self.source)
-            if not shards.covers_every_row:
-                warn_of_other_weights(out, stored, run, self.model.weights_for(setup))
-            stages = {} if shards.is_complete else self._fill(shards)
-            if is_single:
-                single.merge(out, shards.finished, escape=escape)
-        return self.report(list(shards.finished.values()), resumed, started, stages)
+            job = self if overwrite else self._as_begun(out)
+            if is_one_file:
+                return job._write_file(out, writing)
+            return job._write_shards(out, out, writing)[1]
 
-    def _as_begun(self, out: AnyPath, *, is_single: bool) -> "Job":
-        """All shards of a run must have the same columns, also if an earlier release began it."""
-        paths = [out, *shard_paths(single.staging_folder(out))] if is_single else shard_paths(out)
-        stored = next(filter(None, map(read_footer, paths)), None)
-        if stored and (task := self.task.as_begun(stored)) is not self.task:
-            return replace(self, task=task)
-        if not stored or differences(stored, self.provenance()):
-            return self
-        if stored.get("input_columns") == self.source.columns_fingerprint:
-            return self
-        if "input_columns" in stored or not self.source.as_first_released:
-            raise FastclozeError(
-                f"{out} holds a run that differs in: the input's partition keys or index. Match it "
-                f"to resume, choose another {option('out')}, or add {option('overwrite', True)} to "
-                "replace it."
-            )
-        log.warning(
-            f"{out} was begun without some of the input's columns or types, such as partition "
-            f"keys, and keeps the columns that it began with. Add {option('overwrite', True)} to "
-            "have them all."
+    def _as_begun(self, out: AnyPath) -> "Job":
+        """Give the job whose columns are those of the shards that `out` already has."""
+        task, source = stored_runs.as_begun(out, self.task, self.source, self.provenance())
+        return replace(self, task=task, source=source)
+
+    def _write_file(self, out: AnyPath, writing: Writing) -> Report:
+        """Write shards beside the file, so that it too can resume, and then merge them."""
+        started, run = time.perf_counter(), self.provenance()
+        if footer := single.finished_already(
+            out, run, overwrite=writing.overwrite, escape=writing.escape
+        ):
+            self._require_same_rules(out, [footer], run)
+            single.remove_leftovers(out, run)
+            return self.report([footer], self.source.n_rows, started)
+        shards, report = self._write_shards(out, single.staging_folder(out), writing)
+        single.merge(out, shards.finished, escape=writing.escape)
+        return replace(report, seconds=time.perf_counter() - started)
+
+    def _write_shards(
+        self, out: AnyPath, folder: AnyPath, writing: Writing
+    ) -> tuple[Shards, Report]:
+        """Have the executor compute the shards that `folder` lacks. Messages speak of `out`."""
+        started, run, setup = time.perf_counter(), self.provenance(), self.executor.setup
+        shard_rows = writing.shard_rows or self.shard_rows(setup.device)
+        shards = Shards(folder, run, shard_rows, overwrite=writing.overwrite)
+        stored, n_done, stages = list(shards.finished.values()), shards.finished_rows, {}
+        self._require_same_rules(out, stored, run)
+        if not shards.covers_every_row:
+            weights = self.executor.model.weights_for(setup)
+            stored_runs.warn_of_other_arithmetic(out, stored, run, weights)
+        if not shards.is_complete:
+            with shards.writing() as writer, self._progress(n_done) as advance:
+                if n_done:
+                    log.info(
+                        f"Resuming: {n_done:,} of {self.source.n_rows:,} rows are already done."
+                    )
+                stages = self.executor.fill(writer, self.task, self.source, advance)
+        return shards, self.report(list(shards.finished.values()), n_done, started, stages)
+
+    def _require_same_rules(self, out: AnyPath, stored: list[Footer], run: Footer) -> None:
+        stored_runs.require_same_rules(
+            out, stored, run, self.executor.model, self.task, self.source
         )
-        return replace(self, source=self.source.as_first_released())
-
-    def _fill(self, shards: Shards) -> dict[str, float]:
-        with shards.writing() as writer:
-            if done := shards.finished_rows:
-                log.info(f"Resuming: {done:,} of {self.source.n_rows:,} rows are already done.")
-            with self._progress(done) as advance:
-                return self.executor.fill(writer, self.task, self.source, advance)
 
     @contextmanager
     def _progress(self, done: int) -> Iterator[Advance]:
-        started, n_rows = time.monotonic(), self.source.n_rows
-        with progress_bar(n_rows, done, show=self.shows_progress) as advance_bar:
+        started, executor = time.monotonic(), self.executor
+        with progress_bar(self.source.n_rows, done, show=executor.shows_progress) as advance_bar:
 
             def advance(rows: float) -> None:
                 advance_bar(rows)
-                if time.monotonic() - started > _LONG_SECONDS:
-                    self.model.suggest_a_faster_precision()
+                if time.monotonic() - started > executor.model.encoder.limits.long_run_seconds:
+                    executor.advise_a_faster_precision()
 
             yield advance
 
+    @property
+    def start_token(self) -> str | None:
+        """Give the token that goes before each of the task's texts, if one does."""
+        encoder = self.executor.model.encoder
+        return encoder.written(encoder.special.before if self.task.view.bos else []) or None
+
     def shard_rows(self, device: Device) -> int:
-        """Where many rows share a context, a shard gets more, or its batches would be tiny."""
-        encoder = self.model.encoder
-        usual = default_shard_rows(device, self.outputs, encoder.sizes)
-        most = default_shard_rows(Gpu(), self.outputs, encoder.sizes)
+        """Choose a shard's size. Where many rows share a context, it gets more, to fill batches."""
+        encoder = self.executor.model.encoder
+        outputs = self.task.outputs(encoder.sizes)
+        usual = default_shard_rows(device, outputs, encoder.sizes)
+        most = default_shard_rows(Gpu(), outputs, encoder.sizes)
         if usual >= min(most, self.source.n_rows):
             return usual
-        with closing(blocks(self.source, most)) as read:
+        with closing(blocks(self.source, most, limits=encoder.limits)) as read:
             sample = self.task.sample_of_shared_rows(next(read).table, usual)
         if sample is None:
             return usual
@@ -191,28 +203,29 @@ class Job:
         return min(usual << (sharing.bit_length() - 1), most) if sharing >= 4 else usual
 
     def provenance(self) -> Footer:
-        bundle, setup = self.model.bundle, self.model.setup
-        checked = "passed" if self.model.config.self_check else "skipped"
+        """Give what every shard's footer says of the run. docs/architecture.md lists the keys."""
+        model, setup = self.executor.model, self.executor.setup
+        checked = "passed" if model.config.self_check else "skipped"
         columns = self.source.columns_fingerprint
         return {
             "format_version": FORMAT_VERSION,
             "fastcloze_version": __version__,
-            "rules": RULES,
+            "rules": stored_runs.RULES,
             **describe_work(self.task, self.source),
-            "model": bundle.model,
-            "revision": bundle.revision,
-            "model_fingerprint": bundle.fingerprint,
-            "model_kind": self.model.encoder.objective,
-            "start_token": self.model.start_token(self.task),
-            "model_layers": self.model.encoder.sizes.n_layers,
+            "model": model.bundle.model,
+            "revision": model.bundle.revision,
+            "model_fingerprint": model.bundle.fingerprint,
+            "model_kind": model.encoder.objective,
+            "start_token": self.start_token,
+            "model_layers": model.encoder.sizes.n_layers,
             "precision": setup.precision.name,
-            "weights_checksum": self.model.weights_for(setup).checksum,
+            "weights_checksum": model.weights_for(setup).checksum,
             "device": str(setup.device),
             "self_check": checked if needs_self_check(setup) else "not_needed",
             "input_files": [path.name for path in self.source.paths[:100]],
             "input_rows": self.source.n_rows,
             **({"input_columns": columns} if columns else {}),
-        } | self.model.error_record
+        } | self.executor.arithmetic
 
     def report(
         self,
@@ -226,7 +239,7 @@ class Job:
             resumed_rows=resumed,
             seconds=time.perf_counter() - started if started else 0,
             device=self.executor.place,
-            precision=self.model.setup.precision.name,
+            precision=self.executor.setup.precision.name,
             statuses=single.total(footers, "statuses"),
             notes=single.total(footers, "notes"),
             stage_seconds=stages or {},

@@ -13,7 +13,6 @@ from fastcloze.errors import each_notice_once, log
 from fastcloze.models.batch import Results
 from fastcloze.runtime.batching import Schedule
 from fastcloze.runtime.runner import Runner
-from fastcloze.tables.footer import MODEL
 from fastcloze.tables.read.blocks import Block
 from fastcloze.tables.write.layout import beside_the_input
 
@@ -43,8 +42,10 @@ def stream(
     with Overlap() as threads, each_notice_once():
         blocks = threads.timed("read", source)
         slices = (encode(block, task, encoder) for block in blocks)
-        plans = (threads.timed("encode", map(bucket, own)) for own in slices)
-        results = (run(*planned, runner, threads, advance) for planned in threads.each_ahead(plans))
+        schedules = (threads.timed("encode", map(bucket, own)) for own in slices)
+        results = (
+            run(*planned, runner, threads, advance) for planned in threads.each_ahead(schedules)
+        )
         for finished in threads.ahead(results):
             with threads.timing("write"):
                 write(*finished, task, sink)
@@ -68,24 +69,24 @@ def bucket(placed: _PlacedSlice) -> tuple[_PlacedSlice, Schedule]:
 
 
 def run(
-    placed: _PlacedSlice, plan: Schedule, runner: Runner, threads: Overlap, advance: Advance
+    placed: _PlacedSlice, schedule: Schedule, runner: Runner, threads: Overlap, advance: Advance
 ) -> tuple[_PlacedSlice, Results]:
     """Run the model on a slice's sequences."""
 
-    def run_plan(plan: Schedule, n_input_rows: float) -> Results:
+    def run_schedule(schedule: Schedule, n_input_rows: float) -> Results:
         def on_batch(share: float) -> None:
             threads.check()
             advance(share * n_input_rows)
 
-        if not plan.buckets:
+        if not schedule.buckets:
             on_batch(1)
-        return runner.run(plan, on_batch)
+        return runner.run(schedule, on_batch)
 
     if not placed.output.search:
-        return placed, run_plan(plan, placed.n_input_rows)
+        return placed, run_schedule(schedule, placed.n_input_rows)
     rounds = count(1)  # How many there will be is not known, so each counts for half of the rest.
     results = placed.output.search(
-        plan, lambda own: run_plan(own, placed.n_input_rows / 2 ** next(rounds))
+        schedule, lambda own: run_schedule(own, placed.n_input_rows / 2 ** next(rounds))
     )
     advance(placed.n_input_rows / 2 ** (next(rounds) - 1))
     return placed, results
@@ -97,9 +98,8 @@ def write(placed: _PlacedSlice, results: Results, task: Task, sink: Write) -> No
         log.warning(notice)
     names = placed.block.table.column_names
     columns, left_out = placed.output.finish(results), task.unrepeated_columns(names)
-    reserved = [MODEL] * getattr(task, "among_models", False)
     table = beside_the_input(
-        placed.block, placed.output.rows, columns, left_out, task.command, reserved
+        placed.block, placed.output.rows, columns, left_out, task.command, task.reserved_columns()
     )
     if len(table) or placed.ends_shard:
         sink(table, placed.ends_shard)

@@ -1,16 +1,28 @@
-"""Run one task with several models, one after another, into one table with a `model` column."""
+"""Run with several models in turn: for a study, or for one table with a `model` column."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
 
-from fastcloze.engine.job import Job, Report, describe_work, explained, refuse_to_replace_input
-from fastcloze.engine.options import Writing
-from fastcloze.errors import FastclozeError, log, option
+from fastcloze.engine.checks.forks import claim_thread_pools
+from fastcloze.engine.cluster.executor import load_executor
+from fastcloze.engine.executor import Executor
+from fastcloze.engine.job import (
+    Job,
+    Output,
+    Report,
+    describe_work,
+    explained,
+    refuse_to_replace_input,
+)
+from fastcloze.engine.options import EngineConfig, Writing
+from fastcloze.engine.tasks.base import Task
+from fastcloze.errors import FastclozeError, each_notice_once, log, option
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import (
     INCOMPLETE,
@@ -28,130 +40,183 @@ from fastcloze.tables.write import single
 from fastcloze.tables.write.shards import claim, mark_unfinished
 
 T = TypeVar("T")
+Loaders = Mapping[str, Callable[[], Executor]]  # By the name that the `model` column is to have.
+
+
+def in_turn(
+    executors: Iterable[tuple[str, Executor]], work: Callable[[str, Executor], T]
+) -> dict[str, T]:
+    """Do some work with each named model. Only one is on the device at a time."""
+    results = {}
+    for name, executor in executors:
+        with closing(executor):
+            results[name] = work(name, executor)
+    return results
 
 
 def model_names(given: Sequence[str]) -> list[str]:
-    """Each may list several, with commas, unless it is the name of a folder."""
-    parts = ([name] if Path(name).is_dir() else name.split(",") for name in map(str, given))
-    names = [name.strip() for listed in parts for name in listed]
+    """Split each at its commas, unless it is the name of a folder."""
+    parts = ([name] if Path(name).is_dir() else name.split(",") for name in given)
+    return [name.strip() for listed in parts for name in listed]
+
+
+def loaders_by_name(given: Sequence[str], config: EngineConfig, progress: bool) -> Loaders:
+    require_distinct(names := model_names(given))
+    return {name: partial(load_executor, name, config, progress) for name in names}
+
+
+def require_distinct(names: Sequence[str]) -> None:
     if not all(names) or len(set(map(str.casefold, names))) < len(names):
         raise FastclozeError(
             f"{option('models')} needs different names, as in A,B@REVISION, and none empty."
         )
-    return names
 
 
-def name_and_revision(name: str) -> tuple[str, str | None]:
-    model, at, revision = name.rpartition("@")
-    return (model, revision) if at and not Path(name).is_dir() else (name, None)
+@dataclass
+class Outcome:
+    """What several models gave. One that fails does not lose the rows of the others."""
+
+    table: pa.Table | None = None
+    reports: dict[str, Report] = field(default_factory=dict)
+    failures: dict[str, FastclozeError] = field(default_factory=dict)
+
+    @property
+    def complaint(self) -> str:
+        return " ".join(f"{name} failed: {error.message}" for name, error in self.failures.items())
+
+
+@each_notice_once()
+def run_several(loaders: Loaders, task: Task, source: Source, output: Output) -> Outcome:
+    """Do as `job.run` does with each model. A failure is an error if the rows are to be written."""
+    claim_thread_pools()
+    task, outcome = task.for_several_models(), Outcome()
+    source = task.prepared(source)
+    usable = _check_every_model(loaders, task, source, outcome)
+    if not usable or (outcome.failures and output.path and output.writing.overwrite):
+        raise FastclozeError(f"{outcome.complaint} Nothing has been run or changed.")
+    if outcome.failures:
+        log.warning(f"{outcome.complaint} The run goes on with the other models.")
+    several = _Several(usable, task, source, outcome)
+    if output.path is None:
+        several.collect()
+    else:
+        with explained(output.path):
+            refuse_to_replace_input(output.path, source)
+            several.write(output.path, output.writing)
+    return outcome
+
+
+def _check_every_model(loaders: Loaders, task: Task, source: Source, outcome: Outcome) -> Loaders:
+    """Refuse options that any model lacks, and give the models that load.
+
+    None is kept, so that a hundred checkpoints take no more memory than one.
+    """
+    first_named: dict[tuple[str, str], str] = {}
+    for name, load in loaders.items():
+        try:
+            executor = load()
+        except FastclozeError as error:
+            outcome.failures[name] = error
+            continue
+        try:
+            task.check(source, executor.model.encoder)
+        except FastclozeError as error:
+            raise FastclozeError(f"No model was run, because of {name}: {error.message}") from error
+        weights = executor.model.bundle.fingerprint, executor.setup.precision.name
+        if (other := first_named.setdefault(weights, name)) != name:
+            log.warning(
+                f"{name} has the same weights as {other}, so they will give the same scores. "
+                "Check their names and revisions."
+            )
+    return {name: load for name, load in loaders.items() if name not in outcome.failures}
 
 
 @dataclass(frozen=True)
-class SeveralModels:
-    names: list[str]
-    load: Callable[[str, str | None], Any]  # Makes an Engine from a model and a revision.
-    task: Any
+class _Several:
+    loaders: Loaders
+    task: Task
     source: Source
+    outcome: Outcome
 
-    def __post_init__(self) -> None:
-        if getattr(self.task, "layers", None):
-            raise FastclozeError(
-                f"{option('layers')} gives each model other columns, so it needs one "
-                f"{option('model')}."
-            )
-
-    def collect(self) -> tuple[pa.Table, list[Report]]:
-        """A model that fails draws a warning, because an error would lose the others' rows."""
-        done, failures = self._with_each(lambda engine, task, _: engine.collect(task, self.source))
+    def collect(self) -> None:
+        done = self._with_each(lambda _, job: job.collect())
         if not done:
-            raise FastclozeError(_failed(failures))
-        if failures:
-            log.warning(f"{_failed(failures)} The table has only the other models.")
-        tables = [_named(table, name) for name, (table, _) in done.items()]
-        return pa.concat_tables(tables), [report for _, report in done.values()]
+            raise FastclozeError(self.outcome.complaint)
+        self.outcome.table = pa.concat_tables(_named(rows, n) for n, (rows, _) in done.items())
+        self.outcome.reports = {name: report for name, (_, report) in done.items()}
 
-    def write(self, out: AnyPath, writing: Writing) -> list[Report]:
+    def write(self, out: AnyPath, writing: Writing) -> None:
         """Fill a partition for each model, and make one file of them if `out` names a file."""
-        with explained(out):
-            refuse_to_replace_input(out, self.source)
-            is_single = single.is_single_file(out)
-            if is_single and (reports := self._finished_already(out, writing)):
-                return reports
-            folder = single.staging_folder(out) if is_single else out
-            self._require_only_ours(folder, writing)
-            with claim(folder):
-                done, failures = self._fill(folder, writing)
-            if failures:
-                kept = f"The other models' scores are kept in {folder}. " * bool(done)
-                raise FastclozeError(
-                    f"{_failed(failures)} {kept}Mend that or leave the model out, and run again "
-                    f"without {option('overwrite', True)}."
+        is_one_file = single.is_single_file(out)
+        if is_one_file and out.exists() and not writing.overwrite:
+            self._report_finished_file(out, writing)
+            return
+        folder = single.staging_folder(out) if is_one_file else out
+        self._require_only_ours(folder, writing)
+        if writing.overwrite:  # A fault of the device must show before anything is removed.
+            with closing(next(iter(self.loaders.values()))()) as first:
+                first.prepare(self.task, self.source)
+        with claim(folder):  # An error leaves it marked as unfinished.
+            self._fill(folder, writing)
+            if self.outcome.failures:
+                kept = (
+                    f" The other models' scores are kept in {folder}."
+                    if self.outcome.reports
+                    else ""
                 )
-            if is_single:
-                self._merge(out, folder, writing)
-        return list(done.values())
+                raise FastclozeError(
+                    f"{self.outcome.complaint}{kept} Mend that or leave the model out, and run "
+                    f"again without {option('overwrite', True)}."
+                )
+        if is_one_file:
+            self._merge(out, folder, writing)
 
-    def _fill(
-        self, folder: AnyPath, writing: Writing
-    ) -> tuple[dict[str, Report], dict[str, FastclozeError]]:
-        def write(engine: Any, task: Any, name: str) -> Report:
-            return engine.write(task, self.source, partition_of(folder, name), **vars(writing))
+    def _fill(self, folder: AnyPath, writing: Writing) -> None:
+        """Old scores all go before any new one is written, so a run that is stopped can resume."""
+        for partition in model_partitions(folder).values():
+            if writing.overwrite or not shard_paths(partition):
+                _remove(partition)
+        partitions = {name: partition_of(folder, name) for name in self.loaders}
+        for (
+            partition
+        ) in partitions.values():  # A reader that looks only there must meet a mark too.
+            if not shard_paths(partition):
+                mark_unfinished(partition)
+        resuming = vars(replace(writing, overwrite=False))
+        self.outcome.reports = self._with_each(
+            lambda name, job: job.write(partitions[name], **resuming)
+        )
 
-        for name in self.names:  # A reader that looks only into partitions must meet a mark too.
-            if not shard_paths(partition_of(folder, name)):
-                mark_unfinished(partition_of(folder, name))
-        done, failures = self._with_each(write)
-        for name, partition in model_partitions(folder).items():
-            if not shard_paths(partition) or not (failures or name in self.names):
-                with suppress(FileNotFoundError):
-                    (partition / INCOMPLETE).unlink()
-                single.remove_shards(partition)
-        if fault := disagreement(_stored_runs(folder)):  # This leaves the folder marked unfinished.
-            raise FastclozeError(
-                f"{_failed(failures)} So {folder} now holds old scores beside new ones, which "
-                f"differ in: {fault}. Mend that or leave the model out, and add "
-                f"{option('overwrite', True)}."
-            )
-        return done, failures
+    def _with_each(self, work: Callable[[str, Job], T]) -> dict[str, T]:
+        """Give the results of the models that did not fail."""
 
-    def _with_each(
-        self, run: Callable[[Any, Any, str], T]
-    ) -> tuple[dict[str, T], dict[str, FastclozeError]]:
-        done, failures = {}, {}
-        for name in self.names:
+        def attempt(name: str, executor: Executor) -> T | None:
+            job = Job(executor, self.task, self.source)
+            executor.introduce(job.start_token)
             try:
-                engine = self.load(*name_and_revision(name))
-                try:
-                    done[name] = run(engine, replace(self.task, among_models=True), name)
-                finally:
-                    engine.unload()
+                return work(name, job)
             except FastclozeError as error:
-                failures[name] = error
-                if name != self.names[-1]:
-                    log.warning(f"{name} failed, and the run goes on: {error.message}")
-        return done, failures
+                self.outcome.failures[name] = error
+                log.warning(f"{name} failed: {error.message}")
+                return None
 
-    def _finished_already(self, out: AnyPath, writing: Writing) -> list[Report]:
-        """Give the reports of a file that holds this very run. Any other file needs `overwrite`."""
-        if writing.overwrite or not out.exists():
-            return []
-        jobs: dict[str, Job] = self._with_each(
-            lambda engine, task, _: engine.job(task, self.source)
-        )[0]
-        if len(jobs) < len(self.names):
-            raise FastclozeError(
-                f"{out} already exists. Add {option('overwrite', True)} to replace it."
-            )
-        run = _of_all({name: job.provenance() for name, job in jobs.items()})
+        results = in_turn(((name, load()) for name, load in self.loaders.items()), attempt)
+        return {name: result for name, result in results.items() if result is not None}
+
+    def _report_finished_file(self, out: AnyPath, writing: Writing) -> None:
+        """The file must hold this very run. Any other file needs `overwrite`."""
+        run = _of_all(self._with_each(lambda _, job: job.provenance()))
         footer = single.finished_already(out, run, overwrite=False, escape=writing.escape)
+        if self.outcome.failures or not footer:
+            raise FastclozeError(self.outcome.complaint)
         if single.staging_folder(out).is_dir():  # The run was killed while it removed its shards.
             with single.emptied(out):
                 pass
-        own = footer["models"] if footer else {}
-        return [jobs[name].report([own[name]], self.source.n_rows) for name in own]
+        stored, n_rows = footer["models"], self.source.n_rows
+        self.outcome.reports = self._with_each(lambda name, job: job.report([stored[name]], n_rows))
 
     def _require_only_ours(self, folder: AnyPath, writing: Writing) -> None:
-        """Whatever else lay in the folder would be read as part of the table."""
+        """Refuse a folder with anything else in it, which would be read as part of the table."""
         if folder.is_file():
             raise FastclozeError(f"{folder} is a file. Choose another {option('out')}.")
         partitions = model_partitions(folder)
@@ -161,26 +226,24 @@ class SeveralModels:
                 f"{folder} holds {foreign[0].name}, which is no part of a run with "
                 f"{option('models')}. Choose another {option('out')}."
             )
-        asked = describe_work(replace(self.task, among_models=True), self.source)
-        if not writing.overwrite and (fault := disagreement([*_stored_runs(folder), asked])):
+        if writing.overwrite:
+            return
+        stored = [run for path in partitions.values() for run in first_footers(path)]
+        if fault := disagreement([*stored, describe_work(self.task, self.source)]):
             raise FastclozeError(
                 f"{folder} holds a run that differs in: {fault}. Match it to resume, choose "
                 f"another {option('out')}, or add {option('overwrite', True)} to replace it."
             )
-        others = [
-            name for name in partitions if name not in self.names and shard_paths(partitions[name])
-        ]
-        if others and not writing.overwrite:
+        named = {*self.loaders, *self.outcome.failures}
+        if others := [n for n, path in partitions.items() if n not in named and shard_paths(path)]:
             raise FastclozeError(
                 f"{folder} also holds scores of {others[0]}. Name it in {option('models')} to keep "
                 f"them, or remove {partitions[others[0]]}."
             )
 
     def _merge(self, out: AnyPath, folder: AnyPath, writing: Writing) -> None:
-        partitions = {name: partition_of(folder, name) for name in self.names}
-        footers = {
-            name: single.merged_footer(provenance(path)) for name, path in partitions.items()
-        }
+        partitions = {name: partition_of(folder, name) for name in self.loaders}
+        footers = {name: single.merged_footer(provenance(p)) for name, p in partitions.items()}
         totals = {
             key: dict(single.total([*footers.values()], key)) for key in ("statuses", "notes")
         }
@@ -193,8 +256,10 @@ class SeveralModels:
             single.write_file(out, tables(), _of_all(footers) | totals, escape=writing.escape)
 
 
-def _stored_runs(folder: AnyPath) -> list[Footer]:
-    return [run for path in model_partitions(folder).values() for run in first_footers(path)]
+def _remove(partition: AnyPath) -> None:
+    with suppress(FileNotFoundError):
+        (partition / INCOMPLETE).unlink()
+    single.remove_shards(partition)
 
 
 def _of_all(footers: dict[str, Footer]) -> Footer:
@@ -214,7 +279,3 @@ def _of_all(footers: dict[str, Footer]) -> Footer:
 
 def _named(table: pa.Table, model: str) -> pa.Table:
     return table.append_column(MODEL, pa.repeat(model, len(table)))
-
-
-def _failed(failures: dict[str, FastclozeError]) -> str:
-    return " ".join(f"{name} failed: {error.message}" for name, error in failures.items())

@@ -11,8 +11,6 @@ from scipy import stats
 
 from fastcloze import Engine, FastclozeError, choose
 from fastcloze.analysis.choice import decisions
-from fastcloze.analysis.choice import task as alternatives
-from fastcloze.engine.tasks import base
 from tests.support.helpers import (
     BASE,
     EXAMPLES,
@@ -58,8 +56,8 @@ def test_whole_texts_have_minicons_scores(small, method):
         assert found["chosen"].arg_true().to_list() == [compared.argmin()]
 
 
-def test_shared_tokens_match_a_plain_loop(small, monkeypatch):
-    monkeypatch.setattr(base, "SLICE_BYTES", 500)  # A text then spans several slices.
+def test_shared_tokens_match_a_plain_loop(small, set_limits):
+    set_limits(small, slice_bytes=500)  # A text then spans several slices.
     pairs = pl.DataFrame(reference("choices")[SMALL])
     odd = pl.DataFrame({"a": ["dogs", "a dog"], "b": ["cats", None]})
     rows = pl.concat([odd, pairs["a", "b"]])
@@ -132,9 +130,11 @@ def test_unequal_lengths_draw_a_warning_that_names_the_cure(tiny, caplog):
     assert re.search("in 1 of 2 rows .* in 1 of them .* per_token_mean=True", caplog.text)
 
 
-def test_groups_models_and_shards_against_a_plain_count(tiny, checkpoint, tmp_path, monkeypatch):
+def test_groups_models_and_shards_against_a_plain_count(
+    tiny, checkpoint, tmp_path, monkeypatch, set_limits
+):
     monkeypatch.setattr(decisions, "_BATCH_OPTIONS", 7)
-    monkeypatch.setattr(alternatives, "BLOCK_BYTES", 300)
+    set_limits(tiny, block_bytes=300)
     rows, engines = random_choices(60), [tiny, Engine(checkpoint("gpt2"), device="cpu")]
     options = LISTED | {"answer_column": "answer", "models": engines, "shard_rows": 25}
     result = choose(rows, tmp_path, by="List", **options)

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastcloze import Engine
-from fastcloze.bench.measure import Idle, file_to_shards
+from fastcloze.bench.measure import file_to_shards, idle_like
 from fastcloze.bench.workloads import Sentences
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.score import Score
@@ -29,7 +29,7 @@ MODELS = [BASE, "FacebookAI/roberta-base"]
 
 
 def idle(model):
-    return Idle(Engine(model, device="cuda", precision="fp32"))
+    return idle_like(Engine(model, device="cuda", precision="fp32"))
 
 
 def tokenizer_rate(engine, file):

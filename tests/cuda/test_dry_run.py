@@ -201,7 +201,7 @@ from fastcloze import Engine
 rows = [{"context": f"{n:04d} " + "a " * 20 + "___ .", "target": "dog"} for n in range(1500)]
 for model in sys.argv[1:]:
     engine = Engine(model, device="cuda", self_check=False)
-    print(engine.score(rows)["surprisal_bits"].count(), engine._model._runner.limits.tokens)
+    print(engine.score(rows)["surprisal_bits"].count(), engine.executor._runner.limits.tokens)
     del engine
 """
 

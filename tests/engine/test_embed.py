@@ -5,7 +5,6 @@ import polars as pl
 import pytest
 
 from fastcloze import Engine, FastclozeError, scan
-from fastcloze.engine.tasks import base as task_base
 from tests.support.checkpoints import HIDDEN, KINDS
 from tests.support.comparisons import TRICKY, assert_vectors_match
 from tests.support.helpers import (
@@ -123,7 +122,7 @@ def test_layers_that_do_not_exist_are_refused(tiny, layers):
         tiny.embed(EXAMPLES / "spans.csv", layers=layers)
 
 
-def test_shards_of_many_spans_resume_and_hold_fixed_size_vectors(tiny, tmp_path, monkeypatch):
+def test_shards_of_many_spans_resume_and_hold_fixed_size_vectors(tiny, tmp_path, set_limits):
     texts = {
         "id": range(9),
         "text": [f"<strong>{'a ' * n}dog</strong> " * (n % 4) + "." for n in range(9)],
@@ -132,7 +131,7 @@ def test_shards_of_many_spans_resume_and_hold_fixed_size_vectors(tiny, tmp_path,
     assert expected["span_index"].to_list()[:7] == [None, 0, 0, 1, 0, 1, 2]
     assert expected["id"].equals(expected["row"])
     assert expected.schema["layer_0"] == pl.Array(pl.Float32, HIDDEN)
-    monkeypatch.setattr(task_base, "SLICE_BYTES", 5000)
+    set_limits(tiny, slice_bytes=5000)
     tiny.embed(texts, layers="all", out=tmp_path, shard_rows=4)
     (tmp_path / "part-000001.parquet").unlink()
     assert_same_rows(tiny.embed(texts, layers="all", out=tmp_path), expected, 1e-5)

@@ -17,8 +17,10 @@ import pytest
 
 from fastcloze import FastclozeError, ReadOptions, prime
 from fastcloze.engine.tasks.score import Score
+from fastcloze.limits import USUAL_LIMITS
 from fastcloze.tables.portable import periods_as_text
-from fastcloze.tables.read.blocks import BLOCK_BYTES, blocks
+from fastcloze.tables.read.blocks import blocks
+from fastcloze.tables.read.columns import WantedColumn
 from fastcloze.tables.read.source import open_source
 from fastcloze.tables.write.parquet import ParquetFile
 from tests.support.helpers import ROOT, cloze_columns, read, research_data
@@ -169,8 +171,11 @@ def test_long_rows_are_read_in_batches_of_bounded_size(tmp_path, form):
     source = open_source(path, {})
     lengths = [len(table) for table in source.tables()]
     assert sum(lengths) == n_rows
-    assert max(lengths) * len(document) < 2.1 * BLOCK_BYTES
-    assert max(len(b.table) for b in blocks(source, n_rows)) * len(document) < 1.1 * BLOCK_BYTES
+    assert max(lengths) * len(document) < 2.1 * USUAL_LIMITS.block_bytes
+    assert (
+        max(len(b.table) for b in blocks(source, n_rows)) * len(document)
+        < 1.1 * USUAL_LIMITS.block_bytes
+    )
 
 
 def test_json_files_with_optional_keys_are_one_input(tmp_path):
@@ -193,7 +198,7 @@ def test_blimp_is_one_input(tmp_path):
     """BLiMP has 67 paradigms of 1,000 pairs (Warstadt et al., 2020)."""
     with zipfile.ZipFile(research_data("blimp/BLiMP.zip")) as archive:
         archive.extractall(tmp_path)
-    table = open_source(tmp_path / "data", {"sentence_good": ""}).read_all()
+    table = open_source(tmp_path / "data", [WantedColumn("sentence_good")]).read_all()
     assert len(table) == 67_000
     assert 0 < table["one_prefix_prefix"].null_count < 67_000
 
@@ -292,7 +297,7 @@ def test_a_file_of_sentences_loses_no_line(tmp_path, sentences):
     with pytest.raises(FastclozeError) as refusal:
         open_source(path, TEXT)
     assert "--lines" in refusal.value.with_flags
-    found = open_source(path, {"sentence": ""}, ReadOptions(lines=True)).read_all()
+    found = open_source(path, [WantedColumn("sentence")], ReadOptions(lines=True)).read_all()
     assert found.to_pydict() == {"sentence": sentences}
 
 

@@ -7,7 +7,6 @@ import polars as pl
 import pytest
 
 from fastcloze import Engine, FastclozeError, kernels, provenance
-from fastcloze.engine import job
 from fastcloze.engine.checks import accuracy
 from fastcloze.models.precisions import PRECISIONS
 from fastcloze.runtime import device
@@ -76,14 +75,14 @@ def test_every_token_of_the_sentences_counts_for_a_causal_model(tmp_path, caplog
     ],
 )
 def test_a_long_run_names_the_best_precision_once(
-    tiny_model, monkeypatch, caplog, code, flags, advice
+    tiny_model, monkeypatch, set_limits, caplog, code, flags, advice
 ):
     monkeypatch.setattr(device, "cpu_flags", lambda: flags)
     monkeypatch.setattr(kernels, "instruction_set", lambda: code)
     engine = Engine(tiny_model, device="cpu")
     engine.score(ROWS)
     assert "faster" not in caplog.text
-    monkeypatch.setattr(job, "_LONG_SECONDS", 0)
+    set_limits(engine, long_run_seconds=0)
     for _ in range(2):
         engine.score(ROWS)
     assert re.findall(r'This CPU is faster with precision="(\w+)",', caplog.text) == advice

@@ -8,7 +8,6 @@ import pytest
 
 import fastcloze
 from fastcloze import Engine, FastclozeError, predict
-from fastcloze.engine.tasks import predict as task
 from fastcloze.engine.tasks import word_search
 from tests.support import helpers
 from tests.support.checkpoints import VOCABULARY
@@ -65,9 +64,9 @@ def test_a_longer_list_begins_with_the_shorter_one(causal):
     assert_same_rows(few.drop("note"), first.drop("note"), 0.03)
 
 
-def test_slices_shards_and_resuming_change_nothing(causal, tmp_path, monkeypatch):
+def test_slices_shards_and_resuming_change_nothing(causal, tmp_path, set_limits):
     whole = predict(CONTEXTS, model=causal)
-    monkeypatch.setattr(task, "SLICE_BYTES", 1)
+    set_limits(causal, slice_bytes=1)
     assert_same_rows(predict(CONTEXTS, tmp_path, model=causal, shard_rows=2), whole)
     (tmp_path / "part-000001.parquet").unlink()
     assert_same_rows(predict(CONTEXTS, tmp_path, model=causal), whole)

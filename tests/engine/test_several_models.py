@@ -72,8 +72,8 @@ def test_a_kill_between_two_models_loses_nothing(models, expected, tmp_path, out
     ROWS.write_parquet(file := tmp_path / "rows.parquet")
     command = ["score", file, "--models", ",".join(models), "--out", tmp_path / out]
     dying = (
-        "import os; from fastcloze import Engine, cli;"
-        "Engine.unload = lambda self: os.kill(os.getpid(), 9); cli.main()"
+        "import os; from fastcloze import cli; from fastcloze.engine.executor import Executor;"
+        "Executor.close = lambda self: self._runner and os.kill(os.getpid(), 9); cli.main()"
     )
     assert subprocess.run([FASTCLOZE[0], "-c", dying, *command]).returncode == -9
     if out == "folder":
@@ -89,12 +89,16 @@ def test_a_kill_between_two_models_loses_nothing(models, expected, tmp_path, out
 
 @pytest.mark.parametrize("out", ["folder", "file.parquet"])
 def test_a_model_that_fails_does_not_lose_the_others(
-    tiny, models, expected, tmp_path, out, monkeypatch
+    tiny, models, expected, tmp_path, out, sequences_run
 ):
     with pytest.raises(FastclozeError, match=r"absent failed: .* does not exist.*are kept in"):
         tiny.score(ROWS, models=[models[0], tmp_path / "absent", *models[1:]], out=tmp_path / out)
-    monkeypatch.setattr(Job, "_fill", None)
+    if out == "folder":
+        with pytest.raises(FastclozeError, match="unfinished"):
+            scan(tmp_path / out)
+    sequences_run.clear()
     assert_same_rows(tiny.score(ROWS, models=models, out=tmp_path / out), expected)
+    assert not sequences_run
 
 
 def test_a_folder_holds_only_the_models_that_are_named(tiny, models, tmp_path):
@@ -120,7 +124,41 @@ def test_runs_of_other_inputs_never_pass_for_one_table(tiny, models, tmp_path):
     with pytest.raises(FastclozeError, match="absent failed"):
         tiny.score(ROWS, models="./absent", out=tmp_path, overwrite=True)
     assert scan(tmp_path).collect()["model"].unique(maintain_order=True).to_list() == models[:2]
-    with pytest.raises(FastclozeError, match="old scores beside new ones"):
-        tiny.score(ROWS, models=models[:2], leading_space=True, out=tmp_path, overwrite=True)
+    with pytest.raises(FastclozeError, match=r"No model was run, because of .*bert: leading_space"):
+        tiny.score(ROWS, models=models[1::-1], leading_space=True, out=tmp_path, overwrite=True)
+    assert scan(tmp_path).collect()["model"].unique(maintain_order=True).to_list() == models[:2]
+
+
+def test_a_stopped_overwrite_resumes_and_never_passes_for_whole(
+    tiny, models, tmp_path, monkeypatch
+):
+    tiny.score(ROWS, models=models, out=tmp_path)
+    write = Job.write
+
+    def stop_at_the_second(job, *arguments, **options):
+        if job.executor.model.name == models[1]:
+            raise KeyboardInterrupt
+        return write(job, *arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Job, "write", stop_at_the_second)
+        tiny.score(ROWS[2:], models=models, out=tmp_path, overwrite=True)
     with pytest.raises(FastclozeError, match="unfinished"):
         scan(tmp_path)
+    resumed = tiny.score(ROWS[2:], models=models, out=tmp_path)
+    assert_same_rows(resumed, tiny.score(ROWS[2:], models=models))
+
+
+def test_two_names_for_the_same_weights_draw_a_warning(tiny, models, tmp_path, caplog):
+    tiny.score(ROWS, models=[models[0], shutil.copytree(models[0], tmp_path / "copy")])
+    assert f"copy has the same weights as {models[0]}" in caplog.text
+
+
+def test_engines_may_stand_for_models(tiny, models, expected):
+    assert_same_rows(tiny.score(ROWS, models=[tiny, Engine(models[1]), models[2]]), expected)
+
+
+def test_a_missing_model_fails_the_command_after_the_others_are_printed(models, tmp_path):
+    ROWS.write_csv(file := tmp_path / "rows.csv")
+    done = fastcloze("score", file, "--models", f"{models[0]},./absent", ok=False)
+    assert (done.stdout.count(models[0]), "./absent failed" in done.stderr) == (9, True)

@@ -10,8 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastcloze import Engine, FastclozeError, provenance, scan
-from fastcloze.engine.tasks import base
-from fastcloze.tables.read import blocks
 from fastcloze.tables.write.shards import claim
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import FASTCLOZE, assert_same_rows, cloze_rows, fastcloze
@@ -49,9 +47,8 @@ def test_footers_say_how_each_shard_was_made(out, tiny_model):
     assert footers[0]["options"]["multi_piece"] == "l2r"
 
 
-def test_shards_written_in_many_parts_hold_the_same_rows(tiny, out, tmp_path, monkeypatch):
-    monkeypatch.setattr(base, "SLICE_BYTES", 500)
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 700)
+def test_shards_written_in_many_parts_hold_the_same_rows(tiny, out, tmp_path, set_limits):
+    set_limits(tiny, slice_bytes=500, block_bytes=700)
     assert_same_rows(tiny.score(ROWS, out=tmp_path / "parts", shard_rows=30), scan(out))
     assert pq.read_metadata(tmp_path / "parts" / NAMES[0]).num_row_groups > 4
 

@@ -13,10 +13,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 from fastcloze import Engine
 from fastcloze.bundles.export.checkpoint import Checkpoint
 from fastcloze.bundles.export.tokenizer import validate_tokenizer
-from fastcloze.engine.encode import tokens as tokens_module
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.pre_tokens import can_cut, cut
 from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.limits import SizeLimits
 from fastcloze.tables.ragged import Strings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.comparisons import assert_scores_match
@@ -147,13 +147,13 @@ def test_scores_by_the_plain_route_match_transformers(tmp_path):
     assert_scores_match(Engine(tmp_path / "bert", device="cpu"), rows)
 
 
-def test_the_lexicon_stays_bounded(monkeypatch):
-    monkeypatch.setattr(tokens_module, "MAX_BYTES", 20_000)
+def test_the_token_cache_stays_bounded(monkeypatch):
     encoder, plain = encoder_and_plain(BASE)
+    monkeypatch.setattr(encoder, "limits", SizeLimits(token_cache_bytes=20_000))
     for lot in range(20):
         text = " ".join(f"w{lot}x{i}" for i in range(50))
         assert list(encoder.tokenize(strings([text])).ids) == plain.encode(text).ids[1:-1]
-        assert encoder.lexicon.nbytes <= 20_000
+        assert encoder.token_cache.nbytes <= 20_000
 
 
 QWEN2_PATTERN = (

@@ -208,3 +208,14 @@ def test_an_unreadable_bundle_is_not_blamed_on_the_output(monkeypatch, tmp_path)
     monkeypatch.setattr("fastcloze.models.weights.checksum", forbidden)
     with pytest.raises(FastclozeError, match=r"Cannot read the bundle's file .*Permission denied"):
         engine.score(cloze_rows(2), out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "note", "tokens"),
+    [("the dog , a cat", "spaced_punctuation", ","), ("a </s> a", "inner_separator", "a</s>a")],
+)
+def test_whole_texts_and_tokens_get_the_notes_of_words(checkpoint, text, note, tokens):
+    engine = Engine(checkpoint("gpt2"))
+    assert engine.words([text, "a dog, a cat"], per_text=True)["note"].to_list() == [note, None]
+    noted = engine.words([text, "a dog, a cat"], per_token=True).filter(note=note)
+    assert "".join(noted["token"]).replace(" ", "") == tokens

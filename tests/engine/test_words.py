@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from fastcloze import Engine, FastclozeError, scan
 from fastcloze.engine.encode.words import at_white_space
-from fastcloze.engine.tasks import base as task_base
 from fastcloze.tables.ragged import Strings
 from tests.support.helpers import (
     EXAMPLES,
@@ -105,13 +104,13 @@ def test_per_text_agrees_with_minicons(model):
 
 @pytest.mark.parametrize("per_text", [False, True])
 def test_a_long_passage_streams_within_the_budget(
-    tiny, tiny_model, per_text, tmp_path, monkeypatch, sequences_run
+    tiny, tiny_model, per_text, tmp_path, set_limits, sequences_run
 ):
     texts = {"text": ["", PASSAGE, "a dog", PASSAGE[4:], None]}
     expected = tiny.words(texts, per_text=per_text)
-    monkeypatch.setattr(task_base, "SLICE_BYTES", 9000)
     sequences_run.clear()
     engine = Engine(tiny_model, device="cpu", max_batch_tokens=200)
+    set_limits(engine, slice_bytes=9000)
     found = engine.words(texts, per_text=per_text, out=tmp_path, shard_rows=2)
     assert_same_rows(found, expected)
     assert max(ids.size for ids in sequences_run) <= 200
@@ -147,9 +146,9 @@ def test_a_text_whose_rows_are_apart_is_an_error_and_single_words_draw_a_warning
     assert "with `by`" in caplog.text
 
 
-def test_the_tokens_of_a_text_add_up_to_it(tiny, monkeypatch):
+def test_the_tokens_of_a_text_add_up_to_it(tiny, set_limits):
     texts = {"text": [None, "[CLS] é hummingbird. [SEP]", "a ___", PASSAGE, "a 🦩"]}
-    monkeypatch.setattr(task_base, "SLICE_BYTES", 9000)
+    set_limits(tiny, slice_bytes=9000)
     tokens = tiny.words(texts, per_token=True)
     assert tokens["token", "start", "status"].rows()[:6] == [
         (None, None, "missing_value"),

@@ -36,7 +36,7 @@ def test_little_free_memory_allows_fewer_batches_at_once():
 def test_batches_at_once_share_one_session_and_change_no_result(checkpoint, kind):
     rows, engine = cloze_rows(1500, longest=30), Engine(checkpoint(kind), device="cpu", threads=2)
     few = engine.score(rows[:3])
-    network = engine._model._network
+    network = engine.executor._runner.network
     assert network.concurrent_batches == 1
     many = engine.score(rows)
     assert (

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from fastcloze import Engine, ReadOptions
+from fastcloze.engine.tasks.score import Score
 from fastcloze.tables.read.source import open_source
 from tests.support.checkpoints import KINDS
 from tests.support.revisions import REVISIONS
@@ -93,9 +94,7 @@ def large_ones_only_in_full(models):
 def read(path, **options):
     import polars as pl
 
-    source = open_source(
-        path, {"context": "--context-column", "target": "--target-column"}, ReadOptions(**options)
-    )
+    source = open_source(path, Score().columns(), ReadOptions(**options))
     table = pl.DataFrame(source.read_all())
     assert len(table) == source.n_rows
     return table

@@ -7,7 +7,8 @@ import numpy as np
 
 from fastcloze.engine.encode.status import Status, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.tasks.per_text import Covering, PerText
+from fastcloze.engine.tasks.per_text import PerText
+from fastcloze.engine.tasks.running_text import Covering
 from fastcloze.tables.ragged import expand
 
 _START, _END = -1, -2  # The authors align the texts with their start and end tokens.

@@ -16,9 +16,12 @@ from fastcloze.analysis.choice import figures
 from fastcloze.analysis.choice.decisions import MEAN, RESULTS, answers_of, decide, scored_rows
 from fastcloze.analysis.choice.summary import COLUMNS, Tally
 from fastcloze.analysis.choice.task import Alternatives
-from fastcloze.analysis.common import ModelLike, with_keywords
-from fastcloze.engine.job import Report
+from fastcloze.analysis.common import with_keywords
+from fastcloze.engine.api import ModelLike
+from fastcloze.engine.executor import Executor
+from fastcloze.engine.job import Output, Report, run
 from fastcloze.engine.options import EngineConfig, Writing
+from fastcloze.engine.several_models import in_turn
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import writing_to
 from fastcloze.options import DEFAULT_MODEL, Several
@@ -98,19 +101,19 @@ def choose(
     names = keep_names(source.schema.names, ["row", *RESULTS, *[MEAN] * task.per_token_mean])
     if out is not None:
         source.mention_numbers()
-    engines = common.load_engines(models, config, progress)
-    reports, shards = [], {}
+    executors = common.load_models(models, config, progress)
 
     with common.given_or_temporary(out) as path:
         folder = common.StudyFolder(path, _FILES, source, "choose", overwrite=writing.overwrite)
-        for model, engine in engines.items():
-            shards[model] = folder.scores / common.folder_name(engine)
-            log.info(f"Scoring with {model}.")
-            reports.append(engine.write(task, source, shards[model], **vars(writing)))
-            engine.unload()
+        shards = {model: folder.scores / common.folder_name(e) for model, e in executors.items()}
 
-        tallies = [Tally(model, groups) for model in engines]
-        records = {model: common.model_record(engine) for model, engine in engines.items()}
+        def score(model: str, executor: Executor) -> Report:
+            log.info(f"Scoring with {model}.")
+            return run(executor, task, source, Output(shards[model], writing))[1]
+
+        reports = list(in_turn(executors.items(), score).values())
+        tallies = [Tally(model, groups) for model in executors]
+        records = {model: common.model_record(executor) for model, executor in executors.items()}
         with writing_to(path):
             write = partial(_write_parquet, _choices(source, task, shards, names, tallies))
             written = folder.write_with(write, {"models": records, "options": vars(task)})
@@ -168,7 +171,7 @@ def _look_for_mistakes(source: Source, task: Alternatives) -> None:
     if task.has_context:
         return
     unused = find_column(first.column_names, "context")
-    if unused and fold(unused) not in map(fold, task.columns()):
+    if unused and fold(unused) not in [fold(column.name) for column in task.columns()]:
         log.warning(
             f"The column {unused!r} is not used, and each option is scored as a whole text. If the "
             f"options fill its blank, name it with {option('context_column')}."

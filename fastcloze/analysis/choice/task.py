@@ -16,6 +16,7 @@ from fastcloze.engine.encode.blanks import fill_blanks
 from fastcloze.engine.encode.status import Status, flag
 from fastcloze.engine.encode.templates import context_columns, contexts_of
 from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.objectives.view import View
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task
 from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.score import Score
@@ -25,8 +26,7 @@ from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs
 from fastcloze.paths import PathLike, local_path
 from fastcloze.tables.ragged import Strings, expand, offsets_of, split_by_cost
-from fastcloze.tables.read.blocks import BLOCK_BYTES
-from fastcloze.tables.read.columns import find_column, fold, text_column
+from fastcloze.tables.read.columns import WantedColumn, find_column, fold, text_column
 from fastcloze.tables.read.formats import reading
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source
@@ -93,17 +93,21 @@ class Alternatives(ChoiceOptions, Task):
             self, listed=_read_options(self.options_file, read.encoding if read else None)
         )
 
-    def columns(self) -> dict[str, str]:
-        found = dict.fromkeys(self.option_column, option("option_column"))
-        found |= context_columns(self.context_column, self.context_template)
-        lone = {
-            self.options_column: option("options_column"),
-            self.answer_column: option("answer_column"),
-        }
-        return found | {name: by for name, by in lone.items() if name is not None}
+    @property
+    def view(self) -> View:
+        return View(multi_piece=self.multi_piece, bos=self.bos, leading_space=self.leading_space)
+
+    def columns(self) -> list[WantedColumn]:
+        wanted = [WantedColumn(name, option("option_column")) for name in self.option_column]
+        wanted += context_columns(self.context_column, self.context_template)
+        if self.options_column is not None:
+            wanted.append(WantedColumn(self.options_column, option("options_column"), "list"))
+        if self.answer_column is not None:
+            wanted.append(WantedColumn(self.answer_column, option("answer_column")))
+        return wanted
 
     def prepared(self, source: Source) -> Source:
-        used = set(map(fold, self.columns()))
+        used = {fold(column.name) for column in self.columns()}
         unused = [name for name in source.schema.names if fold(name) in _ANSWER_NAMES - used]
         if unused and self.answer_column is None:
             log.warning(
@@ -160,7 +164,7 @@ class Alternatives(ChoiceOptions, Task):
         if self.has_context:
             contexts = contexts_of(table, self.context_column, self.context_template).to_arrow()
             repeated_bytes = counts * pc.binary_length(contexts).to_numpy()
-        for rows in split_by_cost(repeated_bytes, BLOCK_BYTES):
+        for rows in split_by_cost(repeated_bytes, encoder.limits.block_bytes):
             some = slice(bounds[rows.start], bounds[rows.stop])
             own_contexts = None if contexts is None else contexts.take(row[some])
             texts = trimmed if contexts is None else options
@@ -172,7 +176,8 @@ class Alternatives(ChoiceOptions, Task):
     def _score(
         self, contexts: pa.Array | None, options: pa.Array, encoder: Encoder
     ) -> Iterator[OutputSlice]:
-        how: dict[str, Any] = {n: getattr(self, n) for n in ("multi_piece", "bos", "leading_space")}
+        how: dict[str, Any] = {"multi_piece": self.multi_piece, "bos": self.bos}
+        how["leading_space"] = self.leading_space
         if contexts is None:
             task = (SharedTokens if self.shared_tokens else PerText)(**how)
             return task.score_texts(Strings.from_arrow(options), encoder)

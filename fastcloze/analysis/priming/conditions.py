@@ -13,10 +13,10 @@ from fastcloze.engine.encode.status import Status
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.tasks.base import OutputSlice
-from fastcloze.engine.tasks.score import Scoring
+from fastcloze.engine.tasks.scoring import Scoring
 from fastcloze.errors import FastclozeError, option, require_choice
 from fastcloze.tables.ragged import Strings, join
-from fastcloze.tables.read.columns import text_column
+from fastcloze.tables.read.columns import WantedColumn, text_column
 
 PRIMES = ["related", "unrelated"]
 TRIPLE = ["target", *PRIMES]
@@ -63,9 +63,9 @@ class Condition(Scoring):
     context_column: str | None = None
     target_column: str | None = None
 
-    def columns(self) -> dict[str, str]:
+    def columns(self) -> list[WantedColumn]:
         names = self.context_column or "context", self.target_column or "target", self.prime_column
-        return dict.fromkeys(filter(None, names), "")
+        return [WantedColumn(name) for name in names if name]
 
     def unrepeated_columns(self, names: list[str]) -> list[str]:
         return names
@@ -73,7 +73,7 @@ class Condition(Scoring):
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         contexts = text_column(table, self.context_column or "context")
         targets = text_column(table, self.target_column or "target")
-        objective = objective_of(encoder, self)
+        objective = objective_of(encoder, self.view)
         if self.template and self.prime_column:
             if not objective.sees_both_sides and _PRIME not in self.template.partition(_CONTEXT)[0]:
                 objective.notices += (
@@ -92,7 +92,7 @@ class Condition(Scoring):
             spans = spans.flagged(is_unknown, Status.UNKNOWN_PRIME)
         else:
             texts, spans, notes = objective.fill(contexts, targets)
-        for _, output in self.score_spans(texts, spans, encoder, notes):
+        for _, output in self.score_targets(texts, spans, encoder, notes):
             yield replace(output, notices=output.notices + objective.notices)
 
 

@@ -9,21 +9,23 @@ import polars as pl
 import pyarrow as pa
 
 from fastcloze.analysis import common
-from fastcloze.analysis.common import ModelLike, with_keywords
+from fastcloze.analysis.common import with_keywords
 from fastcloze.analysis.priming.conditions import TRIPLE, Condition
 from fastcloze.analysis.priming.corpus import candidates
 from fastcloze.analysis.priming.options import StimuliOptions
 from fastcloze.analysis.priming.trials import N_BINS, bin_of
-from fastcloze.engine.api import Engine
-from fastcloze.engine.job import Report
-from fastcloze.engine.options import EngineConfig
+from fastcloze.engine.api import ModelLike
+from fastcloze.engine.executor import Executor
+from fastcloze.engine.job import Output, Report, run
+from fastcloze.engine.options import EngineConfig, Writing
+from fastcloze.engine.several_models import in_turn
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import atomic, checksum, remove_temporary_files, writing_to
 from fastcloze.options import DEFAULT_MODEL
 from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file, local_path
 from fastcloze.tables.footer import scan, shard_paths
 from fastcloze.tables.portable import for_polars
-from fastcloze.tables.read.columns import text_column
+from fastcloze.tables.read.columns import WantedColumn, text_column
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
 from fastcloze.tables.read.options import ReadOptions
@@ -78,7 +80,7 @@ def stimuli(
         True
     """
     triples = as_table(triples, None, 'stimuli([{"target": {}, ...}], corpus)')
-    source = open_source(triples, dict.fromkeys(TRIPLE, ""), read)
+    source = open_source(triples, [WantedColumn(name) for name in TRIPLE], read)
     file = None if out is None else as_path(out)
     corpus = local_path(corpus, "The corpus")
     if file:
@@ -105,8 +107,8 @@ def stimuli(
 
     staging = file and staging_folder(file)
     with common.given_or_temporary(staging) as folder:
-        engines = common.load_engines(models, config, progress)
-        scored, reports = _with_constraint(sample, engines, folder, overwrite)
+        executors = common.load_models(models, config, progress)
+        scored, reports = _with_constraint(sample, executors, folder, overwrite)
         if scored.is_empty():
             raise FastclozeError(
                 f"No sentence of {corpus} can be used. Each needs its final punctuation, and the "
@@ -156,16 +158,19 @@ def _safe_from_escaping(sample: pl.DataFrame, triples: pa.Table) -> pl.DataFrame
 
 
 def _with_constraint(
-    sample: pl.DataFrame, engines: dict[str, Engine], folder: AnyPath, overwrite: bool
+    sample: pl.DataFrame, executors: dict[str, Executor], folder: AnyPath, overwrite: bool
 ) -> tuple[pl.DataFrame, list[Report]]:
     """The sentences that every model can score, and that do not end at the blank."""
-    source, tops, reports = open_source(sample, {}), [], []
-    for engine in engines.values():
-        shards = folder / "stimuli" / common.folder_name(engine)
-        reports.append(engine.write(Condition(), source, shards, overwrite=overwrite))
-        engine.unload()
-        is_at_end = pl.col("note").str.contains("blank_at_end").fill_null(False)
-        tops.append(scan(shards).select(pl.when(~is_at_end).then("top_prob")).collect().to_series())
+    source, reports = open_source(sample), []
+    is_at_end = pl.col("note").str.contains("blank_at_end").fill_null(False)
+
+    def top_probabilities(model: str, executor: Executor) -> pl.Series:
+        shards = folder / "stimuli" / common.folder_name(executor)
+        output = Output(shards, Writing(overwrite=overwrite))
+        reports.append(run(executor, Condition(), source, output)[1])
+        return scan(shards).select(pl.when(~is_at_end).then("top_prob")).collect().to_series()
+
+    tops = in_turn(executors.items(), top_probabilities).values()
     scored = sample.with_columns(constraint=sum(tops) / len(tops)).drop_nulls()
     if n_unusable := len(sample) - len(scored):
         log.warning(f"{n_unusable:,} candidates cannot be scored or end at the blank: left out.")

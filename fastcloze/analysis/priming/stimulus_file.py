@@ -69,7 +69,7 @@ class StimulusFile:
         # The scores hold none of the user's columns, so the file may gain those that it once lost.
         if stored != self.identity or source.columns_fingerprint:
             self._write(file)
-        opened = open_source(file, {})
+        opened = open_source(file)
         return replace(opened, identify=lambda: self.identity, columns_fingerprint=None)
 
     def _write(self, file: AnyPath) -> None:

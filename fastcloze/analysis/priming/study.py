@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from fastcloze.analysis import common
-from fastcloze.analysis.common import ModelLike, with_keywords
+from fastcloze.analysis.common import with_keywords
 from fastcloze.analysis.priming import figures
 from fastcloze.analysis.priming import human as people
 from fastcloze.analysis.priming.columns import StimulusColumns
@@ -16,16 +16,24 @@ from fastcloze.analysis.priming.options import NEUTRAL_CONTEXT, PrimeOptions
 from fastcloze.analysis.priming.stimulus_file import StimulusFile
 from fastcloze.analysis.priming.summary import summarise
 from fastcloze.analysis.priming.trials import RESULTS, ModelScores, trials
-from fastcloze.engine.api import Engine
+from fastcloze.engine.api import ModelLike
 from fastcloze.engine.encode.blanks import count_blanks
-from fastcloze.engine.job import Report
+from fastcloze.engine.executor import Executor
+from fastcloze.engine.job import Output, Report, run
 from fastcloze.engine.options import EngineConfig, Writing
+from fastcloze.engine.several_models import in_turn
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import text_checksum, writing_to
 from fastcloze.options import DEFAULT_MODEL, Several, as_list
 from fastcloze.paths import PathLike
 from fastcloze.tables.footer import scan, scan_files
-from fastcloze.tables.read.columns import find_column, fold, require_columns, text_column
+from fastcloze.tables.read.columns import (
+    WantedColumn,
+    find_column,
+    fold,
+    require_columns,
+    text_column,
+)
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
 from fastcloze.tables.read.options import ReadOptions
@@ -111,7 +119,7 @@ def prime(
     columns, groups = prepared.columns.renamed(names), _groups(options.by, names)
     if out is not None:
         source.mention_numbers()
-    engines = common.load_engines(models, config, progress)
+    executors = common.load_models(models, config, progress)
     reports: list[Report] = []
 
     with common.given_or_temporary(out) as path:
@@ -122,26 +130,25 @@ def prime(
         with writing_to(path):
             stimuli = prepared.stored(file, overwrite=writing.overwrite)
 
-        def run(engine: Engine, name: str, task: Condition) -> pl.LazyFrame:
-            shards = folder.scores / common.folder_name(engine) / name
-            log.info(f"{engine.bundle.model}: {name}")
-            reports.append(engine.write(task, stimuli, shards, **vars(writing)))
+        def run_condition(executor: Executor, name: str, task: Condition) -> pl.LazyFrame:
+            shards = folder.scores / common.folder_name(executor) / name
+            log.info(f"{executor.model.bundle.model}: {name}")
+            reports.append(run(executor, task, stimuli, Output(shards, writing))[1])
             return scan(shards)
 
-        def run_primed(engine: Engine, scenario: str, kind: str) -> pl.LazyFrame:
+        def run_primed(executor: Executor, scenario: str, kind: str) -> pl.LazyFrame:
             task = replace(unprimed, template=chosen[scenario], prime_column=getattr(asked, kind))
             name = scenario if scenario.isalpha() else f"template-{text_checksum(scenario)[:8]}"
-            return run(engine, f"{name}-{kind}", task)
+            return run_condition(executor, f"{name}-{kind}", task)
 
-        scores, records = {}, {}
-        for model, engine in engines.items():
-            scores[model] = ModelScores(
-                run(engine, "unprimed", unprimed),
-                {name: [run_primed(engine, name, kind) for kind in PRIMES] for name in chosen},
+        def score(model: str, executor: Executor) -> ModelScores:
+            return ModelScores(
+                run_condition(executor, "unprimed", unprimed),
+                {name: [run_primed(executor, name, kind) for kind in PRIMES] for name in chosen},
             )
-            engine.unload()
-            records[model] = common.model_record(engine)
 
+        scores = in_turn(executors.items(), score)
+        records = {model: common.model_record(executor) for model, executor in executors.items()}
         given = scan_files([file]).rename(names)
         record = {"models": records, "scenarios": chosen, "multi_piece": options.multi_piece}
         rows = trials(given, columns, prepared.given.n_rows, scores, neutral)
@@ -153,7 +160,7 @@ def prime(
         statuses = _count(table)
         summary = summarise(table, columns, groups)
         compared = people.comparisons(
-            table, columns, measures, list(chosen), list(engines), by_model="model" in groups
+            table, columns, measures, list(chosen), list(executors), by_model="model" in groups
         )
         correlations = people.correlations(compared) if compared else None
         if out is None:
@@ -173,7 +180,10 @@ def _open(
     data: Data, asked: StimulusColumns, study: PrimeOptions, read: ReadOptions | None
 ) -> Source:
     options = {name: option(f"{role}_column") for role, name in vars(asked).items()}
-    wanted = {n: options[n] for n in asked.triple + [asked.context] * bool(study.context_column)}
+    wanted = [
+        WantedColumn(n, options[n])
+        for n in asked.triple + [asked.context] * bool(study.context_column)
+    ]
     source = open_source(
         as_table(data, None, 'prime([{"context": {}, ...}])'), wanted, read, study.by
     )

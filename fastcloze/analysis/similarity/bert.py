@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.analysis.similarity.ratings import Vectors, words_of_rows
-from fastcloze.engine.api import Engine
-from fastcloze.engine.job import Report
-from fastcloze.engine.options import Layers, layer_spec, parse_layers
+from fastcloze.engine.executor import Executor
+from fastcloze.engine.job import Output, Report, run
+from fastcloze.engine.options import Layers, Writing, layer_spec, parse_layers
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.paths import AnyPath
@@ -35,7 +35,7 @@ def layer_configs(specs: Sequence[Layers] | None, sweep: bool, top: int) -> Conf
 
 
 def embed_context(
-    engine: Engine,
+    executor: Executor,
     source: Source,
     finder: Embed,
     configs: Configs,
@@ -46,18 +46,25 @@ def embed_context(
 ) -> Report:
     """One pass gives every config. Stored layers are used again if they are enough."""
     layers = set().union(*configs.values())
-    if not overwrite and (stored := _same_run(engine, source, folder)):
+    if not overwrite and (stored := _same_run(executor, source, folder)):
         have = set(parse_layers(stored["options"]["layers"], stored["model_layers"]))
         if overwrite := not layers <= have:
             log.info(f"{folder} lacks some of these layers, so it is computed again.")
         layers |= have
     task = replace(finder, layers=layer_spec(sorted(layers)))
-    return engine.write(task, source, folder, shard_rows=shard_rows, overwrite=overwrite)
+    return run(
+        executor, task, source, Output(folder, Writing(shard_rows=shard_rows, overwrite=overwrite))
+    )[1]
 
 
-def _same_run(engine: Engine, source: Source, folder: AnyPath) -> Footer | None:
+def _same_run(executor: Executor, source: Source, folder: AnyPath) -> Footer | None:
     footer = next(filter(None, map(read_footer, shard_paths(folder))), {})
-    ours = "embed", source.fingerprint, engine.bundle.fingerprint, engine.precision
+    ours = (
+        "embed",
+        source.fingerprint,
+        executor.model.bundle.fingerprint,
+        executor.setup.precision.name,
+    )
     keys = "command", "input_fingerprint", "model_fingerprint", "precision"
     return footer if tuple(map(footer.get, keys)) == ours else None
 

@@ -9,13 +9,13 @@ import pyarrow.compute as pc
 from fastcloze.analysis.common import human_ratings
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.errors import FastclozeError, log, option
-from fastcloze.tables.read.columns import find_column, fold, text_column
+from fastcloze.tables.read.columns import WantedColumn, find_column, fold, text_column
 
 CONTEXTS = ["context1", "context2"]  # The usual columns, and always the folders of their vectors.
 USUAL_GOLD = ["sim1", "sim2"]
 
 
-def wanted_columns(texts: list[str], words: list[str]) -> dict[str, str]:
+def wanted_columns(texts: list[str], words: list[str]) -> list[WantedColumn]:
     if len(texts) > 2 or len(set(map(fold, texts))) < len(texts):
         raise FastclozeError(f"Give {option('text_column')} once or twice, and no column twice.")
     if len(words) > 2 or (words and len(texts) == 1):
@@ -23,9 +23,8 @@ def wanted_columns(texts: list[str], words: list[str]) -> dict[str, str]:
             f"{option('word_column')} names the word in two texts. Give {option('text_column')} "
             f"twice, and {option('word_column')} once, or once for each text."
         )
-    return dict.fromkeys(texts or CONTEXTS, option("text_column")) | dict.fromkeys(
-        words, option("word_column")
-    )
+    wanted = [WantedColumn(name, option("text_column")) for name in texts or CONTEXTS]
+    return wanted + [WantedColumn(name, option("word_column")) for name in words]
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,16 @@ import polars as pl
 import pyarrow as pa
 
 from fastcloze.analysis import common
-from fastcloze.analysis.common import ModelLike, with_keywords
+from fastcloze.analysis.common import with_keywords
 from fastcloze.analysis.similarity import bert, dce, figures
 from fastcloze.analysis.similarity.design import CONTEXTS, USUAL_GOLD, Design, wanted_columns
 from fastcloze.analysis.similarity.metrics import metrics_table
 from fastcloze.analysis.similarity.options import DEFAULT_SPACY_MODEL, SimilarityOptions
 from fastcloze.analysis.similarity.ratings import Ratings, pairs_table, rate
 from fastcloze.analysis.statistics import MIN_PAIRS
+from fastcloze.engine.api import ModelLike, executor_of
 from fastcloze.engine.job import Report
-from fastcloze.engine.objectives import objective_of
+from fastcloze.engine.objectives import OBJECTIVES
 from fastcloze.engine.options import EngineConfig, Layers
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import writing_to
@@ -137,16 +138,17 @@ def similarity(
     with common.given_or_temporary(out) as path:
         folder = common.StudyFolder(path, _FILES, source, method, overwrite=overwrite)
         if method == "bert" and stored is None:
-            engine = common.load_engine(model, config, progress)
-            if not objective_of(engine.encoder).sees_both_sides:
+            executor = executor_of(model, config, progress)
+            encoder = executor.model.encoder
+            if not OBJECTIVES[encoder.objective].sees_both_sides:
                 log.warning(
                     "A causal model does not see the words after a word, so they have no effect "
                     "on its vector. A masked model sees the whole text."
                 )
-            configs = bert.layer_configs(specs, sweep, engine.encoder.sizes.n_layers)
+            configs = bert.layer_configs(specs, sweep, encoder.sizes.n_layers)
             embed = partial(bert.embed_context, shard_rows=shard_rows, overwrite=overwrite)
             reports = [
-                embed(engine, source, finder, configs, folder.scores / name)
+                embed(executor, source, finder, configs, folder.scores / name)
                 for name, finder in zip(CONTEXTS, design.finders, strict=False)
             ]
         if method == "bert":

@@ -14,10 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.bench.machine import is_fast_here
-from fastcloze.bench.measure import Idle, Record, error_against, spread
+from fastcloze.bench.measure import Record, error_against, idle_like, spread
 from fastcloze.bench.workloads import TARGETS_A_CONTEXT, Workload
 from fastcloze.bundles.export.checkpoint import Checkpoint
 from fastcloze.engine.api import Engine
+from fastcloze.engine.job import Output, run
 from fastcloze.errors import FastclozeError
 from fastcloze.runtime.device import Device
 from fastcloze.tables.read.columns import text_column
@@ -79,7 +80,7 @@ def comparable(engine: Engine, workload: Workload, table: pa.Table) -> pa.Table:
     """The rows that peers can do too: those that fit the model, with a target of one token."""
     if workload.peer_method == "words":  # The built-in texts all fit.
         return table
-    found, _ = Idle(engine).collect(workload.task, open_source(table, {}))
+    found, _ = run(idle_like(engine).executor, workload.task, open_source(table), Output())
     notes = found["note"].cast(pa.string()).fill_null("")
     harmless = pc.is_in(notes, pa.array(["", "right_context_unused"]))
     is_plain = pc.and_(pc.equal(found["status"], "ok"), harmless)
@@ -92,7 +93,11 @@ def comparable(engine: Engine, workload: Workload, table: pa.Table) -> pa.Table:
 
 def rows_for_peers(workload: Workload, table: pa.Table) -> list[Row]:
     """Peers know one form of blank, and add the start and end tokens themselves."""
-    names = ["text"] if workload.peer_method == "vectors" else workload.task.columns()
+    names = (
+        ["text"]
+        if workload.peer_method == "vectors"
+        else [column.name for column in workload.task.columns()]
+    )
     texts, *others = (text_column(table, name).to_arrow().to_pylist() for name in names)
     texts = [_BLANK.sub("[MASK]", _MARKERS.sub("", text)) for text in texts]
     if workload.peer_method == "completions":

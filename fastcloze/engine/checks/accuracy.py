@@ -1,6 +1,7 @@
 """Measure how far a reduced precision moves one model's scores, on text that ships with us."""
 
 import json
+import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,9 +16,12 @@ from fastcloze import kernels
 from fastcloze.bundles.bundle import HELD_OUT_SCORES, Bundle
 from fastcloze.bundles.export.probes import HELD_OUT, held_out_batches
 from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.engine.tasks.score import BITS_PER_NAT, Score
+from fastcloze.engine.tasks.score import Score
+from fastcloze.engine.tasks.scoring import BITS_PER_NAT
+from fastcloze.errors import log, option
 from fastcloze.files import cache_folder, keep_cached, text_checksum
 from fastcloze.kernels.build import library_name
+from fastcloze.models.weights import PrecisionError
 from fastcloze.runtime.device import cpu_flags
 from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
@@ -38,7 +42,7 @@ class HeldOutText:
     """The held-out sentences for one model. What is measured on them is kept in the cache."""
 
     def __init__(self, encoder: Encoder, bundle: Bundle, exact: Callable[[], Network]) -> None:
-        self._encoder, self._exact = encoder, exact
+        self._encoder, self._exact, self.model_name = encoder, exact, bundle.model
         self._text, self._stored = HELD_OUT.read_text("utf-8"), bundle.folder / HELD_OUT_SCORES
         self.is_stored = HELD_OUT_SCORES in bundle.checksums  # If so, no fp32 weights are needed.
         self._key = (
@@ -87,6 +91,35 @@ class HeldOutText:
         plans = (output.bucket() for output in task.slices(table, self._encoder))
         found = [runner.run(plan, lambda share: None)["log_prob"] for plan in plans]
         return np.concatenate(found).astype(np.float64)
+
+
+def measure_error(
+    text: HeldOutText, network: Network, *, has_fp32: bool, is_asked: bool, is_known: bool
+) -> Error | None:
+    """Measure a reduced precision's error, and refuse one that is over its limit.
+
+    The error is shown unless it `is_known`, and as a warning if the precision `is_asked` for.
+    """
+    precision = network.setup.precision
+    if not (has_fp32 or text.is_stored):
+        log.warning(f"The bundle has no fp32 weights to measure {precision.name}'s error by.")
+        return None
+    if not (error := text.error(network)):
+        return None
+    finding = (
+        f"{precision.name} moves the scores of {text.model_name} by {error.mean_bits:.2g} bit on "
+        f"average in short English test sentences, where the largest of {error.n_tokens:,} changes "
+        f"was {error.max_bits:.2g}"
+    )
+    if not error.mean_bits <= precision.max_mean_error_bits:  # Written so that NaN fails too.
+        raise PrecisionError(
+            f"{finding}, and so the average is over the limit of {precision.max_mean_error_bits}. "
+            f"Use {option('precision', 'fp32')}. {option('self_check', False)} would accept the "
+            "error, as a run that was begun in this precision needs."
+        )
+    if not is_known:
+        log.log(logging.WARNING if is_asked else logging.INFO, f"{finding}.")
+    return error
 
 
 def _cached(key: object, compute: Callable[[], Any]) -> Any:

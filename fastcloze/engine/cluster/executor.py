@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from fastcloze.engine.cluster.connect import connect, require_ray
 from fastcloze.engine.executor import Executor
-from fastcloze.engine.model import LoadedModel
+from fastcloze.engine.model import Model, load_model
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.pipeline import Advance
 from fastcloze.engine.tasks.base import Task
@@ -21,7 +21,15 @@ if TYPE_CHECKING:
     from fastcloze.engine.cluster.fleet import Fleet
 
 
-def check_cluster_options(config: EngineConfig) -> None:
+def load_executor(model: str, config: EngineConfig, progress: bool = False) -> Executor:
+    """Load a model, to run in this process or, if the config has workers, on Ray."""
+    if config.workers is None and config.ray_address is None:
+        return Executor(load_model(model, config), shows_progress=progress)
+    _check_cluster_options(config)
+    return RayExecutor(load_model(model, config), shows_progress=progress)
+
+
+def _check_cluster_options(config: EngineConfig) -> None:
     if config.workers is None:
         raise FastclozeError(
             f"{option('ray_address')} needs {option('workers')}, to say how many to run there."
@@ -40,15 +48,16 @@ class RayExecutor(Executor):
     # Ray has one connection in a process, and one executor's idle workers would keep out another's.
     _latest: ClassVar["RayExecutor | None"] = None
 
-    def __init__(self, model: LoadedModel) -> None:
-        self._model, self._n_workers = model, int(model.config.workers or 1)
+    def __init__(self, model: Model, *, shows_progress: bool = False) -> None:
+        super().__init__(model, shows_progress=shows_progress)
+        self._n_workers = int(model.config.workers or 1)
         self._fleet: Fleet | None = None
 
     @property
     def place(self) -> str:
-        return f"{self._n_workers} x {self._model.setup.device.kind}"
+        return f"{self._n_workers} x {self.setup.device.kind}"
 
-    def prepare(self, task: Task) -> None:
+    def prepare(self, task: Task, source: Source) -> None:
         if self._fleet and self._fleet.is_open:
             self._fleet.wait_for_one(task)
             return
@@ -56,11 +65,8 @@ class RayExecutor(Executor):
             RayExecutor._latest.close()
         RayExecutor._latest = self
         is_local = self._connect()
-        is_fixed = self._model.is_fixed
-        first = (
-            self._model.setup if is_fixed else self._model.setup_on(self._first_device(is_local))
-        )
-        self._model.settle(first, partial(self._start, task=task, is_local=is_local))
+        first = self.setup if self._has_run else self.model.setup_on(self._first_device(is_local))
+        self.with_fallback(first, partial(self._start, task=task, is_local=is_local))
 
     def fill(
         self, writer: ShardWriter, task: Task, source: Source, advance: Advance
@@ -70,11 +76,12 @@ class RayExecutor(Executor):
         return {}
 
     def close(self) -> None:
+        super().close()
         if self._fleet:
             self._fleet.close()
 
     def _connect(self) -> bool:
-        config = self._model.config
+        config = self.model.config
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         n_cpus = max(cores or 1, self._n_workers * (config.threads or 1))
         n_gpus = 0 if config.ray_address or config.device == "cpu" else count_gpus()
@@ -83,15 +90,15 @@ class RayExecutor(Executor):
     def _first_device(self, is_local: bool) -> Device:
         from fastcloze.engine.cluster.fleet import n_cluster_gpus
 
-        if self._model.config.device != "auto":
-            return self._model.setup.device
-        return Gpu() if n_cluster_gpus() else self._model.setup.device if is_local else Device()
+        if self.model.config.device != "auto":
+            return self.setup.device
+        return Gpu() if n_cluster_gpus() else self.setup.device if is_local else Device()
 
     def _start(self, setup: Setup, task: Task, is_local: bool) -> None:
         from fastcloze.engine.cluster.fleet import Fleet
         from fastcloze.engine.cluster.worker import Shipment
 
-        model = self._model
+        model = self.model
         is_measured = model.config.self_check and not setup.precision.is_exact
         reference = model.held_out.reference if is_measured and model.has_exact_weights else None
         shipment = Shipment.pack(

@@ -13,12 +13,14 @@ import pyarrow as pa
 import ray
 
 from fastcloze.bundles.bundle import MANIFEST, Bundle
-from fastcloze.engine.model import LoadedModel
+from fastcloze.engine.executor import Executor
+from fastcloze.engine.model import load_model
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.pipeline import stream
 from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError, log
 from fastcloze.files import atomic, cache_folder, checksum, text_checksum, writing_to_cache
+from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import Weights, open_weights, weight_files
 from fastcloze.paths import AnyPath
 from fastcloze.runtime.runner import Runner
@@ -99,7 +101,7 @@ class Worker:
 
     def __init__(self, shipment: Shipment, config: EngineConfig, version: str) -> None:
         self._shipment, self._config, self._version = shipment, config, version
-        self._model: LoadedModel | None = None
+        self._executor: Executor | None = None
         self._loading = threading.Lock()
         self._notices: SimpleQueue[logging.LogRecord] = SimpleQueue()
         log.handlers, log.propagate = [QueueHandler(self._notices)], False
@@ -109,7 +111,7 @@ class Worker:
 
     def write(self, assignment: Assignment) -> tuple[Footer, list[str]]:
         """Doing it twice is harmless, so Ray may retry it."""
-        model, runner = self._load(assignment.task)
+        executor, runner = self._load(assignment.task)
         if not (assignment.folder / INCOMPLETE).exists():
             raise FastclozeError(
                 f"A worker cannot see {assignment.folder}. Use a shared disk, or S3."
@@ -121,9 +123,16 @@ class Worker:
                     assignment.source(), assignment.shard_rows, first_row=assignment.first_row
                 )
 
-        run = assignment.run | model.error_record
+        run = assignment.run | executor.arithmetic
         with ShardWriter(assignment.folder, run, assignment.shard_rows, {}) as writer:
-            stream(read(), assignment.task, model.encoder, runner, writer.write, lambda rows: None)
+            stream(
+                read(),
+                assignment.task,
+                executor.model.encoder,
+                runner,
+                writer.write,
+                lambda rows: None,
+            )
         (footer,) = writer.finished.values()
         with self._loading:
             return footer, [
@@ -131,17 +140,18 @@ class Worker:
                 for _ in range(self._notices.qsize())
             ]
 
-    def _load(self, task: Task) -> tuple[LoadedModel, Runner]:
+    def _load(self, task: Task) -> tuple[Executor, Runner]:
         if self._version != __version__:
             raise FastclozeError(
                 f"A worker has fastcloze {__version__}, not {self._version}. Install one version."
             )
         with self._loading:
-            if self._model is None:
+            if self._executor is None:
                 bundle, weights = self._shipment.unpack()
-                model = LoadedModel(str(bundle), self._config)
-                name = model.setup.precision.weights
+                model = load_model(str(bundle), self._config)
+                name = PRECISIONS[self._config.precision or EXACT.name].weights
                 model.weights[name] = open_weights(weights, name)
                 model.held_out.reference = self._shipment.reference or []
-                self._model = model
-            return self._model, self._model.runner(task.outputs(self._model.encoder.sizes))
+                self._executor = Executor(model)
+            outputs = task.outputs(self._executor.model.encoder.sizes)
+            return self._executor, self._executor.runner(outputs)

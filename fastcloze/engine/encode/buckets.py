@@ -33,13 +33,13 @@ class Windows(Records):
 
 
 def bucket(
-    ids: np.ndarray, passes: Windows, special: SpecialTokens, hidden_as: int = 0
+    ids: np.ndarray, windows: Windows, special: SpecialTokens, hidden_as: int = 0
 ) -> Schedule:
     buckets: list[Batch] = []
-    order = np.empty(len(passes), np.int64)
+    order = np.empty(len(windows), np.int64)
     done = 0
-    for members in group_by_length(passes.length):
-        group = passes[members]
+    for members in group_by_length(windows.length):
+        group = windows[members]
         sequences, sequence = _distinct_rows(_write_out(ids, group, special, hidden_as))
         length = sequences.shape[1]
         cell = sequence * length + (group.position + len(special.before))
@@ -63,16 +63,16 @@ def group_by_length(lengths: np.ndarray) -> list[np.ndarray]:
 def _write_out(
     ids: np.ndarray, group: Windows, special: SpecialTokens, hidden_as: int
 ) -> np.ndarray:
-    length, lead = int(group.length[0]), len(special.before)
-    windows = sliding_window_view(ids, length)
-    sequences = np.empty((len(group), lead + length + len(special.after)), np.int32)
-    sequences[:, :lead], sequences[:, lead + length :] = special.before, special.after
-    text = sequences[:, lead : lead + length]
-    text[:] = windows[group.start]
+    length, n_before = int(group.length[0]), len(special.before)
+    slid = sliding_window_view(ids, length)
+    sequences = np.empty((len(group), n_before + length + len(special.after)), np.int32)
+    sequences[:, :n_before], sequences[:, n_before + length :] = special.before, special.after
+    text = sequences[:, n_before : n_before + length]
+    text[:] = slid[group.start]
     if len(cut := np.flatnonzero(group.skipped)):
         is_after = np.arange(length) >= group.hide_to[cut, None]
-        text[cut] = np.where(is_after, windows[group.start[cut] + group.skipped[cut]], text[cut])
-    first_hidden = np.arange(len(group)) * sequences.shape[1] + lead + group.hide_from
+        text[cut] = np.where(is_after, slid[group.start[cut] + group.skipped[cut]], text[cut])
+    first_hidden = np.arange(len(group)) * sequences.shape[1] + n_before + group.hide_from
     sequences.ravel()[ranges(first_hidden, group.hide_to - group.hide_from)] = hidden_as
     return sequences
 

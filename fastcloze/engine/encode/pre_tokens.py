@@ -15,7 +15,7 @@ _LOCAL_NORMALIZERS = {
     *("NFC", "NFD", "NFKC", "NFKD"),
 }
 # The patterns of Qwen2 and Llama 3. No alternative matches a space after another kind of
-# character, and the one look-ahead follows white space, which never ends a chunk but the last.
+# character, and the one look-ahead follows white space, which never ends a pre-token but the last.
 _SAFE_PATTERNS = {
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
     + digits
@@ -41,7 +41,7 @@ def can_cut(tokenizer: Tokenizer) -> bool:
 
 
 def cut(texts: Strings) -> Strings:
-    """Chunks over the same bytes: each begins a text, or at a space after a solid character."""
+    """Pre-tokens over the same bytes: each begins a text, or at a space after a solid character."""
     data = texts.data
     is_cut = np.zeros(len(data) + 1, bool)
     before = data[:-1]
@@ -80,7 +80,8 @@ def _splits_at_spaces(splitter: dict[str, Any]) -> bool:
 
 
 def _is_neutral(splitter: dict[str, Any]) -> bool:
-    """Whether it does the same to a chunk as to that part of a text, though it ignores spaces."""
+    """Whether it does the same to a pre-token as to that part of a text, though it ignores
+    spaces."""
     if splitter["type"] == "ByteLevel":  # Without its pattern, it only spells out the bytes.
         return not splitter["add_prefix_space"]
     return bool(splitter["type"] == "Digits")

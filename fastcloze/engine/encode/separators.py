@@ -14,7 +14,7 @@ from fastcloze.tables.ragged import Strings, offsets_of, ranges
 class PairForm:
     """How a tokenizer joins two texts."""
 
-    joint: bytes  # The tokens between them, as text: [SEP] for BERT, </s></s> for RoBERTa.
+    separator: bytes  # The tokens between them, as text: [SEP] for BERT, </s></s> for RoBERTa.
     last_id: int  # The last of those tokens.
     second_type: int
 
@@ -25,8 +25,8 @@ class PairForm:
         first, second = (np.flatnonzero([i == n for i in pair.sequence_ids]) for n in (0, 1))
         if not (len(first) and len(second) and (between := pair.ids[first[-1] + 1 : second[0]])):
             return None
-        joint = "".join(str(tokenizer.id_to_token(i)) for i in between).encode()
-        return cls(joint, between[-1], pair.type_ids[second[0]])
+        separator = "".join(str(tokenizer.id_to_token(i)) for i in between).encode()
+        return cls(separator, between[-1], pair.type_ids[second[0]])
 
 
 def find_separators(texts: Strings) -> tuple[np.ndarray, np.ndarray]:
@@ -48,17 +48,18 @@ def count_separators(texts: Strings) -> np.ndarray:
     return np.bincount(texts.row_of(find_separators(texts)[0]), minlength=len(texts))
 
 
-def joined_as_pairs(texts: Strings, spans: Spans, joint: bytes) -> tuple[Strings, Spans]:
-    """The texts with the model's own joint for each separator, and the spans' places in them."""
+def joined_as_pairs(texts: Strings, spans: Spans, separator: bytes) -> tuple[Strings, Spans]:
+    """The texts with the model's own separator for each separator, and the spans' places in
+    them."""
     start, end = find_separators(texts)
     removed = offsets_of(end - start)
     kept = np.delete(texts.data, ranges(start, end - start))
-    places = np.repeat(start - removed[:-1], len(joint))
-    data = np.insert(kept, places, np.tile(np.frombuffer(joint, np.uint8), len(start)))
+    places = np.repeat(start - removed[:-1], len(separator))
+    data = np.insert(kept, places, np.tile(np.frombuffer(separator, np.uint8), len(start)))
 
     def moved(positions: np.ndarray) -> np.ndarray:
         n_before = np.searchsorted(end, positions, "right")
-        return positions - removed[n_before] + n_before * len(joint)
+        return positions - removed[n_before] + n_before * len(separator)
 
     overlaps = np.searchsorted(start, spans.end) > np.searchsorted(end, spans.start, "right")
     new = Spans(spans.row, moved(spans.start), moved(spans.end), spans.status)

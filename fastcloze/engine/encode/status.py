@@ -48,7 +48,7 @@ _NOTES = pa.array(
     ",".join(str(note.name).lower() for note in Note if note & total) or None
     for total in range(1 << len(Note))
 )
-# The notes that are likely to be slips also draw a warning, which gives the hint.
+# The notes that are likely to be typos also draw a warning, which says what to do.
 _WARNINGS = {
     Note.MISTYPED_BLANK: (
         "Some contexts have no blank, but hold something like one, or end in their target (note "

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from fastcloze.errors import FastclozeError, option
 from fastcloze.tables.ragged import Strings, join
-from fastcloze.tables.read.columns import text_column
+from fastcloze.tables.read.columns import WantedColumn, text_column
 
 _BRACES = re.compile(r"(\{\{|}}|\{[^{}]+}|[{}])")
 
@@ -66,11 +66,12 @@ def require_one_context(column: str, template: str | None) -> None:
         )
 
 
-def context_columns(column: str | None, template: str | None) -> dict[str, str]:
-    """The columns that the contexts come from, each with the option that names it."""
+def context_columns(column: str | None, template: str | None) -> list[WantedColumn]:
+    """List the columns that the contexts come from."""
     if template is not None:
-        return dict.fromkeys(ContextTemplate.parse(template).names, option("context_template"))
-    return {} if column is None else {column: option("context_column")}
+        names = dict.fromkeys(ContextTemplate.parse(template).names)
+        return [WantedColumn(name, option("context_template")) for name in names]
+    return [] if column is None else [WantedColumn(column, option("context_column"))]
 
 
 def contexts_of(table: pa.Table, column: str | None, template: str | None) -> Strings:

@@ -1,4 +1,4 @@
-"""Tokenize each distinct chunk once, and remember a bounded number of them."""
+"""Tokenize each distinct pre-token once, and remember a bounded number of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,22 +12,22 @@ from tokenizers import Tokenizer
 from fastcloze.engine.encode.alignment import Alignment
 from fastcloze.tables.ragged import Strings, classify, next_true, offsets_of, past_previous_true
 
-MAX_BYTES = 96 << 20
-_CHUNKS_PER_CALL = 8192  # The tokenizer's own result objects are large.
-_CHUNKS_PER_TEXT = 64
-# The tokenizer drops a character of the chunk. In the second case, its tokens then merge across it.
+_PRE_TOKENS_PER_CALL = 8192  # The tokenizer's own result objects are large.
+_PRE_TOKENS_PER_TEXT = 64
+# The tokenizer drops a character of the pre-token. In the second case, its tokens then merge across
+# it.
 LOSES_CHARACTERS, HAS_NO_PLACES = 1, 2
 
 
 @dataclass(frozen=True)
 class TokenCache:
-    """Chunks and their tokens. Places are bytes from the start of the token's chunk."""
+    """Pre-tokens and their tokens. Places are bytes from the start of the token's pre-token."""
 
-    chunks: pa.Array
-    offsets: np.ndarray  # [chunks + 1]
+    pre_tokens: pa.Array
+    offsets: np.ndarray  # [pre-tokens + 1]
     ids: np.ndarray
     places: np.ndarray  # [tokens, 4]: start and end, then both without white space
-    doubts: np.ndarray  # [chunks]: 0, LOSES_CHARACTERS or HAS_NO_PLACES
+    doubts: np.ndarray  # [pre-tokens]: 0, LOSES_CHARACTERS or HAS_NO_PLACES
 
     @classmethod
     def empty(cls) -> "TokenCache":
@@ -36,22 +36,25 @@ class TokenCache:
 
     @property
     def nbytes(self) -> int:
-        arrays = self.chunks, self.offsets, self.ids, self.places, self.doubts
+        arrays = self.pre_tokens, self.offsets, self.ids, self.places, self.doubts
         return sum(array.nbytes for array in arrays)
 
     def covering(
         self, distinct: pa.Array, tokenizer: Tokenizer, alignment: Alignment
     ) -> tuple["TokenCache", np.ndarray]:
-        """A lexicon that has all of these chunks, and the entry of each."""
-        entries = pc.fill_null(pc.index_in(distinct, self.chunks), -1).to_numpy().copy()
+        """A token cache that has all of these pre-tokens, and the entry of each."""
+        entries = pc.fill_null(pc.index_in(distinct, self.pre_tokens), -1).to_numpy().copy()
         new = np.flatnonzero(entries < 0)
         if not len(new):
             return self, entries
-        entries[new] = len(self.chunks) + np.arange(len(new))
-        lots = np.split(new, range(_CHUNKS_PER_CALL, len(new), _CHUNKS_PER_CALL))
-        parts = [self, *(_tokenize(distinct.take(lot), tokenizer, alignment) for lot in lots)]
+        entries[new] = len(self.pre_tokens) + np.arange(len(new))
+        batches = np.split(new, range(_PRE_TOKENS_PER_CALL, len(new), _PRE_TOKENS_PER_CALL))
+        parts = [
+            self,
+            *(_tokenize(distinct.take(batch), tokenizer, alignment) for batch in batches),
+        ]
         return TokenCache(
-            pa.concat_arrays([part.chunks for part in parts]),
+            pa.concat_arrays([part.pre_tokens for part in parts]),
             offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
             np.concatenate([part.ids for part in parts]),
             np.concatenate([part.places for part in parts]),
@@ -59,12 +62,14 @@ class TokenCache:
         ), entries
 
 
-def _tokenize(chunks: pa.Array, tokenizer: Tokenizer, alignment: Alignment) -> TokenCache:
-    # Each "word" of a pre-tokenized text is tokenized on its own, and a result for each chunk
+def _tokenize(pre_tokens: pa.Array, tokenizer: Tokenizer, alignment: Alignment) -> TokenCache:
+    # Each "word" of a pre-tokenized text is tokenized on its own, and a result for each pre-token
     # would cost several times the tokenizing.
-    texts, firsts = chunks.to_pylist(), range(0, len(chunks), _CHUNKS_PER_TEXT)
-    lots = [texts[first : first + _CHUNKS_PER_TEXT] for first in firsts]
-    encodings = alignment.marking.encode_batch(lots, is_pretokenized=True, add_special_tokens=False)
+    texts, firsts = pre_tokens.to_pylist(), range(0, len(pre_tokens), _PRE_TOKENS_PER_TEXT)
+    batches = [texts[first : first + _PRE_TOKENS_PER_TEXT] for first in firsts]
+    encodings = alignment.marking.encode_batch(
+        batches, is_pretokenized=True, add_special_tokens=False
+    )
     ids = np.fromiter(chain.from_iterable(e.ids for e in encodings), np.int32)
     owner = np.fromiter(chain.from_iterable(e.word_ids for e in encodings), np.int64)
     owner += np.repeat(firsts, list(map(len, encodings)))
@@ -75,18 +80,18 @@ def _tokenize(chunks: pa.Array, tokenizer: Tokenizer, alignment: Alignment) -> T
     if (is_dropped := ids == alignment.dropped_id).any():
         doubts[owner[is_dropped]] = LOSES_CHARACTERS
         ids, owner, characters = ids[~is_dropped], owner[~is_dropped], characters[~is_dropped]
-    for chunk in np.flatnonzero(doubts)[::-1]:
+    for pre_token in np.flatnonzero(doubts)[::-1]:
         # Without the character its neighbours may merge. The model must get those very tokens.
-        first, stop = np.searchsorted(owner, [chunk, chunk + 1])
-        true = tokenizer.encode(texts[chunk], add_special_tokens=False).ids
+        first, stop = np.searchsorted(owner, [pre_token, pre_token + 1])
+        true = tokenizer.encode(texts[pre_token], add_special_tokens=False).ids
         if true != ids[first:stop].tolist():
-            doubts[chunk], whole = HAS_NO_PLACES, [[0, len(texts[chunk])]] * len(true)
+            doubts[pre_token], whole = HAS_NO_PLACES, [[0, len(texts[pre_token])]] * len(true)
             ids = _spliced(ids, first, stop, true)
-            owner = _spliced(owner, first, stop, [chunk] * len(true))
+            owner = _spliced(owner, first, stop, [pre_token] * len(true))
             characters = _spliced(characters, first, stop, whole)
     counts = np.bincount(owner, minlength=len(texts))
 
-    strings = Strings.from_arrow(chunks)
+    strings = Strings.from_arrow(pre_tokens)
     origin = np.repeat(strings.starts, counts)
     start, end = characters.T + np.searchsorted(strings.character_starts, origin)
     solid = ~classify(strings.code_points, str.isspace)
@@ -94,7 +99,7 @@ def _tokenize(chunks: pa.Array, tokenizer: Tokenizer, alignment: Alignment) -> T
     inner_end = np.maximum(past_previous_true(solid)[end], start)
     places = strings.character_starts[np.stack([start, end, inner_start, inner_end], axis=1)]
     places = (places - origin[:, None]).astype(np.int32)
-    return TokenCache(chunks, offsets_of(counts), ids, places, doubts)
+    return TokenCache(pre_tokens, offsets_of(counts), ids, places, doubts)
 
 
 def _spliced(array: np.ndarray, start: int, stop: int, new: Sequence[object]) -> np.ndarray:

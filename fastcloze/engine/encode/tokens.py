@@ -17,7 +17,8 @@ from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.pre_tokens import can_cut, cut
 from fastcloze.engine.encode.separators import PairForm
 from fastcloze.engine.encode.status import Status, flag
-from fastcloze.engine.encode.token_cache import HAS_NO_PLACES, MAX_BYTES, TokenCache
+from fastcloze.engine.encode.token_cache import HAS_NO_PLACES, TokenCache
+from fastcloze.limits import USUAL_LIMITS, SizeLimits
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.tables.ragged import Records, Strings, offsets_of, ranges
 
@@ -29,10 +30,10 @@ class Tokens:
     ids: np.ndarray
     offsets: np.ndarray  # [texts + 1]
     texts: Strings
-    chunks: Strings
-    chunk_offsets: np.ndarray  # [chunks + 1], into ids
-    entries: np.ndarray  # [chunks], into the lexicon
-    lexicon: TokenCache
+    pre_tokens: Strings
+    pre_token_offsets: np.ndarray  # [pre-tokens + 1], into ids
+    entries: np.ndarray  # [pre-tokens], into the token cache
+    token_cache: TokenCache
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,22 @@ class SpanTokens(Records):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, special: SpecialTokens, sizes: Sizes) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        special: SpecialTokens,
+        sizes: Sizes,
+        limits: SizeLimits = USUAL_LIMITS,
+    ) -> None:
         self.objective = "causal" if special.mask is None else "masked"
         self.tokenizer, self.special, self.sizes = tokenizer, special, sizes
-        self.pair_form = special.unscorable and PairForm.of(tokenizer, special.unscorable[0])
+        self.limits = limits
+        known = special.unscorable
+        self.pair_form = PairForm.of(tokenizer, known[0]) if known else None
         # We add the start and end tokens, and want offsets that have not been trimmed.
         self.tokenizer.post_processor = None
         self.capacity = self.sizes.max_tokens - len(self.special.before + self.special.after)
-        self.lexicon: TokenCache
+        self.token_cache: TokenCache
         self._spelled: pa.RecordBatch
         self.forget()
         self._learning = threading.Lock()
@@ -63,19 +72,26 @@ class Encoder:
         self._unscorable = np.isin(np.arange(self.sizes.vocabulary), self.special.unscorable)
 
     def tokenize(self, texts: Strings) -> Tokens:
-        chunks = cut(texts) if self._can_cut else texts
-        coded = chunks.to_arrow().dictionary_encode()
+        pre_tokens = cut(texts) if self._can_cut else texts
+        coded = pre_tokens.to_arrow().dictionary_encode()
         with self._learning:  # Or each thread would tokenize the common words for itself.
-            lexicon, entries = self.lexicon.covering(
+            token_cache, entries = self.token_cache.covering(
                 coded.dictionary, self.tokenizer, self._alignment
             )
-            self.lexicon = lexicon if lexicon.nbytes <= MAX_BYTES else TokenCache.empty()
+            is_full = token_cache.nbytes > self.limits.token_cache_bytes
+            self.token_cache = TokenCache.empty() if is_full else token_cache
         entries = entries.take(coded.indices.to_numpy())
-        gathered = pa.LargeListArray.from_arrays(lexicon.offsets, lexicon.ids).take(entries)
-        chunk_offsets = gathered.offsets.to_numpy()
-        offsets = chunk_offsets[np.searchsorted(chunks.offsets, texts.offsets)]
+        gathered = pa.LargeListArray.from_arrays(token_cache.offsets, token_cache.ids).take(entries)
+        pre_token_offsets = gathered.offsets.to_numpy()
+        offsets = pre_token_offsets[np.searchsorted(pre_tokens.offsets, texts.offsets)]
         return Tokens(
-            gathered.values.to_numpy(), offsets, texts, chunks, chunk_offsets, entries, lexicon
+            gathered.values.to_numpy(),
+            offsets,
+            texts,
+            pre_tokens,
+            pre_token_offsets,
+            entries,
+            token_cache,
         )
 
     def locate(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
@@ -89,7 +105,7 @@ class Encoder:
         # A space just before the span that is a token of its own is one of its pieces.
         is_lone = (places[low - 1, 0] == start - 1) & (places[low - 1, 1] == start) & (high > low)
         is_lone &= index[low - 1] >= tokens.offsets[spans.row[ok]]
-        low -= is_lone & (tokens.chunks.data[start - 1] == ord(" "))
+        low -= is_lone & (tokens.pre_tokens.data[start - 1] == ord(" "))
 
         n_unscorable = offsets_of(self._unscorable[tokens.ids[index[:-1]]])
         unknown = (high == low) | (n_unscorable[high] > n_unscorable[low])
@@ -106,18 +122,18 @@ class Encoder:
         return SpanTokens(first, count, text_start, text_end), status
 
     def has_unknown_context(
-        self, tokens: Tokens, spans: Spans, located: SpanTokens, end: np.ndarray
+        self, tokens: Tokens, row: np.ndarray, located: SpanTokens, end: np.ndarray
     ) -> np.ndarray:
         """Whether a span's text has an unknown token before `end`, or a dropped character."""
         unknown = np.flatnonzero(tokens.ids == self._unknown_id)
         found = np.searchsorted(unknown, end) > np.searchsorted(unknown, located.text_start)
-        return found | self._loses_characters(tokens)[spans.row]
+        return found | self._loses_characters(tokens)[row]
 
     def _loses_characters(self, tokens: Tokens) -> np.ndarray:
         """For each text."""
-        if not tokens.lexicon.doubts.any():
+        if not tokens.token_cache.doubts.any():
             return np.zeros(len(tokens.offsets) - 1, bool)
-        doubtful = tokens.chunks.starts[tokens.lexicon.doubts[tokens.entries] > 0]
+        doubtful = tokens.pre_tokens.starts[tokens.token_cache.doubts[tokens.entries] > 0]
         return np.diff(np.searchsorted(doubtful, tokens.texts.offsets)) > 0
 
     def _spelling_checked(
@@ -131,31 +147,31 @@ class Encoder:
     ) -> np.ndarray:
         """Wherever offsets could mislead, compare a span's tokens with its text.
 
-        They cannot for a span that has all the tokens of its chunks, or for ASCII under a
+        They cannot for a span that has all the tokens of its pre-tokens, or for ASCII under a
         tokenizer that `can_cut`, whose steps then keep every character in its place.
         """
-        chunks = tokens.chunks
-        left, right = chunks.row_of(start), chunks.row_of(end - 1) + 1
+        pre_tokens = tokens.pre_tokens
+        left, right = pre_tokens.row_of(start), pre_tokens.row_of(end - 1) + 1
 
         def any_between(where: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
             at = np.flatnonzero(where)
             return np.searchsorted(at, high) > np.searchsorted(at, low)
 
-        has_all = count == tokens.chunk_offsets[right] - tokens.chunk_offsets[left]
-        has_all &= (start - chunks.offsets[left] <= 1) & (end == chunks.offsets[right])
+        has_all = count == tokens.pre_token_offsets[right] - tokens.pre_token_offsets[left]
+        has_all &= (start - pre_tokens.offsets[left] <= 1) & (end == pre_tokens.offsets[right])
         is_doubtful = ~has_all
         if self._can_cut:
-            is_odd = chunks.data - np.uint8(0x20) > 0x5E
-            is_doubtful &= any_between(is_odd, chunks.offsets[left], chunks.offsets[right])
+            is_odd = pre_tokens.data - np.uint8(0x20) > 0x5E
+            is_doubtful &= any_between(is_odd, pre_tokens.offsets[left], pre_tokens.offsets[right])
         loses = unplaced = np.zeros(len(start), bool)
-        if tokens.lexicon.doubts.any():
-            doubts = tokens.lexicon.doubts[tokens.entries]
+        if tokens.token_cache.doubts.any():
+            doubts = tokens.token_cache.doubts[tokens.entries]
             loses = any_between(doubts > 0, left, right)
             unplaced = any_between(doubts == HAS_NO_PLACES, left, right)
 
         status, spells = status.copy(), cache(lambda i, t: self._alignment.spells(list(i), t))
         for at in np.flatnonzero((is_doubtful & (status == Status.OK)) | loses):
-            text = chunks.data[start[at] : end[at]].tobytes().decode()
+            text = pre_tokens.data[start[at] : end[at]].tobytes().decode()
             ids = tuple(tokens.ids[first[at] : first[at] + count[at]].tolist())
             if loses[at] and self._alignment.drops_any(text):
                 status[at] = Status.UNKNOWN_TARGET
@@ -165,9 +181,9 @@ class Encoder:
 
     def places(self, tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
         """Where every token starts and ends, without its white space unless that is all it is."""
-        lexicon, counts = tokens.lexicon, np.diff(tokens.chunk_offsets)
-        places = lexicon.places[ranges(lexicon.offsets[tokens.entries], counts)]
-        places = places + np.repeat(tokens.chunks.starts, counts)[:, None]
+        token_cache, counts = tokens.token_cache, np.diff(tokens.pre_token_offsets)
+        places = token_cache.places[ranges(token_cache.offsets[tokens.entries], counts)]
+        places = places + np.repeat(tokens.pre_tokens.starts, counts)[:, None]
         start, end = np.where(places[:, 2:3] < places[:, 3:], places[:, 2:], places[:, :2]).T
         return start, end
 
@@ -204,8 +220,8 @@ class Encoder:
         """For each token, by the tokenizer's own idea of a word."""
         distinct, place = np.unique(tokens.entries, return_inverse=True)
         begins = []
-        for chunk in tokens.lexicon.chunks.take(distinct).to_pylist():
-            words = self.tokenizer.encode(chunk, add_special_tokens=False).word_ids
+        for pre_token in tokens.token_cache.pre_tokens.take(distinct).to_pylist():
+            words = self.tokenizer.encode(pre_token, add_special_tokens=False).word_ids
             begins.append([a != b for a, b in pairwise([None, *words])])
         gathered = pa.array(begins, pa.large_list(pa.bool_())).take(place)
         return gathered.flatten().to_numpy(zero_copy_only=False)
@@ -229,8 +245,8 @@ class Encoder:
         return spelled["text"].take(place)
 
     def forget(self) -> None:
-        """Empty the caches, which the vocabulary and `MAX_BYTES` bound."""
-        self.lexicon = TokenCache.empty()
+        """Empty the caches, which the vocabulary and `limits` bound."""
+        self.token_cache = TokenCache.empty()
         self._spelled = pa.record_batch([[], []], pa.schema({"id": "int64", "text": "string"}))
 
 
@@ -248,14 +264,15 @@ def _unknown_id(tokenizer: Tokenizer) -> int:
 def _tokens_near(
     tokens: Tokens, start: np.ndarray, end: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The index and places of the tokens in the chunks that spans touch, and then a sentinel."""
-    chunks, lexicon = tokens.chunks, tokens.lexicon
-    first = chunks.row_of(start)
-    is_touched = np.zeros(len(chunks), bool)
-    is_touched[ranges(first, chunks.row_of(end - 1) + 1 - first)] = True
+    """The index and places of the tokens in the pre-tokens that spans touch, and then a
+    sentinel."""
+    pre_tokens, token_cache = tokens.pre_tokens, tokens.token_cache
+    first = pre_tokens.row_of(start)
+    is_touched = np.zeros(len(pre_tokens), bool)
+    is_touched[ranges(first, pre_tokens.row_of(end - 1) + 1 - first)] = True
     touched = np.flatnonzero(is_touched)
-    counts = tokens.chunk_offsets[touched + 1] - tokens.chunk_offsets[touched]
-    places = lexicon.places[ranges(lexicon.offsets[tokens.entries[touched]], counts)]
-    places = places + np.repeat(chunks.offsets[touched], counts)[:, None]
-    index = np.append(ranges(tokens.chunk_offsets[touched], counts), len(tokens.ids))
-    return index, np.append(places, np.full((1, 4), len(chunks.data) + 1), axis=0)
+    counts = tokens.pre_token_offsets[touched + 1] - tokens.pre_token_offsets[touched]
+    places = token_cache.places[ranges(token_cache.offsets[tokens.entries[touched]], counts)]
+    places = places + np.repeat(pre_tokens.offsets[touched], counts)[:, None]
+    index = np.append(ranges(tokens.pre_token_offsets[touched], counts), len(tokens.ids))
+    return index, np.append(places, np.full((1, 4), len(pre_tokens.data) + 1), axis=0)

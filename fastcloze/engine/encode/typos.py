@@ -1,4 +1,4 @@
-"""Find the slips in stimuli that can be scored as they stand, but that are seldom meant."""
+"""Find the typos in stimuli that can be scored as they stand, but that are seldom meant."""
 
 import numpy as np
 import pyarrow.compute as pc

@@ -30,15 +30,15 @@ class WholeWords:
             [text.decode(errors="replace") in {*_APOSTROPHES} for text in texts]
         )
         self.continuing = int(np.argmax(continues))  # One such token.
-        self.word = lru_cache(1 << 17)(self._spelled if is_masked else self._in_own_spelling)
+        self.word = lru_cache(1 << 17)(self._decoded if is_masked else self._in_own_spelling)
 
-    def _spelled(self, ids: tuple[int, ...]) -> str | None:
+    def _decoded(self, ids: tuple[int, ...]) -> str | None:
         text = b"".join(self._encoder.token_texts[i] for i in ids).removeprefix(b" ")
         return text.decode() if _is_word(text) else None
 
     def _in_own_spelling(self, ids: tuple[int, ...]) -> str | None:
         """Give the tokens' word, if they are the ones that the tokenizer itself gives for it."""
-        if (word := self._spelled(ids)) is None:
+        if (word := self._decoded(ids)) is None:
             return None
         before = "a " if self._encoder.begins_with_a_space[ids[0]] else "a\n"
         return (

@@ -4,10 +4,10 @@ from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives.base import Objective
 from fastcloze.engine.objectives.causal import Causal
 from fastcloze.engine.objectives.masked import Masked
-from fastcloze.engine.options import ScoringOptions
+from fastcloze.engine.objectives.view import View
 
 OBJECTIVES: dict[str, type[Objective]] = {"masked": Masked, "causal": Causal}
 
 
-def objective_of(encoder: Encoder, options: ScoringOptions | None = None) -> Objective:
-    return OBJECTIVES[encoder.objective](encoder, options or ScoringOptions())
+def objective_of(encoder: Encoder, view: View) -> Objective:
+    return OBJECTIVES[encoder.objective](encoder, view)

@@ -11,7 +11,8 @@ from fastcloze.engine.encode.blanks import Spans, without_markers
 from fastcloze.engine.encode.separators import count_separators, joined_as_pairs
 from fastcloze.engine.encode.status import Note, Status, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.options import ScoringOptions
+from fastcloze.engine.encode.typos import is_spaced_punctuation
+from fastcloze.engine.objectives.view import View
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
@@ -44,9 +45,9 @@ class Objective(ABC):
     sees_both_sides: ClassVar[bool]  # Whether the text after a span affects it.
     notices: tuple[str, ...] = ()  # Warnings about the options, each of which is shown once.
 
-    def __init__(self, encoder: Encoder, options: ScoringOptions) -> None:
-        self.encoder, self.options = encoder, options
-        if options.segments and not encoder.pair_form:
+    def __init__(self, encoder: Encoder, view: View) -> None:
+        self.encoder, self.view = encoder, view
+        if view.segments and not encoder.pair_form:
             raise FastclozeError(
                 f"This model's tokenizer does not join pairs. Drop {option('segments', True)}."
             )
@@ -72,22 +73,34 @@ class Objective(ABC):
 
     def locate(self, texts: Strings, spans: Spans) -> Located:
         """Tokenize the texts, and find each span's tokens, its status and the notes on its text."""
-        n_separators, form = count_separators(texts), self.encoder.pair_form
-        if self.options.segments and form:
-            texts, spans = joined_as_pairs(texts, spans, form.joint)
+        if self.view.segments and (form := self.encoder.pair_form):
+            texts, spans = joined_as_pairs(texts, spans, form.separator)
         given, texts = texts, self.spaced(texts)
         if texts is not given:
             shift = (texts.ends - given.ends)[spans.row]
             spans = replace(spans, start=spans.start + shift, end=spans.end + shift)
         tokens = self.encoder.tokenize(texts)
         located, status = self.span_tokens(tokens, spans)
-        windowed, n_separators = self.is_windowed(located), n_separators[spans.row]
-        if self.options.segments:  # A window might leave out the joint.
-            status = flag(status, windowed & (n_separators > 0), Status.TOO_LONG)
-        is_unknown = self.encoder.has_unknown_context(tokens, spans, located, self.seen_to(located))
-        notes = Note.WINDOWED.where(windowed) | Note.UNKNOWN_CONTEXT.where(is_unknown)
-        notes |= Note.INNER_SEPARATOR.where(n_separators > int(self.options.segments))
-        return Located(tokens, spans, located, status, notes)
+        if self.view.segments:  # A window might leave out the separator.
+            is_pair = count_separators(texts)[spans.row] > 0
+            status = flag(status, self.is_windowed(located) & is_pair, Status.TOO_LONG)
+        return Located(
+            tokens, spans, located, status, self.context_notes(tokens, spans.row, located)
+        )
+
+    def context_notes(self, tokens: Tokens, row: np.ndarray, located: SpanTokens) -> np.ndarray:
+        """Give the notes on what the model sees around each span. `row` is the span's text."""
+        is_unknown = self.encoder.has_unknown_context(tokens, row, located, self.seen_to(located))
+        has_separator = count_separators(tokens.texts)[row] > int(self.view.segments)
+        notes = Note.WINDOWED.where(self.is_windowed(located))
+        notes |= Note.UNKNOWN_CONTEXT.where(is_unknown)
+        return notes | Note.INNER_SEPARATOR.where(has_separator)
+
+    def typo_notes(self, texts: Strings, spans: Spans) -> np.ndarray:
+        """Give the notes on what is probably a typo in each span, or just before it."""
+        if not self.encoder.keeps_spaces:
+            return np.zeros(len(spans.row), np.int16)
+        return Note.SPACED_PUNCTUATION.where(is_spaced_punctuation(texts, spans))
 
     def text_starts(self, tokens: Tokens) -> np.ndarray:
         """The first token of each text that the model is to see."""

@@ -16,7 +16,7 @@ from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.encode.typos import has_mistyped_blank
 from fastcloze.engine.objectives.base import Objective, ScoreReadouts
-from fastcloze.engine.options import ScoringOptions, WordsOptions
+from fastcloze.engine.objectives.view import View
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
@@ -30,35 +30,35 @@ _PACKING_COST = 4  # Packing a token takes this many times the memory of writing
 class Causal(Objective):
     total_name, sees_both_sides = "log_prob_nats", False
 
-    def __init__(self, encoder: Encoder, options: ScoringOptions) -> None:
-        super().__init__(encoder, options)
+    def __init__(self, encoder: Encoder, view: View) -> None:
+        super().__init__(encoder, view)
         limit = encoder.sizes.max_tokens
-        window = options.window or min(limit, _DEFAULT_WINDOW_TOKENS)
+        window = view.window or min(limit, _DEFAULT_WINDOW_TOKENS)
         if not 2 <= window <= limit:
             raise FastclozeError(
                 f"{option('window')} must be from 2 to this model's {limit:,} tokens."
             )
-        if options.bos and not encoder.special.before:
+        if view.bos and not encoder.special.before:
             raise FastclozeError(
                 "This model has no special token that could start a text. Add "
                 f"{option('bos', False)}, or if it "
                 'was trained with one, set "bos_token" in its tokenizer_config.json.'
             )
-        if options.multi_piece != "l2r":
+        if view.multi_piece != "l2r":
             self.notices = (f"{option('multi_piece')} does not apply to a causal model.",)
-        self.lead = encoder.special.before if options.bos else []
-        self.capacity = window - len(self.lead)  # The text's own tokens in a window.
+        self.prefix = encoder.special.before if view.bos else []
+        self.capacity = window - len(self.prefix)  # The text's own tokens in a window.
         # Running text has windows at fixed places. A target has one that ends where it does.
-        self.stride = (options.stride or window // 2) if isinstance(options, WordsOptions) else None
+        self.stride = (view.stride or window // 2) if view.is_running_text else None
         if self.stride and self.stride >= window:
             raise FastclozeError(
                 f"{option('stride')} must be less than the window's {window:,} tokens."
             )
-        if options.segments:
+        if view.segments:
             raise FastclozeError(
                 f"{option('segments', True)} is for masked models, and this one is causal. Drop it."
             )
-        if options.correct_boundaries and not encoder.keeps_spaces:
+        if view.correct_boundaries and not encoder.keeps_spaces:
             raise FastclozeError(
                 f"{option('correct_boundaries', True)} is for tokens that begin with a space, and "
                 "this model's do not. If they mark the end of a word, the plain figure is already "
@@ -74,14 +74,14 @@ class Causal(Objective):
     def without_markers(self, texts: Strings) -> tuple[np.ndarray, np.ndarray]:
         """A start token that the user has written out stands for ours."""
         starts, ends = super().without_markers(texts)
-        written = self.encoder.written(self.lead).encode()
+        written = self.encoder.written(self.prefix).encode()
         return starts + len(written) * texts.has_at(starts, written, ends), ends
 
     def spaced(self, texts: Strings) -> Strings:
         """A text that begins with white space gets none, nor any whose tokenizer adds its own."""
-        if not self.options.leading_space or self.encoder.marks_first_word:
+        if not self.view.leading_space or self.encoder.marks_first_word:
             return texts
-        written = self.encoder.written(self.lead).encode()
+        written = self.encoder.written(self.prefix).encode()
         first = texts.starts + len(written) * texts.has_at(texts.starts, written, texts.ends)
         is_bare = (first < texts.ends) & (np.append(texts.data, 0)[first] > ord(" "))
         return Strings(
@@ -91,7 +91,7 @@ class Causal(Objective):
     def span_tokens(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
         located, status = super().span_tokens(tokens, spans)
         located = replace(located, text_start=self.text_starts(tokens)[spans.row])
-        if self.options.correct_boundaries:  # All of the spaces before a word belong to it.
+        if self.view.correct_boundaries:  # All of the spaces before a word belong to it.
             after_text = past_previous_true(~self.encoder.is_only_spaces[tokens.ids])
             first = after_text[located.first].clip(located.text_start, located.first)
             located = replace(located, first=first, count=located.count + located.first - first)
@@ -101,7 +101,7 @@ class Causal(Objective):
         is_first = located.first == located.text_start
         if not self.stride:  # Its window would hold nothing before it.
             is_first |= located.count == self.capacity
-        return flag(all_ok(len(is_first)), is_first & (not self.lead), Status.NO_CONTEXT)
+        return flag(all_ok(len(is_first)), is_first & (not self.prefix), Status.NO_CONTEXT)
 
     def seen_to(self, located: SpanTokens) -> np.ndarray:
         return located.first + located.count
@@ -118,16 +118,19 @@ class Causal(Objective):
 
     def word_tokens(self, tokens: Tokens) -> np.ndarray:
         """A whole text is one span, which without a start token begins at its second token."""
-        begins, first = np.zeros(len(tokens.ids), bool), self.text_starts(tokens) + (not self.lead)
+        begins, first = (
+            np.zeros(len(tokens.ids), bool),
+            self.text_starts(tokens) + (not self.prefix),
+        )
         begins[first[first < tokens.offsets[1:]]] = True
         return begins
 
     def text_starts(self, tokens: Tokens) -> np.ndarray:
         """Pass over a written start token, in a text that `without_markers` has not cut."""
         starts = tokens.offsets[:-1]
-        if not self.lead:
+        if not self.prefix:
             return starts
-        is_written = np.append(tokens.ids, -1)[starts] == self.lead[0]
+        is_written = np.append(tokens.ids, -1)[starts] == self.prefix[0]
         return starts + (is_written & (starts < tokens.offsets[1:]))
 
     def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScoreReadouts:
@@ -155,8 +158,8 @@ class Causal(Objective):
         _, window, ends = _windows(start, end)
         position = (end - 1 if pool == "last" else located.first) - start
         width, none = located.count if pool == "mean" else np.ones_like(end), np.zeros_like(end)
-        passes = Windows(start, ends[window] - start, none, none, none, position, width)
-        return bucket(tokens.ids, passes, replace(self.encoder.special, before=self.lead))
+        windows = Windows(start, ends[window] - start, none, none, none, position, width)
+        return bucket(tokens.ids, windows, replace(self.encoder.special, before=self.prefix))
 
     def _window_starts(self, located: SpanTokens, token: np.ndarray) -> np.ndarray:
         """In running text, a token is scored in the first window that holds it."""
@@ -168,18 +171,20 @@ class Causal(Objective):
     def _pack(
         self, tokens: Tokens, start: np.ndarray, read: np.ndarray, target: np.ndarray
     ) -> Schedule:
-        n_lead = len(self.lead)
+        n_prefix = len(self.prefix)
         starts, sequence, ends = _windows(start, read + 1)
-        lengths = ends - starts + n_lead
-        ids = tokens.ids[ranges(starts - n_lead, lengths)]
-        if self.lead:
-            ids[offsets_of(lengths)[:-1]] = self.lead[0]
-        plan = pack_trees(
-            ids, lengths, (sequence, read - start + n_lead, target), self.encoder.sizes
+        lengths = ends - starts + n_prefix
+        ids = tokens.ids[ranges(starts - n_prefix, lengths)]
+        if self.prefix:
+            ids[offsets_of(lengths)[:-1]] = self.prefix[0]
+        schedule = pack_trees(
+            ids, lengths, (sequence, read - start + n_prefix, target), self.encoder.sizes
         )
-        if not self.options.correct_boundaries:
-            return plan
-        return Schedule([replace(b, token_classes=self._classes) for b in plan.buckets], plan.order)
+        if not self.view.correct_boundaries:
+            return schedule
+        return Schedule(
+            [replace(b, token_classes=self._classes) for b in schedule.buckets], schedule.order
+        )
 
     @cached_property
     def _classes(self) -> np.ndarray:

@@ -9,7 +9,7 @@ from fastcloze.engine.encode.buckets import Windows, bucket
 from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives.base import Located, Objective, ScoreReadouts
-from fastcloze.engine.options import ScoringOptions
+from fastcloze.engine.objectives.view import View
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs
 from fastcloze.options import MultiPiece, Pool
@@ -20,15 +20,14 @@ from fastcloze.tables.ragged import Strings, expand, offsets_of
 class Masked(Objective):
     total_name, sees_both_sides = "pll_nats", True
 
-    def __init__(self, encoder: Encoder, options: ScoringOptions) -> None:
-        super().__init__(encoder, options)
+    def __init__(self, encoder: Encoder, view: View) -> None:
+        super().__init__(encoder, view)
         causal = {
-            option("correct_boundaries", True): options.correct_boundaries,
-            option("bos", False): not options.bos,
-        }
-        causal[option("leading_space", True)] = options.leading_space
-        causal |= {
-            option(name): bool(getattr(options, name, None)) for name in ("window", "stride")
+            option("correct_boundaries", True): view.correct_boundaries,
+            option("bos", False): not view.bos,
+            option("leading_space", True): view.leading_space,
+            option("window"): view.window is not None,
+            option("stride"): view.stride is not None,
         }
         if given := [flag for flag, is_given in causal.items() if is_given]:
             raise FastclozeError(
@@ -64,26 +63,26 @@ class Masked(Objective):
 
     def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScoreReadouts:
         capacity = self.encoder.capacity
-        passes = _per_piece(located, self.options.multi_piece, capacity)
+        windows = _per_piece(located, self.view.multi_piece, capacity)
         at_blank = offsets_of(located.count)[:-1]
         if outputs.top_k or outputs.layers:  # These are defined under a single mask.
             several = np.flatnonzero(located.count > 1)
-            at_blank[several] = len(passes) + np.arange(len(several))
-            passes = passes.joined(_one_mask(located[several], capacity))
-        return ScoreReadouts(partial(self._bucket, tokens, passes), at_blank)
+            at_blank[several] = len(windows) + np.arange(len(several))
+            windows = windows.joined(_one_mask(located[several], capacity))
+        return ScoreReadouts(partial(self._bucket, tokens, windows), at_blank)
 
     def embed(self, tokens: Tokens, located: SpanTokens, pool: Pool) -> Schedule:
         return self._bucket(tokens, _unmasked(located, pool, self.encoder.capacity))
 
-    def _bucket(self, tokens: Tokens, passes: Windows) -> Schedule:
+    def _bucket(self, tokens: Tokens, windows: Windows) -> Schedule:
         special, form = self.encoder.special, self.encoder.pair_form
-        plan = bucket(tokens.ids, passes, special, special.mask or 0)
-        if self.options.segments and form and form.second_type:
-            for batch in plan.buckets:
-                is_joint = batch.ids == form.last_id
-                is_second = is_joint.cumsum(axis=1) > is_joint
+        schedule = bucket(tokens.ids, windows, special, special.mask or 0)
+        if self.view.segments and form and form.second_type:
+            for batch in schedule.buckets:
+                is_separator = batch.ids == form.last_id
+                is_second = is_separator.cumsum(axis=1) > is_separator
                 batch.per_token["segment_ids"] = is_second.astype(np.int32)
-        return plan
+        return schedule
 
 
 def _per_piece(pieces: SpanTokens, method: MultiPiece, capacity: int) -> Windows:

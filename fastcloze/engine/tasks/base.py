@@ -11,18 +11,17 @@ import pyarrow as pa
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.status import Status, flag, verdict_columns
 from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.objectives.view import View
+from fastcloze.errors import FastclozeError, option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.footer import Footer
 from fastcloze.tables.ragged import Strings, expand, split_by_cost
-from fastcloze.tables.read.columns import text_column
+from fastcloze.tables.read.columns import WantedColumn, text_column
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source
 
 Columns = dict[str, pa.Array]
-
-SLICE_BYTES = 64 << 20  # Of written-out sequences and results. Several slices are in flight.
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,8 @@ class OutputSlice:
     bucket: Callable[[], Schedule]
     finish: Callable[[Results], Columns]
     notices: tuple[str, ...] = ()  # Each is shown once in a run.
-    # For a task that needs more passes: it takes the plan, and runs it and others with the model.
+    # For a task that needs more passes: it takes the schedule, and runs it and others with the
+    # model.
     search: Callable[[Schedule, Callable[[Schedule], Results]], Results] | None = None
 
     def finished_by(self, change: Callable[[Columns], Columns]) -> "OutputSlice":
@@ -49,15 +49,25 @@ class OutputSlice:
 class Task(ABC):
     """A task's fields are its options, and so decide whether a run may be resumed."""
 
-    command: ClassVar[str]
-    hint: ClassVar[str]  # For an input in which no row can be scored.
-    has_ranked_rows: ClassVar[bool] = (
-        False  # An input row's output rows are answers to one question.
-    )
+    has_ranked_rows: ClassVar[bool] = False  # An input row's output rows answer one question.
+
+    @property
+    @abstractmethod
+    def command(self) -> str:
+        """The name under which shards record the task."""
+
+    @property
+    @abstractmethod
+    def hint(self) -> str:
+        """What to say of an input in which no row can be scored."""
+
+    @property
+    @abstractmethod
+    def view(self) -> View: ...
 
     @abstractmethod
-    def columns(self) -> dict[str, str]:
-        """The input columns that it needs, each with the option that names it, if there is one."""
+    def columns(self) -> list[WantedColumn]:
+        """List the input columns that it needs."""
 
     @abstractmethod
     def outputs(self, sizes: Sizes) -> Outputs: ...
@@ -68,7 +78,7 @@ class Task(ABC):
 
     def examples(self, table: pa.Table) -> dict[str, Strings]:
         """What `check` shows of each input row: its `text`, and the `word` if the row names it."""
-        return {"text": text_column(table, next(iter(self.columns())))}
+        return {"text": text_column(table, self.columns()[0].name)}
 
     def prepared(self, source: Source) -> Source:
         """The input as `slices` is to get it. This is the place for checks of the whole input."""
@@ -78,9 +88,26 @@ class Task(ABC):
         """Read any file that the options name, in the way that the input is read."""
         return self
 
-    def as_begun(self, stored: Footer) -> Self:
-        """Give the task whose columns are those of a run that an earlier release began."""
-        return self
+    def check(self, source: Source, encoder: Encoder) -> None:
+        """Refuse options that do not suit the model, by encoding an input with no rows."""
+        self.outputs(encoder.sizes)
+        next(self.slices(source.no_rows(), encoder))
+
+    def for_several_models(self) -> Self:
+        """Give the task as it runs among other models, into one table with a `model` column."""
+        raise FastclozeError(f"{self.command} takes one {option('model')}.")
+
+    def reserved_columns(self) -> list[str]:
+        """List the names of columns that are added to the output later."""
+        return []
+
+    @staticmethod
+    def refuse(other: str, **given: object) -> None:
+        """Refuse any of the `given` options that is set, because it clashes with the `other`."""
+        for name, value in given.items():
+            if value:
+                named = option(name, True if value is True else None)
+                raise FastclozeError(f"{named} has no meaning with {other}. Drop one of them.")
 
     def sample_of_shared_rows(self, table: pa.Table, count: int) -> pa.Table | None:
         """Some rows, among them all that could share their passes. None if rows never do."""
@@ -105,11 +132,11 @@ def result_bytes(outputs: Outputs, sizes: Sizes) -> int:
 
 
 def slice_ranges(
-    n_readouts: np.ndarray, n_tokens: np.ndarray, outputs: Outputs, sizes: Sizes
+    n_readouts: np.ndarray, n_tokens: np.ndarray, outputs: Outputs, encoder: Encoder
 ) -> Iterator[slice]:
     """Cut spans into slices, from the readouts and the written-out tokens that each one takes."""
-    cost_bytes = 4 * n_tokens + np.maximum(n_readouts, 1) * result_bytes(outputs, sizes)
-    return split_by_cost(cost_bytes, SLICE_BYTES)
+    cost_bytes = 4 * n_tokens + np.maximum(n_readouts, 1) * result_bytes(outputs, encoder.sizes)
+    return split_by_cost(cost_bytes, encoder.limits.slice_bytes)
 
 
 def result_columns(

@@ -15,7 +15,8 @@ from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.status import Status, verdict_columns
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.options import EmbedOptions, ScoringOptions, parse_layers
+from fastcloze.engine.objectives.view import View
+from fastcloze.engine.options import EmbedOptions, parse_layers
 from fastcloze.engine.tasks.base import (
     Columns,
     OutputSlice,
@@ -29,7 +30,7 @@ from fastcloze.errors import log, option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.tables.ragged import Strings
-from fastcloze.tables.read.columns import find_column, number_column, text_column
+from fastcloze.tables.read.columns import WantedColumn, find_column, number_column, text_column
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,13 +41,22 @@ class Embed(EmbedOptions, Task):
         "columns that count characters from 0."
     )
 
-    def columns(self) -> dict[str, str]:
-        needed = {self.text_column: option("text_column")}
+    @property
+    def view(self) -> View:
+        return View(
+            segments=self.segments,
+            bos=self.bos,
+            leading_space=self.leading_space,
+            window=self.window,
+        )
+
+    def columns(self) -> list[WantedColumn]:
+        wanted = [WantedColumn(self.text_column, option("text_column"))]
         if self.spans == "offsets":
-            needed |= {"start": "", "end": ""}
+            wanted += [WantedColumn("start"), WantedColumn("end")]
         if self.spans == "word" or self.word_column != "word":
-            needed[self.word_column] = option("word_column")
-        return needed
+            wanted.append(WantedColumn(self.word_column, option("word_column")))
+        return wanted
 
     def unrepeated_columns(self, names: list[str]) -> list[str]:
         return [self.text_column]
@@ -60,18 +70,12 @@ class Embed(EmbedOptions, Task):
         labels = span_columns(texts, spans, "span_index")
         self._warn_of_other_words(table, spans.row, labels["word"])
         texts, spans = find.drop_markers(texts, spans)
-        options = ScoringOptions(
-            segments=self.segments,
-            bos=self.bos,
-            window=self.window,
-            leading_space=self.leading_space,
-        )
-        objective = objective_of(encoder, options)
+        objective = objective_of(encoder, self.view)
         placed = objective.locate(texts, spans)
         tokens, located, status = placed.tokens, placed.span_tokens, placed.status
         n_tokens = np.minimum(located.text_end - located.text_start, encoder.capacity)
         outputs = self.outputs(encoder.sizes)
-        for some in slice_ranges(np.ones_like(n_tokens), n_tokens, outputs, encoder.sizes):
+        for some in slice_ranges(np.ones_like(n_tokens), n_tokens, outputs, encoder):
             found = located[some][status[some] == Status.OK]
             bucket = partial(objective.embed, tokens, found, self.pool)
             finish = partial(_columns, found, status[some], placed.notes[some])
@@ -89,7 +93,7 @@ class Embed(EmbedOptions, Task):
         is_open = np.less(*texts.trimmed())
         groups = [find.failed(np.flatnonzero(~is_open), Status.MISSING_VALUE)]
 
-        def settle(spans: Spans) -> None:
+        def keep(spans: Spans) -> None:
             groups.append(spans)
             is_open[spans.row] = False
 
@@ -97,15 +101,15 @@ class Embed(EmbedOptions, Task):
         if has_offsets:
             (start, has_start), (end, has_end) = (number_column(table, n) for n in ("start", "end"))
             rows = np.flatnonzero(is_open & (has_start | has_end))
-            settle(find.from_offsets(texts, rows, start[rows], end[rows]))
+            keep(find.from_offsets(texts, rows, start[rows], end[rows]))
         if self._uses("tags", table):
-            settle(tagged[is_open[tagged.row]])
+            keep(tagged[is_open[tagged.row]])
         if has_words := self._uses("word", table, self.word_column):
             words = self._words(table)
             rows = np.flatnonzero(is_open & (pc.binary_length(words).to_numpy() > 0))
-            settle(find.from_words(texts, rows, words.take(rows).to_pylist()))
+            keep(find.from_words(texts, rows, words.take(rows).to_pylist()))
         reason = Status.MISSING_VALUE if has_offsets or has_words else Status.SPAN_NOT_FOUND
-        settle(find.failed(np.flatnonzero(is_open), reason))
+        keep(find.failed(np.flatnonzero(is_open), reason))
         return texts, find.tightened(texts, find.merge(groups))
 
     def _uses(self, source: str, table: pa.Table, *columns: str) -> bool:

@@ -1,65 +1,77 @@
 """A row for each token: of whole texts, or of the cells that `--by` joins into texts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.spans import failed, text_status
-from fastcloze.engine.encode.status import Note, Status, flag, verdict_columns
+from fastcloze.engine.encode.spans import text_status
+from fastcloze.engine.encode.status import Status, flag, verdict_columns, warnings_for
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
+from fastcloze.engine.encode.words import by_pattern
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.objectives.base import Located, ScoreReadouts
-from fastcloze.engine.options import WordsOptions
-from fastcloze.engine.tasks.base import Columns, OutputSlice, Task, slice_ranges, span_columns
-from fastcloze.engine.tasks.per_text import WholeTexts, spans_to_score
-from fastcloze.engine.tasks.regions import Regions
-from fastcloze.engine.tasks.score import BITS_PER_NAT
-from fastcloze.errors import log, option
-from fastcloze.models.architectures.base import Sizes
+from fastcloze.engine.objectives.base import Objective
+from fastcloze.engine.tasks import regions
+from fastcloze.engine.tasks.base import Columns, OutputSlice, span_columns
+from fastcloze.engine.tasks.per_text import PerText
+from fastcloze.engine.tasks.running_text import RunningText, cover
+from fastcloze.engine.tasks.scoring import BITS_PER_NAT, score_spans
+from fastcloze.errors import option
 from fastcloze.models.batch import Outputs, Results
-from fastcloze.tables.footer import Footer
 from fastcloze.tables.ragged import Strings, expand, ranges
 from fastcloze.tables.read.columns import text_column
 
+_SCORES = Outputs(log_prob=True)  # So that no readouts are added for the distribution at a blank.
+
 
 @dataclass(frozen=True, kw_only=True)
-class _WithEntropy(WordsOptions, Task):
-    def outputs(self, sizes: Sizes) -> Outputs:
-        return Outputs(log_prob=True, top_k=0 if self.surprisal_only else 1)
+class PerToken(RunningText):
+    def __post_init__(self) -> None:
+        self.refuse_options_of_words("per_token")
+        self.refuse(option("per_token", True), correct_boundaries=self.correct_boundaries)
+        super().__post_init__()
+
+    @property
+    def command(self) -> str:
+        return "words --by --per-token" if self.by else "words --per-token"
+
+    @property
+    def hint(self) -> str:
+        return regions.HINT if self.by else PerText.hint
 
     def options(self) -> dict[str, object]:
-        """Version 0.1 gave no entropy, and stored `surprisal_only` as false all the same."""
+        """Stored runs have `entropy` in place of `surprisal_only`, which they hold as false."""
         return super().options() | {"surprisal_only": False, "entropy": not self.surprisal_only}
 
-    def as_begun(self, stored: Footer) -> Self:
-        lacks_entropy = stored["command"] == self.command and not stored["options"].get("entropy")
-        if self.surprisal_only or self.among_models or not lacks_entropy:
-            return self
-        log.warning(
-            f"This run was begun without entropy_bits. Add {option('overwrite', True)} to have "
-            "that column."
-        )
-        return replace(self, surprisal_only=True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class PerToken(_WithEntropy, WholeTexts):
-    command = "words --per-token"
-
-    def unrepeated_columns(self, names: list[str]) -> list[str]:
-        return [self.text_column]
-
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        given, objective = text_column(table, self.text_column), objective_of(encoder, self)
+        return self._of_cells(table, encoder) if self.by else self._of_texts(table, encoder)
+
+    def _of_cells(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
+        """The tokens of a cell are scored as that cell is, so they add up to its score."""
+        objective = objective_of(encoder, self.view)
+        found = self.find_targets(objective, *regions.spans_of_cells(table, objective))
+        tokens, is_ok = found.tokens, found.status == Status.OK
+        notices = objective.notices + warnings_for(found.notes[is_ok])
+        for some, readouts in score_spans(objective, tokens, found.span_tokens, is_ok, _SCORES):
+            spans, located = found.spans[some], found.span_tokens[some]
+            cell, step = expand(np.where(is_ok[some], located.count, 1))
+            status, notes = found.status[some][cell], found.notes[some][cell]
+            cells = tokens.texts.gather(spans.start, np.where(is_ok[some], spans.end, spans.start))
+            token, shift = located.first[cell] + step, (cells.starts - spans.start)[cell]
+            labels = _labels(encoder, tokens, token, cells, cell, shift, status)
+            finish = partial(_token_columns, np.flatnonzero(status == Status.OK), status, notes)
+            output = OutputSlice(some.start + cell, readouts.bucket, finish, notices)
+            yield output.labelled(labels, slice(None))
+
+    def _of_texts(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
+        given, objective = text_column(table, self.text_column), objective_of(encoder, self.view)
         texts, shift = objective.bare(given)
         tokens = encoder.tokenize(texts)
         status = flag(text_status(texts), np.diff(tokens.offsets) == 0, Status.UNKNOWN_TARGET)
-        spans, _, status = spans_to_score(objective, tokens, status)
+        spans, _, status = cover(objective, tokens, status)
 
         # An output row for each token, and one for each text that cannot be scored.
         row, step = expand(np.where(status == Status.OK, np.diff(tokens.offsets), 1))
@@ -75,20 +87,24 @@ class PerToken(_WithEntropy, WholeTexts):
         alone = SpanTokens(
             token, np.ones_like(row), objective.text_starts(tokens)[row], tokens.offsets[row + 1]
         )
-        is_unknown = encoder.has_unknown_context(
-            tokens, failed(row, Status.OK), alone, objective.seen_to(alone)
-        )
-        notes = Note.WINDOWED.where(objective.is_windowed(alone))
-        notes |= Note.UNKNOWN_CONTEXT.where(is_unknown)
+        notes = objective.context_notes(tokens, row, alone)
+        notes[is_token] |= _typo_notes(objective, tokens)[token[is_token]]
+        notices = warnings_for(notes[status == Status.OK])
 
-        outputs, done, n_scored = self.outputs(encoder.sizes), 0, 0
-        for some in slice_ranges(*objective.cost(spans), outputs, encoder.sizes):
+        done, n_scored, every = 0, 0, np.ones(len(spans.first), bool)
+        for some, readouts in score_spans(objective, tokens, spans, every, _SCORES):
             own = scored[n_scored : (n_scored := n_scored + spans.count[some].sum())]
             rows = slice(done, scored[n_scored] if n_scored < len(scored) else len(row))
             finish = partial(_token_columns, own - done, status[rows], notes[rows])
-            passes = objective.score(tokens, spans[some], Outputs(log_prob=True))
-            yield OutputSlice(row[rows], passes.bucket, finish).labelled(labels, rows)
+            yield OutputSlice(row[rows], readouts.bucket, finish, notices).labelled(labels, rows)
             done = rows.stop
+
+
+def _typo_notes(objective: Objective, tokens: Tokens) -> np.ndarray:
+    """Give each token the notes of the word that it begins in, with words split at white space."""
+    words = by_pattern(tokens.texts, r"\S+")
+    notes = np.append(objective.typo_notes(tokens.texts, words), np.int16(0))
+    return notes[np.searchsorted(words.end, objective.encoder.places(tokens)[0], "right")]
 
 
 def _token_columns(
@@ -102,25 +118,6 @@ def _token_columns(
     status = flag(status, ~np.isfinite(bits.sum(axis=0)), Status.NON_FINITE)
     columns = (pa.array(column, mask=status != Status.OK) for column in bits)
     return verdict_columns(status, notes) | dict(zip(values, columns, strict=True))
-
-
-@dataclass(frozen=True, kw_only=True)
-class RegionTokens(_WithEntropy, Regions):
-    """The tokens of a cell are scored as that cell is, so they add up to its score."""
-
-    command = "words --by --per-token"
-
-    def output_slice(
-        self, encoder: Encoder, found: Located, some: slice, passes: ScoreReadouts
-    ) -> OutputSlice:
-        spans, located, is_ok = found.spans[some], found.span_tokens[some], found.status[some] == 0
-        cell, step = expand(np.where(is_ok, located.count, 1))
-        status, is_token = found.status[some][cell], is_ok[cell]
-        cells = found.tokens.texts.gather(spans.start, np.where(is_ok, spans.end, spans.start))
-        token, shift = located.first[cell] + step, (cells.starts - spans.start)[cell]
-        labels = _labels(encoder, found.tokens, token, cells, cell, shift, status)
-        finish = partial(_token_columns, np.flatnonzero(is_token), status, found.notes[some][cell])
-        return OutputSlice(some.start + cell, passes.bucket, finish).labelled(labels, slice(None))
 
 
 def _labels(

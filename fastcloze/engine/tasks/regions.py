@@ -11,13 +11,8 @@ import pyarrow.compute as pc
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.spans import drop_markers, text_status, tightened
 from fastcloze.engine.encode.status import Status, all_ok
-from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.encode.typos import ATTACHING, repeats_itself
-from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.objectives.base import Located, ScoreReadouts
-from fastcloze.engine.options import WordsOptions
-from fastcloze.engine.tasks.base import OutputSlice
-from fastcloze.engine.tasks.score import Scoring
+from fastcloze.engine.objectives.base import Objective
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.tables.ragged import Strings, join
 from fastcloze.tables.read.columns import MAX_CELL_BYTES, find_column, text_column
@@ -28,69 +23,51 @@ from fastcloze.tables.read.source import Source
 _TEXT, _START, _END = "\x01text", "\x01start", "\x01end"
 _TEXT_TYPE = pa.dictionary(pa.int32(), pa.large_string())
 # The struct keeps `blocks` from counting a text's bytes again for each of its rows.
-_ADDED = pa.schema({_TEXT: pa.struct({"text": _TEXT_TYPE}), _START: pa.int64(), _END: pa.int64()})
+ADDED = pa.schema({_TEXT: pa.struct({"text": _TEXT_TYPE}), _START: pa.int64(), _END: pa.int64()})
+
+HINT = "Each row needs a word, and a text must not hold a blank."
 
 
-@dataclass(frozen=True, kw_only=True)
-class Regions(WordsOptions, Scoring):
-    command = "words --by"
-    hint = "Each row needs a word, and a text must not hold a blank."
+def spans_of_cells(table: pa.Table, objective: Objective) -> tuple[Strings, Spans]:
+    """Give the distinct texts of rows that `with_whole_texts` has made, and a span for each row."""
+    distinct, rows, done = [pa.array([], pa.large_string())], [np.zeros(0, np.int64)], 0
+    for chunk in table[_TEXT].chunks:
+        coded = chunk.field("text")
+        used, row = np.unique(coded.indices.to_numpy(), return_inverse=True)
+        distinct.append(coded.dictionary.take(used))
+        rows.append(row + done)
+        done += len(used)
+    texts, row = Strings.from_arrow(pa.concat_arrays(distinct)), np.concatenate(rows)
+    start, end = (table[name].to_numpy() + texts.starts[row] for name in (_START, _END))
+    # A first cell may begin with a written start token, which is no part of its word.
+    first = objective.without_markers(texts)[0][row]
+    start = np.where(end > first, np.maximum(start, first), start)
+    spans = tightened(texts, Spans(row, start, end, all_ok(len(row))))
+    status = np.where(spans.status == Status.OK, text_status(texts)[row], Status.MISSING_VALUE)
+    return drop_markers(texts, replace(spans, status=status.astype(np.int8)))
 
-    def columns(self) -> dict[str, str]:
-        return dict.fromkeys(self.by or [], option("by")) | {
-            self.text_column: option("text_column")
-        }
 
-    def examples(self, table: pa.Table) -> dict[str, Strings]:
-        words = text_column(table, self.text_column)
-        return {"text": words, "word": words}
+@dataclass(frozen=True)
+class Regions:
+    """How rows are joined into texts."""
 
-    def unrepeated_columns(self, names: list[str]) -> list[str]:
-        return _ADDED.names
+    by: list[str]
+    text_column: str
+    separator: str
+    attach_punctuation: bool
 
-    def options(self) -> dict[str, object]:
-        return super().options() | {"join": [self._joint]}  # In a list, since it may be empty.
-
-    @property
-    def _joint(self) -> str:
-        return " " if self.join is None else self.join
-
-    def prepared(self, source: Source) -> Source:
+    def with_whole_texts(self, source: Source) -> Source:
+        """Give each row its whole text, and its place in it, as the columns `ADDED`."""
         self._require_neighbours(source)
 
         def tables() -> Iterator[pa.Table]:
             return (self._with_texts(table, starts) for table, starts in self._whole_texts(source))
 
-        schema = pa.schema([*source.schema, *_ADDED])
+        schema = pa.schema([*source.schema, *ADDED])
         return replace(source, schema=schema, tables=tables, parquet=None, as_first_released=None)
 
-    def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        distinct, rows, done = [pa.array([], pa.large_string())], [np.zeros(0, np.int64)], 0
-        for chunk in table[_TEXT].chunks:
-            coded = chunk.field("text")
-            used, row = np.unique(coded.indices.to_numpy(), return_inverse=True)
-            distinct.append(coded.dictionary.take(used))
-            rows.append(row + done)
-            done += len(used)
-        texts, row = Strings.from_arrow(pa.concat_arrays(distinct)), np.concatenate(rows)
-        start, end = (table[name].to_numpy() + texts.starts[row] for name in (_START, _END))
-        # A first cell may begin with a written start token, which is no part of its word.
-        first = objective_of(encoder, self).without_markers(texts)[0][row]
-        start = np.where(end > first, np.maximum(start, first), start)
-        spans = tightened(texts, Spans(row, start, end, all_ok(len(row))))
-        status = np.where(spans.status == Status.OK, text_status(texts)[row], Status.MISSING_VALUE)
-        texts, spans = drop_markers(texts, replace(spans, status=status.astype(np.int8)))
-        return (output for _, output in self.score_spans(texts, spans, encoder))
-
-    def output_slice(
-        self, encoder: Encoder, found: Located, some: slice, passes: ScoreReadouts
-    ) -> OutputSlice:
-        """A span's row is its text, and each input row is a span."""
-        output = super().output_slice(encoder, found, some, passes)
-        return replace(output, rows=np.arange(some.start, some.stop))
-
     def _keys(self, table: pa.Table) -> list[pa.ChunkedArray]:
-        return [table[find_column(table.column_names, name)] for name in self.by or []]
+        return [table[find_column(table.column_names, name)] for name in self.by]
 
     def _whole_texts(self, source: Source) -> Iterator[tuple[pa.Table, np.ndarray]]:
         """Tables that end where a text does, each with the first row of each of its texts."""
@@ -116,7 +93,7 @@ class Regions(WordsOptions, Scoring):
         for table, starts in self._whole_texts(source):
             values = zip(*(key.take(starts).to_pylist() for key in self._keys(table)), strict=True)
             for row, key in zip((starts + done).tolist(), values, strict=True):
-                name = ", ".join(f"{c} {v!r}" for c, v in zip(self.by or [], key, strict=True))
+                name = ", ".join(f"{c} {v!r}" for c, v in zip(self.by, key, strict=True))
                 if any(value is None or value != value or value == "" for value in key):
                     raise FastclozeError(
                         f"Row {row:,} (counting from 0) has {name}. Fill in {option('by')} for "
@@ -149,22 +126,26 @@ class Regions(WordsOptions, Scoring):
 
     def _with_texts(self, table: pa.Table, starts: np.ndarray) -> pa.Table:
         words = text_column(table, self.text_column).to_arrow()
-        if self._joint:  # Otherwise the cells' own spaces are all that part them.
+        if self.separator:  # Otherwise the cells' own spaces are all that part them.
             words = pc.utf8_trim_whitespace(words)
         sizes, bounds = pc.binary_length(words).to_numpy(), np.append(starts, len(table))
         text = np.repeat(np.arange(len(starts), dtype=np.int32), np.diff(bounds))
         is_filled = sizes > 0
         before = np.cumsum(is_filled) - is_filled
-        has_joint = is_filled & (before > before[starts][text])
+        has_separator = is_filled & (before > before[starts][text])
         if self.attach_punctuation:
-            has_joint &= ~pc.match_substring_regex(words, ATTACHING).to_numpy(zero_copy_only=False)
-        joints = pa.array(["", self._joint], pa.large_string()).take(has_joint.view(np.int8))
-        joined = join(joints, words)
+            has_separator &= ~pc.match_substring_regex(words, ATTACHING).to_numpy(
+                zero_copy_only=False
+            )
+        separators = pa.array(["", self.separator], pa.large_string()).take(
+            has_separator.view(np.int8)
+        )
+        joined = join(separators, words)
         texts = Strings(joined.data, joined.offsets[bounds]).to_arrow()
         start = (joined.ends - sizes - joined.starts[starts][text]) * is_filled
         coded = pa.StructArray.from_arrays([pa.DictionaryArray.from_arrays(text, texts)], ["text"])
         return pa.table(
-            [*table.columns, coded, start, start + sizes], [*table.column_names, *_ADDED.names]
+            [*table.columns, coded, start, start + sizes], [*table.column_names, *ADDED.names]
         )
 
 

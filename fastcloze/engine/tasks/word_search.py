@@ -68,12 +68,12 @@ class WordSearch:
         """`first` has the results of the contexts alone."""
         self._open = self._children(self.roots, first)
         for number in range(_MAX_ROUNDS):
-            hopeful, rank = self._open[
+            candidates, rank = self._open[
                 self._open.log_prob > self._to_beat[self._open.context]
             ].ranked()
             # At first nothing is known, and most of the best tokens will turn out to be words.
             is_due = rank < (n_prefixes_per_round(self._top_k) if number else self._top_k + 2)
-            due, self._open = hopeful[is_due], hopeful[~is_due]
+            due, self._open = candidates[is_due], candidates[~is_due]
             if not len(due.context):
                 break
             results = run(due)
@@ -109,17 +109,17 @@ class WordSearch:
         np.fmax.at(
             self._unseen, parents.context, np.where(is_full, log_probs[:, 0], log_probs[:, -1])
         )
-        is_hopeful = (log_probs > self._to_beat[parents.context, None]) & ~is_full[:, None]
-        return _extended(parents, results, *np.nonzero(is_hopeful))
+        is_candidate = (log_probs > self._to_beat[parents.context, None]) & ~is_full[:, None]
+        return _extended(parents, results, *np.nonzero(is_candidate))
 
     def _accept(self, ended: Prefixes) -> None:
         ended = ended[ended.log_prob > self._to_beat[ended.context]]
-        is_word = np.array([word is not None for word in self.spelled(ended)], bool)
+        is_word = np.array([word is not None for word in self.decode(ended)], bool)
         best, rank = self.found.joined(ended[is_word]).ranked()
         self.found, last = best[rank < self._top_k], best[rank == self._top_k - 1]
         self._to_beat[last.context] = last.log_prob
 
-    def spelled(self, prefixes: Prefixes) -> list[str | None]:
+    def decode(self, prefixes: Prefixes) -> list[str | None]:
         pairs = zip(prefixes.ids.tolist(), prefixes.n_pieces.tolist(), strict=True)
         return [self._words.word(tuple(ids[:count])) for ids, count in pairs]
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,42 +14,36 @@ from fastcloze.engine.encode.spans import UNSPACED, failed, merge, text_status
 from fastcloze.engine.encode.status import Status
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.options import WordsOptions
-from fastcloze.engine.tasks.base import OutputSlice, Task, span_columns
+from fastcloze.engine.options import WordsMode
+from fastcloze.engine.tasks import regions
+from fastcloze.engine.tasks.base import OutputSlice, span_columns
 from fastcloze.engine.tasks.per_text import PerText
-from fastcloze.engine.tasks.per_token import PerToken, RegionTokens
-from fastcloze.engine.tasks.regions import Regions
-from fastcloze.engine.tasks.score import Scoring
-from fastcloze.errors import FastclozeError, log, option
+from fastcloze.engine.tasks.per_token import PerToken
+from fastcloze.engine.tasks.running_text import RunningText
+from fastcloze.errors import log, option
 from fastcloze.tables.ragged import Strings
 from fastcloze.tables.read.columns import list_column, text_column
 from fastcloze.tables.read.source import Source
 
-_OF_WORDS = "words_column", "word_pattern", "top_k", "segments"
-
 
 @dataclass(frozen=True, kw_only=True)
-class Words(WordsOptions, Scoring):
-    command = "words"
-    hint = (
-        f"A text needs words and no blank. A {option('words_column')} must list all of them, in "
-        "order."
-    )
+class Words(RunningText):
+    """A row for each word of each text, or with `by` for each input row."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.words_column and self.word_pattern:
-            raise FastclozeError(
-                f"Give {option('words_column')} or {option('word_pattern')}, not both."
-            )
-        try:
-            re.compile(self.word_pattern or "")
-        except re.error as error:
-            raise FastclozeError(
-                f"{option('word_pattern')} is not a regular expression ({error}). Try \\S+ or \\w+."
-            ) from None
+    @property
+    def command(self) -> str:
+        return "words --by" if self.by else "words"
+
+    @property
+    def hint(self) -> str:
+        if self.by:
+            return regions.HINT
+        listed = option("words_column")
+        return f"A text needs words and no blank. A {listed} must list all of them, in order."
 
     def prepared(self, source: Source) -> Source:
+        if self.by:
+            return super().prepared(source)
         if re.compile(self.word_pattern or "").groups:
             log.warning(
                 f"{option('word_pattern')} has a group, which is ignored: each whole match is a "
@@ -68,23 +61,24 @@ class Words(WordsOptions, Scoring):
             )
         return source
 
-    def columns(self) -> dict[str, str]:
-        listed = {self.words_column: option("words_column")} if self.words_column else {}
-        return {self.text_column: option("text_column")} | listed
-
-    def unrepeated_columns(self, names: list[str]) -> list[str]:
-        return list(self.columns())
-
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
+        return self._of_cells(table, encoder) if self.by else self._of_texts(table, encoder)
+
+    def _of_cells(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
+        texts, spans = regions.spans_of_cells(table, objective_of(encoder, self.view))
+        for some, output in self.score_targets(texts, spans, encoder):
+            yield replace(output, rows=np.arange(some.start, some.stop))  # Each row is a span.
+
+    def _of_texts(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         given = text_column(table, self.text_column)
-        starts, ends = objective_of(encoder, self).without_markers(given)
+        starts, ends = objective_of(encoder, self.view).without_markers(given)
         texts = Strings.from_arrow(given.between(starts, ends))
         spans = self._words(table, texts)
         shift = (starts - texts.starts)[spans.row] * (spans.status == Status.OK)
         as_given = Spans(spans.row, spans.start + shift, spans.end + shift, spans.status)
         labels = span_columns(given, as_given, "word_index")
         notices = () if self.words_column or self.word_pattern else _unspaced(labels["word"])
-        for some, output in self.score_spans(texts, spans, encoder):
+        for some, output in self.score_targets(texts, spans, encoder):
             yield replace(output.labelled(labels, some), notices=notices + output.notices)
 
     def _words(self, table: pa.Table, texts: Strings) -> Spans:
@@ -117,24 +111,10 @@ def _unspaced(words: pa.Array) -> tuple[str, ...]:
     )
 
 
-def words_task(*, per_text: bool = False, **given: Any) -> Task:
-    """Make the task that some `WordsOptions` ask for."""
-    values = vars(options := WordsOptions(**given))
-
-    def refuse(names: tuple[str, ...], flag: str) -> None:
-        if given := [option(name) for name in names if values[name]]:
-            raise FastclozeError(f"{given[0]} has no meaning with {flag}. Drop one of them.")
-
-    if (options.join is not None or options.attach_punctuation) and not options.by:
-        flag = option("attach_punctuation", True) if options.attach_punctuation else option("join")
-        raise FastclozeError(f"{flag} needs {option('by')}, to say which rows make a text.")
-    if per_text:
-        refuse((*_OF_WORDS, "by", "per_token"), option("per_text", True))
-        return PerText(**vars(replace(options, surprisal_only=False)))
-    if options.per_token:
-        refuse((*_OF_WORDS, "correct_boundaries"), option("per_token", True))
-        return (RegionTokens if options.by else PerToken)(**values)
-    if options.by:
-        refuse(("words_column", "word_pattern"), option("by"))
-        return Regions(**values)
-    return Words(**values)
+def words_task(options: WordsMode) -> RunningText:
+    """Choose among the three ways to add up a text's tokens: by word, by token or by text."""
+    values = dict(vars(options))
+    if values.pop("per_text"):
+        values["surprisal_only"] = False  # It has no ranks to leave out.
+        return PerText(**values)
+    return PerToken(**values) if options.per_token else Words(**values)

@@ -62,7 +62,8 @@ class Backend(Protocol):
     """It is made from a `Setup`, and serves one model."""
 
     def open(self, graph: Graph, concurrent_batches: int = 1) -> Session:
-        """Open a graph that `concurrent_batches` threads will run at once, on one copy of its weights."""
+        """Open a graph that `concurrent_batches` threads will run at once, on one copy of its
+        weights."""
 
 
 def backend_for(setup: Setup) -> Backend:

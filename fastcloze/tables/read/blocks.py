@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from fastcloze.errors import FastclozeError
+from fastcloze.limits import USUAL_LIMITS, SizeLimits
 from fastcloze.tables.read.categories import decoded_bytes, without_unused_categories
 from fastcloze.tables.read.source import Source
-
-BLOCK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,12 @@ class Block:
 
 
 def blocks(
-    source: Source, shard_rows: int, finished: Container[int] = (), *, first_row: int = 0
+    source: Source,
+    shard_rows: int,
+    finished: Container[int] = (),
+    *,
+    first_row: int = 0,
+    limits: SizeLimits = USUAL_LIMITS,
 ) -> Generator[Block, None, None]:
     """Yield the source's rows in blocks, leaving out the shards whose numbers are in `finished`.
 
@@ -37,7 +41,9 @@ def blocks(
         while len(table):
             shard = row // shard_rows
             shard_end = min((shard + 1) * shard_rows, source.n_rows)
-            count = min(len(table), shard_end - row, (BLOCK_BYTES - held_bytes) // row_bytes + 1)
+            count = min(
+                len(table), shard_end - row, (limits.block_bytes - held_bytes) // row_bytes + 1
+            )
             if count <= 0:
                 raise FastclozeError("The input has more rows than it had. Run it again.")
             taken, table, row = table.slice(0, count), table.slice(count), row + count
@@ -45,7 +51,7 @@ def blocks(
                 continue
             held.append(without_unused_categories(taken))
             held_bytes += count * row_bytes
-            if row == shard_end or held_bytes >= BLOCK_BYTES:
+            if row == shard_end or held_bytes >= limits.block_bytes:
                 whole = pa.concat_tables(held)
                 yield Block(row - len(whole), whole, row == shard_end)
                 held, held_bytes = [], 0

@@ -1,6 +1,7 @@
 """Find the columns that a command needs, whatever their case and stray spaces."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -23,6 +24,15 @@ _NUMERALS = {
 }
 
 Comma = Literal["decimal", "thousands"]
+
+
+@dataclass(frozen=True)
+class WantedColumn:
+    """A column that a command reads. A `list` may hold lists, and a `key` groups rows."""
+
+    name: str
+    option: str = ""  # The option that names it, as `errors.option` spells it.
+    kind: Literal["text", "list", "key"] = "text"
 
 
 def fold(name: str) -> str:

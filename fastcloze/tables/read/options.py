@@ -1,10 +1,9 @@
 """The options for reading files. The command line imports them, so this module stays light."""
 
 import codecs
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastcloze.errors import FastclozeError, option
 from fastcloze.options import About, Options
@@ -70,12 +69,14 @@ class ReadOptions(Options):
             ) from None
 
 
-def reading_from(arguments: Mapping[str, Any]) -> ReadOptions:
-    """Give a function's `read`, with the switches that also have keywords of their own."""
-    switches: dict[str, Any] = {
-        name: True for name in ("lines", "parse_numbers") if arguments.get(name)
-    }
-    return replace(arguments.get("read") or ReadOptions(), **switches)
+def reading_with(
+    read: ReadOptions | None, *, lines: bool = False, parse_numbers: bool = False
+) -> ReadOptions:
+    """Add to a function's `read` the two switches that also have keywords of their own."""
+    read = read or ReadOptions()
+    return replace(
+        read, lines=lines or read.lines, parse_numbers=parse_numbers or read.parse_numbers
+    )
 
 
 def _is_mark(text: str) -> bool:

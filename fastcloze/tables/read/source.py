@@ -9,11 +9,11 @@ from functools import cache, cached_property, partial
 import pyarrow as pa
 import xxhash
 
-from fastcloze.errors import FastclozeError, log, option
+from fastcloze.errors import FastclozeError, log
 from fastcloze.files import checksum, text_checksum
 from fastcloze.paths import AnyPath, S3Path, as_path
 from fastcloze.tables.read import in_memory, numbers
-from fastcloze.tables.read.columns import distinct_names, find_column, require_columns
+from fastcloze.tables.read.columns import WantedColumn, distinct_names, find_column, require_columns
 from fastcloze.tables.read.formats import open_file, reading
 from fastcloze.tables.read.implied import Implied, Keys, implied_columns, partition_keys
 from fastcloze.tables.read.in_memory import Data, conform
@@ -56,14 +56,15 @@ class Source:
 
 def open_source(
     data: Data,
-    wanted: Mapping[str, str],
+    columns: Sequence[WantedColumn] = (),
     options: ReadOptions | None = None,
     keys: Sequence[str] = (),
 ) -> Source:
-    """`wanted` maps the columns that must be there to the options that name them.
+    """`columns` must be there.
 
     `keys` are further columns by which rows will be grouped.
     """
+    wanted = {column.name: column.option for column in columns}
     if isinstance(data, str | os.PathLike | S3Path):
         data = [data]
     if isinstance(data, Source):
@@ -83,10 +84,8 @@ def open_source(
         return source
     # What a task reads as text stays as it is spelled. So does a key of --by that is not whole,
     # since 1.1 and 1.10 would become one key.
-    texts = [
-        find_column(source.schema.names, n) for n, flag in wanted.items() if flag != option("by")
-    ]
-    by = [*keys, *(name for name, flag in wanted.items() if flag == option("by"))]
+    texts = [find_column(source.schema.names, c.name) for c in columns if c.kind != "key"]
+    by = [*keys, *(column.name for column in columns if column.kind == "key")]
     groups = [find_column(source.schema.names, name) for name in by]
     find = partial(numbers.numeric_types, source.tables, source.schema, texts, groups)
     if options and options.parse_numbers:

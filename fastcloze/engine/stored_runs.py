@@ -1,32 +1,66 @@
-"""Decide whether the shards of an earlier run may stand beside those that are still to come.
+"""Take up a run that is stored: keep its columns, and decide whether its shards may stay.
 
-Their model, input and options are known to match. But a release may have corrected how some rows
-are scored, and calibrating again gives other int8 weights.
+Their model, input and options are known to match. But an earlier release may have read other
+columns or scored some rows wrongly, and calibrating again gives other int8 weights.
 """
+
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.bundles.bundle import Bundle
-from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.model import Model
 from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.models.weights import Weights
 from fastcloze.paths import AnyPath
-from fastcloze.tables.footer import Footer
+from fastcloze.tables.footer import Footer, differences, read_footer, shard_paths
 from fastcloze.tables.read.columns import find_column
 from fastcloze.tables.read.source import Source
+from fastcloze.tables.write import single
 
 RULES = 3  # Raised when a correction changes the score or the notes of some rows.
 
 
+def as_begun(out: AnyPath, task: Task, source: Source, run: Footer) -> tuple[Task, Source]:
+    """Give the task and the input whose columns are those of the shards in `out`."""
+    is_one_file = single.is_single_file(out)
+    paths = [out, *shard_paths(single.staging_folder(out))] if is_one_file else shard_paths(out)
+    stored = next(filter(None, map(read_footer, paths)), None)
+    if not stored or stored["command"] != run["command"]:
+        return task, source
+    options = run["options"]
+    if options.get("entropy") and not (stored["options"].get("entropy") or options["among_models"]):
+        log.warning(
+            f"This run was begun without entropy_bits. Add {option('overwrite', True)} to have "
+            "that column."
+        )
+        task = replace(task, surprisal_only=True)  # type: ignore[call-arg]
+        run = run | {"options": options | {"entropy": False}}
+    if differences(stored, run) or stored.get("input_columns") == source.columns_fingerprint:
+        return task, source
+    if "input_columns" in stored or not source.as_first_released:
+        raise FastclozeError(
+            f"{out} holds a run that differs in: the input's partition keys or index. Match it to "
+            f"resume, choose another {option('out')}, or add {option('overwrite', True)} to "
+            "replace it."
+        )
+    log.warning(
+        f"{out} was begun without some of the input's columns or types, such as partition keys, "
+        f"and keeps the columns that it began with. Add {option('overwrite', True)} to have them "
+        "all."
+    )
+    return task, source.as_first_released()
+
+
 def require_same_rules(
-    out: AnyPath, stored: list[Footer], run: Footer, bundle: Bundle, task: Task, source: Source
+    out: AnyPath, stored: list[Footer], run: Footer, model: Model, task: Task, source: Source
 ) -> None:
     """Refuse shards whose scores would differ if they were computed now."""
-    reason = _other_start(stored, run, bundle)
+    reason = _other_start(stored, run, model.bundle)
     if any(footer.get("rules", 1) < 3 for footer in stored):
-        reason = reason or _corrected_in_rules_3(run, bundle, task, source)
+        reason = reason or _corrected_in_rules_3(run, model, task, source)
     if reason:
         raise FastclozeError(
             f"{out} holds scores that cannot stand beside new ones: {reason}. Choose another "
@@ -40,7 +74,7 @@ def require_same_rules(
         )
 
 
-def warn_of_other_weights(
+def warn_of_other_arithmetic(
     out: AnyPath, stored: list[Footer], run: Footer, weights: Weights
 ) -> None:
     """Version 0.1 recorded no checksum, but none of its int8 weights were rotated."""
@@ -71,19 +105,20 @@ def _other_start(stored: list[Footer], run: Footer, bundle: Bundle) -> str | Non
     return f"their start token was {others.pop()!r}, and it is now {run['start_token']!r}"
 
 
-def _corrected_in_rules_3(run: Footer, bundle: Bundle, task: Task, source: Source) -> str | None:
-    encoder, options = Encoder(*bundle.vocabulary()), run["options"]
+def _corrected_in_rules_3(run: Footer, model: Model, task: Task, source: Source) -> str | None:
+    encoder, bundle, options = model.encoder, model.bundle, run["options"]
+    columns = [column.name for column in task.columns()]
     if options.get("correct_boundaries"):
         marked = {i for token, i in encoder.tokenizer.get_vocab().items() if token[:1] in "Ġ▁"}
         if marked != set(encoder.begins_with_a_space.nonzero()[0]):
             return "their word boundaries missed some of the tokens that begin with a space"
         if bundle.former_marks[1] != encoder.special.ends:
             return "their word boundaries took other tokens for the end of a text"
-        if _holds(source, list(task.columns()), "  "):
+        if _holds(source, columns, "  "):
             return "their word boundaries gave only one space of several to the word that follows"
     targets = [options.get("target_column") or "target", *(options.get("option_column") or [])]
     targets.append(options.get("options_column"))
-    targets = [name for name in targets if name in task.columns()]
+    targets = [name for name in targets if name in columns]
     pattern = r"^\s*[\n\r\t]\s*\S" + r"|[\n\r]\s*$" * (run["model_kind"] == "causal")
     if encoder.keeps_spaces and _holds(source, targets, pattern):
         return "a line break or a tab at the edge of a target was not scored as it is written"

@@ -1,0 +1,170 @@
+"""Score spans of texts. `score`, `words` and the studies differ only in where the spans are, and in
+how they add up the tokens' log probabilities."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+
+from fastcloze.engine.encode.blanks import Spans
+from fastcloze.engine.encode.status import Note, Status, flag, warnings_for
+from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
+from fastcloze.engine.objectives import objective_of
+from fastcloze.engine.objectives.base import Located, Objective, ScoreReadouts
+from fastcloze.engine.objectives.view import View
+from fastcloze.engine.options import ScoringOptions
+from fastcloze.engine.tasks.base import (
+    Columns,
+    OutputSlice,
+    Task,
+    result_columns,
+    slice_ranges,
+    vector_columns,
+)
+from fastcloze.errors import FastclozeError, option
+from fastcloze.models.architectures.base import Sizes
+from fastcloze.models.batch import Outputs, Results
+from fastcloze.tables.footer import MODEL
+from fastcloze.tables.ragged import Strings, offsets_of
+
+BITS_PER_NAT = 1 / math.log(2)
+
+
+def score_spans(
+    objective: Objective, tokens: Tokens, spans: SpanTokens, is_ok: np.ndarray, outputs: Outputs
+) -> Iterator[tuple[slice, ScoreReadouts]]:
+    """Cut the spans into slices that fit in memory, and give the readouts of those that are ok."""
+    n_readouts, n_tokens = (cost * is_ok for cost in objective.cost(spans))
+    for some in slice_ranges(n_readouts, n_tokens, outputs, objective.encoder):
+        yield some, objective.score(tokens, spans[some][is_ok[some]], outputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scoring(ScoringOptions, Task):
+    """A task whose spans are targets, each of which gets a row."""
+
+    may_window: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.top_k and self.surprisal_only:
+            raise FastclozeError(
+                f"{option('surprisal_only', True)} skips what {option('top_k')} asks for. Drop one "
+                "of them."
+            )
+
+    @property
+    def view(self) -> View:
+        return View(
+            multi_piece=self.multi_piece,
+            segments=self.segments,
+            correct_boundaries=self.correct_boundaries,
+            bos=self.bos,
+            leading_space=self.leading_space,
+            window=self.window,
+        )
+
+    def for_several_models(self) -> Self:
+        return replace(self, among_models=True)
+
+    def reserved_columns(self) -> list[str]:
+        return [MODEL] if self.among_models else []
+
+    def outputs(self, sizes: Sizes) -> Outputs:
+        if self.top_k and self.top_k > sizes.vocabulary:
+            raise FastclozeError(
+                f"{option('top_k')} is at most this model's {sizes.vocabulary:,} tokens."
+            )
+        top_k = 0 if self.surprisal_only else self.top_k or 1
+        return Outputs(
+            log_prob=True, top_k=top_k, segments=self.segments, boundaries=self.correct_boundaries
+        )
+
+    def find_targets(
+        self, objective: Objective, texts: Strings, spans: Spans, notes: np.ndarray | int = 0
+    ) -> Located:
+        """Find each span's tokens, and give it the status and the notes of a target."""
+        found = objective.locate(texts, spans)
+        is_cut = objective.is_windowed(found.span_tokens) & (not self.may_window)
+        status = flag(found.status, is_cut, Status.TOO_LONG)
+        status = np.where(status == Status.OK, objective.score_status(found.span_tokens), status)
+        notes = notes | found.notes | objective.score_notes(found)
+        notes |= objective.typo_notes(texts, spans)
+        notes |= Note.VOCABULARY_PIECE.where(
+            _is_written_as_a_piece(texts, spans, objective.encoder)
+        )
+        notes |= Note.TARGET_LINE_BREAK.where(texts.has_at(spans.end - 1, b"\n", spans.end))
+        return replace(found, status=status, notes=notes)
+
+    def score_targets(
+        self, texts: Strings, spans: Spans, encoder: Encoder, notes: np.ndarray | int = 0
+    ) -> Iterator[tuple[slice, OutputSlice]]:
+        """Yield some of the spans at a time, with an output row for each."""
+        objective, outputs = objective_of(encoder, self.view), self.outputs(encoder.sizes)
+        found = self.find_targets(objective, texts, spans, notes)
+        is_ok = found.status == Status.OK
+        notices = objective.notices + warnings_for(found.notes[is_ok])
+        for some, readouts in score_spans(
+            objective, found.tokens, found.span_tokens, is_ok, outputs
+        ):
+            finish = partial(self._columns, encoder, found, some, readouts)
+            yield some, OutputSlice(spans.row[some], readouts.bucket, finish, notices)
+
+    def _columns(
+        self,
+        encoder: Encoder,
+        found: Located,
+        some: slice,
+        readouts: ScoreReadouts,
+        results: Results,
+    ) -> Columns:
+        """Add up each target's tokens, and describe the distribution at its first one."""
+        status = found.status[some]
+        n_pieces = found.span_tokens.count[some][status == Status.OK]
+        bounds = offsets_of(n_pieces)
+        log_probs = results.pop("log_prob")[: bounds[-1]].astype(np.float64)
+        surprisal = 0.0 - np.add.reduceat(log_probs, bounds[:-1]) * BITS_PER_NAT
+        values = {"surprisal_bits": pa.array(surprisal)}
+        if readouts.correction:
+            corrected = surprisal - readouts.correction(results) * BITS_PER_NAT
+            values["corrected_surprisal_bits"] = pa.array(corrected, mask=~np.isfinite(corrected))
+        values["n_pieces"] = pa.array(n_pieces, "i4")
+        at_blank = {name: array[readouts.at_blank] for name, array in results.items()}
+        if not self.surprisal_only:
+            values |= self._distribution(at_blank, n_pieces > 1, encoder)
+        vector_names = self.outputs(encoder.sizes).vector_widths(encoder.sizes.hidden)
+        values |= vector_columns({name: at_blank[name] for name in vector_names})
+        return result_columns(status, found.notes[some], values, [surprisal, *at_blank.values()])
+
+    def _distribution(self, at_blank: Results, is_several: np.ndarray, encoder: Encoder) -> Columns:
+        top_ids = at_blank["top_ids"].clip(0, encoder.sizes.vocabulary - 1)  # NaN rows are nulled.
+        top_probs = np.exp(at_blank["top_log_probs"].astype(np.float64))
+        values = {
+            "rank": pa.array(at_blank["n_above"].astype(np.int32) + 1, mask=is_several),
+            "top_token": encoder.decode(top_ids[:, 0]),
+            "top_prob": pa.array(top_probs[:, 0]),
+            "entropy_bits": pa.array(at_blank["entropy"].astype(np.float64) * BITS_PER_NAT + 0.0),
+        }
+        if self.top_k:
+            values["top_tokens"] = _lists(encoder.decode(top_ids.ravel()), self.top_k)
+            values["top_probs"] = _lists(pa.array(top_probs.ravel()), self.top_k)
+        return values
+
+
+def _is_written_as_a_piece(texts: Strings, spans: Spans, encoder: Encoder) -> np.ndarray:
+    """Whether each span is a token as a vocabulary spells it (##bird). It is scored as text."""
+    found = np.zeros(len(spans.row), bool)
+    for mark in "##", "Ġ", "▁":
+        for at in np.flatnonzero(texts.has_at(spans.start, mark.encode(), spans.end - 1)):
+            word = texts.data[spans.start[at] : spans.end[at]].tobytes().decode()
+            found[at] = encoder.tokenizer.token_to_id(word) is not None
+    return found
+
+
+def _lists(flat: pa.Array, size: int) -> pa.Array:
+    offsets = np.arange(0, len(flat) + 1, size, dtype=np.int32)
+    return pa.ListArray.from_arrays(offsets, flat)

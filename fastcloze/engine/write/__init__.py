@@ -1,0 +1,1 @@
+"""Now `fastcloze.tables.write`."""
