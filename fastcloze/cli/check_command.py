@@ -14,7 +14,7 @@ from fastcloze.engine.options import (
     EngineConfig,
     PredictOptions,
     ScoreOptions,
-    WordsMode,
+    WordsCommandOptions,
     Writing,
 )
 from fastcloze.errors import FastclozeError, flag_of, log
@@ -30,7 +30,7 @@ _SHOWN_TARGETS, _SHOWN_CHARACTERS = 15, 60
 _COMMANDS: dict[str, type[Options]] = {
     "score": ScoreOptions,
     "embed": EmbedOptions,
-    "words": WordsMode,
+    "words": WordsCommandOptions,
 }
 _COMMANDS |= {"predict": PredictOptions, "choose": ChoiceOptions}
 _FIELDS = {name: described_fields(options) for name, options in _COMMANDS.items()}

@@ -22,7 +22,7 @@ from fastcloze.engine.options import (
     EngineConfig,
     PredictOptions,
     ScoreOptions,
-    WordsMode,
+    WordsCommandOptions,
     Writing,
 )
 from fastcloze.errors import FastclozeError, require_choice
@@ -43,7 +43,7 @@ def make_task(options: Options) -> "Task":
     from fastcloze.engine.tasks.score import Score
     from fastcloze.engine.tasks.words import words_task
 
-    if isinstance(options, WordsMode):
+    if isinstance(options, WordsCommandOptions):
         return words_task(options)
     tasks: dict[type, Any] = {ScoreOptions: Score, EmbedOptions: Embed, PredictOptions: Predict}
     return tasks[type(options)](**vars(options))
@@ -89,7 +89,7 @@ def words(
     *,
     model: ModelOption = DEFAULT_MODEL,
     models: SeveralOption = None,
-    options: WordsMode,
+    options: WordsCommandOptions,
     out: Out = None,
     writing: Writing,
     config: EngineConfig,
@@ -169,8 +169,8 @@ def _run(
     config: EngineConfig,
     reading: ReadOptions,
 ) -> None:
-    from fastcloze.engine.cluster.executor import load_executor
     from fastcloze.engine.job import Output, run
+    from fastcloze.engine.loading import load_executor
     from fastcloze.engine.several_models import loaders_by_name, run_several
     from fastcloze.paths import as_path
     from fastcloze.tables.read.source import open_source
@@ -182,7 +182,7 @@ def _run(
             ".parquet, .csv or .tsv file."
         )
     output, complaint = Output(None if out is None else as_path(out), writing), ""
-    if output.keeps_types:
+    if output.is_parquet:
         source.mention_numbers()
     if isinstance(models, str):
         table, report = run(load_executor(models, config, True), task, source, output)
@@ -190,7 +190,7 @@ def _run(
     else:
         outcome = run_several(loaders_by_name(models, config, True), task, source, output)
         table, reports, complaint = outcome.table, outcome.reports, outcome.complaint
-    if table is not None:
+    if out is None:
         print_table(table.to_pydict())
     for name, report in reports.items():
         if name:

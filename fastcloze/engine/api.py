@@ -13,12 +13,12 @@ import pyarrow as pa
 
 from fastcloze.bundles.bundle import Bundle
 from fastcloze.engine.checks.forks import claim_thread_pools
-from fastcloze.engine.cluster.executor import load_executor
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.job import Job, Output, Report, default_shard_rows, plan_job, run
+from fastcloze.engine.loading import Setting, load_executor
 from fastcloze.engine.model import Model
-from fastcloze.engine.options import EngineConfig, Layers, WordsMode, Writing, layer_spec
+from fastcloze.engine.options import EngineConfig, Layers, WordsCommandOptions, Writing, layer_spec
 from fastcloze.engine.several_models import Loaders, loaders_by_name, require_distinct, run_several
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.embed import Embed
@@ -46,19 +46,6 @@ if TYPE_CHECKING:
 Out = PathLike | None
 
 
-def _setting(name: str) -> Any:
-    """Make an attribute that stands for a field of the engine's config."""
-
-    def change(engine: Engine, value: Any) -> None:
-        executor = engine.executor
-        if (config := replace(executor.model.config, **{name: value})) != executor.model.config:
-            executor.close()  # What is loaded was made for the old value.
-            executor.model = replace(executor.model, config=config)
-            executor.setup = replace(executor.setup, threads=config.threads)
-
-    return property(lambda engine: vars(engine.executor.model.config)[name], change)
-
-
 class Engine:
     """A language model on a device. Make one, and call `score`, `words`, `embed` or `predict`.
 
@@ -82,10 +69,6 @@ class Engine:
         >>> engine.precision
         'fp32'
     """
-
-    max_batch_tokens = _setting("max_batch_tokens")
-    threads = _setting("threads")
-    self_check = _setting("self_check")
 
     def __init__(
         self,
@@ -354,7 +337,7 @@ class Engine:
             >>> words["word", "n_pieces"].row(3)
             ('hummingbird', 2)
         """
-        options = WordsMode(
+        options = WordsCommandOptions(
             text_column=text_column,
             per_text=per_text,
             words_column=words_column,
@@ -430,7 +413,7 @@ class Engine:
 
         claim_thread_pools()
         source = open_source(data, task.columns(), read)
-        if output.keeps_types:
+        if output.is_parquet:
             source.mention_numbers()
         if as_list(models):
             self.executor.close()
@@ -473,9 +456,12 @@ class Engine:
     def encoder(self) -> Encoder:
         return self.executor.model.encoder
 
-    # The rest is released, and so is kept. Nothing in fastcloze uses it.
+    # The rest is released, and so is kept. A run goes through none of it.
 
     model_class = Model
+    max_batch_tokens = Setting()
+    threads = Setting()
+    self_check = Setting()
 
     @property
     def weights(self) -> dict[str, Weights]:
@@ -557,7 +543,7 @@ def _name_of(model: object) -> str:
 def _output(out: Out, shard_rows: int | None, overwrite: bool) -> Output:
     writing = Writing(shard_rows=shard_rows, overwrite=overwrite)
     output = Output(None if out is None else as_path(out), writing)
-    if output.path and not output.keeps_types:
+    if output.path and not output.is_parquet:
         raise FastclozeError("out= takes a folder or a .parquet file. For CSV, use write_csv.")
     return output
 

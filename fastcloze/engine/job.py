@@ -47,8 +47,9 @@ class Output:
     writing: Writing = field(default_factory=Writing)
 
     @property
-    def keeps_types(self) -> bool:
-        """Whether it is stored in parquet, where a number that was read as text stays text."""
+    def is_parquet(self) -> bool:
+        """Whether the rows go to shards or a parquet file, where a number that was read as text
+        stays text."""
         return self.path is not None and self.path.suffix.lower() not in {".csv", ".tsv"}
 
 
@@ -67,11 +68,11 @@ class Report:
 
 
 def run(executor: Executor, task: Task, source: Source, output: Output) -> tuple[pa.Table, Report]:
-    """Run a task on the rows of `source`. The table is None if the rows were written."""
+    """Run a task on the rows of `source`. The table is empty if the rows were written."""
     job = plan_job(executor, task, source)
     if output.path is None:
         return job.collect()
-    return None, job.write(output.path, **vars(output.writing))
+    return pa.table({}), job.write_to(output.path, output.writing)
 
 
 def plan_job(executor: Executor, task: Task, source: Source) -> "Job":
@@ -108,17 +109,14 @@ class Job:
         counts = {"statuses": count_values(table["status"]), "notes": count_values(table["note"])}
         return table, self.report([counts], 0, started)
 
-    def write(
-        self, out: AnyPath, *, shard_rows: int | None, overwrite: bool, escape: bool
-    ) -> Report:
+    def write_to(self, out: AnyPath, writing: Writing) -> Report:
         """Run into a folder of shards or one file, and resume whatever is there."""
-        writing = Writing(shard_rows=shard_rows, overwrite=overwrite, escape=escape)
         with explained(out):
             is_one_file = single.is_single_file(out)
             refuse_to_replace_input(out, self.source)
         self.executor.prepare(self.task, self.source)
         with explained(out):
-            job = self if overwrite else self._as_begun(out)
+            job = self if writing.overwrite else self._as_begun(out)
             if is_one_file:
                 return job._write_file(out, writing)
             return job._write_shards(out, out, writing)[1]
@@ -130,12 +128,12 @@ class Job:
 
     def _write_file(self, out: AnyPath, writing: Writing) -> Report:
         """Write shards beside the file, so that it too can resume, and then merge them."""
-        started, run = time.perf_counter(), self.provenance()
+        started, provenance = time.perf_counter(), self.provenance()
         if footer := single.finished_already(
-            out, run, overwrite=writing.overwrite, escape=writing.escape
+            out, provenance, overwrite=writing.overwrite, escape=writing.escape
         ):
-            self._require_same_rules(out, [footer], run)
-            single.remove_leftovers(out, run)
+            self._require_same_rules(out, [footer], provenance)
+            single.remove_leftovers(out, provenance)
             return self.report([footer], self.source.n_rows, started)
         shards, report = self._write_shards(out, single.staging_folder(out), writing)
         single.merge(out, shards.finished, escape=writing.escape)
@@ -145,14 +143,14 @@ class Job:
         self, out: AnyPath, folder: AnyPath, writing: Writing
     ) -> tuple[Shards, Report]:
         """Have the executor compute the shards that `folder` lacks. Messages speak of `out`."""
-        started, run, setup = time.perf_counter(), self.provenance(), self.executor.setup
+        started, provenance, setup = time.perf_counter(), self.provenance(), self.executor.setup
         shard_rows = writing.shard_rows or self.shard_rows(setup.device)
-        shards = Shards(folder, run, shard_rows, overwrite=writing.overwrite)
+        shards = Shards(folder, provenance, shard_rows, overwrite=writing.overwrite)
         stored, n_done, stages = list(shards.finished.values()), shards.finished_rows, {}
-        self._require_same_rules(out, stored, run)
+        self._require_same_rules(out, stored, provenance)
         if not shards.covers_every_row:
             weights = self.executor.model.weights_for(setup)
-            stored_runs.warn_of_other_arithmetic(out, stored, run, weights)
+            stored_runs.warn_of_other_arithmetic(out, stored, provenance, weights)
         if not shards.is_complete:
             with shards.writing() as writer, self._progress(n_done) as advance:
                 if n_done:
@@ -162,9 +160,9 @@ class Job:
                 stages = self.executor.fill(writer, self.task, self.source, advance)
         return shards, self.report(list(shards.finished.values()), n_done, started, stages)
 
-    def _require_same_rules(self, out: AnyPath, stored: list[Footer], run: Footer) -> None:
+    def _require_same_rules(self, out: AnyPath, stored: list[Footer], provenance: Footer) -> None:
         stored_runs.require_same_rules(
-            out, stored, run, self.executor.model, self.task, self.source
+            out, stored, provenance, self.executor.model, self.task, self.source
         )
 
     @contextmanager
@@ -243,6 +241,14 @@ class Job:
             statuses=single.total(footers, "statuses"),
             notes=single.total(footers, "notes"),
             stage_seconds=stages or {},
+        )
+
+    def write(
+        self, out: AnyPath, *, shard_rows: int | None, overwrite: bool, escape: bool
+    ) -> Report:
+        """This is the released form of `write_to`, which `Engine.job` leads to."""
+        return self.write_to(
+            out, Writing(shard_rows=shard_rows, overwrite=overwrite, escape=escape)
         )
 
 

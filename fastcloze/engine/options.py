@@ -184,7 +184,7 @@ class WordsOptions(ScoringOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WordsMode(WordsOptions):
+class WordsCommandOptions(WordsOptions):
     """All the options of `words`. This last one picks another task, and so no task stores it."""
 
     per_text: Annotated[bool, About("Give one score for each whole text instead.")] = False

@@ -40,13 +40,15 @@ def stream(
 ) -> dict[str, float]:
     """Take blocks of input rows all the way to `sink`, and return the host stages' seconds."""
     with Overlap() as threads, each_notice_once():
+        # These generators do nothing until the loop below draws on them.
         blocks = threads.timed("read", source)
-        slices = (encode(block, task, encoder) for block in blocks)
-        schedules = (threads.timed("encode", map(bucket, own)) for own in slices)
-        results = (
-            run(*planned, runner, threads, advance) for planned in threads.each_ahead(schedules)
+        slices_by_block = (encode(block, task, encoder) for block in blocks)
+        # A few blocks are encoded and bucketed at once, each in a thread, and come out in order.
+        scheduled = threads.each_ahead(
+            threads.timed("encode", map(bucket, slices)) for slices in slices_by_block
         )
-        for finished in threads.ahead(results):
+        results = (run_model(*each, runner, threads, advance) for each in scheduled)
+        for finished in threads.ahead(results):  # The model has a thread, and this one writes.
             with threads.timing("write"):
                 write(*finished, task, sink)
     return threads.seconds
@@ -68,7 +70,7 @@ def bucket(placed: _PlacedSlice) -> tuple[_PlacedSlice, Schedule]:
     return placed, placed.output.bucket()
 
 
-def run(
+def run_model(
     placed: _PlacedSlice, schedule: Schedule, runner: Runner, threads: Overlap, advance: Advance
 ) -> tuple[_PlacedSlice, Results]:
     """Run the model on a slice's sequences."""

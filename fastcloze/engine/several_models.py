@@ -10,7 +10,6 @@ from typing import TypeVar
 import pyarrow as pa
 
 from fastcloze.engine.checks.forks import claim_thread_pools
-from fastcloze.engine.cluster.executor import load_executor
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.job import (
     Job,
@@ -20,6 +19,7 @@ from fastcloze.engine.job import (
     explained,
     refuse_to_replace_input,
 )
+from fastcloze.engine.loading import load_executor
 from fastcloze.engine.options import EngineConfig, Writing
 from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError, each_notice_once, log, option
@@ -76,7 +76,7 @@ def require_distinct(names: Sequence[str]) -> None:
 class Outcome:
     """What several models gave. One that fails does not lose the rows of the others."""
 
-    table: pa.Table | None = None
+    table: pa.Table = field(default_factory=lambda: pa.table({}))
     reports: dict[str, Report] = field(default_factory=dict)
     failures: dict[str, FastclozeError] = field(default_factory=dict)
 
@@ -182,9 +182,9 @@ class _Several:
         ) in partitions.values():  # A reader that looks only there must meet a mark too.
             if not shard_paths(partition):
                 mark_unfinished(partition)
-        resuming = vars(replace(writing, overwrite=False))
+        resuming = replace(writing, overwrite=False)
         self.outcome.reports = self._with_each(
-            lambda name, job: job.write(partitions[name], **resuming)
+            lambda name, job: job.write_to(partitions[name], resuming)
         )
 
     def _with_each(self, work: Callable[[str, Job], T]) -> dict[str, T]:

@@ -133,7 +133,7 @@ def test_a_stopped_overwrite_resumes_and_never_passes_for_whole(
     tiny, models, tmp_path, monkeypatch
 ):
     tiny.score(ROWS, models=models, out=tmp_path)
-    write = Job.write
+    write = Job.write_to
 
     def stop_at_the_second(job, *arguments, **options):
         if job.executor.model.name == models[1]:
@@ -141,7 +141,7 @@ def test_a_stopped_overwrite_resumes_and_never_passes_for_whole(
         return write(job, *arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Job, "write", stop_at_the_second)
+        patch.setattr(Job, "write_to", stop_at_the_second)
         tiny.score(ROWS[2:], models=models, out=tmp_path, overwrite=True)
     with pytest.raises(FastclozeError, match="unfinished"):
         scan(tmp_path)

@@ -1,4 +1,4 @@
-"""Make conventions.json: GPT-2's scores under each convention of docs/causal.md, by plain loops.
+"""Make conventions.json: GPT-2's scores under each convention of docs/methods.md, by plain loops.
 
 Needs PyTorch. From the project's root: python -m tests.reference.make_conventions
 """

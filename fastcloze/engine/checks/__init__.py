@@ -1,1 +1,1 @@
-"""What is checked before a run: its input, its precision, its process and its earlier shards."""
+"""What is checked before a run: its input, its precision and its process."""

@@ -1,1 +1,1 @@
-"""Several devices, on Ray. The shard stays the unit of work. See docs/clusters.md."""
+"""Several devices, on Ray. The shard stays the unit of work. See docs/gpu.md."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from fastcloze.engine.cluster.connect import connect, require_ray
 from fastcloze.engine.executor import Executor
-from fastcloze.engine.model import Model, load_model
+from fastcloze.engine.model import Model
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.pipeline import Advance
 from fastcloze.engine.tasks.base import Task
@@ -21,15 +21,7 @@ if TYPE_CHECKING:
     from fastcloze.engine.cluster.fleet import Fleet
 
 
-def load_executor(model: str, config: EngineConfig, progress: bool = False) -> Executor:
-    """Load a model, to run in this process or, if the config has workers, on Ray."""
-    if config.workers is None and config.ray_address is None:
-        return Executor(load_model(model, config), shows_progress=progress)
-    _check_cluster_options(config)
-    return RayExecutor(load_model(model, config), shows_progress=progress)
-
-
-def _check_cluster_options(config: EngineConfig) -> None:
+def check_cluster_options(config: EngineConfig) -> None:
     if config.workers is None:
         raise FastclozeError(
             f"{option('ray_address')} needs {option('workers')}, to say how many to run there."

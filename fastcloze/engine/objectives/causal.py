@@ -1,6 +1,6 @@
 """Causal language models, such as GPT-2: a token is predicted from the text before it.
 
-docs/causal.md states the conventions for the start token, windows and word boundaries.
+docs/methods.md states the conventions for the start token, windows and word boundaries.
 """
 
 from dataclasses import replace

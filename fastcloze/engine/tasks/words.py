@@ -14,7 +14,7 @@ from fastcloze.engine.encode.spans import UNSPACED, failed, merge, text_status
 from fastcloze.engine.encode.status import Status
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.options import WordsMode
+from fastcloze.engine.options import WordsCommandOptions
 from fastcloze.engine.tasks import regions
 from fastcloze.engine.tasks.base import OutputSlice, span_columns
 from fastcloze.engine.tasks.per_text import PerText
@@ -24,6 +24,15 @@ from fastcloze.errors import log, option
 from fastcloze.tables.ragged import Strings
 from fastcloze.tables.read.columns import list_column, text_column
 from fastcloze.tables.read.source import Source
+
+
+def words_task(options: WordsCommandOptions) -> RunningText:
+    """Choose among the three ways to add up a text's tokens: by word, by token or by text."""
+    values = dict(vars(options))
+    if values.pop("per_text"):
+        values["surprisal_only"] = False  # It has no ranks to leave out.
+        return PerText(**values)
+    return PerToken(**values) if options.per_token else Words(**values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,12 +118,3 @@ def _unspaced(words: pa.Array) -> tuple[str, ...]:
         f"as one word. Segment it yourself and name that column with {option('words_column')}, "
         "or score each character with " + option("word_pattern", r"\w") + ".",
     )
-
-
-def words_task(options: WordsMode) -> RunningText:
-    """Choose among the three ways to add up a text's tokens: by word, by token or by text."""
-    values = dict(vars(options))
-    if values.pop("per_text"):
-        values["surprisal_only"] = False  # It has no ranks to leave out.
-        return PerText(**values)
-    return PerToken(**values) if options.per_token else Words(**values)
