@@ -17,7 +17,7 @@ from fastcloze.paths import AnyPath, S3Path
 
 TEMPORARY_SUFFIX = ".fastcloze-tmp"
 
-_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_NO_SPACE = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 # How file systems, among them some network mounts, say that they cannot sync a folder.
 _CANNOT_SYNC_FOLDERS = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EBADF}
 
@@ -114,8 +114,8 @@ def _error_number(error: BaseException) -> int | None:
     """polars and tokenizers raise errors of their own, with the system's number in the text."""
     if isinstance(error, OSError) and error.errno:
         return error.errno
-    found = re.search(r"\(os error (\d+)\)|\[Errno (\d+)\]", str(error))
-    return int(found[1] or found[2]) if found else None
+    match = re.search(r"\(os error (\d+)\)|\[Errno (\d+)\]", str(error))
+    return int(match[1] or match[2]) if match else None
 
 
 @contextmanager
@@ -137,7 +137,7 @@ def writing_to_cache() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, FastclozeError) or _error_number(error) not in _NO_ROOM:
+        if isinstance(error, FastclozeError) or _error_number(error) not in _NO_SPACE:
             raise
         raise FastclozeError(
             f"Cannot write to the model cache {cache_folder()}: {system_cause(error)}. Make room "

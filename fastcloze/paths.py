@@ -74,8 +74,7 @@ class S3Path:
 
         first, _, rest = pattern.partition("/")
         selector = FileSelector(self.key, allow_not_found=True, recursive=first == "**")
-        found = self.file_system.get_file_info(selector)
-        for info in found:
+        for info in self.file_system.get_file_info(selector):
             if first == "**":
                 if PurePosixPath(info.path).match(rest or "*"):
                     yield S3Path(info.path)

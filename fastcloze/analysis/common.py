@@ -28,8 +28,8 @@ from fastcloze.files import atomic, remove_temporary_files
 from fastcloze.options import as_list, described_fields, options_from
 from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file
 from fastcloze.tables.footer import read_metadata
-from fastcloze.tables.portable import for_polars, without_null_vectors
-from fastcloze.tables.read.columns import find_column, meaning_of_comma, number_column
+from fastcloze.tables.portable import with_portable_types, without_null_vectors
+from fastcloze.tables.read.columns import column_of, meaning_of_comma, number_column
 from fastcloze.tables.read.options import reading_with
 from fastcloze.tables.read.source import Source
 from fastcloze.version import __version__
@@ -60,17 +60,11 @@ def with_keywords(study: Callable[..., T]) -> Callable[..., T]:
     @functools.wraps(study)
     def gathering(*arguments: Any, **keywords: Any) -> T:
         given = inspect.signature(gathering).bind(*arguments, **keywords).arguments
-        own = {name: value for name, value in given.items() if name in signature.parameters}
-        own |= (
-            {
-                "read": reading_with(
-                    given.get("read"), parse_numbers=given.get("parse_numbers", False)
-                )
-            }
-            if "read" in signature.parameters
-            else {}
-        )
-        return study(**own, **{name: options_from(kind, given) for name, kind in groups.items()})
+        passed = {name: value for name, value in given.items() if name in signature.parameters}
+        if "read" in signature.parameters:
+            parse_numbers = given.get("parse_numbers", False)
+            passed["read"] = reading_with(given.get("read"), parse_numbers=parse_numbers)
+        return study(**passed, **{name: options_from(kind, given) for name, kind in groups.items()})
 
     vars(gathering)["__signature__"] = signature.replace(parameters=shown)
     of_the_engine = ", ".join([*described_fields(EngineConfig), "progress:"])
@@ -187,13 +181,13 @@ def write_parquet(rows: pl.LazyFrame, path: Path, metadata: dict[str, str] | Non
 
 def storable(given: pa.Table) -> pa.Table:
     """The user's columns in forms that polars can hold, and that any program reads from parquet."""
-    return without_null_vectors(for_polars(given))
+    return without_null_vectors(with_portable_types(given))
 
 
 def model_record(executor: Executor) -> dict[str, Any]:
     bundle = executor.model.bundle
-    found = bundle.model, bundle.revision, bundle.fingerprint, executor.setup.precision.name
-    return dict(zip(MODEL_KEYS, found, strict=True))
+    values = bundle.model, bundle.revision, bundle.fingerprint, executor.setup.precision.name
+    return dict(zip(MODEL_KEYS, values, strict=True))
 
 
 def human_ratings(
@@ -202,7 +196,7 @@ def human_ratings(
     """Yield each table with its ratings, NaN for an empty cell. A message calls a row a `unit`."""
     comma, done = meaning_of_comma(tables(), name), 0
     for table in tables():
-        column = table[find_column(table.column_names, name)]
+        column = column_of(table, name)
         # R saves a column that is all NA as logical.
         if pa.types.is_boolean(column.type) and column.null_count < len(column):
             raise FastclozeError(f"{name} holds true and false. Convert it to numbers.")

@@ -31,9 +31,9 @@ def _families_for(characters: set[str]) -> tuple[list[str], set[str]]:
     for font in sorted(manager.ttflist, key=_plainest_first):
         # A "last resort" font claims every character, and draws a box for each.
         is_real = "lastresort" not in font.name.lower().replace(" ", "")
-        if characters and is_real and (found := _covered(font.fname, characters)):
+        if characters and is_real and (covered := _covered(font.fname, characters)):
             families.append(font.name)
-            characters = characters - found
+            characters = characters - covered
     return families, characters
 
 

@@ -42,13 +42,13 @@ def scatter(axes: Axes, x: np.ndarray, y: np.ndarray, colour: str) -> None:
 
 
 def mark_beyond(
-    axes: Axes, places: np.ndarray, values: np.ndarray, colour: str, *, along_x: bool = False
+    axes: Axes, positions: np.ndarray, values: np.ndarray, colour: str, *, along_x: bool = False
 ) -> int:
     """Point an arrowhead at each value that is outside the axis, and return how many are."""
     low, high = axes.get_xlim() if along_x else axes.get_ylim()
     sides = [(values < low, low, "v<"[along_x]), (values > high, high, "^>"[along_x])]
     for is_beyond, edge, marker in (side for side in sides if side[0].any()):
-        points = places[is_beyond], np.full(is_beyond.sum(), edge)
+        points = positions[is_beyond], np.full(is_beyond.sum(), edge)
         axes.plot(*points[:: -1 if along_x else 1], marker, color=colour, ms=5, clip_on=False)
     return sum(int(side[0].sum()) for side in sides)
 

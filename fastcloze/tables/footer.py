@@ -12,7 +12,13 @@ import pyarrow.parquet as pq
 
 from fastcloze.errors import FastclozeError, option
 from fastcloze.paths import AnyPath, PathLike, S3Path, as_path, for_arrow
-from fastcloze.tables.portable import as_stored, has_extension_types, period_expressions
+from fastcloze.tables.portable import (
+    as_stored,
+    enum_of,
+    has_extension_types,
+    is_ordered_text,
+    period_expressions,
+)
 
 if TYPE_CHECKING:
     import polars as pl
@@ -39,8 +45,8 @@ def shard_name(index: int) -> str:
 
 
 def shard_paths(folder: AnyPath) -> list[AnyPath]:
-    found = (p for p in folder.glob("part-*") if re.fullmatch(r"part-\d{6,}\.parquet", p.name))
-    return sorted(found, key=lambda path: (len(path.name), path.name))
+    paths = (p for p in folder.glob("part-*") if re.fullmatch(r"part-\d{6,}\.parquet", p.name))
+    return sorted(paths, key=lambda path: (len(path.name), path.name))
 
 
 def partition_of(folder: AnyPath, model: str) -> AnyPath:
@@ -49,18 +55,18 @@ def partition_of(folder: AnyPath, model: str) -> AnyPath:
 
 
 def model_partitions(folder: AnyPath) -> dict[str, AnyPath]:
-    found: list[AnyPath] = [*folder.glob(f"{MODEL}=*")] if folder.is_dir() else []
-    return {unquote(path.name.partition("=")[2]): path for path in sorted(found, key=str)}
+    paths: list[AnyPath] = [*folder.glob(f"{MODEL}=*")] if folder.is_dir() else []
+    return {unquote(path.name.partition("=")[2]): path for path in sorted(paths, key=str)}
 
 
 def _finished_partitions(folder: PathLike) -> dict[str, AnyPath]:
     """An unfinished run has none, and is left for `finished_shards` to refuse."""
-    found = model_partitions(path := as_path(folder))
-    if not found or (path / INCOMPLETE).exists():
+    partitions = model_partitions(path := as_path(folder))
+    if not partitions or (path / INCOMPLETE).exists():
         return {}
-    if fault := disagreement([f for p in found.values() for f in first_footers(p)]):
+    if fault := disagreement([f for p in partitions.values() for f in first_footers(p)]):
         raise FastclozeError(f"{path} holds models whose runs differ in: {fault}. Keep them apart.")
-    return found
+    return partitions
 
 
 def first_footers(folder: AnyPath) -> list[Footer]:
@@ -100,19 +106,19 @@ def read_footer(path: AnyPath) -> Footer | None:
 
 
 def differences(stored: Footer, run: Footer) -> list[str]:
-    found = []
+    faults = []
     for key, label in _IDENTITY.items():
         if stored[key] == run[key]:
             continue
         if key == "options" and stored["command"] == run["command"]:
             # An option that a later release adds is absent from old shards, and off by default.
             names = [n for n in stored[key] | run[key] if _option(stored, n) != _option(run, n)]
-            found += [f"{n} ({_option(stored, n)} there, {_option(run, n)} here)" for n in names]
+            faults += [f"{n} ({_option(stored, n)} there, {_option(run, n)} here)" for n in names]
         elif key in {"command", "precision"}:
-            found.append(f"{label} ({stored[key]} there, {run[key]} here)")
+            faults.append(f"{label} ({stored[key]} there, {run[key]} here)")
         else:
-            found.append(label)
-    return found
+            faults.append(label)
+    return faults
 
 
 def _option(footer: Footer, name: str) -> object:
@@ -171,7 +177,8 @@ def scan(folder: PathLike) -> "pl.LazyFrame":
         frames = [
             scan(path).with_columns(pl.lit(name).alias(MODEL)) for name, path in partitions.items()
         ]
-        return pl.concat(frames)
+        # A model whose run an earlier release began may have a key as text.
+        return pl.concat(frames, how="vertical_relaxed")
     shards = finished_shards(folder)
     return scan_files(list(shards)).with_columns(_null_vectors(shards))
 
@@ -188,7 +195,7 @@ def _null_vectors(shards: dict[AnyPath, Footer]) -> list["pl.Expr"]:
         if not pa.types.is_fixed_size_list(field.type):
             continue
         vector = pl.nth(index)
-        if index < schema.names.index("status"):  # The user's own, in which any part may be null.
+        if index < schema.names.index("status"):  # The user's, in which any part may be null.
             n_values = vector.arr.to_list().list.drop_nulls().list.len()
             expressions.append(pl.when(n_values > 0).then(vector))
         elif has_unscored_rows:
@@ -208,7 +215,18 @@ def scan_files(paths: Sequence[AnyPath]) -> "pl.LazyFrame":
         frame = pl.scan_pyarrow_dataset(dataset(names, as_stored(schema), filesystem=file_system))
     else:
         frame = pl.scan_parquet(names, glob=False, hive_partitioning=False)
-    return frame.with_columns(period_expressions(schema))
+    enums = []
+    for index, field in enumerate(schema):
+        if is_ordered_text(field.type) and frame.collect_schema()[field.name] != pl.Enum:
+            parts = (_read_column(path, field.name) for path in paths)
+            enums.append(pl.nth(index).cast(pl.String).cast(enum_of(parts)))
+    return frame.with_columns(*period_expressions(schema), *enums)
+
+
+def _read_column(path: AnyPath, name: str) -> pa.ChunkedArray:
+    location, file_system = for_arrow(path)
+    with pq.ParquetFile(location, filesystem=file_system) as file:
+        return file.read([name], use_threads=False)[name]
 
 
 def provenance(folder: PathLike) -> list[Footer]:

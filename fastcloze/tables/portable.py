@@ -6,6 +6,7 @@ otherwise appear as 600.
 
 import json
 import re
+from collections.abc import Iterable
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING
@@ -26,9 +27,9 @@ def period_frequency(field: pa.Field) -> str | None:
     """Arrow knows the type once pandas has registered it. Until then it is a note on the field."""
     if getattr(field.type, "extension_name", None) == "pandas.period":
         return str(field.type.freq)
-    notes = field.metadata or {}
-    if notes.get(b"ARROW:extension:name") == b"pandas.period":
-        return str(json.loads(notes[b"ARROW:extension:metadata"])["freq"])
+    metadata = field.metadata or {}
+    if metadata.get(b"ARROW:extension:name") == b"pandas.period":
+        return str(json.loads(metadata[b"ARROW:extension:metadata"])["freq"])
     return None
 
 
@@ -69,11 +70,11 @@ def period_expressions(schema: pa.Schema) -> list["pl.Expr"]:
 
 def _text(counts: pa.ChunkedArray, frequency: str) -> pa.Array:
     coded = counts.cast(pa.int64()).combine_chunks().dictionary_encode()
-    texts = [_spelled(count, frequency) for count in coded.dictionary.to_pylist()]
+    texts = [_period_text(count, frequency) for count in coded.dictionary.to_pylist()]
     return pa.array(texts, pa.string()).take(coded.indices)
 
 
-def _spelled(count: int, frequency: str) -> str:
+def _period_text(count: int, frequency: str) -> str:
     unit, _, anchor = frequency.lstrip("0123456789").partition("-")
     if unit == "Q":
         return f"{1970 + count // 4}Q{count % 4 + 1}"
@@ -83,7 +84,7 @@ def _spelled(count: int, frequency: str) -> str:
     if unit == "B":
         return str(np.busday_offset(np.datetime64("1970-01-01"), count))
     moment = np.array(count).astype(f"datetime64[{_UNITS.get(unit, unit)}]")
-    return str(moment).replace("T", " ") + ":00" * (unit in {"h", "H"})
+    return str(moment).replace("T", " ") + (":00" if unit in {"h", "H"} else "")
 
 
 def without_null_vectors(table: pa.Table) -> pa.Table:
@@ -101,6 +102,32 @@ def without_null_vectors(table: pa.Table) -> pa.Table:
 
 
 def for_polars(table: pa.Table) -> pa.Table:
+    """Return a table for `pl.DataFrame`, in which each ordered category becomes an Enum."""
+    import polars as pl
+
+    table = with_portable_types(table)
+    for index, field in enumerate(table.schema):
+        if is_ordered_text(field.type):
+            cells = pl.Series("cells", table[index].cast(field.type.value_type))
+            coded = cells.cast(enum_of([table[index]])).to_frame().to_arrow()
+            table = table.set_column(index, coded.field(0).with_name(field.name), coded[0])
+    return table
+
+
+def is_ordered_text(kind: pa.DataType) -> bool:
+    is_ordered = pa.types.is_dictionary(kind) and kind.ordered
+    return is_ordered and kind.value_type in (pa.string(), pa.large_string())
+
+
+def enum_of(columns: Iterable[pa.ChunkedArray]) -> "pl.Enum":
+    """Return the Enum that has the categories of the parts of one column, in their order."""
+    import polars as pl
+
+    lists = (chunk.dictionary.drop_null() for column in columns for chunk in column.chunks)
+    return pl.Enum(list(dict.fromkeys(name for names in lists for name in names.to_pylist())))
+
+
+def with_portable_types(table: pa.Table) -> pa.Table:
     """Turn into text the columns that polars has no type for.
 
     Those are pandas' periods, decimals of 256 bits, and times whose zone is an offset (+05:30).
@@ -125,8 +152,8 @@ def _as_text(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
         return local.dt.to_string(form).to_arrow()
     if pa.types.is_decimal(kind):
         return column.cast(pa.string())
-    cells = [
-        None if cell is None else json.dumps(cell, ensure_ascii=False, default=str)
-        for cell in column.to_pylist()
-    ]
-    return pa.array(cells, pa.string())
+    return pa.array(map(as_json, column.to_pylist()), pa.string())
+
+
+def as_json(cell: object) -> str | None:
+    return None if cell is None else json.dumps(cell, ensure_ascii=False, default=str)

@@ -18,7 +18,7 @@ def offsets_of(counts: np.ndarray) -> np.ndarray:
 
 
 def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For counts [2, 0, 1]: each item's owner [0, 0, 2], and its place there [0, 1, 0]."""
+    """For counts [2, 0, 1]: each item's owner [0, 0, 2], and its index there [0, 1, 0]."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - offsets_of(counts)[owner]
 
@@ -110,10 +110,10 @@ class Strings:
 
     def has_at(self, positions: np.ndarray, literal: bytes, ends: np.ndarray) -> np.ndarray:
         """Whether the literal stands at each position, and finishes by the matching end."""
-        found = np.flatnonzero((positions >= 0) & (positions + len(literal) <= ends))
+        matches = np.flatnonzero((positions >= 0) & (positions + len(literal) <= ends))
         for step, byte in enumerate(literal):
-            found = found[self.data[positions[found] + step] == byte]
-        return np.bincount(found, minlength=len(positions)).astype(bool)
+            matches = matches[self.data[positions[matches] + step] == byte]
+        return np.bincount(matches, minlength=len(positions)).astype(bool)
 
     def find(self, literal: bytes) -> np.ndarray:
         positions = np.flatnonzero(self.data == literal[0])

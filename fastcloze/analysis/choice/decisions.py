@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import polars as pl
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from fastcloze.analysis.choice.task import Alternatives
-from fastcloze.paths import AnyPath, for_arrow
+from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import finished_shards
 from fastcloze.tables.read.columns import text_column
+from fastcloze.tables.read.parquet_rows import open_parquet
 from fastcloze.tables.read.source import Source
 
 RESULTS = ["model", "option_index", "option", "surprisal_bits", "n_pieces", "probability"]
@@ -19,6 +19,10 @@ MEAN = "mean_surprisal_bits"
 
 TIE_BITS = 1e-4  # Equal texts that are scored in different batches may differ by rounding.
 _BATCH_OPTIONS = 65_536
+
+
+def result_columns(task: Alternatives) -> list[str]:
+    return [*RESULTS, MEAN] if task.per_token_mean else RESULTS
 
 
 def scored_rows(source: Source, shards: AnyPath) -> Iterator[tuple[pa.Table, pl.DataFrame]]:
@@ -34,8 +38,7 @@ def scored_rows(source: Source, shards: AnyPath) -> Iterator[tuple[pa.Table, pl.
 
 def _batches(shards: AnyPath) -> Iterator[pl.DataFrame]:
     for path in finished_shards(shards):
-        name, file_system = for_arrow(path)
-        with pq.ParquetFile(name, filesystem=file_system) as file:
+        with open_parquet(path) as file:
             yield from map(pl.DataFrame, file.iter_batches(_BATCH_OPTIONS))
 
 
@@ -81,9 +84,9 @@ def decide(given: pa.Table, scores: pl.DataFrame, model: str, task: Alternatives
     when_decided = pl.when("is_decided")
     is_tied = is_best & (is_best.sum().over("row") > 1)
     unscored = pl.when(is_ok & ~pl.col("is_decided")).then(pl.lit("other_option_unscored"))
-    caution = unscored.when(is_ok & is_tied).then(pl.lit("tie"))
+    extra_note = unscored.when(is_ok & is_tied).then(pl.lit("tie"))
     return scores.with_columns(
         probability=when_decided.then(odds / odds.sum().over("row")),
         chosen=when_decided.then(is_best & ~is_tied),
-        note=pl.concat_str("note", caution, separator=",", ignore_nulls=True).replace("", None),
-    ).select("row", *RESULTS, *[MEAN] * task.per_token_mean)
+        note=pl.concat_str("note", extra_note, separator=",", ignore_nulls=True).replace("", None),
+    ).select("row", *result_columns(task))

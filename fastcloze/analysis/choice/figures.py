@@ -28,7 +28,7 @@ def draw(stem: AnyPath, tables: dict[str, pl.DataFrame], by: list[str]) -> None:
         names, shown = [label(name, 52) for name in shown], {"": pl.concat(shown.values())}
     sizes = np.array([rows["n"] for rows in shown.values()])
     labels = [
-        f"{name} (n = {low:,}{f' to {high:,}' * (low != high)})"
+        f"{name} (n = {low:,}{f' to {high:,}' if low != high else ''})"
         for name, low, high in zip(names, sizes.min(0).tolist(), sizes.max(0).tolist(), strict=True)
     ]
     with figure(stem, width_inches(labels), height_inches(len(labels), len(shown))) as drawing:
@@ -42,7 +42,7 @@ def draw(stem: AnyPath, tables: dict[str, pl.DataFrame], by: list[str]) -> None:
         else:
             at = np.arange(len(labels))
             axes.vlines(chance, at - 0.45, at + 0.45, label="chance", **look)
-        cut = f" (the first {_MAX_GROUPS} of {n_groups:,})" * (n_groups > _MAX_GROUPS)
+        cut = f" (the first {_MAX_GROUPS} of {n_groups:,})" if n_groups > _MAX_GROUPS else ""
         axes.set_ylabel(",\n".join(label(name, 24) for name in by) + cut)
         legend_above(drawing, *axes.get_legend_handles_labels())
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from fastcloze.analysis import common
 from fastcloze.analysis.choice import figures
-from fastcloze.analysis.choice.decisions import MEAN, RESULTS, answers_of, decide, scored_rows
+from fastcloze.analysis.choice.decisions import answers_of, decide, result_columns, scored_rows
 from fastcloze.analysis.choice.summary import COLUMNS, Tally
 from fastcloze.analysis.choice.task import Alternatives
 from fastcloze.analysis.common import with_keywords
@@ -28,7 +28,7 @@ from fastcloze.options import DEFAULT_MODEL, Several
 from fastcloze.paths import AnyPath, PathLike
 from fastcloze.tables.footer import scan_files
 from fastcloze.tables.read.categories import decoded_bytes, without_unused_categories
-from fastcloze.tables.read.columns import find_column, fold, require_columns
+from fastcloze.tables.read.columns import WantedColumn, find_column, fold, require_columns
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
 from fastcloze.tables.read.options import ReadOptions
@@ -98,7 +98,7 @@ def choose(
     source = open_source(data, task.columns(), read, task.by)
     groups = _groups(source.schema, task.by)
     _look_for_mistakes(source, task)
-    names = keep_names(source.schema.names, ["row", *RESULTS, *[MEAN] * task.per_token_mean])
+    names = keep_names(source.schema.names, ["row", *result_columns(task)])
     if out is not None:
         source.mention_numbers()
     executors = common.load_models(models, config, progress)
@@ -136,7 +136,7 @@ def choose(
 def _groups(schema: pa.Schema, by: Several) -> list[str]:
     """The input's own names for them. The summary is always by model."""
     by = [name for name in by if fold(name) != "model" or find_column(schema.names, name)]
-    require_columns("The table", schema.names, dict.fromkeys(by, option("by")))
+    require_columns("The table", schema.names, [WantedColumn(n, option("by")) for n in by])
     groups = list(dict.fromkeys(find_column(schema.names, name) or "" for name in by))
     for name in groups:
         kind = schema.field(name).type
@@ -153,8 +153,8 @@ def _look_for_mistakes(source: Source, task: Alternatives) -> None:
     if not source.n_rows:
         raise FastclozeError("The table has no rows. Give at least one choice.")
     first = next(filter(len, source.tables())).slice(0, max(10_000 // (len(task.listed) or 1), 10))
-    counts, found = task.options_of(first)
-    options = pl.Series(found).str.strip_chars().str.normalize()
+    counts, cells = task.options_of(first)
+    options = pl.Series(cells).str.strip_chars().str.normalize()
     if counts.max() < 2:
         raise FastclozeError(
             f"{option('options_column')} {task.options_column!r} holds one option in a row, such "

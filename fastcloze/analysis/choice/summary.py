@@ -31,7 +31,7 @@ class Tally:
     model: str
     groups: list[str]  # The input's columns to group by.
     statuses: Counter[str] = field(default_factory=Counter)
-    _cautions: Counter[str] = field(default_factory=Counter)
+    _warnings: Counter[str] = field(default_factory=Counter)
     _first_excluded: int | None = None
     _sums: list[pl.DataFrame] = field(default_factory=list)
 
@@ -59,13 +59,12 @@ class Tally:
         if self._first_excluded is None and not is_ok.all():
             self._first_excluded = rows.filter(~is_ok)["row"][0]
         uneven = rows.filter(is_ok, pl.col("shortest") < pl.col("longest"))
-        self._cautions["uneven"] += len(uneven)
-        self._cautions["short"] += int((uneven["answer_length"] == uneven["shortest"]).sum())
+        self._warnings["uneven"] += len(uneven)
+        self._warnings["short"] += int((uneven["answer_length"] == uneven["shortest"]).sum())
         noted = decided.drop_nulls(["note", "chosen"])
         for note in _NOTES:
-            self._cautions[note] += noted.filter(pl.col("note").str.contains(note))[
-                "row"
-            ].n_unique()
+            with_note = noted.filter(pl.col("note").str.contains(note))
+            self._warnings[note] += with_note["row"].n_unique()
 
         counts = rows.select(
             n=is_ok.cast(int), excluded=(~is_ok).cast(int), right=pl.col("right").cast(int)
@@ -100,12 +99,12 @@ class Tally:
             )
         n_rows = self.statuses["ok"]
         for note, meaning in _NOTES.items():
-            if count := self._cautions[note]:
+            if count := self._warnings[note]:
                 log.warning(f"{self.model}: {count:,} of {n_rows:,} rows {meaning} (note {note}).")
-        if compares_sums and (count := self._cautions["uneven"]):
+        if compares_sums and (count := self._warnings["uneven"]):
             log.warning(
                 f"{self.model}: in {count:,} of {n_rows:,} rows the options differ in length, and "
-                f"a sum over tokens favours the shortest, which in {self._cautions['short']:,} of "
+                f"a sum over tokens favours the shortest, which in {self._warnings['short']:,} of "
                 f"them is the right one. {option('per_token_mean', True)} compares means instead."
             )
 

@@ -26,7 +26,7 @@ from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs
 from fastcloze.paths import PathLike, local_path
 from fastcloze.tables.ragged import Strings, expand, offsets_of, split_by_cost
-from fastcloze.tables.read.columns import WantedColumn, find_column, fold, text_column
+from fastcloze.tables.read.columns import WantedColumn, column_of, fold, text_column
 from fastcloze.tables.read.formats import reading
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source
@@ -141,9 +141,8 @@ class Alternatives(ChoiceOptions, Task):
         """How many options each row has, and all of them in order. An empty list has one, empty."""
         if self.listed:
             every = np.tile(np.arange(len(self.listed)), len(table))
-            return np.full(len(table), len(self.listed)), pa.array(
-                self.listed, pa.large_string()
-            ).take(every)
+            options = pa.array(self.listed, pa.large_string())
+            return np.full(len(table), len(self.listed)), options.take(every)
         if self.options_column is not None:
             return _listed(table, self.options_column)
         columns = [text_column(table, name).to_arrow() for name in self.option_column]
@@ -166,12 +165,14 @@ class Alternatives(ChoiceOptions, Task):
             repeated_bytes = counts * pc.binary_length(contexts).to_numpy()
         for rows in split_by_cost(repeated_bytes, encoder.limits.block_bytes):
             some = slice(bounds[rows.start], bounds[rows.stop])
-            own_contexts = None if contexts is None else contexts.take(row[some])
+            some_contexts = None if contexts is None else contexts.take(row[some])
             texts = trimmed if contexts is None else options
-            for output in self._score(own_contexts, texts[some], encoder):
-                own = output.rows + some.start
-                labelled = output.finished_by(partial(_columns, index[own], trimmed.take(own)))
-                yield replace(labelled, rows=row[own])
+            for output in self._score(some_contexts, texts[some], encoder):
+                indices = output.rows + some.start
+                labelled = output.finished_by(
+                    partial(_columns, index[indices], trimmed.take(indices))
+                )
+                yield replace(labelled, rows=row[indices])
 
     def _score(
         self, contexts: pa.Array | None, options: pa.Array, encoder: Encoder
@@ -205,7 +206,7 @@ def _read_options(file: PathLike, encoding: str | None) -> tuple[str, ...]:
 
 
 def _listed(table: pa.Table, name: str) -> tuple[np.ndarray, pa.Array]:
-    column = table[find_column(table.column_names, name)]
+    column = column_of(table, name)
     is_list = "list" in str(column.type).partition("<")[0]
     lists = column if is_list else pc.split_pattern(text_column(table, name).to_arrow(), "|")
     options = text_column(pa.table({name: pc.list_flatten(lists)}), name).to_arrow()
@@ -214,8 +215,8 @@ def _listed(table: pa.Table, name: str) -> tuple[np.ndarray, pa.Array]:
     lengths = np.asarray(pc.list_value_length(lists).fill_null(0), np.int64)
     counts = np.maximum(lengths, 1)
     row, index = expand(counts)
-    places = pa.array(offsets_of(lengths)[row] + index, mask=lengths[row] == 0)
-    return counts, options.take(places).fill_null("")
+    indices = pa.array(offsets_of(lengths)[row] + index, mask=lengths[row] == 0)
+    return counts, options.take(indices).fill_null("")
 
 
 def _columns(index: np.ndarray, options: pa.Array, scores: Columns) -> Columns:

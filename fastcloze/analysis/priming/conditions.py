@@ -27,10 +27,10 @@ _BUILT_IN = {"word": "{prime}. {context}", "sentence": "the next word is {prime}
 
 def templates_by_name(scenarios: Sequence[str] | None, templates: Sequence[str]) -> dict[str, str]:
     """A user's template is its own name."""
-    found = {}
+    by_name = {}
     for name in _BUILT_IN if scenarios is None else scenarios:
         require_choice(option("scenario"), name, _BUILT_IN)
-        found[name] = _BUILT_IN[name]
+        by_name[name] = _BUILT_IN[name]
     for template in templates:
         whole = template if _CONTEXT in template else f"{template.rstrip(' ')} {_CONTEXT}"
         has_blank = count_blanks(whole)
@@ -41,12 +41,12 @@ def templates_by_name(scenarios: Sequence[str] | None, templates: Sequence[str])
                 "takes no other placeholder, blank, [CLS] or [SEP]. For example: 'I thought of "
                 f"{_PRIME}.'"
             )
-        found[template.strip()] = whole
-    if not found:
+        by_name[template.strip()] = whole
+    if not by_name:
         raise FastclozeError(
             f"There is no scenario to run. Give a {option('scenario')} or a {option('template')}."
         )
-    return found
+    return by_name
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,22 +38,22 @@ def candidates(
 
     with reading(corpus):
         for lines in _blocks(read_lines(corpus, find_encoding(corpus, encoding))):
-            found = _spaced("line").str.extract_many(patterns, overlapping=True).list.unique()
+            matches = _spaced("line").str.extract_many(patterns, overlapping=True).list.unique()
             hits = (
                 pl.DataFrame({"line": lines})
                 .with_row_index("at")
                 .filter(~pl.col("line").str.contains(_BLANK))
-                .select("at", pattern=found)
+                .select("at", pattern=matches)
                 .explode("pattern")
                 .join(wanted, "pattern")
             )
             at, number = hits["at"].to_numpy(), hits["number"].to_numpy()
             draws = _mix(_hashes(lines)[at] ^ salts[number])
-            hopeful = np.flatnonzero(draws < limits[number])
-            for hit in hopeful[np.argsort(draws[hopeful])]:
-                own, draw = number[hit], int(draws[hit])
-                if draw < limits[own] and (context := _blanked(lines[at[hit]], targets[own])):
-                    limits[own] = _keep(heaps[own], (-draw, context), cap)
+            eligible = np.flatnonzero(draws < limits[number])
+            for hit in eligible[np.argsort(draws[eligible])]:
+                word, draw = number[hit], int(draws[hit])
+                if draw < limits[word] and (context := _blanked(lines[at[hit]], targets[word])):
+                    limits[word] = _keep(heaps[word], (-draw, context), cap)
     rows = [(t, c, -draw) for t, heap in zip(targets, heaps, strict=True) for draw, c in heap]
     schema = {"target": pl.String, "context": pl.String, "draw": pl.Int64}
     return pl.DataFrame(rows, schema, orient="row").sort("target", "draw")
@@ -89,9 +89,9 @@ def _mix(bits: np.ndarray) -> np.ndarray:
 
 def _blanked(sentence: str, target: str) -> str | None:
     """`dog's` and `dog-tired` count as the word's second use, but are not blanked."""
-    if len(found := occurrences(sentence, target)) != 1:
+    if len(matches := occurrences(sentence, target)) != 1:
         return None
-    before, after = sentence[: found[0]], sentence[found[0] + len(target) :]
+    before, after = sentence[: matches[0]], sentence[matches[0] + len(target) :]
     if _JOINED_BEFORE.search(before[-2:]) or _JOINED_AFTER.match(after):
         return None
     return f"{before}[MASK]{after}"

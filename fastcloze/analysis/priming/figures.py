@@ -56,9 +56,9 @@ def draw(
         draw_one(folder / stem, summary, counts, scenarios)
 
 
-def _name(relation: str, count: int, joint: str) -> str:
+def _name(relation: str, count: int, separator: str) -> str:
     name = "all, pooled" if relation == ALL else label(relation, 28)
-    return f"{name}{joint}({count:,} triple{'s' * (count != 1)})"
+    return f"{name}{separator}({count:,} triple{'' if count == 1 else 's'})"
 
 
 def _limits(summary: pl.DataFrame, counts: dict[str, int], stem: str) -> tuple[float, float]:
@@ -71,8 +71,8 @@ def _limits(summary: pl.DataFrame, counts: dict[str, int], stem: str) -> tuple[f
     rows = summary.filter(pl.col("relation").is_in(large))
     means = np.append(rows[measure], no_effect)
     ends = np.concatenate([means, *(rows[measure + end].drop_nulls() for end in ("_low", "_high"))])
-    room, margin = max(0.25 * np.ptp(means), 0.5), max(0.05 * np.ptp(means), 0.05)
-    low, high = max(ends.min(), means.min() - room), min(ends.max(), means.max() + room)
+    slack, margin = max(0.25 * np.ptp(means), 0.5), max(0.05 * np.ptp(means), 0.05)
+    low, high = max(ends.min(), means.min() - slack), min(ends.max(), means.max() + slack)
     pooled = rows.filter(pl.col("n_targets") >= _FEWEST_TARGETS, relation=ALL)
     low, high = min([low, *pooled[f"{measure}_low"]]), max([high, *pooled[f"{measure}_high"]])
     return low - margin, high + margin
@@ -136,23 +136,23 @@ def _panel(axes: Axes, rows: pl.DataFrame, measure: str, scenarios: Sequence[str
     x = bins["bin"].to_numpy() / N_BINS
     for number, scenario in enumerate(scenarios):
         # A bin without trials is a gap in the line.
-        own = bins.join(rows.filter(scenario=scenario), "bin", "left", maintain_order="left")
-        y, low, high = (own[measure + end].to_numpy() for end in ("", "_low", "_high"))
+        by_bin = bins.join(rows.filter(scenario=scenario), "bin", "left", maintain_order="left")
+        y, low, high = (by_bin[measure + end].to_numpy() for end in ("", "_low", "_high"))
         look = style.series(number)
         colour = look["color"]
         axes.plot(x[1:], y[1:], markersize=2.6 if number else 4, linewidth=1.2, **look)
         axes.fill_between(x[1:], low[1:], high[1:], color=colour, alpha=0.18, linewidth=0)
-        has_band = own[f"{measure}_low"].is_not_null() & (own["bin"] > 0)
+        has_band = by_bin[f"{measure}_low"].is_not_null() & (by_bin["bin"] > 0)
         is_alone = has_band & ~has_band.shift(1, fill_value=False)
         alone = (is_alone & ~has_band.shift(-1, fill_value=False)).to_numpy()
         axes.vlines(x[alone], low[alone], high[alone], color=colour, alpha=0.3, linewidth=3)
         at = 0.05 * (number - (len(scenarios) - 1) / 2) / max(len(scenarios) - 1, 1)
         axes.vlines(at, low[0], high[0], color=colour, linewidth=1)
         axes.plot(at, y[0], markersize=5, mfc="white", **look)
-        places, has_line = np.append(at, x[1:]), np.append(True, alone[1:])
-        n_beyond += style.mark_beyond(axes, places, y, colour)
+        positions, has_line = np.append(at, x[1:]), np.append(True, alone[1:])
+        n_beyond += style.mark_beyond(axes, positions, y, colour)
         for ends in low, high:
-            n_beyond += style.mark_beyond(axes, places[has_line], ends[has_line], colour)
+            n_beyond += style.mark_beyond(axes, positions[has_line], ends[has_line], colour)
     axes.set(xlim=(-0.08, 1.05), xticks=[0, 0.5, 1])
     axes.set_xticks(x, minor=True)
     return n_beyond

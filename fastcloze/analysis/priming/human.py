@@ -30,24 +30,24 @@ def effects(source: Source, columns: StimulusColumns, measure: str) -> pl.DataFr
         rows = keys.with_columns(effect=ratings)
         parts.append(rows.fill_nan(None).drop_nulls().group_by("triple", "effect").len())
     effect, count = pl.col("effect"), pl.col("len")
-    found = (
+    by_triple = (
         pl.concat(parts)
         .group_by("triple")
         .agg(mean=(effect * count).sum() / count.sum(), low=effect.min(), high=effect.max())
     )
-    if not len(found):
+    if not len(by_triple):
         raise FastclozeError(
             f"{option('human')} {measure!r} holds no numbers. Name another column."
         )
     varies = pl.col("low") < pl.col("high")
-    if n_varying := len(found.filter(varies)):
+    if n_varying := len(by_triple.filter(varies)):
         log.warning(f"{n_varying:,} triples have several values of {measure!r}: the mean is used.")
-    if (average := found.select(pl.mean("mean")).item()) < 0:
+    if (average := by_triple.select(pl.mean("mean")).item()) < 0:
         log.warning(
             f"{measure!r} is below 0 on average ({average:.3g}). If it is the related time less "
             "the unrelated one, a negative correlation means that the model agrees with people."
         )
-    return found.select("triple", effect=pl.when(varies).then("mean").otherwise("low"))
+    return by_triple.select("triple", effect=pl.when(varies).then("mean").otherwise("low"))
 
 
 def comparisons(
@@ -70,7 +70,7 @@ def comparisons(
         .agg(bits.mean())
         .collect(engine="streaming")
     )
-    found = []
+    compared = []
     for measure, known in measures.items():
         for pooled in [[model] for model in models] if by_model else [list(models)]:
             for scenario in scenarios:
@@ -83,10 +83,10 @@ def comparisons(
                     .sort("triple")
                 )
                 labels = {"measure": measure, "scenario": scenario}
-                found.append(
+                compared.append(
                     Comparison(labels | ({"model": pooled[0]} if by_model else {}), triples)
                 )
-    return found
+    return compared
 
 
 def correlations(compared: Sequence[Comparison]) -> pl.DataFrame:

@@ -30,22 +30,22 @@ def missing_neutral_rows(
     """A row keeps the columns that are seen to describe triples: those that vary within none."""
     schema = no_rows.schema
     context, relation = columns.context, find_column(schema.names, "relation")
-    marks = {_TRIPLE: columns.triple_key(), _HAS_NEUTRAL: is_neutral(pl.col(context), neutral)}
+    working = {_TRIPLE: columns.triple_key(), _HAS_NEUTRAL: is_neutral(pl.col(context), neutral)}
     always = list(dict.fromkeys([*columns.triple, *filter(None, [relation])]))
     steady = [name for name in schema.names if name not in {*always, context}]
-    held = [pl.DataFrame(no_rows).with_columns(**marks)]
+    held = [pl.DataFrame(no_rows).with_columns(**working)]
 
     def regroup() -> None:
-        rows = pl.concat([frame[[*always, *steady, *marks]] for frame in held])
+        rows = pl.concat([frame[[*always, *steady, *working]] for frame in held])
         n_triples = rows[_TRIPLE].n_unique()
         steady[:] = [name for name in steady if rows[[_TRIPLE, name]].n_unique() == n_triples]
-        triples = rows[[*always, *steady, *marks]].group_by(_TRIPLE, maintain_order=True)
+        triples = rows[[*always, *steady, *working]].group_by(_TRIPLE, maintain_order=True)
         firsts = pl.exclude(_HAS_NEUTRAL).drop_nulls().first()
         held[:] = [triples.agg(firsts, pl.col(_HAS_NEUTRAL).any())]
 
     n_rows = 0
     for frame in map(pl.DataFrame, tables):
-        held.append(frame.with_columns(**marks).drop_nulls(_TRIPLE))
+        held.append(frame.with_columns(**working).drop_nulls(_TRIPLE))
         n_rows += len(held[-1])
         if sum(map(len, held[1:])) > max(len(held[0]), _REGROUP_ROWS):
             regroup()

@@ -23,7 +23,7 @@ from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import atomic, checksum, remove_temporary_files, writing_to
 from fastcloze.options import DEFAULT_MODEL
 from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file, local_path
-from fastcloze.tables.footer import scan, shard_paths
+from fastcloze.tables.footer import scan
 from fastcloze.tables.portable import for_polars
 from fastcloze.tables.read.columns import WantedColumn, text_column
 from fastcloze.tables.read.in_memory import Data
@@ -32,7 +32,7 @@ from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import open_source
 from fastcloze.tables.write.delimited import is_formula, write_delimited
 from fastcloze.tables.write.layout import keep_names
-from fastcloze.tables.write.single import staging_folder
+from fastcloze.tables.write.single import remove_shards, staging_folder
 
 
 @dataclass(frozen=True)
@@ -145,15 +145,15 @@ def _already_exists(file: AnyPath) -> FastclozeError:
 
 def _safe_from_escaping(sample: pl.DataFrame, triples: pa.Table) -> pl.DataFrame:
     """`prime` would score the apostrophe that CSV output puts before a seeming formula."""
-    hint = (
+    problem = (
         "would look like formulas in a spreadsheet. Write .parquet, or add "
         f"{option('escape', False)}"
     )
     if any(is_formula(pl.Series(text_column(triples, name).to_arrow())).any() for name in TRIPLE):
-        raise FastclozeError(f"Some targets or primes {hint}.")
+        raise FastclozeError(f"Some targets or primes {problem}.")
     safe = sample.filter(~is_formula(sample["context"]))
     if len(safe) < len(sample):
-        log.warning(f"{len(sample) - len(safe):,} candidates are left out: they {hint}.")
+        log.warning(f"{len(sample) - len(safe):,} candidates are left out: they {problem}.")
     return safe
 
 
@@ -180,9 +180,9 @@ def _with_constraint(
 def _unfilled(targets: pl.Series, scored: pl.DataFrame) -> pl.DataFrame:
     filled = dict(scored.group_by("target").agg("bin").rows())
     rows = [
-        (target, len(found), bins)
-        for target, found in ((target, filled.get(target, [])) for target in targets)
-        if (bins := sorted(set(range(1, N_BINS + 1)) - set(found)))
+        (target, len(filled_bins), bins)
+        for target, filled_bins in ((target, filled.get(target, [])) for target in targets)
+        if (bins := sorted(set(range(1, N_BINS + 1)) - set(filled_bins)))
     ]
     schema = {"target": pl.String(), "candidates": pl.Int64(), "bins": pl.List(pl.Int32)}
     return pl.DataFrame(rows, schema, orient="row")
@@ -204,9 +204,7 @@ def _write(file: AnyPath, rows: pl.DataFrame, *, escape: bool, overwrite: bool) 
 
 def _remove_scores(staging: AnyPath) -> None:
     """Remove our shards and the folders that this empties. Whatever is not ours stays."""
-    by_model: list[AnyPath] = [*(staging / "stimuli").glob("*")]
-    for shard in [shard for folder in by_model for shard in shard_paths(folder)]:
-        shard.unlink()
-    for folder in [*by_model, staging / "stimuli", staging]:
-        with suppress(OSError):
-            folder.rmdir()
+    for folder in [*(staging / "stimuli").glob("*"), staging / "stimuli"]:
+        remove_shards(folder)
+    with suppress(OSError):
+        staging.rmdir()

@@ -180,14 +180,11 @@ def _open(
     data: Data, asked: StimulusColumns, study: PrimeOptions, read: ReadOptions | None
 ) -> Source:
     options = {name: option(f"{role}_column") for role, name in vars(asked).items()}
-    wanted = [
-        WantedColumn(n, options[n])
-        for n in asked.triple + [asked.context] * bool(study.context_column)
-    ]
-    source = open_source(
-        as_table(data, None, 'prime([{"context": {}, ...}])'), wanted, read, study.by
-    )
-    require_columns("The table", source.schema.names, dict.fromkeys(study.human, option("human")))
+    required = [*asked.triple, asked.context] if study.context_column else asked.triple
+    data = as_table(data, None, 'prime([{"context": {}, ...}])')
+    source = open_source(data, [WantedColumn(n, options[n]) for n in required], read, study.by)
+    human = [WantedColumn(name, option("human")) for name in study.human]
+    require_columns("The table", source.schema.names, human)
     if not source.n_rows:
         raise FastclozeError("The table has no rows. Give at least one stimulus.")
     first = next(source.tables())
@@ -202,7 +199,8 @@ def _groups(by: Several, names: dict[str, str]) -> list[str]:
     options = {name: name for name in names.values()} | names | {"model": "model"}
     always = {"relation"} | ({"scenario", "bin"} - set(map(fold, options)))
     by = [name for name in by if fold(name) not in always]
-    require_columns("The table of trials", list(options), dict.fromkeys(by, option("by")))
+    wanted = [WantedColumn(name, option("by")) for name in by]
+    require_columns("The table of trials", list(options), wanted)
     return list(dict.fromkeys(options[find_column(list(options), name) or ""] for name in by))
 
 

@@ -75,7 +75,7 @@ def stored_footer(
     """The footer of `embed` shards, once it is sure that they are of this input and context."""
     footer = next(iter(finished_shards(folder).values()))
     options, context = footer["options"], finder.text_column
-    of_words = f" --word-column {finder.word_column}" * (finder.spans == "word")
+    of_words = f" --word-column {finder.word_column}" if finder.spans == "word" else ""
     if footer["input_fingerprint"] != source.fingerprint:
         cause = "was not made from this input, or the input has changed since"
     elif footer["command"] != "embed" or fold(options["text_column"]) != fold(context):
@@ -111,8 +111,8 @@ def stored_vectors(folder: AnyPath, configs: Configs, n_words: int) -> Iterator[
             )
         spans = shard.select("row", "status", *names.values()).collect()
         status, words = words_of_rows(spans["row"].to_numpy(), spans["status"].to_numpy(), n_words)
-        found, sums = spans[words.ravel()], {}
+        word_rows, sums = spans[words.ravel()], {}
         for config, layers in configs.items():
-            vectors = np.sum([found[names[layer]].to_numpy() for layer in layers], axis=0)
+            vectors = np.sum([word_rows[names[layer]].to_numpy() for layer in layers], axis=0)
             sums[config] = vectors.reshape(*words.shape, vectors.shape[-1])
         yield Vectors(status, sums)

@@ -82,16 +82,16 @@ def _parse(
         spans["start"].to_pylist(),
         spans["end"].to_pylist(),
     )
-    status, places = words_of_rows(rows, spans["status"].to_numpy(), n_words)
-    documents = nlp.pipe(texts.take(rows[places[:, 0]]).to_pylist(), batch_size=64)
-    found = []
-    for document, own in zip(documents, places, strict=True):
-        words = [_word(document, starts[i], ends[i], link_prepositions) for i in own]
+    status, span_indices = words_of_rows(rows, spans["status"].to_numpy(), n_words)
+    documents = nlp.pipe(texts.take(rows[span_indices[:, 0]]).to_pylist(), batch_size=64)
+    aligned = []
+    for document, indices in zip(documents, span_indices, strict=True):
+        words = [_word(document, starts[i], ends[i], link_prepositions) for i in indices]
         if all(words):
-            found.append(list(filter(None, words)))
+            aligned.append(list(filter(None, words)))
         else:
-            status[rows[own[0]]] = "target_not_aligned"
-    return status, found
+            status[rows[indices[0]]] = "target_not_aligned"
+    return status, aligned
 
 
 def _word(document: Any, start: int, end: int, link_prepositions: bool) -> _Word | None:
@@ -104,14 +104,14 @@ def _word(document: Any, start: int, end: int, link_prepositions: bool) -> _Word
     untagged = span.text[: start - span.start_char] + span.text[end - span.start_char :]
     if any(map(str.isalpha, untagged)):
         return None
-    own = [token for token in span if not (token.is_punct or token.is_space)] or list(span)
+    content = [token for token in span if not (token.is_punct or token.is_space)] or list(span)
     linked = [
         (_CLASSES[other.pos_], keys(other))
         for token in span
         for other in _linked(token, link_prepositions)
         if other.pos_ in _CLASSES and not span.start <= other.i < span.end
     ]
-    return _Word(list(map(keys, own)), linked)
+    return _Word(list(map(keys, content)), linked)
 
 
 def _linked(token: Any, link_prepositions: bool) -> Iterator[Any]:
@@ -135,8 +135,8 @@ def _embed(
 
     def embed(word: _Word, classes: list[str]) -> np.ndarray:
         others = [v for kind, keys in word.neighbours if kind in classes for v in look_up(keys)]
-        own = np.mean([look_up(keys)[0] for keys in word.tokens], axis=0)
-        return np.array([own, *others], np.float64).mean(axis=0)
+        word_vector = np.mean([look_up(keys)[0] for keys in word.tokens], axis=0)
+        return np.array([word_vector, *others], np.float64).mean(axis=0)
 
     is_known = np.array(
         [all(look_up(k) for word in row for k in word.tokens) for row in rows], bool

@@ -54,8 +54,8 @@ class Design:
             )
         # Offsets are never used, since one pair of them cannot be right for both texts.
         finders = [
-            Embed(text_column=name, spans="word" if has_words and not own.any() else "tags")
-            for name, own in zip(names, tags, strict=True)
+            Embed(text_column=name, spans="word" if has_words and not is_tagged.any() else "tags")
+            for name, is_tagged in zip(names, tags, strict=True)
         ]
         return cls(finders, True)
 

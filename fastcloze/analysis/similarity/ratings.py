@@ -18,8 +18,8 @@ class Vectors:
 
     def split(self, count: int) -> tuple["Vectors", "Vectors"]:
         n_ok = (self.status[:count] == "ok").sum()
-        head = {config: found[:n_ok] for config, found in self.by_config.items()}
-        tail = {config: found[n_ok:] for config, found in self.by_config.items()}
+        head = {config: vectors[:n_ok] for config, vectors in self.by_config.items()}
+        tail = {config: vectors[n_ok:] for config, vectors in self.by_config.items()}
         return Vectors(self.status[:count], head), Vectors(self.status[count:], tail)
 
 
@@ -60,8 +60,8 @@ def _side_by_side(first: Iterable[Vectors], second: Iterable[Vectors]) -> Iterat
             (a, rest), (b, waiting) = rest.split(count), waiting.split(count)
             a_ok, b_ok = a.status == "ok", b.status == "ok"
             both = {
-                config: np.hstack([found[b_ok[a_ok]], b.by_config[config][a_ok[b_ok]]])
-                for config, found in a.by_config.items()
+                config: np.hstack([vectors[b_ok[a_ok]], b.by_config[config][a_ok[b_ok]]])
+                for config, vectors in a.by_config.items()
             }
             yield Vectors(np.where(a_ok, b.status, a.status), both)
 

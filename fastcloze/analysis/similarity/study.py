@@ -28,7 +28,7 @@ from fastcloze.files import writing_to
 from fastcloze.options import DEFAULT_MODEL
 from fastcloze.paths import AnyPath, PathLike, as_path, local_path
 from fastcloze.tables.portable import for_polars
-from fastcloze.tables.read.columns import require_columns
+from fastcloze.tables.read.columns import WantedColumn, require_columns
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
 from fastcloze.tables.read.options import ReadOptions
@@ -123,7 +123,8 @@ def similarity(
     texts, words, named_gold = map(list, (options.text_column, options.word_column, options.gold))
     data = as_table(data, None, 'similarity([{"context1": {}, ...}])')
     source = open_source(data, wanted_columns(texts, words), read)
-    require_columns("The table", source.schema.names, dict.fromkeys(named_gold, option("gold")))
+    wanted_gold = [WantedColumn(name, option("gold")) for name in named_gold]
+    require_columns("The table", source.schema.names, wanted_gold)
     table = source.read_all()
     design = Design.of(table, texts, words)
     if options.submission and design.n_ratings != 2:

@@ -8,5 +8,6 @@
    `implied`, such as partition keys, and takes the types of all of them from `schemas`.
 5. `blocks` cuts the stream where a shard ends.
 
-Tasks then take their columns out of a block with `columns`.
+Tasks then take their columns out of a block with `columns`. `first_release` says how version 0.1
+read an input, for the runs that it began.
 """

@@ -1,6 +1,6 @@
 """Find the columns that a command needs, whatever their case and stray spaces."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -49,18 +49,27 @@ def find_column(names: Sequence[str], wanted: str) -> str | None:
     return matches[0] if matches else None
 
 
-def require_columns(where: str, names: Sequence[str], wanted: Mapping[str, str]) -> None:
-    """`wanted` maps each column to the option that names it, or to "" if there is none."""
-    for column, option in wanted.items():
-        if find_column(names, column) is None:
-            found = ", ".join(repr(name[:40]) for name in names[:30])
-            hint = f"Name the right one with {option}" if option else "Add or rename a column"
-            raise FastclozeError(f"{where} has no column {column!r}. It has: {found}. {hint}.")
+def column_of(table: pa.Table, wanted: str) -> pa.ChunkedArray:
+    return table[find_column(table.column_names, wanted)]
+
+
+def require_columns(where: str, names: Sequence[str], wanted: Iterable[WantedColumn]) -> None:
+    for column in wanted:
+        if find_column(names, column.name) is None:
+            hint = "Add or rename a column"
+            if column.option:
+                hint = f"Name the right one with {column.option}"
+            raise FastclozeError(f"{no_such_column(where, names, column.name)} {hint}.")
+
+
+def no_such_column(where: object, names: Sequence[str], wanted: str) -> str:
+    listed = ", ".join(repr(name[:40]) for name in names[:30])
+    return f"{where} has no column {wanted!r}. It has: {listed}."
 
 
 def text_column(table: pa.Table, wanted: str) -> Strings:
     """Take a column as text. Whole numbers will do, but other types have lost their spelling."""
-    column = table[find_column(table.column_names, wanted)]
+    column = column_of(table, wanted)
     kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
     is_text = pa.types.is_integer(kind) or "string" in str(kind).partition("<")[0]
     if not is_text and column.null_count < len(column):
@@ -85,7 +94,7 @@ def text_column(table: pa.Table, wanted: str) -> Strings:
 
 def list_column(table: pa.Table, wanted: str) -> list[list[str | None] | None]:
     """Take a column of lists. A text cell is split at |, or at white space if it has no |."""
-    column = table[find_column(table.column_names, wanted)]
+    column = column_of(table, wanted)
     if "list" in str(column.type).partition("<")[0] and "string" in str(column.type):
         return list(column.to_pylist())
     cells = text_column(table, wanted).to_arrow().to_pylist()
@@ -99,7 +108,7 @@ def number_column(
 
     `comma` says what a comma stands for. Without it, a cell such as 1,040 has no number.
     """
-    column = table[find_column(table.column_names, wanted)]
+    column = column_of(table, wanted)
     if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
         values = column.cast(pa.float64()).to_numpy()
         return values, ~np.isnan(values)
@@ -119,7 +128,7 @@ def meaning_of_comma(tables: Iterable[pa.Table], wanted: str) -> Comma:
     """Decide for a whole column whether a comma is a decimal mark, or separates thousands."""
     first: dict[str, str] = {}  # The first cell of each kind.
     for table in tables:
-        kind = table[find_column(table.column_names, wanted)].type
+        kind = column_of(table, wanted).type
         if pa.types.is_floating(kind) or pa.types.is_decimal(kind) or pa.types.is_boolean(kind):
             break
         cells = _numerals(table, wanted)
@@ -150,9 +159,9 @@ def distinct_names(names: Sequence[str]) -> list[str]:
     """Name unnamed columns, such as R's row names, and number repeated ones."""
     result: dict[str, None] = {}
     given_names = set(names)
-    for place, given in enumerate(names, 1):
-        name = given if given.strip() else f"column_{place}"
+    for number, given in enumerate(names, 1):
+        name = given if given.strip() else f"column_{number}"
         while name in result or (name != given and name in given_names):
-            name = f"{name}_{place}"
+            name = f"{name}_{number}"
         result[name] = None
     return list(result)

@@ -8,7 +8,7 @@ would quietly read `"Stop," she said` as `Stop, she said`.
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -19,7 +19,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.errors import FastclozeError, log, option
-from fastcloze.tables.read.columns import distinct_names, find_column, fold
+from fastcloze.tables.read.columns import (
+    WantedColumn,
+    distinct_names,
+    find_column,
+    fold,
+    no_such_column,
+)
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.reader import (
     HEADER_SEARCH_LINES,
@@ -102,11 +108,11 @@ class Dialect:
         return count
 
 
-def read_delimited(path: Path, options: ReadOptions, wanted: Mapping[str, str]) -> Reader:
+def read_delimited(path: Path, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Reader:
     dialect, n_stated = _find_dialect(path, options, wanted)
     header = dialect.header()
-    for name in wanted:
-        find_column(header, name)  # Refuse a wanted name that stands twice in the header.
+    for column in wanted:
+        find_column(header, column.name)  # Refuse a wanted name that stands twice in the header.
     schema = pa.schema([(name, pa.string()) for name in distinct_names(header)])
 
     # Arrow would take the quote marks after a space for text.
@@ -119,7 +125,7 @@ def read_delimited(path: Path, options: ReadOptions, wanted: Mapping[str, str]) 
         n_parsed, n_rows = _count(parse(dialect, schema))
 
     def batches() -> Batches:
-        return map(_without_empty_rows, parse(dialect, schema))
+        return map(_without_empty_rows, parse(dialect, schema) if n_rows else ())
 
     if n_parsed != n_stated:
         raise FastclozeError(
@@ -131,7 +137,7 @@ def read_delimited(path: Path, options: ReadOptions, wanted: Mapping[str, str]) 
     if n_rows < n_parsed:
         log.warning(f"{path}: {n_parsed - n_rows:,} rows with no text in any cell are passed over.")
     reading = f"{dialect.encoding} {dialect.separator} {dialect.quote} {dialect.skip_rows}"
-    return Reader(schema, n_rows, batches if n_rows else lambda: iter([]), reading)
+    return Reader(schema, n_rows, batches, reading)
 
 
 def _count(batches: Batches) -> tuple[int, int]:
@@ -141,20 +147,20 @@ def _count(batches: Batches) -> tuple[int, int]:
 
 
 def _find_dialect(
-    path: Path, options: ReadOptions, wanted: Mapping[str, str]
+    path: Path, options: ReadOptions, wanted: Sequence[WantedColumn]
 ) -> tuple[Dialect, int]:
     """Return the file's dialect, and the number of rows that it has in that dialect."""
     encoding = find_encoding(path, options.encoding)
     quote = None if options.quote == "none" else options.quote or '"'
     dialect = _find_header(Dialect(path, encoding, ",", quote, 0), options, wanted)
     if len(wanted) == 1:
-        _refuse_plain_text(dialect, options, *next(iter(wanted.items())))
+        _refuse_plain_text(dialect, options, wanted[0])
     if dialect.separator != "\t" or options.quote:
         return dialect, dialect.count_rows()
-    return _settle_quoting(dialect)
+    return _detect_quoting(dialect)
 
 
-def _find_header(dialect: Dialect, options: ReadOptions, wanted: Collection[str]) -> Dialect:
+def _find_header(dialect: Dialect, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Dialect:
     """Find the first line that names the wanted columns, and the separator between them."""
     first = options.skip_rows or 0
     lines = islice(replace(dialect, skip_rows=first).lines(), HEADER_SEARCH_LINES)
@@ -165,33 +171,32 @@ def _find_header(dialect: Dialect, options: ReadOptions, wanted: Collection[str]
         raise FastclozeError(
             f"{dialect.path} is not a text file. Give parquet, Arrow, CSV, TSV, JSONL or .xlsx."
         )
-    names = set(map(fold, wanted))
+    names = {fold(column.name) for column in wanted}
     candidates = []
     for at, line in filled[:1] if options.skip_rows is not None else filled:
         for separator in options.separator or _SEPARATORS:
             cells = line.split(separator)
-            found = names & {fold(cell).strip(dialect.quote or "") for cell in cells}
+            matched = names & {fold(cell).strip(dialect.quote or "") for cell in cells}
             is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-            merit = found == names, -at, len(found), len(cells)
-            candidates.append((merit, at, separator, is_spaced and separator != "\t"))
+            score = matched == names, -at, len(matched), len(cells)
+            candidates.append((score, at, separator, is_spaced and separator != "\t"))
     _, at, separator, is_spaced = max(candidates, key=lambda candidate: candidate[0])
     return replace(dialect, separator=separator, skip_rows=at, is_spaced=is_spaced)
 
 
-def _refuse_plain_text(dialect: Dialect, options: ReadOptions, column: str, named: str) -> None:
+def _refuse_plain_text(dialect: Dialect, options: ReadOptions, column: WantedColumn) -> None:
     """A file of sentences has no header, and would lose the line that was taken for one."""
     try:
         names = dialect.header()
     except csv.Error:
         names = [next(dialect.lines()).strip()]
     hint = f"If the file is plain text with one text a line, give {option('lines', True)}."
-    if find_column(names, column) is None:
-        found = ", ".join(repr(name[:40]) for name in names[:30])
-        other = f"name the right column with {named}" if named else "add or rename a column"
-        raise FastclozeError(
-            f"{dialect.path} has no column {column!r}. It has: {found}. {hint} "
-            f"If that line is a header, {other}."
-        )
+    if find_column(names, column.name) is None:
+        other = "add or rename a column"
+        if column.option:
+            other = f"name the right column with {column.option}"
+        problem = no_such_column(dialect.path, names, column.name)
+        raise FastclozeError(f"{problem} {hint} If that line is a header, {other}.")
     above = islice(replace(dialect, skip_rows=0).lines(), dialect.skip_rows)
     could_be_prose = len(names) == 1 or dialect.is_spaced
     if could_be_prose and options.skip_rows is None and any(map(str.strip, above)):
@@ -202,7 +207,7 @@ def _refuse_plain_text(dialect: Dialect, options: ReadOptions, column: str, name
         )
 
 
-def _settle_quoting(quoted: Dialect) -> tuple[Dialect, int]:
+def _detect_quoting(quoted: Dialect) -> tuple[Dialect, int]:
     """Decide whether quote marks in a tab-separated file enclose cells or belong to the text.
 
     Both kinds of file are common. If this one could be either, the user is asked for --quote.

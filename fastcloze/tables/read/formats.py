@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,18 +20,19 @@ import pyarrow as pa
 from fastcloze.errors import FastclozeError, first_line, option
 from fastcloze.paths import AnyPath, S3Path
 from fastcloze.tables.read.arrow_ipc import read_arrow
+from fastcloze.tables.read.columns import WantedColumn
 from fastcloze.tables.read.delimited import read_delimited
 from fastcloze.tables.read.json_lines import read_json_lines
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.parquet_rows import read_parquet
 from fastcloze.tables.read.reader import Reader, compression_of, open_bytes, unpacked_name
 from fastcloze.tables.read.text import read_plain_lines
-from fastcloze.tables.read.workbook import read_workbook, refuse_old_workbook
+from fastcloze.tables.read.workbook import read_workbook
 
 
 @dataclass(frozen=True)
 class Format:
-    read: Callable[[Any, ReadOptions, Mapping[str, str]], Reader]
+    read: Callable[[Any, ReadOptions, Sequence[WantedColumn]], Reader]
     first_bytes: bytes  # A regular expression for the start of such a file.
     suffixes: tuple[str, ...]  # The files of a folder that are read.
     trusts_suffix: bool = False  # Its suffix is enough to choose it, whatever the first bytes are.
@@ -52,7 +53,6 @@ FORMATS = (
         is_text=True,
     ),
     Format(read_workbook, rb"PK\x03\x04", (".xlsx",)),
-    Format(refuse_old_workbook, rb"\xd0\xcf\x11\xe0", ()),
     Format(read_delimited, rb"", (".csv", ".tsv", ".txt"), is_text=True),
 )
 _PLAIN_LINES = Format(read_plain_lines, rb"", (), is_text=True)
@@ -69,11 +69,12 @@ _OTHER_FORMATS = {
     rb"\x80[\x02-\x05]": "a Python pickle. Save the table as parquet",
     rb"\x89HDF|MATLAB \d\.\d MAT": "an HDF5 or MATLAB file. Save the table as parquet or CSV",
     rb"Obj\x01|ORC[\x00-\x08\x11]": "an Avro or ORC file. Save the table as parquet",
+    rb"\xd0\xcf\x11\xe0": "an old or locked workbook. Save it as .xlsx or CSV",
     rb"%PDF-": "a PDF file. Save its text as a plain file",
 }
 
 
-def open_file(path: AnyPath, options: ReadOptions, wanted: Mapping[str, str]) -> Reader:
+def open_file(path: AnyPath, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Reader:
     """Check and count a file with the reader of its format."""
     is_packed = compression_of(path) is not None
     form = _format_of(path, is_packed=is_packed)

@@ -75,7 +75,7 @@ def partition_keys(paths: Sequence[AnyPath]) -> list[Keys]:
     top = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))
     while top and PARTITION.fullmatch(folders[0][top - 1]):
         top -= 1
-    found = [
+    by_file = [
         {
             unquote(match[1]): None if match[2] == _NO_VALUE else unquote(match[2])
             for match in map(PARTITION.fullmatch, parts[top:])
@@ -85,7 +85,7 @@ def partition_keys(paths: Sequence[AnyPath]) -> list[Keys]:
     ]
     text_keys = {
         name
-        for keys in found
+        for keys in by_file
         for name, value in keys.items()
         if value is not None and not _WHOLE_NUMBER.fullmatch(value)
     }
@@ -94,5 +94,5 @@ def partition_keys(paths: Sequence[AnyPath]) -> list[Keys]:
             name: pa.scalar(value, pa.string()).cast("string" if name in text_keys else "int64")
             for name, value in keys.items()
         }
-        for keys in found
+        for keys in by_file
     ]

@@ -1,8 +1,7 @@
 """Tables in memory as Arrow, and the plain types that the engine keeps columns in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -13,9 +12,18 @@ from fastcloze.tables.read.columns import distinct_names, fold
 Data = Any  # A path, several paths, a polars, pandas or Arrow table, or a dict of columns.
 
 
-def to_arrow(data: Data, *, keeps_pandas_types: bool = True) -> pa.Table:
-    """Without `keeps_pandas_types`, periods and intervals become text, as in the first release."""
-    column = partial(_column, keeps_pandas_types=keeps_pandas_types)
+def _column(name: str, values: Any) -> pa.Array:
+    """Convert one column. NaN becomes null, and a type that Arrow lacks (pd.cut's) becomes text."""
+    if isinstance(values, str):
+        raise TypeError(f"{name!r} must be a list of values")
+    if (array := typed_array(values)) is not None:
+        return array
+    log.warning(f"The column {name!r} has no one plain type, so it is kept as text.")
+    return text_array(values)
+
+
+def to_arrow(data: Data, column: Callable[[str, Any], pa.Array] = _column) -> pa.Table:
+    """Convert a table. `column` converts each column of a pandas frame or of a dict."""
     library = type(data).__module__.partition(".")[0]
     try:
         if library == "polars":
@@ -42,27 +50,28 @@ def _from_pandas(frame: Any, column: Callable[[str, Any], pa.Array]) -> pa.Table
     return pa.table([column(str(name), values) for name, values in frame.items()], names=names)
 
 
-def _column(name: str, values: Any, *, keeps_pandas_types: bool) -> pa.Array:
-    """Convert one column. NaN becomes null, and a type that Arrow lacks (pd.cut's) becomes text."""
-    if isinstance(values, str):
-        raise TypeError(f"{name!r} must be a list of values")
-    with suppress(pa.ArrowInvalid, pa.ArrowTypeError):
+def typed_array(values: Any) -> pa.Array | None:
+    """Return None if no Arrow type holds all the values, as with mixed types or huge integers."""
+    with suppress(pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
         array = pa.array(values, from_pandas=True)
-        if "pandas." not in str(array.type):
+        if "pandas." not in str(array.type) or is_pandas_type(array.type):
             return array
-        if is_pandas_type(array.type):
-            return array if keeps_pandas_types else _as_text(values)
-    if keeps_pandas_types:  # The other conversion only follows this one, so it has been said.
-        log.warning(f"The column {name!r} has no one plain type, so it is kept as text.")
-    return _as_text(values)
+    return None
 
 
 def is_pandas_type(kind: pa.DataType) -> bool:
     return str(getattr(kind, "extension_name", "")).startswith("pandas.")
 
 
-def _as_text(values: Any) -> pa.Array:
-    return pa.array([None if v is None or v != v else str(v) for v in values], pa.string())
+def text_array(values: Any) -> pa.Array:
+    return pa.array([None if is_missing(value) else str(value) for value in values], pa.string())
+
+
+def is_missing(value: object) -> bool:
+    """Whether a value is None, NaN, NaT or pandas' NA."""
+    if value is None or type(value).__name__ == "NAType":
+        return True
+    return not isinstance(value, Sized) and bool(value != value)
 
 
 def plain_schema(schema: pa.Schema) -> pa.Schema:
@@ -71,20 +80,16 @@ def plain_schema(schema: pa.Schema) -> pa.Schema:
     pandas would apply the metadata to our output, and few of Arrow's functions take view types.
     """
     return pa.schema(
-        pa.field(name, _plain_type(field.type), metadata=_extension_notes(field))
+        pa.field(name, _plain_type(field.type), metadata=_extension_metadata(field))
         for name, field in zip(distinct_names(schema.names), schema, strict=True)
     )
 
 
-def _extension_notes(field: pa.Field) -> dict[bytes, bytes] | None:
+def _extension_metadata(field: pa.Field) -> dict[bytes, bytes] | None:
     """A type that Arrow does not know, such as pandas' period, is named in the field's metadata."""
-    notes = (field.metadata or {}).items()
-    kept = {key: value for key, value in notes if key.startswith(b"ARROW:extension:")}
+    entries = (field.metadata or {}).items()
+    kept = {key: value for key, value in entries if key.startswith(b"ARROW:extension:")}
     return None if isinstance(field.type, pa.BaseExtensionType) else kept or None
-
-
-def without_notes(schema: pa.Schema) -> pa.Schema:
-    return pa.schema(field.remove_metadata() for field in schema)
 
 
 def _plain_type(kind: pa.DataType) -> pa.DataType:

@@ -7,7 +7,7 @@ key whose values differ in type.
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from fastcloze.errors import FastclozeError
-from fastcloze.tables.read.columns import fold
+from fastcloze.tables.read.columns import WantedColumn, fold
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.reader import Batches, Reader, in_batches, open_bytes
 from fastcloze.tables.read.text import find_encoding, open_text, read_lines
@@ -28,7 +28,7 @@ _TOO_DEEP = (
 )
 _MAX_OBJECT_BYTES = 256 << 20
 _SPACE = re.compile(r"\s*")
-_MISFITS = (pa.ArrowException, OverflowError)
+_TEXT_LIST = pa.list_(pa.string())
 
 
 class _Number(float):
@@ -43,11 +43,11 @@ class _RefusedError(Exception):
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
+    row = dict(pairs)
+    if len(row) < len(pairs):
         key = Counter(key for key, _ in pairs).most_common(1)[0][0]
         raise _RefusedError(f"the key {key!r} stands twice in one object. Remove or rename one")
-    return found
+    return row
 
 
 _DECODER = json.JSONDecoder(
@@ -57,29 +57,39 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def read_json_lines(path: Path, options: ReadOptions, wanted: Collection[str]) -> Reader:
+def read_json_lines(path: Path, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Reader:
     encoding = find_encoding(path, options.encoding)
-    types, n_rows = _find_types(path, encoding, wanted)
+    kinds = {fold(column.name): column.kind for column in wanted}
+    types, n_rows = _find_types(path, encoding, kinds)
     null_keys = {key for key, kind in types.items() if kind == pa.null()}
+    # These are read as text. `source` converts one that holds integers in all the input's files.
+    group_keys = {key for key in types if kinds.get(fold(key)) == "key"}
+    integer_keys = {key for key in group_keys if types[key] == pa.int64()}
 
     def schema(text_keys: Collection[str]) -> pa.Schema:
-        as_text = {*null_keys, *text_keys}
+        as_text = {*null_keys, *group_keys, *text_keys}
         return pa.schema({k: pa.string() if k in as_text else t for k, t in types.items()})
 
     def batches(text_keys: Collection[str] = ()) -> Batches:
-        return _batches(path, encoding, schema(text_keys))
+        return _batches(path, encoding, schema(text_keys), kinds)
 
     return Reader(
-        schema(()), n_rows, batches, encoding, with_text_keys=batches, null_keys=null_keys
+        schema(()),
+        n_rows,
+        batches,
+        encoding,
+        with_text_keys=batches,
+        null_keys=null_keys,
+        integer_keys=integer_keys,
     )
 
 
 def _find_types(
-    path: Path, encoding: str, wanted: Collection[str]
+    path: Path, encoding: str, kinds: Mapping[str, str]
 ) -> tuple[dict[str, pa.DataType], int]:
-    """Find a type for each key that holds all its values, and count the rows.
+    """Find a type for each key that holds all its values, or else text, and count the rows.
 
-    The wanted keys are always text, and so is a key whose values share no type.
+    `kinds` has the kind of each wanted column, by its folded name.
     """
     types: dict[str, pa.DataType] = {}
     n_rows = 0
@@ -87,43 +97,61 @@ def _find_types(
         n_rows += len(rows)
         for key in dict.fromkeys(key for row in rows for key in row):
             values = [row.get(key) for row in rows]
-            if fold(key) not in map(fold, wanted):
-                types[key] = _widened(types.get(key, pa.null()), values)
-            elif {list, dict} & set(map(type, values)):
+            kind, known = kinds.get(fold(key)), types.get(key, pa.null())
+            if kind == "list":
+                types[key] = _text_or_list(f"{path}: {key!r}", known, values)
+            elif kind and {list, dict} & set(map(type, values)):
                 raise FastclozeError(
                     f"{path}: {key!r} holds a list or an object. Give one text in each row."
                 )
             else:
-                types[key] = pa.string()
+                types[key] = pa.string() if kind == "text" else _promoted(known, values)
     return types, n_rows
 
 
-def _batches(path: Path, encoding: str, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+def _text_or_list(where: str, known: pa.DataType, values: list[Any]) -> pa.DataType:
+    """Return the type of a `list` column, whose rows must all be texts or all be lists of texts."""
+    types = {_TEXT_LIST if type(v) is list else pa.string() for v in values if v is not None}
+    types |= {known} - {pa.null()}
+    items = (item for value in values for item in (value if type(value) is list else [value]))
+    if len(types) > 1 or {list, dict} & set(map(type, items)):
+        raise FastclozeError(
+            f"{where} mixes lists with texts, or holds nested values. Give a list of texts in "
+            "every row."
+        )
+    return types.pop() if types else pa.null()
+
+
+def _batches(path: Path, encoding: str, schema: pa.Schema, kinds: Mapping[str, str]) -> Batches:
     for rows in _objects(path, encoding):
         columns = []
         for field in schema:
             values = [row.get(field.name) for row in rows]
             if field.type == pa.string():
-                values = [v if v is None or type(v) is str else _as_text(v) for v in values]
+                values = [v if type(v) is str else _as_text(v) for v in values]
+            elif kinds.get(fold(field.name)) == "list":
+                values = [v and list(map(_as_text, v)) for v in values]
             columns.append(pa.array(values, field.type))
         no_columns = pa.record_batch({"": pa.nulls(len(rows))}).select([])
         yield pa.record_batch(columns, schema=schema) if columns else no_columns
 
 
-def _as_text(value: object) -> str:
+def _as_text(value: object) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
     return value.text if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
 
 
-def _widened(known: pa.DataType, values: list[Any]) -> pa.DataType:
+def _promoted(known: pa.DataType, values: list[Any]) -> pa.DataType:
     kinds = set(map(type, values)) - {type(None)}
     if len(kinds) > 1 and kinds != {int, _Number}:
         return pa.string()
     try:
-        if "struct" in str(found := pa.array(values).type):
+        if "struct" in str(inferred := pa.array(values).type):
             return pa.string()
-        schemas = [pa.schema({"": known}), pa.schema({"": found})]
+        schemas = [pa.schema({"": known}), pa.schema({"": inferred})]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except _MISFITS:
+    except (pa.ArrowException, OverflowError):
         return pa.string()
 
 
@@ -194,7 +222,8 @@ def _object(path: Path, number: int, line: str) -> dict[str, Any]:
         if line.count("[") + line.count("{") > MAX_LIST_DEPTH and _is_too_deep(row):
             raise _RefusedError(_TOO_DEEP)
         if "\\ud" in line or "\\uD" in line:
-            _as_text(row).encode()  # Half a surrogate pair is valid JSON, but not text.
+            # Half a surrogate pair is valid JSON, but not text.
+            json.dumps(row, ensure_ascii=False).encode()
     except RecursionError:
         raise FastclozeError(f"{path}, line {number:,}: {_TOO_DEEP}.") from None
     except _RefusedError as error:

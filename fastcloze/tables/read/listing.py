@@ -33,8 +33,9 @@ def _files_of(given: AnyPath) -> list[AnyPath]:
         files, passed_over = _folder_contents(given)
         if others := sorted("/".join(_parts(path)[len(_parts(given)) :]) for path in passed_over):
             log.warning(
-                f"{given}: not read, as subfolders or not named as tables: {', '.join(others[:10])}"
-                f"{', ...' * (len(others) > 10)}. A pattern such as 'DIR/**/*.csv' reaches them."
+                f"{given}: not read, as subfolders or not named as tables: "
+                f"{', '.join(others[:10])}{', ...' if len(others) > 10 else ''}. A pattern such "
+                "as 'DIR/**/*.csv' reaches them."
             )
     elif given.exists():
         raise FastclozeError(f"{given} is a pipe. Save it as a file: it is read more than once.")
@@ -74,10 +75,10 @@ def _matches(pattern: AnyPath) -> list[AnyPath]:
     first = next(at for at, part in enumerate(parts) if _WILDCARD.search(part))
     top = S3Path("/".join(parts[:first])) if isinstance(pattern, S3Path) else Path(*parts[:first])
     try:
-        found: list[AnyPath] = [*top.glob("/".join(parts[first:]))]
+        matches: list[AnyPath] = [*top.glob("/".join(parts[first:]))]
     except ValueError as error:
         raise FastclozeError(f"{pattern}: {error}. Write it as in 'DIR/**/*.csv'.") from None
-    return [path for path in found if not any(map(_is_hidden, _parts(path)[first:]))]
+    return [path for path in matches if not any(map(_is_hidden, _parts(path)[first:]))]
 
 
 def would_list(given: AnyPath, file: AnyPath) -> bool:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sized
 
 from fastcloze.errors import FastclozeError
-from fastcloze.tables.read.in_memory import Data, to_arrow
+from fastcloze.tables.read.in_memory import Data, is_missing, to_arrow
 
 _TABLE_NAME = re.compile(
     r"^\w+://|\w\.(parquet|arrows?|feather|xlsx?|csv|tsv|txt|jsonl?|ndjson|gz|zst|bz2)$", re.I
@@ -31,7 +31,7 @@ def as_table(data: Data, text_column: str | None, right_call: str) -> Data:
     is_series = type(data).__name__ == "Series" or getattr(data, "ndim", None) == 1
     if not (isinstance(data, list | tuple) or is_series):
         return data
-    texts = [None if _is_missing(text) else text for text in data]
+    texts = [None if is_missing(text) else text for text in data]
     filled = [text for text in texts if text is not None]
     if not all(isinstance(text, str) for text in filled):
         return data
@@ -60,11 +60,6 @@ def _without_datasets(data: Data) -> Data:
             names = [labels[n] if n in range(len(labels)) else None for n in table[at].to_pylist()]
             table = table.set_column(at, name, [names])
     return table
-
-
-def _is_missing(value: object) -> bool:
-    is_nan = isinstance(value, float) and value != value
-    return value is None or is_nan or type(value).__name__ == "NAType"
 
 
 def _exists(text: str) -> bool:

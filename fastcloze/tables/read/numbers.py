@@ -23,35 +23,37 @@ def numeric_types(
     The `keys` get one only if it is an integer.
     """
     is_text = (pa.string(), pa.large_string()).__contains__
-    hopeful = {field.name for field in schema if is_text(field.type)} - set(kept)
+    candidates = {field.name for field in schema if is_text(field.type)} - set(kept)
     types: dict[str, pa.DataType] = {}
-    for table in tables() if hopeful else ():
-        for name in list(hopeful):
+    for table in tables() if candidates else ():
+        for name in list(candidates):
             cells = _cells(table[name]).drop_null()
             if not (
                 _all_match(cells[:1], _NUMBER) and _all_match(cells := cells.unique(), _NUMBER)
             ):
-                hopeful.remove(name)
+                candidates.remove(name)
             elif len(cells) and types.get(name) != pa.float64():
                 types[name] = pa.int64() if _all_match(cells, _WHOLE) else pa.float64()
-        if not hopeful:
+        if not candidates:
             break
-    hopeful -= {name for name in keys if name in types and types[name] != pa.int64()}
-    return {name: types[name] for name in schema.names if name in hopeful and name in types}
+    candidates -= {name for name in keys if name in types and types[name] != pa.int64()}
+    return {name: types[name] for name in schema.names if name in candidates and name in types}
 
 
-def parsed(table: pa.Table, types: dict[str, pa.DataType]) -> pa.Table:
+def converted(table: pa.Table, types: dict[str, pa.DataType]) -> pa.Table:
+    """Cast columns from text to numbers, or back."""
     for name, kind in types.items():
-        table = table.set_column(
-            table.column_names.index(name), name, _cells(table[name]).cast(kind)
-        )
+        cells = table[name] if kind == pa.string() else _cells(table[name])
+        table = table.set_column(table.column_names.index(name), name, cells.cast(kind))
     return table
 
 
 def say_they_stay_text(names: list[str]) -> None:
     """R's `lm` fits a coefficient for each distinct value of such a column, without a word."""
     if names:
-        listed = ", ".join(map(repr, names[:5])) + f" and {len(names) - 5} more" * (len(names) > 5)
+        listed = ", ".join(map(repr, names[:5]))
+        if len(names) > 5:
+            listed += f" and {len(names) - 5} more"
         log.warning(
             f"Some of your columns hold numbers, but are written as text: {listed}. R would model "
             f"them as categories. Add {option('parse_numbers', True)} to make them numeric.",

@@ -1,6 +1,6 @@
 """Read parquet files, whole or as the range of rows that a worker needs for its shard."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from fastcloze.errors import FastclozeError, option
 from fastcloze.paths import AnyPath, for_arrow
 from fastcloze.tables.read.categories import has_lengths
+from fastcloze.tables.read.columns import WantedColumn
 from fastcloze.tables.read.implied import Implied
 from fastcloze.tables.read.in_memory import conform
 from fastcloze.tables.read.options import ReadOptions
@@ -23,7 +24,7 @@ _WORST_BATCH_BYTES = 4 * BATCH_BYTES  # If every row of a batch repeated the lon
 _UNKNOWN_VALUE_BYTES = 64 << 10
 
 
-def read_parquet(path: AnyPath, options: ReadOptions, wanted: Collection[str]) -> Reader:
+def read_parquet(path: AnyPath, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Reader:
     with open_parquet(path) as file:
         schema, n_rows = file.schema_arrow, file.metadata.num_rows
     return Reader(schema, n_rows, lambda: parquet_batches(path, 0, n_rows), is_parquet=True)

@@ -40,10 +40,12 @@ class Reader:
     reading: str = ""
     # Whether a worker can read its own range of rows straight from the user's file.
     is_parquet: bool = False
-    # Only JSON has these two, because its types are worked out from the values. The first reads the
-    # file with the given keys as text, and the second lists the keys that are null in every row.
+    # Only JSON has these three, because its types are worked out from the values. The first reads
+    # the file with the given keys as text, and the second lists the keys that are null in every
+    # row.
     with_text_keys: Callable[[Collection[str]], Batches] | None = None
     null_keys: Collection[str] = ()
+    integer_keys: Collection[str] = ()  # The wanted `key` columns that hold only integers.
     # The file as the first release read it, where that gave other columns.
     first_release: "Reader | None" = None
 

@@ -2,7 +2,7 @@
 
 import codecs
 import io
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TextIO
 import pyarrow as pa
 
 from fastcloze.errors import FastclozeError, log, option
+from fastcloze.tables.read.columns import WantedColumn
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.reader import Batches, Reader, in_batches, open_bytes
 
@@ -31,8 +32,10 @@ def find_encoding(path: Path, stated: str | None) -> str:
             blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
             telling = (block for n, block in enumerate(blocks) if not (n and block.isascii()))
             data = b"".join(islice(telling, _SAMPLED_BLOCKS))
-        found = chardet.detect(data, include_encodings=_ENCODINGS.split(), max_bytes=len(data) + 1)
-    name = codecs.lookup(stated or (found["encoding"] or "ascii").replace("ascii", "utf-8")).name
+        detected = chardet.detect(
+            data, include_encodings=_ENCODINGS.split(), max_bytes=len(data) + 1
+        )
+    name = codecs.lookup(stated or (detected["encoding"] or "ascii").replace("ascii", "utf-8")).name
     if name == "cp1252" and not stated:
         log.warning(
             f"{path} is not all UTF-8, so it is read as Windows-1252. If it is not in a Western "
@@ -65,13 +68,14 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
             yield line
 
 
-def read_plain_lines(path: Path, options: ReadOptions, wanted: Collection[str]) -> Reader:
-    if len(wanted) > 1:
+def read_plain_lines(path: Path, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Reader:
+    names = [column.name for column in wanted] or ["text"]
+    if len(names) > 1:
         raise FastclozeError(
-            f"{option('lines', True)} gives one column, but {' and '.join(map(repr, wanted))} are "
+            f"{option('lines', True)} gives one column, but {' and '.join(map(repr, names))} are "
             "needed. Give a table with a header, and leave that option out."
         )
-    schema = pa.schema({next(iter(wanted), "text"): pa.string()})
+    schema = pa.schema({names[0]: pa.string()})
     encoding, skip_rows = find_encoding(path, options.encoding), options.skip_rows or 0
 
     def lines() -> Iterator[str]:

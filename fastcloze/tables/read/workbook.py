@@ -17,7 +17,7 @@ from typing import Any
 import pyarrow as pa
 
 from fastcloze.errors import FastclozeError, first_line, log, option
-from fastcloze.tables.read.columns import distinct_names, find_column, fold
+from fastcloze.tables.read.columns import WantedColumn, distinct_names, find_column, fold
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.reader import HEADER_SEARCH_LINES, Batches, Reader
 
@@ -28,10 +28,10 @@ _MOST_EMPTY_COLUMNS = 20  # If more columns than this have no name and no cell, 
 _ERRORS = {"#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A"}
 
 
-def read_workbook(path: Path, options: ReadOptions, wanted: Collection[str]) -> Reader:
+def read_workbook(path: Path, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Reader:
     try:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-            return _read(path, file, options, wanted)
+            return _read(path, file, options, [column.name for column in wanted])
     except FastclozeError:
         raise
     except Exception as error:
@@ -39,10 +39,6 @@ def read_workbook(path: Path, options: ReadOptions, wanted: Collection[str]) -> 
             f"Cannot read {path} as an .xlsx workbook ({first_line(error)}). Save the table again "
             "as .xlsx or CSV (UTF-8), or unpack the archive."
         ) from error
-
-
-def refuse_old_workbook(path: Path, options: ReadOptions, wanted: Collection[str]) -> Reader:
-    raise FastclozeError(f"{path} is an old or locked workbook. Save it as .xlsx or CSV.")
 
 
 def _read(path: Path, file: Any, options: ReadOptions, wanted: Collection[str]) -> Reader:
@@ -66,8 +62,8 @@ def _read(path: Path, file: Any, options: ReadOptions, wanted: Collection[str]) 
     filled = set(top_row).union(*body)
     header = [top_row.get(at, "").strip() for at in range(max(filled, default=-1) + 1)]
     for name in wanted:
-        if found := find_column(header, name):
-            at = header.index(found)
+        if spelling := find_column(header, name):
+            at = header.index(spelling)
             for number, row in enumerate(body, top + 2):
                 if (cell := row.get(at)) in _ERRORS:
                     raise FastclozeError(
@@ -81,11 +77,11 @@ def _read(path: Path, file: Any, options: ReadOptions, wanted: Collection[str]) 
     columns = {at: pa.array([row.get(at, "") for row in body], pa.string()) for at in filled}
     names, empty = distinct_names(header), pa.repeat("", len(body))
 
-    def reader(places: Sequence[int]) -> Reader:
+    def reader(indices: Sequence[int]) -> Reader:
         def batches() -> Batches:
-            yield pa.table([columns.get(at, empty) for at in places], schema=schema)
+            yield pa.table([columns.get(at, empty) for at in indices], schema=schema)
 
-        schema = pa.schema([(names[at], pa.string()) for at in places])
+        schema = pa.schema([(names[at], pa.string()) for at in indices])
         return Reader(schema, len(body), batches, f"{sheet.title} {top}")
 
     whole = reader(range(len(header)))
@@ -111,22 +107,22 @@ def _find_table(
         )
     first = options.skip_rows or 0
     last = HEADER_SEARCH_LINES if options.skip_rows is None else first + 1
-    found = []
+    tables = []
     for sheet in sheets:
         heads = ({fold(_text(cell)) for cell in row} for row in islice(_rows(sheet), first, last))
         tops = [at for at, head in enumerate(heads, first) if set(map(fold, wanted)) <= head]
-        found += [(sheet, top) for top in tops[:1]]
-    if len(found) > 1:
-        names = ", ".join(repr(sheet.title) for sheet, _ in found)
+        tables += [(sheet, top) for top in tops[:1]]
+    if len(tables) > 1:
+        names = ", ".join(repr(sheet.title) for sheet, _ in tables)
         raise FastclozeError(
             f"{path} has such a table in the sheets {names}. Pick with {option('sheet')}."
         )
-    if not found and (len(sheets) > 1 or options.skip_rows is None):
+    if not tables and (len(sheets) > 1 or options.skip_rows is None):
         log.warning(
             f"{path}: no row has the needed names. {option('sheet')} and {option('skip_rows')} "
             "pick the header."
         )
-    return found[0] if found else (sheets[0], first)
+    return tables[0] if tables else (sheets[0], first)
 
 
 def _require_results(

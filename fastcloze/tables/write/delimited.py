@@ -1,6 +1,5 @@
 """CSV and TSV output that a spreadsheet cannot take for formulas."""
 
-import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import polars as pl
 from fastcloze.errors import log, option
 from fastcloze.files import atomic
 from fastcloze.paths import AnyPath
+from fastcloze.tables.portable import as_json
 
 _FORMULA = r"^\s*[=+\-@](?s:.)"
 _NUMBER = r"^\s*[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*$"
@@ -50,10 +50,7 @@ def _flat(column: pl.Series) -> pl.Series:
     if column.dtype.is_nested():
         # In a shard, a vector that is null is stored as a list of nulls.
         absent = [None] * column.dtype.size if isinstance(column.dtype, pl.Array) else None
-        cells = [
-            None if cell in (None, absent) else json.dumps(cell, ensure_ascii=False, default=str)
-            for cell in column.to_list()
-        ]
+        cells = [None if cell == absent else as_json(cell) for cell in column.to_list()]
         return pl.Series(column.name, cells, pl.String)
     if column.dtype == pl.Binary:
         return column.bin.encode("hex")

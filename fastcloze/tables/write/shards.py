@@ -135,9 +135,9 @@ class Shards:
             if self._overwrite or footer is None:
                 unusable.append(path)
                 continue
-            if found := differences(footer, self.run):
+            if faults := differences(footer, self.run):
                 raise FastclozeError(
-                    f"{self.folder} holds a run that differs in: {'; '.join(found)}. Match it to "
+                    f"{self.folder} holds a run that differs in: {'; '.join(faults)}. Match it to "
                     f"resume, choose another {option('out')}, or add {option('overwrite', True)} "
                     "to replace it."
                 )
@@ -173,7 +173,7 @@ def mark_unfinished(folder: AnyPath) -> None:
 
 @contextmanager
 def claim(folder: AnyPath) -> Iterator[None]:
-    """Mark a folder as unfinished and lock it. The mark is removed only if the block succeeds."""
+    """Mark a folder as unfinished and lock it. The marker is removed only if the block succeeds."""
     folder.mkdir(parents=True, exist_ok=True)
     # S3 has no locks. Two runs of one command there write equal shards.
     with _locked(folder) if isinstance(folder, Path) else nullcontext():

@@ -27,7 +27,7 @@ from fastcloze.tables.footer import (
     shard_name,
     shard_paths,
 )
-from fastcloze.tables.portable import for_polars
+from fastcloze.tables.portable import with_portable_types
 from fastcloze.tables.read.parquet_rows import open_parquet
 from fastcloze.tables.write.parquet import ParquetFile
 from fastcloze.tables.write.shards import claim
@@ -87,10 +87,9 @@ def write_file(out: AnyPath, tables: Iterator[pa.Table], footer: Footer, *, esca
 
     from fastcloze.tables.write.delimited import write_delimited
 
-    vouch = partial(write_receipt, out, staging_folder(out), footer=footer, escape=escape)
-    write_delimited(
-        out, (pl.DataFrame(for_polars(t)) for t in tables), escape=escape, when_whole=vouch
-    )
+    frames = (pl.DataFrame(with_portable_types(table)) for table in tables)
+    receipt = partial(write_receipt, out, staging_folder(out), footer=footer, escape=escape)
+    write_delimited(out, frames, escape=escape, when_whole=receipt)
 
 
 def remove_leftovers(out: AnyPath, run: Footer) -> None:

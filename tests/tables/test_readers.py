@@ -123,7 +123,7 @@ def test_our_output_as_an_input(tiny, outputs, tmp_path):
 
 
 def test_an_unscored_vector_is_an_empty_cell_in_csv(tiny, tmp_path):
-    tiny.write(Score(layers="last"), open_source(CLOZE, {}), tmp_path / "x.csv", shard_rows=2)
+    tiny.write(Score(layers="last"), open_source(CLOZE), tmp_path / "x.csv", shard_rows=2)
     assert pl.read_csv(tmp_path / "x.csv")["layer_3"].is_not_null().to_list() == IS_OK
 
 

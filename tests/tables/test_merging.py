@@ -27,7 +27,7 @@ ROWS = cloze_rows(6)
 
 
 def write(engine, out, data=ROWS, task=None, **options):
-    return engine.write(task or Score(), open_source(data, {}), out, **{"shard_rows": 2} | options)
+    return engine.write(task or Score(), open_source(data), out, **{"shard_rows": 2} | options)
 
 
 def state_of(folder):

@@ -17,6 +17,7 @@ import pytest
 
 from fastcloze import FastclozeError, ReadOptions, prime
 from fastcloze.engine.tasks.score import Score
+from fastcloze.errors import option
 from fastcloze.limits import USUAL_LIMITS
 from fastcloze.tables.portable import periods_as_text
 from fastcloze.tables.read.blocks import blocks
@@ -26,7 +27,7 @@ from fastcloze.tables.write.parquet import ParquetFile
 from tests.support.helpers import ROOT, cloze_columns, read, research_data
 
 ROWS = pd.DataFrame(cloze_columns(4))
-TEXT = {"text": "--text-column"}
+TEXT = [WantedColumn("text", option("text_column"))]
 MONTHS = pd.period_range("2020-01", periods=4, freq="M")
 
 
@@ -76,7 +77,7 @@ def test_a_worker_reads_the_keys_and_index_of_its_own_rows(tmp_path):
         (tmp_path / f"cond={name}").mkdir()
         rows = ROWS.set_axis(pd.RangeIndex(start, start + 4, name="item"))
         rows.to_parquet(tmp_path / f"cond={name}" / "x.parquet", row_group_size=2)
-    sent = pickle.loads(pickle.dumps(open_source(tmp_path, {}).parquet))
+    sent = pickle.loads(pickle.dumps(open_source(tmp_path).parquet))
     found = pa.concat_tables(sent.tables(3, 7)).select(["item", "cond"]).to_pydict()
     assert found == {"item": [4, 11, 12, 13], "cond": ["a", "b", "b", "b"]}
 
@@ -102,7 +103,7 @@ def test_periods_stay_periods_and_are_spelled_out_for_polars(tiny, tmp_path, for
         assert found["month"].to_list() == ["2020-01", "2020-02", "2020-03", "2020-04"]
         assert not out or list(pd.read_parquet(out)["month"]) == list(MONTHS)
         assert found["span"][1] == {"left": 1, "right": 2}
-    tiny.write(Score(), open_source(data, {}), tmp_path / "out.csv")
+    tiny.write(Score(), open_source(data), tmp_path / "out.csv")
     assert pd.read_csv(tmp_path / "out.csv")["month"][0] == "2020-01"
 
 
@@ -168,7 +169,7 @@ def test_long_rows_are_read_in_batches_of_bounded_size(tmp_path, form):
         json_lines(path, *[{"doc": document}] * n_rows)
     else:
         pq.write_table(pa.table({"doc": column}), path, **(delta if form == "delta" else {}))
-    source = open_source(path, {})
+    source = open_source(path)
     lengths = [len(table) for table in source.tables()]
     assert sum(lengths) == n_rows
     assert max(lengths) * len(document) < 2.1 * USUAL_LIMITS.block_bytes
@@ -331,7 +332,7 @@ def test_a_run_that_began_without_some_columns_is_finished_alike(tiny, tmp_path,
     partitioned(tmp_path / "hive", ROWS.assign(added=[*"aabb"]), "added")
     inputs = {"partitions": tmp_path / "hive/*/*", "frame": ROWS.assign(added=MONTHS)}
     data, out = inputs.get(form, tmp_path / "index"), tmp_path / "out"
-    tiny.write(Score(), open_source(data, {}).as_first_released(), out, shard_rows=2)
+    tiny.write(Score(), open_source(data).as_first_released(), out, shard_rows=2)
     (out / "part-000001.parquet").unlink()
     tiny.score(data, out=out)
     first, second = (pq.read_schema(path) for path in sorted(out.iterdir()))
@@ -345,7 +346,7 @@ def test_a_study_that_began_without_the_index_keeps_its_scores(tiny, tmp_path):
     stimuli = pd.read_csv(ROOT / "tests/stored/v1/stimuli.csv")
     stimuli = stimuli.assign(month=MONTHS[0]).rename_axis("number")
     stimuli.to_parquet(tmp_path / "a.parquet")
-    source = open_source(tmp_path / "a.parquet", {})
+    source = open_source(tmp_path / "a.parquet")
     prime(source.as_first_released(), tmp_path / "out", models=tiny, scenarios="word")
     found = prime(tmp_path / "a.parquet", tmp_path / "out", models=tiny, scenarios="word")
     assert all(report.resumed_rows == report.rows for report in found.reports)
