@@ -110,3 +110,13 @@ def test_a_result_goes_back_on_a_pandas_frame_by_its_row_column(tiny, index):
     assert joined["word"].tolist() == ["the", "dog", "cat", "a", "dog", "ran"]
     assert joined["text"].tolist() == ["the dog", "the dog", "cat", *["a dog ran"] * 3]
     assert joined.index.equals(index[[0, 0, 1, 2, 2, 2]])
+
+
+def test_an_ordered_category_keeps_its_order_in_a_study(tiny):
+    level = pd.Categorical(["high", "low"], ["low", "high"], ordered=True)
+    words = {"target": "dog", "related": "cat", "unrelated": "the", "context": "a ___ ran ."}
+    frame = pd.DataFrame(words | {"level": level})
+    trials = fastcloze.prime(frame, models=tiny, by="level").trials
+    choices = fastcloze.choose(frame, option_columns=["target", "related"], models=tiny).choices
+    for result in trials, choices:
+        assert result.collect()["level"].dtype == pl.Enum(["low", "high"])

@@ -116,7 +116,7 @@ def stimuli(
             )
     chosen = scored.sort("draw").unique(["target", "bin"], keep="first")
     results = ["context", "sampled_constraint", "sampled_bin"]
-    given = pl.DataFrame(common.storable(table) if file else for_polars(table))
+    given = pl.DataFrame(for_polars(common.storable(table) if file else table))
     given = given.rename(keep_names(table.column_names, results))
     pairs = targets.to_frame().with_row_index().join(chosen, "target").sort("index", "bin")
     rows = given[pairs["index"]].hstack(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fastcloze.analysis import common
 from fastcloze.analysis.similarity.ratings import Vectors, words_of_rows
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.job import Output, Report, run
@@ -14,7 +15,7 @@ from fastcloze.engine.options import Layers, Writing, layer_spec, parse_layers
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.paths import AnyPath
-from fastcloze.tables.footer import Footer, finished_shards, read_footer, scan_files, shard_paths
+from fastcloze.tables.footer import Footer, finished_shards, first_footers, scan_files
 from fastcloze.tables.read.columns import fold
 from fastcloze.tables.read.source import Source
 
@@ -52,21 +53,15 @@ def embed_context(
             log.info(f"{folder} lacks some of these layers, so it is computed again.")
         layers |= have
     task = replace(finder, layers=layer_spec(sorted(layers)))
-    return run(
-        executor, task, source, Output(folder, Writing(shard_rows=shard_rows, overwrite=overwrite))
-    )[1]
+    output = Output(folder, Writing(shard_rows=shard_rows, overwrite=overwrite))
+    return run(executor, task, source, output)[1]
 
 
 def _same_run(executor: Executor, source: Source, folder: AnyPath) -> Footer | None:
-    footer = next(filter(None, map(read_footer, shard_paths(folder))), {})
-    ours = (
-        "embed",
-        source.fingerprint,
-        executor.model.bundle.fingerprint,
-        executor.setup.precision.name,
-    )
+    ours = common.model_record(executor) | {"command": "embed"}
+    ours["input_fingerprint"] = source.fingerprint
     keys = "command", "input_fingerprint", "model_fingerprint", "precision"
-    return footer if tuple(map(footer.get, keys)) == ours else None
+    return next((f for f in first_footers(folder) if all(f.get(k) == ours[k] for k in keys)), None)
 
 
 def stored_footer(
@@ -81,8 +76,8 @@ def stored_footer(
     elif footer["command"] != "embed" or fold(options["text_column"]) != fold(context):
         cause = f"does not hold the vectors of {context}"
     elif is_across and not _finds_the_same_words(finder, options, table):
-        place = finder.word_column if of_words else "tags"
-        cause = f"does not hold the vectors of the words in {place}"
+        where = finder.word_column if of_words else "tags"
+        cause = f"does not hold the vectors of the words in {where}"
     elif options["combine"]:
         cause = "holds combined layers, not separate ones"
     else:

@@ -101,12 +101,8 @@ def similarity(
         >>> fastcloze.similarity("examples/pairs.tsv").metrics["config", "n"].rows()
         [('last1', 8), ('last2', 8), ('last4', 8)]
     """
-    method, layers, sweep, stored = (
-        options.method,
-        options.layers,
-        options.sweep,
-        options.from_shards,
-    )
+    method, layers, sweep = options.method, options.layers, options.sweep
+    stored = options.from_shards
     specs = [layers] if isinstance(layers, str | int) else None if layers is None else list(layers)
     of_bert = {option("layers"): specs, option("sweep", True): sweep, option("from_shards"): stored}
     of_dce = {
@@ -159,7 +155,7 @@ def similarity(
         else:
             rated = _by_dependencies(table, design, options)
 
-        given = for_polars(table) if out is None else common.storable(table)
+        given = for_polars(table if out is None else common.storable(table))
         pairs = _with_user_columns(pairs_table(rated.ratings), given)
         statuses = Counter(pairs.unique("row")["status"].to_list())
         if left_out := [f"{n:,} {status}" for status, n in statuses.items() if status != "ok"]:
@@ -213,12 +209,8 @@ def _from_shards(
 
 
 def _by_dependencies(table: pa.Table, design: Design, options: SimilarityOptions) -> _Rated:
-    model, vectors, link = (
-        os.fspath(options.spacy_model),
-        options.vectors,
-        options.link_prepositions,
-    )
-    file = None if vectors is None else local_path(vectors, option("vectors"))
+    model, link = os.fspath(options.spacy_model), options.link_prepositions
+    file = None if options.vectors is None else local_path(options.vectors, option("vectors"))
     if file and not file.is_file():
         raise FastclozeError(f"{option('vectors', file)} does not exist. Check the path.")
     nlp = dce.load_parser(model, needs_vectors=file is None)

@@ -135,10 +135,11 @@ def merged_footer(footers: list[Footer]) -> Footer:
 
 def _write_parquet(out: AnyPath, tables: Iterator[pa.Table], footer: Footer) -> None:
     first = next(tables)
-    file = ParquetFile(out, first.schema.remove_metadata())
+    file = ParquetFile(out, schema := first.schema.remove_metadata())
     try:
         for table in chain([first], tables):
-            file.write(table)
+            # A model whose run an earlier release began may have a key as text.
+            file.write(table if table.schema == schema else table.cast(schema))
     except BaseException as error:
         file.abandon(error)
         raise
