@@ -70,8 +70,8 @@ def _ask_gpu(device: Device, fields: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class _Products(Graph):
-    """A chain of large square products, which reads one row back."""
+class _Matmuls(Graph):
+    """A chain of large square matmuls, which reads one row back."""
 
     holds_the_model = False
     count: int
@@ -83,17 +83,17 @@ class _Products(Graph):
         return {"row": (g.upcast(g.op("Gather", x, g.constant([0]))), np.float32)}
 
 
-def matrix_product(engine: Engine, scratch: Path, seconds: float) -> Callable[[], float]:
-    """Each call times large square products on the device for that long, and gives FLOP/s."""
+def matmul_timer(engine: Engine, scratch: Path, seconds: float) -> Callable[[], float]:
+    """Each call times large square matmuls on the device for that long, and gives FLOP/s."""
     device = engine.device
-    # On the CPU every precision is compared with products in fp32.
-    size, n_products = (2048, 1) if device.is_reference else (8192, 8)
+    # On the CPU every precision is compared with matmuls in fp32.
+    size, n_matmuls = (2048, 1) if device.is_reference else (8192, 8)
     precision = EXACT if device.is_reference else PRECISIONS[engine.precision]
     matrix = np.random.default_rng(0).standard_normal((size, size), np.float32) / size**0.5
     tensors = [("square.weight", matrix.astype(precision.float_type))]
     weights = write_weights(scratch, precision.weights, tensors)
     backend = backend_for(Setup(device, precision, engine.threads))
-    session = backend.open(_Products(engine.bundle.architecture, weights, n_products))
+    session = backend.open(_Matmuls(engine.bundle.architecture, weights, n_matmuls))
 
     feed = {"rows": np.arange(size)}
     session.run(feed)
@@ -103,7 +103,7 @@ def matrix_product(engine: Engine, scratch: Path, seconds: float) -> Callable[[]
         while not concurrent_batches or time.perf_counter() - started < seconds:
             session.run(feed)
             concurrent_batches += 1
-        return 2 * concurrent_batches * n_products * size**3 / (time.perf_counter() - started)
+        return 2 * concurrent_batches * n_matmuls * size**3 / (time.perf_counter() - started)
 
     return rate
 

@@ -52,7 +52,7 @@ class _IdleNetwork(Network):
         for name, array in results.items():
             if array.shape[1:] > (1,):
                 array.fill(1)
-            else:  # Values that vary, so that they cost as much to spell and to compress.
+            else:  # Values that vary, so that they cost as much to format and to compress.
                 array.ravel()[:] = batch.target if name == "top_ids" else batch.target / -9973
         return results
 
@@ -91,7 +91,7 @@ def fitting_rows(
         count = min(int(count * min(seconds / 2 / taken, 10)) + 1, workload.most_rows)
 
 
-def planned(engine: Engine, task: Task, file: Path) -> list[Schedule]:
+def scheduled(engine: Engine, task: Task, file: Path) -> list[Schedule]:
     """The file's rows, encoded and bucketed as a run would do it."""
     source = open_source(file)
     read = blocks(source, plan_job(engine.executor, task, source).shard_rows(engine.device))
@@ -105,8 +105,10 @@ class Host:
         self.task, self.file, idle = workload.task, file, idle_like(engine)
         least = _LEAST_HOST_TEXTS if workload.peer_method == "words" else _LEAST_HOST_ROWS
         workload.write(file, fitting_rows(idle, workload, file, seconds, least))
-        plans = planned(idle, self.task, file)
-        self.n_tokens = sum(bucket.ids.size for plan in plans for bucket in plan.buckets)
+        schedules = scheduled(idle, self.task, file)
+        self.n_tokens = sum(
+            bucket.ids.size for schedule in schedules for bucket in schedule.buckets
+        )
 
 
 class Measurement:
@@ -125,26 +127,26 @@ class Measurement:
             "peak_memory_bytes": max(samples),
             "gpu_memory_bytes": gpu_memory_bytes(engine.device),
         }
-        self.max_batch_tokens = engine.executor.runner(self.outputs).limits.tokens
+        runner = engine.executor.runner(self.outputs)
+        self.max_batch_tokens, self.graph = runner.limits.tokens, runner.graph
         self.whole: list[float] = []
         self.model: list[float] = []
         self.host: list[tuple[float, Report]] = []
         self.matrix: list[float] = []
 
-    def time_round(self, plans: Sequence[Schedule], host: Host, matrix_rate: float) -> None:
+    def time_round(self, schedules: Sequence[Schedule], host: Host, matrix_rate: float) -> None:
         self.whole.append(file_to_shards(self.engine, self.task, self.file)[0])
         runner, started = self.engine.executor.runner(self.outputs), time.perf_counter()
-        for plan in plans:
-            runner.run(plan, lambda share: None)
+        for schedule in schedules:
+            runner.run(schedule, lambda share: None)
         self.model.append(time.perf_counter() - started)
         self.host.append(file_to_shards(idle_like(self.engine), self.task, host.file))
         self.matrix.append(matrix_rate)
 
-    def record(self, plans: Sequence[Schedule], host: Host) -> Record:
-        counts = count_work(
-            plans, self.engine.executor.model.body(self.engine.executor.setup, self.outputs)
-        )
-        n_scored, n_host = _n_scored(self.report), _n_scored(self.host[0][1])
+    def record(self, schedules: Sequence[Schedule], host: Host) -> Record:
+        counts = count_work(schedules, self.graph)
+        # These are output rows, so running text is counted in words.
+        n_scored, n_host = self.report.statuses["ok"], self.host[0][1].statuses["ok"]
         model_alone = _rates(n_scored, counts["tokens_computed"], self.model)
         host_alone = _rates(n_host, host.n_tokens, [seconds for seconds, _ in self.host])
         stages = {
@@ -173,11 +175,6 @@ class Measurement:
         }
 
 
-def _n_scored(report: Report) -> int:
-    """Output rows, so that running text is counted in words."""
-    return report.statuses["ok"]
-
-
 def _rates(n_rows: int, n_tokens: int, seconds: Sequence[float]) -> Record:
     amounts = {"rows_per_second": n_rows, "tokens_per_second": n_tokens}
     return {name: spread([n / s for s in seconds]) for name, n in amounts.items()}
@@ -187,13 +184,13 @@ def spread(values: Sequence[float]) -> dict[str, float]:
     return {"median": median(values), "min": min(values), "max": max(values)}
 
 
-def count_work(plans: Sequence[Schedule], graph: Body) -> dict[str, int]:
+def count_work(schedules: Sequence[Schedule], graph: Body) -> dict[str, int]:
     """Only what reaches the model counts. A pass that shares another's sequence is saved."""
-    buckets = [bucket for plan in plans for bucket in plan.buckets]
+    buckets = [bucket for schedule in schedules for bucket in schedule.buckets]
     n_sequences = sum(len(bucket.ids) for bucket in buckets)
     return {
         "sequences_computed": n_sequences,
-        "saved_by_deduplication": sum(len(plan.order) for plan in plans) - n_sequences,
+        "saved_by_deduplication": sum(len(schedule.order) for schedule in schedules) - n_sequences,
         "tokens_computed": sum(bucket.ids.size for bucket in buckets),
         "flops": sum(map(graph.flops, buckets)),
     }

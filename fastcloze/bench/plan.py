@@ -59,7 +59,8 @@ class Plan(Options):
 
     @property
     def settings(self) -> list[Setting]:
-        named = [DEFAULT_TUNING, *GPU_TUNINGS] * self.sweep_gpu + (self.gpu_tuning or [])
+        named = [DEFAULT_TUNING, *GPU_TUNINGS] if self.sweep_gpu else []
+        named += self.gpu_tuning or []
         tunings = [None if name == DEFAULT_TUNING else name for name in named]
         choices: list[Any] = [self.precision, self.max_batch_tokens, tunings]
         every = product(*(each or [None] for each in choices))

@@ -91,7 +91,7 @@ def _cells(result: Record) -> dict[str, str]:
     stages = result["stage_seconds"]
     cells[f"Seconds to {', '.join(stages)}"] = ", ".join(f"{s:.3f}" for s in stages.values())
     cells["Model alone, GFLOP/s"] = _number(result["flops_per_second"] / 1e9)
-    cells["Share of a matrix product's rate"] = f"{result['share_of_matrix_rate']:.0%}"
+    cells["Share of a matmul's rate"] = f"{result['share_of_matrix_rate']:.0%}"
     gpu = result["gpu_memory_bytes"]
     on_gpu = f", and {gpu / 2**30:.2f} on the GPU" if gpu else ""
     cells["Peak memory of the process, GB"] = f"{result['peak_memory_bytes'] / 2**30:.2f}{on_gpu}"

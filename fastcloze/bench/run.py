@@ -19,8 +19,8 @@ from fastcloze.bench.measure import (
     error_against,
     first_results,
     fitting_rows,
-    planned,
     results_of,
+    scheduled,
 )
 from fastcloze.bench.peers import race
 from fastcloze.bench.plan import Plan, Setting
@@ -49,7 +49,7 @@ def bench(plan: Plan, source: Source | None = None, task: Task | None = None) ->
         workloads += [built_in(name, sentences, first.encoder.sizes.n_layers) for name in names]
         for workload in workloads:
             run.measure(workload)
-    packages = race.PACKAGES if plan.peers else ["openvino"] * ("bf16" in (plan.precision or []))
+    packages = ["openvino"] if "bf16" in (plan.precision or []) else []
     return {
         "model": plan.model,
         "revision": first.bundle.revision,
@@ -60,7 +60,7 @@ def bench(plan: Plan, source: Source | None = None, task: Task | None = None) ->
         "threads_used": plan.threads or count_cores(),
         "seed": plan.seed,
         "repeats": plan.repeats,
-        "hardware": machine.describe(first.device, packages),
+        "hardware": machine.describe(first.device, race.PACKAGES if plan.peers else packages),
         "results": run.results,
         "peers": run.peer_results,
         "not_timed": run.not_timed,
@@ -104,7 +104,7 @@ class _Run:
         for setting in plan.settings:
             try:
                 engine = self._engine(setting, device)
-                engine.executor.runner(Score().outputs(engine.encoder.sizes))  # Settles `auto`.
+                engine.executor.runner(Score().outputs(engine.encoder.sizes))  # Resolves `auto`.
             except FastclozeError as error:
                 errors[str(setting)] = error
                 continue
@@ -134,18 +134,18 @@ class _Run:
         n_checked = 1 if workload.peer_method == "words" else MOST_ERROR_ROWS  # A text has many.
         reference = self._reference(task, table[:n_checked])
         host = Host(first, workload, self.scratch / "host.parquet", _HOST * plan.seconds)
-        plans = planned(first, task, file)
+        schedules = scheduled(first, task, file)
         tuned_peers = self._tuned_peers(first, workload, table) if plan.peers else {}
 
         errors = {}
-        for number in range(plan.repeats):  # Interleaved, so that a slow spell touches all alike.
+        for number in range(plan.repeats):  # Interleaved, so that a slow period affects all alike.
             log.info(f"{workload.name}: round {number + 1} of {plan.repeats}.")
             for setting, measurement in ours.items():
                 engine = measurement.engine
                 if len(ours) > 1:
                     self._unload_all_but(engine)
                     results_of(engine, task, table[: len(table) // 5 + 1])  # Warms it up again.
-                measurement.time_round(plans, host, self._matrix_rate(engine))
+                measurement.time_round(schedules, host, self._matrix_rate(engine))
                 if number == 0 and reference is not None and not _is_reference(engine):
                     found = results_of(engine, task, table[: min(n_checked, len(reference))])
                     errors[setting] = error_against(reference, found)
@@ -158,7 +158,7 @@ class _Run:
         named = {"workload": workload.name}
         for setting, measurement in ours.items():
             further = {"gpu_tuning": setting.gpu_tuning, "error_against_fp32": errors.get(setting)}
-            self.results.append(named | measurement.record(plans, host) | further)
+            self.results.append(named | measurement.record(schedules, host) | further)
         self.peer_results += [named | tuned.record(reference) for tuned in tuned_peers.values()]
         self._unload_all_but(first)
 
@@ -180,7 +180,7 @@ class _Run:
         precision = EXACT.name if engine.device.is_reference else engine.precision
         if precision not in self._matrix_rates:
             seconds = _MATRIX * self.plan.seconds
-            self._matrix_rates[precision] = machine.matrix_product(engine, self.scratch, seconds)
+            self._matrix_rates[precision] = machine.matmul_timer(engine, self.scratch, seconds)
         return self._matrix_rates[precision]()
 
     def _tuned_peers(

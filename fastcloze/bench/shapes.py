@@ -95,11 +95,13 @@ def random_bundle(model: str, scratch: Path, *, for_peers: bool = False) -> Path
 
 
 def _write_tokenizer(folder: Path, size: int, is_causal: bool) -> None:
-    """WordPiece over made-up words, in which any English text can be spelled."""
-    marks = [chr(code) for code in range(0x21, 0x7F) if not chr(code).isupper()]
+    """WordPiece over made-up words, in which any English text can be encoded."""
+    characters = [chr(code) for code in range(0x21, 0x7F) if not chr(code).isupper()]
     syllables = [a + b for a in "bdfgklmnprstvz" for b in "aeiou"]
     words = ("".join(w) for n in (1, 2, 3) for w in itertools.product(syllables, repeat=n))
-    tokens = itertools.chain(_SPECIAL, marks, (f"##{mark}" for mark in marks), words)
+    tokens = itertools.chain(
+        _SPECIAL, characters, (f"##{character}" for character in characters), words
+    )
     vocabulary = dict(zip(tokens, range(size), strict=False))
     tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
     tokenizer.normalizer = normalizers.BertNormalizer()

@@ -19,11 +19,11 @@ from fastcloze.tables.ragged import join, offsets_of
 from fastcloze.tables.read.blocks import blocks
 from fastcloze.tables.read.source import Source
 
-TARGETS_A_CONTEXT = 100
+TARGETS_PER_CONTEXT = 100
 _AROUND = 4  # Tokens beside the drawn words: the marked word, a full stop, the start and the end.
-_ROWS_A_LOT = 100_000
+_ROWS_PER_BATCH = 100_000
 _CONTEXT_WORDS = 30
-_WORDS_A_SENTENCE = 15
+_WORDS_PER_SENTENCE = 15
 DEFAULT_WORKLOADS: dict[str, list[str]] = {
     "masked": ["cloze", "targets", "vectors", "mixed"],
     "causal": ["text", "completions"],
@@ -44,8 +44,8 @@ class Sentences:
     """Words of one token each, drawn by Zipf's law."""
 
     def __init__(self, encoder: Encoder, seed: int = 0) -> None:
-        spelled = encoder.decode(np.arange(encoder.tokenizer.get_vocab_size())).unique()
-        words = spelled.filter(pc.match_substring_regex(spelled, r"^\pL{2,}$"))
+        decoded = encoder.decode(np.arange(encoder.tokenizer.get_vocab_size())).unique()
+        words = decoded.filter(pc.match_substring_regex(decoded, r"^\pL{2,}$"))
         words = words.cast(pa.large_string())
         tokens = encoder.tokenize(join(pa.scalar(" ", pa.large_string()), words))
         self.words = words.filter((np.diff(tokens.offsets) == 1) & ~encoder.is_unscorable(tokens))
@@ -56,8 +56,8 @@ class Sentences:
 
     def write(self, name: str, path: Path, count: int) -> None:
         random = np.random.default_rng(self._seed)
-        lots = (min(_ROWS_A_LOT, count - done) for done in range(0, count, _ROWS_A_LOT))
-        tables = (self._rows(name, size, random) for size in lots)
+        sizes = (min(_ROWS_PER_BATCH, count - done) for done in range(0, count, _ROWS_PER_BATCH))
+        tables = (self._rows(name, size, random) for size in sizes)
         first = next(tables)
         with pq.ParquetWriter(path, first.schema) as writer:
             writer.write_table(first)
@@ -68,9 +68,9 @@ class Sentences:
         if name == "text":
             return pa.table({"text": self._texts(count, random)})
         if name == "completions":
-            n_contexts = count // TARGETS_A_CONTEXT + 1
+            n_contexts = count // TARGETS_PER_CONTEXT + 1
             lengths = np.full(n_contexts, min(_CONTEXT_WORDS, self.max_tokens - 2 * _AROUND))
-            contexts = self._phrases(lengths, random).take(np.arange(count) // TARGETS_A_CONTEXT)
+            contexts = self._phrases(lengths, random).take(np.arange(count) // TARGETS_PER_CONTEXT)
             targets = self._phrases(random.integers(1, 4, count), random)
             return pa.table({"context": contexts, "target": targets})
         targets = self._draw(count, random)
@@ -87,7 +87,7 @@ class Sentences:
         else:
             contexts = self._around(_scalar("[MASK]"), lengths, random)
         if name == "targets":
-            contexts = contexts.take(np.arange(count) // TARGETS_A_CONTEXT)
+            contexts = contexts.take(np.arange(count) // TARGETS_PER_CONTEXT)
         return pa.table({"context": contexts, "target": targets})
 
     def _around(
@@ -103,7 +103,7 @@ class Sentences:
         """Texts of 200 to 400 words, or fewer for a small model, with a full stop now and then."""
         lengths = np.minimum(random.integers(200, 401, count), self.max_tokens * 4 // 5)
         words = self._draw(lengths.sum(), random)
-        is_last = random.random(len(words)) < 1 / _WORDS_A_SENTENCE
+        is_last = random.random(len(words)) < 1 / _WORDS_PER_SENTENCE
         return _spaced(pc.if_else(is_last, join(words, _scalar(".")).to_arrow(), words), lengths)
 
     def _phrases(self, lengths: np.ndarray, random: np.random.Generator) -> pa.Array:
@@ -136,13 +136,13 @@ def built_in(name: str, sentences: Sentences, n_layers: int) -> Workload:
     if name == "text":
         return Workload(name, Words(), write, 50_000, "words", rows_per_core=4)
     if name == "completions":
-        return Workload(name, Score(), write, 1_000_000, "completions", 3 * TARGETS_A_CONTEXT)
+        return Workload(name, Score(), write, 1_000_000, "completions", 3 * TARGETS_PER_CONTEXT)
     task = Embed(layers=f"last{min(4, n_layers)}") if name == "vectors" else Score()
     most_rows = 5_000_000 if name in {"cloze", "targets"} else 200_000
     method = "vectors" if name == "vectors" else "surprisal"
     if sentences.is_causal:
         method = "causal vectors" if name == "vectors" else "completions"  # No peer has the first.
-    rows_per_core = {"cloze": 64, "targets": 32 * TARGETS_A_CONTEXT}.get(name, 8)
+    rows_per_core = {"cloze": 64, "targets": 32 * TARGETS_PER_CONTEXT}.get(name, 8)
     return Workload(name, task, write, most_rows, method, rows_per_core)
 
 

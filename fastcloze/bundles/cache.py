@@ -10,16 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fastcloze.bundles.bundle import (
-    CHECKS,
-    FILES,
-    MANIFEST,
-    TOKENIZER,
-    Bundle,
-    Vocabulary,
-    is_bundle,
-    open_bundle,
-)
+from fastcloze.bundles import legacy
+from fastcloze.bundles.bundle import FILES, MANIFEST, TOKENIZER, Bundle, Vocabulary
 from fastcloze.bundles.export.accounting import WEIGHT_SUFFIXES
 from fastcloze.bundles.export.checkpoint import Checkpoint, FetchError
 from fastcloze.bundles.export.free_space import require_free_space
@@ -27,6 +19,7 @@ from fastcloze.bundles.export.pacing import with_progress
 from fastcloze.bundles.export.routes import require_precisions, stated_sizes
 from fastcloze.bundles.export.tokenizer import validate_tokenizer
 from fastcloze.bundles.export.write import derive_weights, write_bundle
+from fastcloze.bundles.manifest import is_bundle, open_bundle
 from fastcloze.errors import FastclozeError, log, option, require_choice
 from fastcloze.files import TEMPORARY_SUFFIX, cache_folder, text_checksum, writing_to_cache
 from fastcloze.models.architectures.base import EXTRAS
@@ -85,14 +78,14 @@ class ModelSource:
             return open_bundle(Path(self.name).resolve())
         folder = self._cache_entry()
         cached = None if refresh else _open_if_sound(folder)  # Without a lock: it may be read-only.
-        if cached and cached.checks >= CHECKS:
+        if cached and legacy.is_current(cached):
             return cached
         if cached and not os.access(folder.parent, os.W_OK):
-            return _unproved(cached, "the cache is read-only")
+            return legacy.with_warning(cached, "the cache is read-only")
         with _locked(folder), writing_to_cache():
             # Another process may have made it meanwhile.
             cached = None if refresh else _open_if_sound(folder)
-            if cached and cached.checks >= CHECKS:
+            if cached and legacy.is_current(cached):
                 return cached
             log.info(f"Exporting {self.name} into the cache.")
             # An entry of version 0.1 is made again from the same commit, so that its runs resume.
@@ -102,7 +95,7 @@ class ModelSource:
             except FetchError:
                 if not cached:
                     raise
-                return _unproved(cached, "the hub cannot be reached")
+                return legacy.with_warning(cached, "the hub cannot be reached")
             self._remove_outdated(folder)
             return open_bundle(folder)
 
@@ -110,14 +103,14 @@ class ModelSource:
         """Give all that encoding needs of the model. No weight is downloaded or read for this."""
         if is_bundle(Path(self.name)):
             return self.bundle().vocabulary()
-        if (cached := _open_if_sound(self._cache_entry())) and cached.checks >= CHECKS:
+        if (cached := _open_if_sound(self._cache_entry())) and legacy.is_current(cached):
             return cached.vocabulary()
         source = self._checkpoint()
         sizes = stated_sizes(source)
-        proved = validate_tokenizer(source, sizes.vocabulary)
-        for caution in proved.cautions:
-            log.warning(caution)
-        return proved.tokenizer, proved.special, sizes
+        validated = validate_tokenizer(source, sizes.vocabulary)
+        for warning in validated.warnings:
+            log.warning(warning)
+        return validated.tokenizer, validated.special, sizes
 
     def weights(self, bundle: Bundle, precision: str) -> Weights:
         """Precisions that a bundle lacks are made from its fp32 weights, in the cache."""
@@ -131,8 +124,8 @@ class ModelSource:
                 f"that {option('precision')}, or export it again with "
                 f"{option('precision', precision)}."
             )
-        edition = PRECISIONS[precision].weights_version
-        folder = cache_folder() / f"{precision}-v{edition}-{bundle.fingerprint}"
+        version = PRECISIONS[precision].weights_version
+        folder = cache_folder() / f"{precision}-v{version}-{bundle.fingerprint}"
         with suppress(DamagedError):
             return open_weights(folder, precision)
         with _locked(folder), writing_to_cache():
@@ -239,14 +232,6 @@ class ModelSource:
             for other in entry.parent.glob(f"{entry.name.rpartition('-')[0]}-*/"):
                 if other != entry:
                     shutil.rmtree(other, ignore_errors=True)
-
-
-def _unproved(cached: Bundle, reason: str) -> Bundle:
-    log.warning(
-        f"Version 0.1 cached {cached.model} without checking its tokenizer and weights as fully, "
-        f"which matters for a few checkpoints. It is used as it is, because {reason}."
-    )
-    return cached
 
 
 def _open_if_sound(folder: Path) -> Bundle | None:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from fastcloze import kernels
 from fastcloze.bundles.bundle import PROBES
+from fastcloze.bundles.probes import read_probes
 from fastcloze.engine.checks.accuracy import Error, measure_error
 from fastcloze.engine.model import Model
 from fastcloze.engine.pipeline import Advance, Write, stream
@@ -103,7 +104,7 @@ class Executor:
         network.prepare(outputs)
         runner = Runner(network, outputs, model.config.max_batch_tokens)
         if model.config.self_check and needs_self_check(setup) and outputs not in self._checked:
-            self_check(model.bundle.folder / PROBES, setup, outputs, runner.run_batch)
+            self_check(read_probes(model.bundle.folder / PROBES), setup, outputs, runner.run_batch)
             if not self._checked and not setup.precision.is_exact:
                 self.error = measure_error(
                     model.held_out,

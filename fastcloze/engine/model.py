@@ -51,7 +51,7 @@ def load_model(name: str, config: EngineConfig, limits: SizeLimits = USUAL_LIMIT
     device = parse_device(config.device)
     source = ModelSource(name, config.revision, trust_remote_code=config.trust_remote_code)
     bundle = source.bundle(_setup(config, device, device.precision))
-    for warning in bundle.cautions:
+    for warning in bundle.warnings:
         log.warning(warning)
     encoder = Encoder(*bundle.vocabulary(), limits)
     return Model(

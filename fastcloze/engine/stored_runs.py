@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.bundles.bundle import Bundle
+from fastcloze.bundles.legacy import former_start_and_ends
 from fastcloze.engine.model import Model
 from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError, log, option
@@ -98,7 +99,9 @@ def warn_of_other_arithmetic(
 def _other_start(stored: list[Footer], run: Footer, bundle: Bundle) -> str | None:
     if run["model_kind"] != "causal" or run["start_token"] is None:
         return None
-    former = "".join(str(bundle.load_tokenizer().id_to_token(i)) for i in bundle.former_marks[0])
+    former = "".join(
+        str(bundle.load_tokenizer().id_to_token(i)) for i in former_start_and_ends(bundle)[0]
+    )
     others = {footer.get("start_token", former) for footer in stored} - {run["start_token"]}
     if not others:
         return None
@@ -112,7 +115,7 @@ def _corrected_in_rules_3(run: Footer, model: Model, task: Task, source: Source)
         marked = {i for token, i in encoder.tokenizer.get_vocab().items() if token[:1] in "Ġ▁"}
         if marked != set(encoder.begins_with_a_space.nonzero()[0]):
             return "their word boundaries missed some of the tokens that begin with a space"
-        if bundle.former_marks[1] != encoder.special.ends:
+        if former_start_and_ends(bundle)[1] != encoder.special.ends:
             return "their word boundaries took other tokens for the end of a text"
         if _holds(source, columns, "  "):
             return "their word boundaries gave only one space of several to the word that follows"

@@ -14,6 +14,8 @@ from fastcloze.options import Combine
 
 Results = dict[str, np.ndarray]  # By output name, each with one row for each readout.
 
+_MASKED = -1e9
+
 
 @dataclass(frozen=True)
 class Outputs:
@@ -24,9 +26,7 @@ class Outputs:
     layers: tuple[int, ...] = ()
     combine: Combine | None = None
     boundaries: bool = False  # Also the probability of each of a batch's two `token_classes`.
-    # Above 0, with `boundaries`: also so many of the most probable next tokens. If the target is of
-    # the second class they are too, and otherwise they are not of the first.
-    n_next: int = 0
+    n_next: int = 0  # Also so many of the most probable tokens that a batch's `next_masks` allow.
     segments: bool = False  # The model is told which tokens are of a pair's second text.
 
     def vector_widths(self, hidden: int) -> dict[str, int]:
@@ -53,37 +53,43 @@ class Outputs:
 
 
 @dataclass(frozen=True)
+class NextTokenMasks:
+    """Which tokens may be among a readout's next tokens. Its target chooses one of two masks."""
+
+    is_allowed: np.ndarray  # [2, vocabulary]
+    by_target: np.ndarray  # [vocabulary], with 0 or 1 as int64.
+
+    def padded(self, n_logits: int) -> np.ndarray:
+        """Give the masks as [2, n_logits], to be added to log probabilities."""
+        added = np.full((2, n_logits), _MASKED, np.float32)
+        np.copyto(added[:, : len(self.by_target)], 0, where=self.is_allowed)
+        return added
+
+
+@dataclass(frozen=True)
 class Batch:
-    """Sequences of one length, and what to read from them, in the order of `cell`."""
+    """Sequences of one length, and what to read from them, in the order of `token_index`."""
 
     ids: np.ndarray  # [sequences, length]
-    cell: np.ndarray  # sequence * length + position
+    token_index: np.ndarray  # sequence * length + position
     width: np.ndarray
     target: np.ndarray
     per_token: dict[str, np.ndarray] = field(default_factory=dict)  # More inputs, shaped as `ids`.
     token_classes: np.ndarray | None = None  # [vocabulary, 2], with 1 for a token in that class.
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        own = {"ids": self.ids, "cell": self.cell, "width": self.width, "target": self.target}
-        return own | self.per_token
-
-    @classmethod
-    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Batch:
-        rest = dict(arrays)
-        return cls(rest.pop("ids"), rest.pop("cell"), rest.pop("width"), rest.pop("target"), rest)
+    next_masks: NextTokenMasks | None = None
 
     def __len__(self) -> int:
-        return len(self.cell)
+        return len(self.token_index)
 
     def slice(self, start: int, stop: int) -> Batch:
         """Some of the readouts, with only the sequences that they need."""
         length = self.ids.shape[1]
-        cell = self.cell[start:stop]
-        first, last = cell[0] // length, cell[-1] // length
+        token_index = self.token_index[start:stop]
+        first, last = token_index[0] // length, token_index[-1] // length
         return replace(
             self,
             ids=self.ids[first : last + 1],
-            cell=cell - first * length,
+            token_index=token_index - first * length,
             width=self.width[start:stop],
             target=self.target[start:stop],
             per_token={name: values[first : last + 1] for name, values in self.per_token.items()},

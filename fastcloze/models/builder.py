@@ -50,7 +50,7 @@ class Builder:
     """In fp16 it writes the kernels that do several steps at once, which are fast on a GPU. In fp32
     it writes the steps apart, because the CPU runs them up to four times as fast that way."""
 
-    rounds_inputs = False  # To bytes, which turns the least difference into a far larger one.
+    rounds_inputs = False  # To int8, which turns the least difference into a far larger one.
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
@@ -158,7 +158,7 @@ class Builder:
         return self.op("Gather", self.weight(name), indices)
 
     def matmul(self, x: Value, name: str) -> tuple[Value, Value | None]:
-        """x @ W. If W is stored in bytes, also an offset that is still to be added to it."""
+        """x @ W. If W is stored in int8, also an offset that is still to be added to it."""
         return self.op("MatMul", x, self.weight(f"{name}.weight")), None
 
     def linear(self, x: Value, name: str) -> Value:
@@ -178,20 +178,20 @@ class Builder:
         approximate = "tanh" if activation == "gelu_tanh" else "none"
         return self.op("Gelu", self.linear(x, name), approximate=approximate)
 
-    def linear_to_fp32(self, x: Value, name: str, gain: Value | None = None) -> Value:
+    def linear_to_fp32(self, x: Value, name: str, gate: Value | None = None) -> Value:
         """Apply a linear layer whose result may be too large for fp16, and give that in fp32.
 
-        With `gain`, the layer's input is x * gain, which may be too large as well. A GPU sums in
+        With `gate`, the layer's input is x * gate, which may be too large as well. A GPU sums in
         fp32, and applies `alpha` before it rounds the sum to fp16.
         """
         if not self.is_half:
-            return self.linear(self.op("Mul", x, gain) if gain else x, name)
-        if gain:
-            x = self.op("Mul", x, self.op("Mul", gain, self.constant(1 / _HEADROOM, np.float16)))
-        alpha = 1.0 if gain else 1 / _HEADROOM
+            return self.linear(self.op("Mul", x, gate) if gate else x, name)
+        if gate:
+            x = self.op("Mul", x, self.op("Mul", gate, self.constant(1 / _HEADROOM, np.float16)))
+        alpha = 1.0 if gate else 1 / _HEADROOM
         shrunk = self.fused("FusedMatMul", x, self.weight(f"{name}.weight"), alpha=alpha)
-        wide = self.op("Mul", self.upcast(shrunk), self.constant(_HEADROOM, np.float32))
-        return self._biased(wide, name, upcasts=True)
+        upcast = self.op("Mul", self.upcast(shrunk), self.constant(_HEADROOM, np.float32))
+        return self._biased(upcast, name, upcasts=True)
 
     def capped(self, x: Value, cap: float | None) -> Value:
         """Compute cap * tanh(x / cap) in fp32. With no cap, x stays as it is."""
@@ -205,7 +205,7 @@ class Builder:
         logits = self.fused("FusedMatMul", features, self.weight("decoder.weight"), transB=1)
         return self.op("Add", self.upcast(logits), self.weight("decoder.bias"))
 
-    def with_exact_first(self, x: Value, name: str, places: str) -> Value:
+    def with_exact_first(self, x: Value, name: str, offsets: str) -> Value:
         """Mark a value that int8 replaces at a causal model's first tokens. See `FirstTokens`."""
         return x
 

@@ -66,12 +66,12 @@ class Body(Graph):
     def write(self, g: Builder) -> GraphOutputs:
         model, depth = self.architecture, self.depth
         ids = g.input("input_ids", np.int32, ["batch", "length"])
-        cells = g.input("cells", np.int64, ["rows"])
+        token_indices = g.input("token_indices", np.int64, ["rows"])
         if self.outputs.segments:
             g.input("segment_ids", np.int32, ["batch", "length"])
 
         def pick(x: Value) -> Value:
-            return g.op("Gather", g.op("Flatten", x, axis=-1), cells)
+            return g.op("Gather", g.op("Flatten", x, axis=-1), token_indices)
 
         states = model.hidden_states(g, ids, depth, pick)
 
@@ -104,10 +104,11 @@ class Body(Graph):
         return found
 
     def feed(self, batch: Batch) -> dict[str, np.ndarray]:
-        """The graph's inputs. `cells` lists each token that is read once, and `pieces` says which
+        """The graph's inputs. `token_indices` lists each token that is read once, and `pieces` says
+        which
         of those belong to each readout."""
-        cells, pieces = self._cells(batch)
-        feed = {"input_ids": batch.ids, "cells": cells, "pieces": pieces}
+        token_indices, pieces = self._token_indices(batch)
+        feed = {"input_ids": batch.ids, "token_indices": token_indices, "pieces": pieces}
         if self.outputs.layers:
             inside = np.arange(pieces.shape[1]) < batch.width[:, None]
             feed["shares"] = (inside / batch.width[:, None])[:, None].astype(np.float32)
@@ -116,19 +117,21 @@ class Body(Graph):
         return feed | self.architecture.feed(batch)
 
     def flops(self, batch: Batch) -> int:
-        """Of the matrix products that run, the head's included."""
+        """Of the matmuls that run, the head's included."""
         n_sequences, length = batch.ids.shape
-        n_rows, sizes = len(self._cells(batch)[0]), self.architecture.sizes
+        n_rows, sizes = len(self._token_indices(batch)[0]), self.architecture.sizes
         n_columns = sizes.hidden * self.architecture.has_head_transform + sizes.vocabulary
         head = n_rows * sizes.hidden * n_columns * self.outputs.log_prob
         return 2 * (self.architecture.multiply_adds(n_sequences, length, n_rows, self.depth) + head)
 
     @staticmethod
-    def _cells(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    def _token_indices(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         steps = np.arange(batch.width.max())
-        padded = batch.cell[:, None] + steps * (steps < batch.width[:, None])  # [readouts, widest]
-        cells, pieces = np.unique(padded, return_inverse=True)
-        return cells, pieces.reshape(padded.shape)
+        padded = batch.token_index[:, None] + steps * (
+            steps < batch.width[:, None]
+        )  # [readouts, widest]
+        token_indices, pieces = np.unique(padded, return_inverse=True)
+        return token_indices, pieces.reshape(padded.shape)
 
 
 @dataclass(frozen=True)

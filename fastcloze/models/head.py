@@ -44,7 +44,7 @@ class _Reduction(Graph):
 class Distribution(_Reduction):
     """Each row's entropy and most probable tokens, and the rank of its first target."""
 
-    by_matmul: bool = False  # One batched product spares a GPU two passes over the tensor.
+    by_matmul: bool = False  # One batched matmul spares a GPU two passes over the tensor.
 
     def write(self, g: Builder) -> GraphOutputs:
         log_probs, size = self.log_probs(g), self.architecture.n_logits

@@ -1,4 +1,4 @@
-"""Write a forward pass whose matrix products run in bytes. `quantized.py` has the formula."""
+"""Write a forward pass whose matmuls run in int8. `quantized.py` has the formula."""
 
 from functools import cached_property
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from fastcloze.models.builder import Builder, Value
 from fastcloze.models.kernel_builder import KernelBuilder
-from fastcloze.models.quantized import INT8_INPUT_PARTS, TOP_LEVEL
+from fastcloze.models.quantized import INT8_INPUT_PARTS, MAX_ACTIVATION
 
 
 class Int8Builder(Builder):
@@ -15,49 +15,49 @@ class Int8Builder(Builder):
     rounds_inputs = True
 
     @cached_property
-    def _rounded(self) -> dict[tuple[Value | None, ...], tuple[Value, Value]]:
-        """Each input's levels and steps, which the query, the key and the value share."""
+    def _activations(self) -> dict[tuple[Value | None, ...], tuple[Value, Value]]:
+        """Each input's quantized values and scales, which the query, key and value share."""
         return {}
 
     def matmul(self, x: Value, name: str) -> tuple[Value, Value | None]:
         if not self.has(f"{name}.bytes"):
             return super().matmul(x, name)
-        mean, gain, rotation, zero = (self.optional(f"{name}.{part}") for part in INT8_INPUT_PARTS)
-        if (key := (x, mean, gain, zero)) not in self._rounded:
-            even = self._evened(x, mean, gain)
+        mean, smoothing, rotation, zero = (
+            self.optional(f"{name}.{part}") for part in INT8_INPUT_PARTS
+        )
+        if (key := (x, mean, smoothing, zero)) not in self._activations:
+            y = self._smoothed(x, mean, smoothing)
             if rotation:  # The int8 weights of version 0.1 have none.
-                blocks = self.reshape(even, -1, self.weights.slots[rotation.name or ""].shape[0])
-                even = self.op(
-                    "Reshape", self.op("MatMul", blocks, rotation), self.op("Shape", even)
-                )
-            self._rounded[key] = self._round(even, f"{name}.input_zero")
-        levels, steps = self._rounded[key]
+                blocks = self.reshape(y, -1, self.weights.slots[rotation.name or ""].shape[0])
+                y = self.op("Reshape", self.op("MatMul", blocks, rotation), self.op("Shape", y))
+            self._activations[key] = self._quantize(y, f"{name}.input_zero")
+        quantized, x_scales = self._activations[key]
         matrix, scales, offset = (
             self.optional(f"{name}.{part}") for part in ("bytes", "scales", "offset")
         )
-        return self.fused("MatMulIntegerToFloat", levels, matrix, steps, scales, zero), offset
+        return self.fused("MatMulIntegerToFloat", quantized, matrix, x_scales, scales, zero), offset
 
     def decode(self, features: Value) -> Value:
-        is_rounded = self.has("decoder.bytes")
-        return self.linear(features, "decoder") if is_rounded else super().decode(features)
+        is_int8 = self.has("decoder.bytes")
+        return self.linear(features, "decoder") if is_int8 else super().decode(features)
 
-    def with_exact_first(self, x: Value, name: str, places: str) -> Value:
+    def with_exact_first(self, x: Value, name: str, offsets: str) -> Value:
         if not self.weights.keeps_first_token_exact:
             return x
         exact = self.input(f"first.{name}", np.float32, ["first_tokens", f"{name}_width"])
-        tokens = self.input(f"{places}_tokens", np.int64, [places])
-        indices = self.input(places, np.int64, [places, f"{places}_axes"])
+        tokens = self.input(f"{offsets}_tokens", np.int64, [offsets])
+        indices = self.input(offsets, np.int64, [offsets, f"{offsets}_axes"])
         return self.op("ScatterND", x, indices, self.op("Gather", exact, tokens))
 
-    def _evened(self, x: Value, mean: Value | None, gain: Value | None) -> Value:
-        """Compute (x - mean) * gain. Where x comes from a norm, that norm does it for free."""
+    def _smoothed(self, x: Value, mean: Value | None, smoothing: Value | None) -> Value:
+        """Compute (x - mean) * smoothing. Where x comes from a norm, that norm does it for free."""
 
         def changed(y: Value | None, mean: Value | None) -> Value | None:
             y = y if mean is None else self.op("Sub", y, mean)
-            return y if gain is None else self.op("Mul", y, gain)
+            return y if smoothing is None else self.op("Mul", y, smoothing)
 
         norm = x.producer()
-        if (mean or gain) and norm is not None and norm.op_type.endswith("Normalization"):
+        if (mean or smoothing) and norm is not None and norm.op_type.endswith("Normalization"):
             given, scale, *shift = norm.inputs
             epsilon = norm.attributes.get_float("epsilon")
             if norm.op_type == "LayerNormalization" and shift:
@@ -67,19 +67,19 @@ class Int8Builder(Builder):
                 return self.op(norm.op_type, given, changed(scale, None), epsilon=epsilon)
         return changed(x, mean) or x
 
-    def _round(self, x: Value, zero: str) -> tuple[Value, Value]:
-        """Give x in bytes, and for each token the smallest step at which no value is clipped."""
+    def _quantize(self, x: Value, zero: str) -> tuple[Value, Value]:
+        """Quantize x, and give for each token the smallest scale at which no value is clipped."""
         last, n_below = self.constant([-1]), int(self.weights.read(zero)[0])
 
-        def step_for(extreme: str, n_levels: int) -> Value:
-            return self.op("Div", self.op(extreme, x, last), self.constant(n_levels, np.float32))
+        def scale_for(extreme: str, limit: int) -> Value:
+            return self.op("Div", self.op(extreme, x, last), self.constant(limit, np.float32))
 
-        sides = step_for("ReduceMax", TOP_LEVEL - n_below), step_for("ReduceMin", -n_below)
-        steps = self.op("Max", *sides, self.constant(1e-20, np.float32))
-        flat = self.reshape(steps, -1)
+        sides = scale_for("ReduceMax", MAX_ACTIVATION - n_below), scale_for("ReduceMin", -n_below)
+        x_scales = self.op("Max", *sides, self.constant(1e-20, np.float32))
+        flat = self.reshape(x_scales, -1)
         zeros = self.op("Expand", self.weight(zero), self.op("Shape", flat))
-        levels = self.op("QuantizeLinear", self.op("Flatten", x, axis=-1), flat, zeros, axis=0)
-        return self.op("Reshape", levels, self.op("Shape", x)), steps
+        quantized = self.op("QuantizeLinear", self.op("Flatten", x, axis=-1), flat, zeros, axis=0)
+        return self.op("Reshape", quantized, self.op("Shape", x)), x_scales
 
 
 class Int8KernelBuilder(KernelBuilder, Int8Builder):

@@ -21,7 +21,7 @@ class _Recorder(Builder):
         self.marked: GraphOutputs = {}
         self.readers: dict[Value, list[str]] = {}
 
-    def with_exact_first(self, x: Value, name: str, places: str) -> Value:
+    def with_exact_first(self, x: Value, name: str, offsets: str) -> Value:
         self.marked[f"first.{name}"] = self.op("Flatten", x, axis=-1), np.float32
         return x
 
@@ -43,26 +43,30 @@ class FirstTokens(Body):
 
     def feed_of(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
         """The first token is repeated at the end, since a lone row's sums have another order."""
-        tokens, cell = np.append(tokens, tokens[0]), np.arange(len(tokens) + 1)
-        return self.feed(Batch(tokens[:, None], cell, np.ones_like(cell), np.zeros_like(cell)))
+        tokens, token_index = np.append(tokens, tokens[0]), np.arange(len(tokens) + 1)
+        return self.feed(
+            Batch(
+                tokens[:, None], token_index, np.ones_like(token_index), np.zeros_like(token_index)
+            )
+        )
 
 
 def find_first_tokens(feed: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Give a batch's distinct first tokens, and the inputs that say where each of them stands."""
     ids, is_first = feed["input_ids"], feed["position_ids"] == 0
     tokens, which = np.unique(ids[is_first], return_inverse=True)
-    rows = np.flatnonzero(is_first.flat[feed["cells"]])
+    rows = np.flatnonzero(is_first.flat[feed["token_indices"]])
     return tokens, {
-        "first_cells": np.argwhere(is_first),
-        "first_cells_tokens": which,
+        "first_token_indices": np.argwhere(is_first),
+        "first_token_indices_tokens": which,
         "first_rows": rows[:, None],
-        "first_rows_tokens": np.searchsorted(tokens, ids.flat[feed["cells"][rows]]),
+        "first_rows_tokens": np.searchsorted(tokens, ids.flat[feed["token_indices"][rows]]),
     }
 
 
 @dataclass(frozen=True)
 class MatmulInputs(Body):
-    """The input of every product in the layers. Its name lists the matrices that read it."""
+    """The input of every matmul in the layers. Its name lists the matrices that read it."""
 
     is_run_often = False
 

@@ -34,8 +34,8 @@ def pack_matrix(architecture: Architecture, weights: Weights, name: str) -> np.n
         )
     matrix = weights.map(f"{name}.weight")
     if name == "decoder":
-        mean, gain = _centre_and_smooth_decoder(architecture, weights, matrix)
-        return pack(matrix.T, bias=part("bias", 0), weight_mean=mean, input_gain=gain)
+        mean, smoothing = _centre_and_smooth_decoder(architecture, weights, matrix)
+        return pack(matrix.T, bias=part("bias", 0), weight_mean=mean, input_gain=smoothing)
     if name.endswith(".down"):  # A channel of the MLP is loud if the weights that make it are.
         makers = {f"{name.removesuffix('down')}{maker}.weight" for maker in ("up", "gate")}
         loudness = np.prod([_norms(weights.map(n)) for n in makers & weights.slots.keys()], axis=0)
@@ -65,8 +65,8 @@ def _smoothing(loudness: np.ndarray, weights: np.ndarray) -> np.ndarray:
     Beside a few very loud channels, the rest would be rounded coarsely. This is SmoothQuant, with
     an estimate in place of calibration. `weights` is [outputs, inputs].
     """
-    gain = np.sqrt((_norms(weights) + 1e-12) / (loudness + 1e-12))
-    return np.clip(gain / np.median(gain), 1 / _MOST_SMOOTHING, _MOST_SMOOTHING)
+    smoothing = np.sqrt((_norms(weights) + 1e-12) / (loudness + 1e-12))
+    return np.clip(smoothing / np.median(smoothing), 1 / _MOST_SMOOTHING, _MOST_SMOOTHING)
 
 
 def _norms(matrix: np.ndarray) -> np.ndarray:

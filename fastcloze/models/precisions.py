@@ -41,7 +41,7 @@ _HALF = Precision(
     fallback="tf32",
 )
 
-# A GPU rounds the inputs of its products as fp16 does, but keeps the range of fp32.
+# A GPU rounds the inputs of its matmuls as fp16 does, but keeps the range of fp32.
 _TENSOR_FLOAT = Precision(
     "tf32", "fp32", tolerance_bits=0.25, max_mean_error_bits=0.05, uses_tf32=True, fallback="fp32"
 )

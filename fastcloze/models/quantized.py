@@ -1,13 +1,14 @@
-"""Round a matrix to bytes, and choose how its input is prepared for rounding while the model runs.
+"""Quantize a matrix to int8, and choose how its activations are quantized while the model runs.
 
-A product is computed as
+A matmul is computed as
 
-    round((x - mean) * gain @ rotation / step) @ bytes * scales * step + offset
+    round((x - mean) * smoothing @ rotation / x_scale) @ int8_weights * scales * x_scale + offset
 
-The mean and the gain even out the channels, as in SmoothQuant. The rotation spreads a loud channel
-over its neighbours, as in QuaRot. The weights take the opposite changes, so the product stays the
-same. Each token has its own step, so a row's score does not depend on the other rows of its batch.
-`Int8Builder` writes this formula, from the tensors that are named here.
+The mean and the smoothing factors even out the channels, as in SmoothQuant. The rotation spreads an
+outlier channel over its neighbours, as in QuaRot. The weights take the opposite changes, so the
+result stays the same. Each token has its own scale, so a row's score does not depend on its batch.
+`Int8Builder` writes this formula, from the tensors that are named here. The int8 weights are
+stored as `.bytes`, and the smoothing factors as `.input_gain`.
 """
 
 import math
@@ -15,8 +16,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-TOP_LEVEL = 255  # Inputs are rounded to the levels from 0 to this one.
-_ZERO_LEVEL = 128
+MAX_ACTIVATION = 255  # Activations are quantized to the integers from 0 to this one.
+_ZERO_POINT = 128
 # The tensors that say how a matrix's input is quantized.
 INT8_INPUT_PARTS = "input_mean", "input_gain", "input_rotation", "input_zero"
 
@@ -32,7 +33,7 @@ _LEAST_BENEFIT = 0.04
 
 @dataclass(frozen=True)
 class ActivationStatistics:
-    """The mean and the variance of each channel of a product's input, on the calibration text."""
+    """The mean and the variance of each channel of a matmul's input, on the calibration text."""
 
     mean: np.ndarray
     variance: np.ndarray
@@ -40,10 +41,10 @@ class ActivationStatistics:
 
 @dataclass(frozen=True)
 class QuantizationParameters:
-    """What is done to an input before it is rounded. Matrices that read one input share this."""
+    """What is done to an input before it is quantized. Matrices that read one input share this."""
 
     mean: np.ndarray | None
-    gain: np.ndarray | None
+    smoothing: np.ndarray | None
     rotation: np.ndarray
 
     def rotated(self, x: np.ndarray) -> np.ndarray:
@@ -51,7 +52,7 @@ class QuantizationParameters:
 
 
 def choose_quantization(
-    channels: ActivationStatistics, matrices: list[np.ndarray]
+    statistics: ActivationStatistics, matrices: list[np.ndarray]
 ) -> QuantizationParameters:
     """Centre the input and even out its channels, wherever that lowers the error enough.
 
@@ -59,19 +60,19 @@ def choose_quantization(
     """
     row_energy = sum(np.einsum("ij,ij->i", matrix, matrix) for matrix in matrices) + 1e-20
     n_columns = sum(matrix.shape[1] for matrix in matrices)
-    penalty, candidates = 1 + _LEAST_BENEFIT * len(channels.mean) / n_columns, []
-    for mean in None, channels.mean:
-        energy = channels.variance + (np.square(channels.mean) if mean is None else 0)
+    penalty, candidates = 1 + _LEAST_BENEFIT * len(statistics.mean) / n_columns, []
+    for mean in None, statistics.mean:
+        energy = statistics.variance + (np.square(statistics.mean) if mean is None else 0)
         # A channel that was quiet in the calibration text may be loud in another.
-        best_gain = (row_energy / np.maximum(energy, np.median(energy) + 1e-20)) ** 0.25
-        for gain in None, (best_gain / np.median(best_gain)).astype(np.float32):
-            squared = 1 if gain is None else np.square(gain)
+        best_smoothing = (row_energy / np.maximum(energy, np.median(energy) + 1e-20)) ** 0.25
+        for smoothing in None, (best_smoothing / np.median(best_smoothing)).astype(np.float32):
+            squared = 1 if smoothing is None else np.square(smoothing)
             error = math.sqrt((energy * squared).sum() * np.sum(row_energy / squared))
-            n_passes = (mean is not None) + (gain is not None)
-            candidates.append((error * penalty**n_passes, mean, gain))
-    _, mean, gain = min(candidates, key=lambda candidate: candidate[0])
+            n_passes = (mean is not None) + (smoothing is not None)
+            candidates.append((error * penalty**n_passes, mean, smoothing))
+    _, mean, smoothing = min(candidates, key=lambda candidate: candidate[0])
     return QuantizationParameters(
-        mean, gain, _rotation(math.gcd(len(channels.mean), _BLOCK_CHANNELS))
+        mean, smoothing, _rotation(math.gcd(len(statistics.mean), _BLOCK_CHANNELS))
     )
 
 
@@ -85,21 +86,23 @@ def _rotation(size: int) -> np.ndarray:
 
 
 def quantize_matrix(
-    weight: np.ndarray, rounding: QuantizationParameters, channels: ActivationStatistics
+    weight: np.ndarray, parameters: QuantizationParameters, statistics: ActivationStatistics
 ) -> dict[str, np.ndarray]:
     """Make the tensors that stand in for a matrix, keyed by the last part of their names."""
-    gain = np.ones_like(channels.mean) if rounding.gain is None else rounding.gain
-    columns = rounding.rotated(np.divide(weight.T, gain, order="C"))
+    smoothing = (
+        np.ones_like(statistics.mean) if parameters.smoothing is None else parameters.smoothing
+    )
+    columns = parameters.rotated(np.divide(weight.T, smoothing, order="C"))
     by_pair = np.abs(columns[:, :-1:2] + columns[:, 1::2]).max(axis=1, initial=0)
     scales = np.maximum(np.abs(columns).max(axis=1), by_pair) / _MAX_WEIGHT + np.float32(1e-30)
-    levels = np.rint(columns / scales[:, None])
-    # The offset makes the product exact for the mean input.
-    remaining_mean = rounding.rotated(channels.mean * gain * (rounding.mean is None))
-    optional = {"input_mean": rounding.mean, "input_gain": rounding.gain}
+    quantized = np.rint(columns / scales[:, None])
+    # The offset makes the matmul exact for the mean input.
+    remaining_mean = parameters.rotated(statistics.mean * smoothing * (parameters.mean is None))
+    optional = {"input_mean": parameters.mean, "input_gain": parameters.smoothing}
     return {name: tensor for name, tensor in optional.items() if tensor is not None} | {
-        "bytes": levels.astype(np.int8).T,
+        "bytes": quantized.astype(np.int8).T,
         "scales": scales,
-        "offset": channels.mean @ weight - levels @ remaining_mean * scales,
-        "input_rotation": rounding.rotation,
-        "input_zero": np.array([_ZERO_LEVEL], np.uint8),
+        "offset": statistics.mean @ weight - quantized @ remaining_mean * scales,
+        "input_rotation": parameters.rotation,
+        "input_zero": np.array([_ZERO_POINT], np.uint8),
     }

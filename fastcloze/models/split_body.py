@@ -12,8 +12,8 @@ from fastcloze.models.graph import Body, GraphOutputs
 class LayerStates(Body):
     """The body, with the picked rows of each wanted layer in place of the pooled vectors.
 
-    OpenVINO rounds everything before a graph's last products to bf16, and keeps what follows in
-    fp32. Pooling is a product, so with it the residual stream and the norms would be rounded too.
+    OpenVINO rounds everything before a graph's last matmuls to bf16, and keeps what follows in
+    fp32. Pooling is a matmul, so with it the residual stream and the norms would be rounded too.
     """
 
     def _vectors(self, g: Builder, states: list[Value]) -> GraphOutputs:

@@ -59,7 +59,7 @@ class Weights:
 
     @property
     def keeps_first_token_exact(self) -> bool:
-        """A causal model's int8 weights keep the fp32 matrices beside the bytes, to that end."""
+        """A causal model's int8 weights keep the fp32 matrices beside them, to that end."""
         return {"0.value.bytes", "0.value.weight"} <= self.slots.keys()
 
     def read(self, name: str) -> np.ndarray:
@@ -115,7 +115,7 @@ class _WeightsFile:
 
 
 def write_weights(folder: Path, precision: str, tensors: NamedTensors) -> Weights:
-    """Stream tensors to disk, with those in fp32 narrowed to the precision's float type."""
+    """Stream tensors to disk, with those in fp32 downcast to the precision's float type."""
     return write_with_exact_checksum(folder, precision, tensors, is_wanted=False)[0]
 
 
@@ -125,7 +125,9 @@ def write_with_exact_checksum(
     """Also give the checksum that the tensors' file would have in fp32, without writing that."""
     path, index = weight_files(folder, precision)
     with atomic(path) as temporary, temporary.open("wb") as file:
-        files = [_WeightsFile(precision, file), *[_WeightsFile(EXACT.name, None)] * is_wanted]
+        files = [_WeightsFile(precision, file)]
+        if is_wanted:
+            files.append(_WeightsFile(EXACT.name, None))
         for name, tensor in tensors:
             flat = tensor.ravel()
             digest = xxhash.xxh3_128_digest(flat.data)

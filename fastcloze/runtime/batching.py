@@ -27,7 +27,7 @@ class Limits:
     def halved(self, failed: Batch) -> "Limits":
         """Limits under which no batch asks for as much memory as the failed one."""
         tokens = min(self.tokens, max(failed.ids.size // 2, 1))
-        n_rows = min(len(np.unique(failed.cell)), self.head_rows)
+        n_rows = min(len(np.unique(failed.token_index)), self.head_rows)
         return Limits(tokens, max(n_rows // 2, 1))
 
 
@@ -43,8 +43,8 @@ def batches(bucket: Batch, limits: Limits) -> Iterator[tuple[int, Batch]]:
     per_batch = sequences_per_batch(n_sequences, length, limits.tokens)
     start = 0
     while start < len(bucket):
-        end_cell = (bucket.cell[start] // length + per_batch) * length
-        stop = int(np.searchsorted(bucket.cell, end_cell))
+        end_index = (bucket.token_index[start] // length + per_batch) * length
+        stop = int(np.searchsorted(bucket.token_index, end_index))
         # Pooling pads every readout to the widest, so one wide span must not have many neighbours.
         widest = int(bucket.width[start:stop].max())
         if widest > 1:

@@ -16,30 +16,30 @@ _TOKENS_PER_THREAD = 320  # A larger batch falls out of the cache.
 _BYTES_PER_TOKEN = 4
 _SCALING = 0.85  # A batch runs `threads ** _SCALING` times as fast as on one, as two cores show.
 _BATCH_TIME = 24  # Every batch reads all the weights, however few tokens it has.
-REOPENING_TIME = 250  # Another split needs the graphs opened again.
+REOPENING_TIME = 250  # Another thread layout needs the graphs opened again.
 
 Shapes = Sequence[tuple[int, ...]]  # The number of sequences and their length, for each bucket.
 
 
 @dataclass(frozen=True)
-class Split:
+class ThreadLayout:
     concurrent_batches: int
     batch_tokens: int
     time: float
 
 
 def first_concurrency(n_rows: int, n_text_bytes: float, n_cores: int) -> int:
-    """Guess the split from the input's size, so that a model is seldom opened a second time."""
+    """Guess the layout from the input's size, so that a model is seldom opened a second time."""
     is_ample = (
         n_rows >= 2 * n_cores and n_text_bytes >= _BYTES_PER_TOKEN * _TOKENS_PER_THREAD * n_cores
     )
     return n_cores if is_ample else 1
 
 
-def splits(
+def thread_layouts(
     shapes: Shapes, n_cores: int, sizes: Sizes, free_bytes: int, max_tokens: int, *, is_asked: bool
-) -> list[Split]:
-    """List the splits that fit in half of the free memory. One batch at a time is always there.
+) -> list[ThreadLayout]:
+    """List the layouts that fit in half of the free memory. One batch at a time always does.
 
     Batches are kept small enough for the cache, unless the user `is_asked` for `max_tokens`.
     """
@@ -55,7 +55,7 @@ def splits(
             or 2 * concurrent_batches * _batch_bytes(tokens, longest, sizes) <= free_bytes
         ):
             time = _busiest_run(shapes, tokens, concurrent_batches) / threads**_SCALING
-            found.append(Split(concurrent_batches, tokens, time))
+            found.append(ThreadLayout(concurrent_batches, tokens, time))
     return found
 
 

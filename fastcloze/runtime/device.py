@@ -34,7 +34,7 @@ class Device:
     shard_rows = 4096
     batches_in_flight: ClassVar[int | None] = None  # The CPU's is chosen for the work at hand.
     is_reference = True  # A bundle's stored results were computed on such a device.
-    sums_by_matmul = False  # Whether the entropy is one batched product, and not two passes.
+    sums_by_matmul = False  # Whether the entropy is one batched matmul, and not two passes.
     hints: ClassVar[tuple[str, ...]] = ()  # What to try if the self-check fails here.
     # Models that stay open with different outputs. On the CPU each has its own copy of the weights.
     max_open_bodies = 3

@@ -1,4 +1,5 @@
-"""Run a plan's buckets in batches, recover from a lack of memory, and put the results in order."""
+"""Run a schedule's buckets in batches, recover from a lack of memory, and put the results in
+order."""
 
 import threading
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from fastcloze.errors import RESUME, FastclozeError, first_line, log, option
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.runtime.backends import OutOfMemoryError
 from fastcloze.runtime.batching import MAX_ELEMENTS, Limits, Schedule, batches
-from fastcloze.runtime.cores import REOPENING_TIME, splits
+from fastcloze.runtime.cores import REOPENING_TIME, thread_layouts
 from fastcloze.runtime.network import Network
 
 
@@ -29,39 +30,43 @@ class Runner:
         is_alone = "one-run" in network.setup.tunings or not network.architecture.is_hand_built
         self.batches_in_flight = 1 if is_alone else device.batches_in_flight
         self._is_size_asked = max_batch_tokens is not None
-        self._time_lost = 0.0  # By keeping to a split of the cores that was not the best.
+        self._time_lost = 0.0  # By keeping to a thread layout that was not the best.
         self._shrinking = threading.Lock()
         self._in_use = threading.Lock()  # A worker has two shards in flight, but one device.
 
-    def run(self, plan: Schedule, on_batch: Callable[[float], None]) -> Results:
+    def run(self, schedule: Schedule, on_batch: Callable[[float], None]) -> Results:
         """Results in the order that they were asked for.
 
         `on_batch` is told each finished batch's share of the work, and may raise to stop the run.
         """
         with self._in_use:
-            concurrent_batches, limits = self._split(plan)
-            results = self._run_buckets(plan, concurrent_batches, limits, on_batch)
-        return {name: results.pop(name).take(plan.order, axis=0) for name in list(results)}
+            concurrent_batches, limits = self._choose_layout(schedule)
+            results = self._run_buckets(schedule, concurrent_batches, limits, on_batch)
+        return {name: results.pop(name).take(schedule.order, axis=0) for name in list(results)}
 
-    def _split(self, plan: Schedule) -> tuple[int, Limits]:
+    def _choose_layout(self, schedule: Schedule) -> tuple[int, Limits]:
         """Choose how many batches run at once, and how large they are.
 
-        The CPU moves to a better split once the present one has lost as much time as that takes.
+        The CPU moves to a better layout once the present one has lost as much time as that takes.
         """
         network = self.network
-        if self.device.batches_in_flight or not plan.buckets:
+        if self.device.batches_in_flight or not schedule.buckets:
             return self.batches_in_flight or 1, self.limits
-        fitting = splits(
-            [bucket.ids.shape for bucket in plan.buckets],
+        fitting = thread_layouts(
+            [bucket.ids.shape for bucket in schedule.buckets],
             network.setup.n_threads,
             network.architecture.sizes,
             psutil.virtual_memory().available,
             self.limits.tokens,
             is_asked=self._is_size_asked,
         )
-        best = min(fitting, key=lambda split: split.time)
+        best = min(fitting, key=lambda layout: layout.time)
         chosen = next(
-            (split for split in fitting if split.concurrent_batches == network.concurrent_batches),
+            (
+                layout
+                for layout in fitting
+                if layout.concurrent_batches == network.concurrent_batches
+            ),
             best,
         )
         self._time_lost += chosen.time - best.time
@@ -72,13 +77,13 @@ class Runner:
 
     def _run_buckets(
         self,
-        plan: Schedule,
+        schedule: Schedule,
         concurrent_batches: int,
         limits: Limits,
         on_batch: Callable[[float], None],
     ) -> Results:
         planned, count = [], 0
-        for bucket in plan.buckets:
+        for bucket in schedule.buckets:
             planned += [(count + at, batch) for at, batch in batches(bucket, limits)]
             count += len(bucket)
         # The largest goes first, because the memory that it takes then serves all the others.

@@ -4,8 +4,7 @@ Those are from the CPU in fp32, which is therefore the one setting that needs no
 """
 
 import math
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -20,28 +19,24 @@ def needs_self_check(setup: Setup) -> bool:
 
 
 def self_check(
-    probes: Path, setup: Setup, outputs: Outputs, run: Callable[[Batch], Results]
+    probes: Iterable[tuple[Batch, Results]],
+    setup: Setup,
+    outputs: Outputs,
+    run: Callable[[Batch], Results],
 ) -> None:
     precision = setup.precision
-    for batch, expected in read_probes(probes):
+    for batch, expected in probes:
         found = run(batch)
         fault = _score_fault(found, expected, precision.tolerance_bits)
         if fault := fault or _vector_fault(found, expected, outputs, precision.min_cosine):
-            hints = [option("precision", "fp32")] * (not precision.is_exact) + [*setup.device.hints]
+            hints = list(setup.device.hints)
+            if not precision.is_exact:
+                hints.insert(0, option("precision", "fp32"))
             raise PrecisionError(
                 f"{precision.name} on {setup.device} failed the self-check: {fault}. Its numbers "
                 f"cannot be trusted. Try {', or '.join(hints)}. {option('self_check', False)} "
                 "skips the check, and the shards then say so."
             )
-
-
-def read_probes(path: Path) -> list[tuple[Batch, Results]]:
-    probes: dict[str, dict[str, Results]] = {}
-    with np.load(path) as arrays:
-        for key, array in arrays.items():
-            number, side, name = key.split("/")
-            probes.setdefault(number, {"in": {}, "out": {}})[side][name] = array
-    return [(Batch.from_arrays(probe["in"]), probe["out"]) for probe in probes.values()]
 
 
 def _score_fault(found: Results, expected: Results, tolerance_bits: float) -> str | None:

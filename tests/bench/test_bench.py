@@ -89,11 +89,16 @@ def test_random_weights_and_the_users_file(tiny_model, tmp_path):
 
 
 @needs_dry_run
-def test_every_workload_runs_on_the_cuda_provider(tiny_model, tmp_path):
-    options = ["--device", "cuda", "--no-self-check", "--json", tmp_path / "b.json"]
+@pytest.mark.parametrize(
+    ("chosen", "count"),
+    [(["--workload", "cloze"], 1), pytest.param([], 4, marks=pytest.mark.full)],
+    ids=["one", "every"],
+)
+def test_workloads_run_on_the_cuda_provider(tiny_model, tmp_path, chosen, count):
+    options = ["--device", "cuda", "--no-self-check", "--json", tmp_path / "b.json", *chosen]
     fastcloze("bench", "-m", tiny_model, *options, *QUICK, before=dry_run())
     results = json.loads((tmp_path / "b.json").read_text())["results"]
-    assert [result["precision"] for result in results] == ["fp16"] * 4
+    assert [result["precision"] for result in results] == ["fp16"] * count
     assert results[0]["error_against_fp32"]["mean"] > 1  # The stand-in device returns zeros.
 
 
@@ -177,9 +182,9 @@ def test_causal_workloads_are_refused_for_a_masked_model(tiny_model):
         quick(tiny_model, workload=["text"])
 
 
-def test_a_tokenizers_caution_is_given_once(tiny_model, monkeypatch, caplog):
+def test_a_tokenizers_warning_is_given_once(tiny_model, monkeypatch, caplog):
     bundle = ModelSource.bundle
-    monkeypatch.setattr(ModelSource, "bundle", lambda *a: replace(bundle(*a), cautions=["Beware."]))
+    monkeypatch.setattr(ModelSource, "bundle", lambda *a: replace(bundle(*a), warnings=["Beware."]))
     quick(tiny_model, precision=["fp32", "fp16"])
     assert caplog.text.count("Beware.") == 1
 

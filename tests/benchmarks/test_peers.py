@@ -10,7 +10,7 @@ import torch
 
 from fastcloze import Engine
 from fastcloze.bench import machine, plots
-from fastcloze.bench.measure import count_work, planned, results_of
+from fastcloze.bench.measure import count_work, results_of, scheduled
 from fastcloze.bench.peers import race
 from fastcloze.bench.peers.masked import Minicons
 from fastcloze.bench.workloads import Sentences, built_in
@@ -42,7 +42,7 @@ def test_the_lead(device, name, record, results, tmp_path):
         for peer in race.peers_for(engine.device, workload.peer_method)
         if peer.precision in {"fp32", engine.precision} and peer.name != "OpenVINO"
     ]
-    matrix_rate, matrix_rates = machine.matrix_product(engine, tmp_path, 1), []
+    matrix_rate, matrix_rates = machine.matmul_timer(engine, tmp_path, 1), []
     lines = run_race(
         [engine],
         peers,
@@ -56,7 +56,7 @@ def test_the_lead(device, name, record, results, tmp_path):
     ours, *theirs = lines.values()
     leads = {line["peer"]: rate(ours) / rate(line) for line in theirs}
     graph = engine.graph(workload.task.outputs(engine.encoder.sizes))
-    flops = count_work(planned(engine, workload.task, file), graph)["flops"]
+    flops = count_work(scheduled(engine, workload.task, file), graph)["flops"]
     share = flops * rate(ours) / ours["rows"] / median(matrix_rates)
     hardware = machine.describe(engine.device, race.PACKAGES)
     record({"lead": leads, "share_of_matrix_rate": share, "lines": lines} | hardware)

@@ -308,7 +308,7 @@ from fastcloze.models.batch import Outputs
 for model, tuning in (sys.argv[1], None), (sys.argv[1], "spin,one-run"), (sys.argv[2], None):
     engine = Engine(model, device="cuda:1", self_check=False, gpu_tuning=tuning)
     runner = engine.runner(Outputs(log_prob=True))
-    head = list(runner.network._sessions.values())[-1].session
+    head = list(runner.network.sessions.by_graph.values())[-1].session
     options = head.get_provider_options()["CUDAExecutionProvider"]
     print(runner.batches_in_flight, options.get("enable_skip_layer_norm_strict_mode", "1"))
 """
@@ -355,7 +355,8 @@ from fastcloze.models.batch import Outputs
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
 for folder, precision in (sys.argv[1], "fp32"), (sys.argv[1], "tf32"), (sys.argv[2], None):
     engine = Engine(folder, device="cuda", precision=precision, self_check=False)
-    head = list(engine.runner(Outputs(log_prob=True)).network._sessions.values())[-1].session
+    network = engine.runner(Outputs(log_prob=True)).network
+    head = list(network.sessions.by_graph.values())[-1].session
     print(engine.precision, head.get_provider_options()["CUDAExecutionProvider"]["use_tf32"])
 """
 

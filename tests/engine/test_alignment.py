@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from fastcloze.bundles.export.tokenizer import SpecialTokens
+from fastcloze.bundles.special_tokens import SpecialTokens
 from fastcloze.engine.encode.blanks import fill_blanks
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.tables.ragged import Strings

@@ -30,9 +30,9 @@ def test_a_readout_sees_its_own_prefix_at_its_own_positions(sequences, hidden, r
     for batch in plan.buckets:
         length = batch.ids.shape[1]
         assert length <= max(map(len, sequences)) + room
-        assert (np.diff(batch.cell) >= 0).all()
+        assert (np.diff(batch.token_index) >= 0).all()
         for (row, at), target in zip(
-            (divmod(c, length) for c in batch.cell), batch.target, strict=True
+            (divmod(c, length) for c in batch.token_index), batch.target, strict=True
         ):
             visible = np.arange(length) <= at
             if batch.per_token:

@@ -12,8 +12,8 @@ import fastcloze.runtime.backends.openvino_cpu as openvino_cpu
 from fastcloze import FastclozeError
 from fastcloze.bundles.bundle import MANIFEST, PROBES
 from fastcloze.bundles.cache import ModelSource
+from fastcloze.bundles.probes import read_probes
 from fastcloze.models.batch import Outputs
-from fastcloze.runtime.self_check import read_probes
 from tests.support.causal_variants import (
     VARIANTS,
     largest_errors,
@@ -180,4 +180,4 @@ def test_the_text_half_of_gemma_3_runs_without_a_warning(tmp_path, prefix):
     config = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"]}
     (folder / "config.json").write_text(json.dumps(config | {"text_config": text}))
     assert max(largest_errors(open_network(folder), "stretched gemma")) < CLOSE
-    assert not bundle_of(folder).cautions
+    assert not bundle_of(folder).warnings

@@ -93,7 +93,7 @@ def test_old_names_and_sharded_files_give_the_same_scores(tiny, tmp_path):
     assert_same_rows(score(folder), tiny.score(ROWS), 0)
 
 
-def test_bfloat16_weights_are_widened_exactly(tmp_path):
+def test_bfloat16_weights_are_upcast_exactly(tmp_path):
     def stored_as(dtype):
         def edit(tensors):
             tensors |= {n: t.astype(ml_dtypes.bfloat16).astype(dtype) for n, t in tensors.items()}
@@ -178,8 +178,9 @@ def test_a_checkpoint_retrained_in_place_is_exported_again(tmp_path):
 def test_the_cache_survives_a_kill_and_two_processes_at_once(tiny, tmp_path):
     source = write_checkpoint(tmp_path / "model")
     die_once_the_weights_are_written = (
-        "import os, sys; from fastcloze.bundles.export import probes, cache;"
-        "probes.write_probes = lambda *_: os._exit(9); cache.ModelSource(sys.argv[1]).bundle()"
+        "import os, sys; from fastcloze.bundles.export import write;"
+        "from fastcloze.bundles import cache;"
+        "write.write_probes = lambda *_: os._exit(9); cache.ModelSource(sys.argv[1]).bundle()"
     )
     killed = subprocess.run([sys.executable, "-c", die_once_the_weights_are_written, source])
     assert killed.returncode == 9
@@ -203,9 +204,9 @@ def test_a_cached_hub_model_needs_no_hub(small, tmp_path):
     assert len(small.bundle.revision) == 40
 
 
-def test_a_warm_run_imports_no_onnx_library_and_a_damaged_graph_is_rebuilt(tiny_model, tmp_path):
+def test_a_warm_run_imports_no_onnx_library_and_a_damaged_graph_is_rebuilt(tiny, tmp_path):
     env = os.environ | {"FASTCLOZE_CACHE": str(tmp_path), "PYTHONPROFILEIMPORTTIME": "1"}
-    command = "score", EXAMPLES / "cloze.csv", "-m", tiny_model
+    command = "score", EXAMPLES / "cloze.csv", "-m", tiny.bundle.folder
     cold, warm = fastcloze(*command, env=env), fastcloze(*command, env=env)
     assert ["onnx_ir" in done.stderr for done in (cold, warm)] == [True, False]
     for path in (tmp_path / "graphs").iterdir():

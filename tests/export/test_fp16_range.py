@@ -1,14 +1,14 @@
-"""The CPU widens fp16, so it cannot show overflow. Look at the values that a GPU must hold."""
+"""The CPU upcasts fp16, so it cannot show overflow. Look at the values that a GPU must hold."""
 
 import numpy as np
 import pytest
 
 from fastcloze import Engine
 from fastcloze.bundles.bundle import PROBES
+from fastcloze.bundles.probes import read_probes
 from fastcloze.models.batch import Outputs
 from fastcloze.models.builder import Builder
 from fastcloze.runtime.backends import onnx_cpu
-from fastcloze.runtime.self_check import read_probes
 from tests.support.causal_variants import open_network, plain_batch
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import BASE, REFERENCE
@@ -65,7 +65,7 @@ def test_no_intermediate_value_comes_near_the_limit(model, monkeypatch):
     assert 10 < max(peaks) < FP16_MAX / 4
 
 
-def test_gemmas_products_fit_fp16_where_gate_times_up_would_not(tmp_path, monkeypatch):
+def test_gemmas_matmuls_fit_fp16_where_gate_times_up_would_not(tmp_path, monkeypatch):
     """Each value that the fp16 graph holds in fp16 is computed in fp32, by that same graph."""
 
     def huge(tensors):
@@ -80,9 +80,9 @@ def test_gemmas_products_fit_fp16_where_gate_times_up_would_not(tmp_path, monkey
     )
     project = g.linear_to_fp32
 
-    def noting(x, name, gain=None):
-        unshrunk.extend([g.op("Mul", x, gain)] if gain else [])
-        return project(x, name, gain)
+    def noting(x, name, gate=None):
+        unshrunk.extend([g.op("Mul", x, gate)] if gate else [])
+        return project(x, name, gate)
 
     g.linear_to_fp32 = noting
     body.write(g)

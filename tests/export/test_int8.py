@@ -132,7 +132,7 @@ def test_a_traced_model_is_refused():
 
 
 def test_no_calibration_sentence_is_held_out():
-    held_out = (ROOT / "fastcloze/bundles/export/held_out.txt").read_text("utf-8")
+    held_out = (ROOT / "fastcloze/bundles/held_out.txt").read_text("utf-8")
     text = (ROOT / "fastcloze/bundles/export/calibration.txt").read_text("utf-8")
     lines = held_out.replace("[", "").replace("]", "").splitlines()
     assert lines

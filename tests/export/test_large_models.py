@@ -13,7 +13,7 @@ from fastcloze import Engine, FastclozeError, provenance
 from fastcloze.bundles.bundle import PROBES
 from fastcloze.bundles.cache import ModelSource
 from fastcloze.bundles.export import pacing, routes
-from fastcloze.runtime.self_check import read_probes
+from fastcloze.bundles.probes import read_probes
 from tests.support.causal_variants import write_variant
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import assert_same_rows, cloze_rows

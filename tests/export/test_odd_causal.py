@@ -127,5 +127,5 @@ def test_a_second_set_of_weights_draws_a_warning_unless_it_is_a_copy(other, seed
 def test_a_trained_tensor_that_is_not_used_draws_a_warning(kind, name, is_harmless, tmp_path):
     extra = {name: np.ones(4, np.float32)}
     folder = write_checkpoint(tmp_path / "m", kind, edit=lambda tensors: tensors.update(extra))
-    cautions = Engine(folder, device="cpu").bundle.cautions
-    assert [name in caution for caution in cautions] == [True] * (not is_harmless)
+    warnings = Engine(folder, device="cpu").bundle.warnings
+    assert [name in warning for warning in warnings] == [True] * (not is_harmless)

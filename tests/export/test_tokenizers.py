@@ -8,9 +8,11 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from fastcloze import Engine, FastclozeError
-from fastcloze.bundles.export import bundle, routes, tokenizer_checks, write
+from fastcloze.bundles import bundle
+from fastcloze.bundles.export import routes, tokenizer_checks, write
 from fastcloze.bundles.export.checkpoint import Checkpoint
 from fastcloze.bundles.export.tokenizer import validate_tokenizer
+from fastcloze.files import text_checksum
 from tests.support.checkpoints import VOCABULARY, write_checkpoint
 from tests.support.helpers import ROOT, largest_difference
 
@@ -64,9 +66,9 @@ def test_accents_are_kept_and_an_earlier_run_is_not_resumed(tmp_path, caplog, mo
     rows = {"context": "küçük ___ süt", "target": ["süt", "sut"]}
 
     def as_released(checkpoint, size):
-        proved = validate_tokenizer(checkpoint, size)
-        proved.tokenizer.normalizer = normalizers.BertNormalizer()
-        return type(proved)(proved.tokenizer, proved.special, [], None)
+        validated = validate_tokenizer(checkpoint, size)
+        validated.tokenizer.normalizer = normalizers.BertNormalizer()
+        return type(validated)(validated.tokenizer, validated.special, [], None, ([], []))
 
     with monkeypatch.context() as patch:
         patch.setattr(write, "validate_tokenizer", as_released)
@@ -74,7 +76,7 @@ def test_accents_are_kept_and_an_earlier_run_is_not_resumed(tmp_path, caplog, mo
         assert old.score(rows, out=tmp_path / "out").collect()["surprisal_bits"].n_unique() == 1
     mark_as_released(old.bundle.folder)
     assert (
-        "rewrites" in Engine(shutil.copytree(old.bundle.folder, tmp_path / "b")).bundle.cautions[0]
+        "rewrites" in Engine(shutil.copytree(old.bundle.folder, tmp_path / "b")).bundle.warnings[0]
     )
 
     engine = Engine(folder, device="cpu")
@@ -87,7 +89,7 @@ def test_accents_are_kept_and_an_earlier_run_is_not_resumed(tmp_path, caplog, mo
 def mark_as_released(folder):
     record = json.loads((folder / bundle.MANIFEST).read_text())
     del record["checksum"], record["config"]["fastcloze"]
-    record["checksum"] = bundle.text_checksum(json.dumps(record, sort_keys=True))
+    record["checksum"] = text_checksum(json.dumps(record, sort_keys=True))
     (folder / bundle.MANIFEST).write_text(json.dumps(record))
 
 

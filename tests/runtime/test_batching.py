@@ -25,8 +25,8 @@ def test_batches_hold_every_readout_once_within_the_limits(counts, length, limit
         assert len(batch) == sum(
             counts[sequence] for sequence in batch.ids[:, 0]
         )  # All of its own.
-        seen += zip(batch.ids.ravel()[batch.cell], batch.target, strict=True)
-    assert seen == list(zip(bucket.ids.ravel()[bucket.cell], bucket.target, strict=True))
+        seen += zip(batch.ids.ravel()[batch.token_index], batch.target, strict=True)
+    assert seen == list(zip(bucket.ids.ravel()[bucket.token_index], bucket.target, strict=True))
 
 
 def test_no_batch_has_more_sequences_than_cuda_can_launch():

@@ -7,7 +7,7 @@ from fastcloze import Engine
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.runtime.backends import onnx_cpu
 from fastcloze.runtime.backends.onnx_cpu import CAN_FLUSH, denormals_flushed
-from fastcloze.runtime.cores import splits
+from fastcloze.runtime.cores import thread_layouts
 from tests.support.helpers import assert_same_rows, cloze_rows
 
 BERT = Sizes(12, 768, 12, 3072, 30_522, 512)
@@ -15,7 +15,7 @@ SHARD = [(400, length) for length in range(10, 21)]
 
 
 def best(shapes, n_cores, free_gb=256):
-    fitting = splits(shapes, n_cores, BERT, free_gb << 30, 2048, is_asked=False)
+    fitting = thread_layouts(shapes, n_cores, BERT, free_gb << 30, 2048, is_asked=False)
     return min(fitting, key=lambda split: split.time).concurrent_batches
 
 
@@ -41,7 +41,7 @@ def test_batches_at_once_share_one_session_and_change_no_result(checkpoint, kind
     many = engine.score(rows)
     assert (
         network.concurrent_batches,
-        [type(g).__name__ for g in network._sessions].count("Body"),
+        [type(g).__name__ for g in network.sessions.by_graph].count("Body"),
     ) == (2, 1)
     assert_same_rows(many[:3], few)
 

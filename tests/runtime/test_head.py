@@ -17,8 +17,8 @@ RANKED = Outputs(log_prob=True, top_k=1)
 
 def batch_of(targets_by_sequence):
     ids = np.array([[0, 5 + n, 4, 9, 2] for n in range(len(targets_by_sequence))], np.int32)
-    cell = np.repeat(np.arange(len(ids)) * 5 + 2, list(map(len, targets_by_sequence)))
-    return Batch(ids, cell, np.ones_like(cell), np.concatenate(targets_by_sequence))
+    token_index = np.repeat(np.arange(len(ids)) * 5 + 2, list(map(len, targets_by_sequence)))
+    return Batch(ids, token_index, np.ones_like(token_index), np.concatenate(targets_by_sequence))
 
 
 @settings(max_examples=25)

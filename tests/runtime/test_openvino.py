@@ -19,10 +19,10 @@ import pytest
 import fastcloze.runtime.backends.openvino_cpu as openvino_cpu
 from fastcloze import Engine, FastclozeError, provenance
 from fastcloze.bundles.bundle import PROBES
+from fastcloze.bundles.probes import read_probes
 from fastcloze.models.batch import Outputs
 from fastcloze.runtime.backends import OutOfMemoryError
 from fastcloze.runtime.device import count_cores
-from fastcloze.runtime.self_check import read_probes
 from tests.support.checkpoints import KINDS, long_context, write_checkpoint
 from tests.support.comparisons import assert_scores_match, assert_vectors_match, digests
 from tests.support.helpers import (
@@ -134,7 +134,7 @@ def test_several_threads_may_run_one_session(in_f32, checkpoint):
 
 def layers_session(model, **options):
     network = open_engine(model, **options).runner(Outputs(log_prob=True)).network
-    return network._session(network.body(Outputs(log_prob=True)))
+    return network.sessions.open(network.body(Outputs(log_prob=True)))
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -150,7 +150,7 @@ def test_a_batch_that_cannot_fit_raises_the_typed_error(in_f32, tiny_model):
     import resource
 
     session, limits = layers_session(tiny_model), resource.getrlimit(resource.RLIMIT_AS)
-    feed = {"position_ids": np.arange(64, dtype=np.int32)[None], "cells": np.array([0])}
+    feed = {"position_ids": np.arange(64, dtype=np.int32)[None], "token_indices": np.array([0])}
     ids = np.zeros((100_000, 64), np.int32)  # Their embeddings take 3 GB.
     room = psutil.Process().memory_info().vms + (1 << 30)
     resource.setrlimit(resource.RLIMIT_AS, (room, limits[1]))

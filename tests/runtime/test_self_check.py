@@ -5,6 +5,7 @@ import pytest
 
 from fastcloze import Engine, FastclozeError
 from fastcloze.bundles.bundle import PROBES
+from fastcloze.bundles.probes import read_probes
 from fastcloze.models.batch import Outputs
 from fastcloze.runtime.backends import OutOfMemoryError
 from fastcloze.runtime.network import Network
@@ -27,7 +28,9 @@ EVERYTHING = Outputs(log_prob=True, top_k=2, layers=(1, 3))
 def test_a_sound_device_passes(tiny_model, precision, wanted, sequences_run):
     engine = Engine(tiny_model, device="cpu", precision=precision)
     runner = engine.runner(wanted)
-    self_check(engine.bundle.folder / PROBES, runner.network.setup, wanted, runner.run_batch)
+    self_check(
+        read_probes(engine.bundle.folder / PROBES), runner.network.setup, wanted, runner.run_batch
+    )
     assert max(ids.shape[1] for ids in sequences_run) == engine.encoder.sizes.max_tokens
 
 
@@ -50,7 +53,9 @@ def test_a_faulty_device_fails(tiny, name, spoil):
         return results | {name: spoil(results[name])}
 
     with pytest.raises(FastclozeError, match="failed the self-check"):
-        self_check(tiny.bundle.folder / PROBES, runner.network.setup, EVERYTHING, faulty)
+        self_check(
+            read_probes(tiny.bundle.folder / PROBES), runner.network.setup, EVERYTHING, faulty
+        )
 
 
 def test_halving_after_out_of_memory_changes_no_score(tiny, tiny_model, monkeypatch):

@@ -128,7 +128,7 @@ def lengthened(batch):
     per_token = {name: np.pad(values, padding) for name, values in batch.per_token.items()}
     if per_token:
         per_token["ends"][:, n_before : n_before + length] += n_before
-    cell = batch.cell // length * 2104 + batch.cell % length + n_before
+    cell = batch.token_index // length * 2104 + batch.token_index % length + n_before
     return _batch(np.pad(batch.ids, padding), cell, per_token)
 
 

@@ -92,7 +92,7 @@ class SortedLoop(_CausalPeer):
             yield states, [reads[key] for key in batch]
 
     def sorted_batches(self, keys: list[Any]) -> list[list[Any]]:
-        return _lots(sorted(keys, key=lambda key: len(key[0]) + len(key[1])), self.batch_size)
+        return _batched(sorted(keys, key=lambda key: len(key[0]) + len(key[1])), self.batch_size)
 
     def padded(self, sequences: Sequence[_Ids]) -> Any:
         """No token attends to padding on its right, so no attention mask is needed."""
@@ -103,8 +103,8 @@ class SortedLoop(_CausalPeer):
     def look_up(self, states: Any, wanted: list[list[_Read]], found: Any) -> None:
         width = states.shape[1]
         flat = [(n * width + at, *rest) for n, some in enumerate(wanted) for at, *rest in some]
-        places, tokens, numbers = torch.tensor(flat, device=self.device).T
-        distinct, which = places.unique(return_inverse=True)
+        offsets, tokens, numbers = torch.tensor(flat, device=self.device).T
+        distinct, which = offsets.unique(return_inverse=True)
         head = self.scorer.get_output_embeddings()
         for number, rows in enumerate(states.flatten(0, 1)[distinct].split(_HEAD_ROWS)):
             here = which // _HEAD_ROWS == number
@@ -125,7 +125,7 @@ class TunedLoop(SortedLoop):
         shared = {c: own for c, own in rests.items() if len(c) > 1 and len(own) > 1}
         yield from super().hidden({key: own for key, own in reads.items() if key[0] not in shared})
         for length, alike in groupby(sorted(shared, key=len), len):
-            for contexts in _lots(list(alike), self.batch_size):
+            for contexts in _batched(list(alike), self.batch_size):
                 output = self.encoder(self.padded(contexts), use_cache=True)
                 firsts = [
                     [(0, *read[1:]) for r in shared[c] for read in reads[c, r] if read[0] < length]
@@ -140,20 +140,20 @@ class TunedLoop(SortedLoop):
     ) -> Iterator[tuple[Any, list[list[_Read]]]]:
         """Run the targets' own tokens. Each needs a copy of its context's keys and values."""
         keys.sort(key=lambda key: len(key[2]))
-        for lot in _lots(keys, max(self.batch_size * length // 8, 1)):
-            owners = torch.tensor([number for number, _, _ in lot], device=self.device)
+        for batch in _batched(keys, max(self.batch_size * length // 8, 1)):
+            owners = torch.tensor([number for number, _, _ in batch], device=self.device)
             cache = transformers.DynamicCache(
                 [(layer.keys[owners], layer.values[owners]) for layer in past.layers]
             )
-            ids = self.padded([rest for _, _, rest in lot])
+            ids = self.padded([rest for _, _, rest in batch])
             wanted = [
                 [(at - length, *more) for at, *more in reads[context, rest] if at >= length]
-                for _, context, rest in lot
+                for _, context, rest in batch
             ]
             yield self.encoder(ids, past_key_values=cache).last_hidden_state, wanted  # type: ignore[misc]
 
 
-def _lots(items: list[Any], size: int) -> list[list[Any]]:
+def _batched(items: list[Any], size: int) -> list[list[Any]]:
     return [items[first : first + size] for first in range(0, len(items), size)]
 
 
@@ -169,7 +169,7 @@ class Minicons(_CausalPeer):
         return scorer
 
     def token_nats(self, texts: Sequence[str], ids: list[list[int]]) -> list[np.ndarray]:
-        """`compute_stats` is `token_score` without the cost of spelling each token."""
+        """`compute_stats` is `token_score` without the cost of decoding each token."""
         found: list[np.ndarray] = []
         for rows in self.batches(texts):
             prepared = self.scorer.prepare_text([texts[i] for i in rows], bos_token=True)

@@ -126,8 +126,8 @@ class PlainLoop:
         groups = list(sharing.values())
         for some, logits in self.logits(self.masked([contexts[rows[0]] for rows in groups])):
             pairs = [(at, row) for at, group in enumerate(some) for row in groups[group]]
-            places, rows = torch.tensor(pairs, device=self.device).T
-            found[rows] = logits.float().log_softmax(-1)[places, ids[rows, 0]]
+            offsets, rows = torch.tensor(pairs, device=self.device).T
+            found[rows] = logits.float().log_softmax(-1)[offsets, ids[rows, 0]]
         return found.cpu().numpy() / -math.log(2)
 
     @torch.inference_mode()
@@ -237,13 +237,13 @@ class Minicons(PlainLoop):
 
     def surprisal(self, contexts: Sequence[str], targets: Sequence[str]) -> np.ndarray:
         queries = [(c.replace("[MASK]", t), t) for c, t in zip(contexts, targets, strict=True)]
-        lots = (self.log_probs([queries[i] for i in rows]) for rows in self.batches(contexts))
-        return np.concatenate(list(lots)) / -math.log(2)
+        batches = (self.log_probs([queries[i] for i in rows]) for rows in self.batches(contexts))
+        return np.concatenate(list(batches)) / -math.log(2)
 
     def vectors(self, tagged: Sequence[str]) -> np.ndarray:
         queries = list(zip(*_untagged(tagged), strict=True))
-        lots = ([queries[i] for i in rows] for rows in self.batches(tagged))
-        return torch.cat(list(map(self.encoder.extract_representation, lots))).cpu().numpy()
+        batches = ([queries[i] for i in rows] for rows in self.batches(tagged))
+        return torch.cat(list(map(self.encoder.extract_representation, batches))).cpu().numpy()
 
 
 class MiniconsDistribution(Minicons):

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from fastcloze.bench.machine import is_fast_here
 from fastcloze.bench.measure import Record, error_against, idle_like, spread
-from fastcloze.bench.workloads import TARGETS_A_CONTEXT, Workload
+from fastcloze.bench.workloads import TARGETS_PER_CONTEXT, Workload
 from fastcloze.bundles.export.checkpoint import Checkpoint
 from fastcloze.engine.api import Engine
 from fastcloze.engine.job import Output, run
@@ -58,7 +58,7 @@ def peers_for(device: Device, method: str) -> list[Peer]:
         loops = [Peer("tuned loop", t, "causal.TunedLoop", (), _CAUSAL_METHODS) for t in types]
         minicons = Peer("minicons", "fp32", "causal.Minicons", ("minicons",), _CAUSAL_METHODS)
         plain = Peer("loop without a cache", types[0], "causal.SortedLoop")
-        return [*loops, *[plain] * (method == "completions"), minicons]
+        return [*loops, plain, minicons] if method == "completions" else [*loops, minicons]
     peers = [Peer("tuned loop", precision, "masked.TunedLoop") for precision in types]
     peers.append(Peer("optimum", types[0], "masked.Optimum", ("optimum",)))
     if on_cpu:
@@ -126,12 +126,12 @@ class TunedPeer:
         folder = Checkpoint(engine.bundle.model, engine.bundle.revision).whole_folder()
         self.peer, self._tool = peer, kind(str(folder), str(engine.device), 1, peer.precision)
         self._method: Callable[..., np.ndarray] = getattr(self._tool, method)
-        self._places = [at for at, row in enumerate(rows) if self._tool.can_take(*row)]
-        if not self._places:
+        self._offsets = [at for at, row in enumerate(rows) if self._tool.can_take(*row)]
+        if not self._offsets:
             raise ValueError("it can take none of these rows")
-        self._rows = [rows[at] for at in self._places]
+        self._rows = [rows[at] for at in self._offsets]
         # A peer that shares work among a context's targets is always given all of them.
-        self._together = TARGETS_A_CONTEXT if method == "completions" and kind.by_length else 1
+        self._together = TARGETS_PER_CONTEXT if method == "completions" and kind.by_length else 1
         self._has_words = method == "words"
         rate = self._tune(_BATCH_TOKENS[engine.device.kind], threads, seconds)
         self._rows = self._rows[: self._whole(min(rate * most_seconds, len(rows)))]
@@ -145,7 +145,7 @@ class TunedPeer:
         self.seconds.append(taken)
 
     def record(self, reference: np.ndarray | None) -> Record:
-        shared = [] if reference is None else [at for at in self._places if at < len(reference)]
+        shared = [] if reference is None else [at for at in self._offsets if at < len(reference)]
         if self._has_words and reference is not None:
             shared = list(range(len(reference)))
         return {

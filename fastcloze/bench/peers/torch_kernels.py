@@ -25,11 +25,11 @@ def use_fastest_kernels(model: Any) -> Any:
             layer.forward = partial(torch.nn.functional.gelu, approximate="tanh")
         elif wants_onednn and isinstance(layer, torch.nn.Linear | Conv1D):
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            layer.forward = _onednn_product(weight, layer.bias)
+            layer.forward = _onednn_matmul(weight, layer.bias)
     return model
 
 
-def _onednn_product(weight: Any, bias: Any) -> Any:
+def _onednn_matmul(weight: Any, bias: Any) -> Any:
     """These are the operators that `torch.compile` uses for frozen weights."""
     laid_out = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _USUAL_TOKENS)
     return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, laid_out, bias, "none", [], "")
@@ -40,7 +40,7 @@ def _onednn_product(weight: Any, bias: Any) -> Any:
 def _onednn_is_faster() -> bool:
     layer, rows = torch.nn.Linear(768, 3072), torch.randn(_USUAL_TOKENS, 768)
     default, onednn = (
-        min(timeit.repeat(partial(product, rows), number=1, repeat=5))
-        for product in (layer, _onednn_product(layer.weight, layer.bias))
+        min(timeit.repeat(partial(matmul, rows), number=1, repeat=5))
+        for matmul in (layer, _onednn_matmul(layer.weight, layer.bias))
     )
     return onednn < default

@@ -19,25 +19,25 @@ _SEARCHED_BYTES = 1 << 36  # Each sample takes a search of the file, so a large 
 
 def weight_warnings(checkpoint: Checkpoint) -> list[str]:
     """Call this after the export, which has then read every tensor that the graph needs."""
-    cautions = []
+    warnings = []
     if unused := sorted(name for name in checkpoint.unused() if not _HARMLESS.search(name)):
-        cautions.append(
+        warnings.append(
             f"{checkpoint.name} has {len(unused):,} tensors that its config gives no place, such "
             f"as {' and '.join(dict.fromkeys([unused[0], unused[-1]]))}. They are not used. If the "
             "model needs them, its config.json is not its own, and the scores are wrong."
         )
     if others := _other_weights(checkpoint):
-        cautions.append(
+        warnings.append(
             f"{checkpoint.name} holds two sets of weights that differ. "
             f"{_listed(checkpoint.weight_files)} is used, as in transformers, and not "
             f"{_listed(others)}. Move the set that you do not mean out of the folder."
         )
     if adapter := next(checkpoint.folder.glob("*/adapter_config.json"), None):
-        cautions.append(
+        warnings.append(
             f"{checkpoint.name} has an adapter in its folder {adapter.parent.name}, which is not "
             "applied: these are the base model's scores. To score the adapter, merge it first."
         )
-    return cautions
+    return warnings
 
 
 def _other_weights(checkpoint: Checkpoint) -> list[Path]:

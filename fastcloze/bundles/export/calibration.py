@@ -6,7 +6,7 @@ from importlib.resources import files
 import numpy as np
 from tokenizers import Tokenizer
 
-from fastcloze.bundles.export.tokenizer import SpecialTokens
+from fastcloze.bundles.special_tokens import SpecialTokens
 from fastcloze.errors import log
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs
@@ -24,7 +24,7 @@ _TOKENS_PER_MASK = 7
 def int8_tensors(
     architecture: Architecture, fp32: Weights, tokenizer: Tokenizer, special: SpecialTokens
 ) -> NamedTensors:
-    """Yield the weights, with bytes for the layers' matrices and for a causal model's decoder."""
+    """Yield the weights, in int8 for the layers' matrices and for a causal model's decoder."""
     log.info("Calibrating int8 for this model. That is done once.")
     by_length = defaultdict(list)
     for line in _TEXT.read_text("utf-8").splitlines():
@@ -34,11 +34,11 @@ def int8_tensors(
     batches = [_batch(sequences, special.mask) for sequences in by_length.values()]
 
     replaced = set()
-    for readers, channels in _channels(architecture, fp32, batches).items():
+    for readers, statistics in _activation_statistics(architecture, fp32, batches).items():
         matrices = {name: _matrix(architecture, fp32, name) for name in readers.split()}
-        rounding = choose_quantization(channels, list(matrices.values()))
+        parameters = choose_quantization(statistics, list(matrices.values()))
         for name, matrix in matrices.items():
-            for part, tensor in quantize_matrix(matrix, rounding, channels).items():
+            for part, tensor in quantize_matrix(matrix, parameters, statistics).items():
                 yield f"{name}.{part}", tensor
             if special.mask is not None or name == "decoder":  # The rest serve `FirstTokens`.
                 replaced.add(f"{name}.weight")
@@ -53,18 +53,18 @@ def _shortened(ids: list[int], length: int) -> list[int]:
 def _batch(sequences: list[list[int]], mask: int | None) -> Batch:
     """A causal model is read at all but the first token, and a masked one at a few masks."""
     ids = np.array(sequences, np.int32)
-    cell = np.arange(ids.size).reshape(ids.shape)[:, 1 : None if mask is None else -1].ravel()
+    index = np.arange(ids.size).reshape(ids.shape)[:, 1 : None if mask is None else -1].ravel()
     if mask is not None:
-        count = -(-len(cell) // _TOKENS_PER_MASK)
-        cell = np.sort(np.random.default_rng(ids.shape).choice(cell, count, replace=False))
-        ids.flat[cell] = mask
-    return Batch(ids, cell, np.ones_like(cell), np.zeros_like(cell))
+        count = -(-len(index) // _TOKENS_PER_MASK)
+        index = np.sort(np.random.default_rng(ids.shape).choice(index, count, replace=False))
+        ids.flat[index] = mask
+    return Batch(ids, index, np.ones_like(index), np.zeros_like(index))
 
 
-def _channels(
+def _activation_statistics(
     architecture: Architecture, fp32: Weights, batches: list[Batch]
 ) -> dict[str, ActivationStatistics]:
-    """Measure each product's input. A causal model's first token runs in fp32, and is left out."""
+    """Measure each matmul's input. A causal model's first token runs in fp32, and is left out."""
     graph = MatmulInputs(architecture, fp32, Outputs(log_prob=True))
     session = backend_for(Setup(Device(), EXACT)).open(graph)
     n_exact = int(architecture.objective == "causal")

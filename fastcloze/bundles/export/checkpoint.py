@@ -66,7 +66,8 @@ class Checkpoint:
         return self.folder
 
     def tokenizer_folder(self) -> Path:
-        return self.fetch([*_TOKENIZER_FILES, *["*.py"] * self.trust_remote_code])
+        code = ["*.py"] if self.trust_remote_code else []
+        return self.fetch([*_TOKENIZER_FILES, *code])
 
     def whole_folder(self) -> Path:
         """With all that transformers needs to load the model."""
@@ -181,7 +182,8 @@ class Checkpoint:
         return [block.ravel()[block.size // 2 :][:32].tobytes() for block in blocks]
 
     def _blocks(self, name: str, *, is_used: bool = True) -> Iterator[np.ndarray]:
-        self._read.update([name] * is_used)
+        if is_used:
+            self._read.add(name)
         with self._reading(self._tensors[name][0]):
             yield from self._files.blocks(*self._tensors[name])
 
@@ -258,14 +260,14 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs | {"disable": True})
 
-    worth_a_bar = any("model*" in p or "model-*" in p for p in patterns) and sys.stderr.isatty()
+    shows_progress = any("model*" in p or "model-*" in p for p in patterns) and sys.stderr.isatty()
     try:
         folder = snapshot_download(
             name,
             revision=revision,
             allow_patterns=patterns,
             ignore_patterns=["*/*"],
-            tqdm_class=None if worth_a_bar else Silent,
+            tqdm_class=None if shows_progress else Silent,
         )
         return Path(folder)
     except GatedRepoError as error:

@@ -36,7 +36,7 @@ def require_free_space(
 
         n_weights = count_weights(checkpoint)
         memory = 4 * _TRACING_COPIES * n_weights
-    if run and run.device.gpu is None:  # The CPU has no fp16 products, and widens such weights.
+    if run and run.device.gpu is None:  # The CPU has no fp16 matmuls, and upcasts such weights.
         n_bytes = (
             run.precision.weight_bytes if not run.precision.is_for_gpus else EXACT.weight_bytes
         )
@@ -56,10 +56,9 @@ def require_free_space(
     place = min(needs, key=lambda p: shutil.disk_usage(p).free - by_disk[p.stat().st_dev])
     disk, free = by_disk[place.stat().st_dev], shutil.disk_usage(place).free
     if memory + _OTHER_BYTES > (total := psutil.virtual_memory().total) or disk > free:
-        hint = "A GPU run needs the least of both, and int8 the least memory on a CPU."
-        hint = (
-            hint if direct else "Tracing needs that on any device: export it on a larger machine."
-        )
+        hint = "Tracing needs that on any device: export it on a larger machine."
+        if direct:
+            hint = "A GPU run needs the least of both, and int8 the least memory on a CPU."
         raise FastclozeError(
             f"{checkpoint.name} has about {n_weights / _GB:.1f} billion weights, and needs about "
             f"{(memory + _OTHER_BYTES) / _GB:,.1f} GB of memory and {disk / _GB:,.1f} GB of disk. "

@@ -12,7 +12,7 @@ import onnxruntime as ort
 from scipy.special import log_softmax
 
 from fastcloze.bundles.export.checkpoint import Checkpoint
-from fastcloze.bundles.export.pacing import pacer
+from fastcloze.bundles.export.pacing import with_progress
 from fastcloze.models.architectures.causal import CausalLM
 from fastcloze.models.batch import Batch, Results
 from fastcloze.models.builder import Builder, Value
@@ -65,18 +65,19 @@ def exact_results(
         for feed in feeds:
             feed["x"] = step.run(feed)
         for batch, feed, results in zip(batches[:n_with_layers], feeds, found, strict=False):
-            rows, spans = feed["x"].reshape(-1, hidden), zip(batch.cell, batch.width, strict=True)
+            rows = feed["x"].reshape(-1, hidden)
+            spans = zip(batch.token_index, batch.width, strict=True)
             results[f"layer_{number}"] = np.array([rows[at:][:n].mean(axis=0) for at, n in spans])
         step.tensors.clear()  # A graph has cycles, so its weights would wait for a collection.
 
     advance(0, _Step(_embeddings(model, checkpoint), embed))
-    rotary, say = list(model.rotary_tables()), pacer()
-    for n in range(model.sizes.n_layers):
-        say(f"Computing reference scores in fp32: layer {n + 1} of {model.sizes.n_layers}.")
+    rotary, n_layers = list(model.rotary_tables()), model.sizes.n_layers
+    layers = ((str(n), n) for n in range(n_layers))
+    for _, n in with_progress(layers, n_layers, "Computing reference scores in fp32"):
         advance(n + 1, _Step([*model.layer_weights(checkpoint, n), *rotary], partial(layer, n)))
 
     rows = np.concatenate(
-        [f["x"].reshape(-1, hidden)[b.cell] for b, f in zip(batches, feeds, strict=True)]
+        [f["x"].reshape(-1, hidden)[b.token_index] for b, f in zip(batches, feeds, strict=True)]
     )
     scores = _scores(model, checkpoint, rows, np.concatenate([batch.target for batch in batches]))
     edges = np.cumsum([len(batch) for batch in batches])[:-1]

@@ -1,4 +1,4 @@
-"""Export a masked or causal model through optimum, and prove the result against PyTorch."""
+"""Export a masked or causal model through optimum, and validate the result against PyTorch."""
 
 import inspect
 import logging
@@ -167,12 +167,12 @@ def _probe(tokens: np.ndarray, length: int, mask: int | None) -> Batch:
     if mask is not None:
         return probe(tokens, length, mask)
     ids = np.stack([np.resize(tokens, length), np.resize(tokens[1:], length)])
-    cell = np.array([0, length // 2, 2 * length - 2])
-    return Batch(ids, cell, np.ones_like(cell), ids.flat[cell + 1])
+    token_index = np.array([0, length // 2, 2 * length - 2])
+    return Batch(ids, token_index, np.ones_like(token_index), ids.flat[token_index + 1])
 
 
 def _require_causal(name: str, model: Any, tokens: np.ndarray, sizes: Sizes) -> None:
-    """Prove that what follows a token, be it other tokens or nothing, leaves its scores alone."""
+    """Check that what follows a token, be it other tokens or nothing, leaves its scores alone."""
     ids = _probe(tokens, min(_CHECKED_LENGTHS[1], sizes.max_tokens), None).ids
     half = ids.shape[1] // 2
     ids[1, :half] = ids[0, :half]
@@ -262,11 +262,13 @@ def _compare(
         if length > _CHECKED_LENGTHS[-1]:
             batch = batch.slice(0, 1 if mask is not None else 2)
         found, output = run(batch), _run(model, batch.ids)
-        log_probs = output.logits.flatten(0, 1)[batch.cell].double().log_softmax(-1).numpy()
+        log_probs = output.logits.flatten(0, 1)[batch.token_index].double().log_softmax(-1).numpy()
         expected = [log_probs[np.arange(len(batch)), batch.target], log_probs.max(axis=1)]
         ours = [found["log_prob"], found["top_log_probs"][:, 0]]
         error_bits = float(np.abs(np.subtract(ours, expected)).max()) / math.log(2)
-        states = np.array([state.flatten(0, 1)[batch.cell] for state in output.hidden_states])
+        states = np.array(
+            [state.flatten(0, 1)[batch.token_index] for state in output.hidden_states]
+        )
         gaps = np.array([found[f"layer_{n}"] for n in range(len(states))]) - states
         error = (np.linalg.norm(gaps, axis=2) / (np.linalg.norm(states, axis=2) + 1e-6)).max()
         if not (error_bits <= _TOLERANCE_BITS and error <= _TOLERANCE_OF_VECTORS):

@@ -1,16 +1,13 @@
 """The self-check's sentences, and their fp32 CPU results, which a bundle stores."""
 
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
-from importlib.resources import files
-from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from fastcloze.bundles.export.tokenizer import SpecialTokens
+from fastcloze.bundles.probes import probe_tokens
+from fastcloze.bundles.special_tokens import SpecialTokens
 from fastcloze.models.architectures.base import Architecture, Sizes
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.models.precisions import EXACT
@@ -28,8 +25,6 @@ _SENTENCES = [
     LONG_SENTENCE,
 ]
 _TREE_TOKENS = 24
-# Model-written sentences, each with the word to score in brackets. No calibration uses them.
-HELD_OUT = files("fastcloze.bundles.export") / "held_out.txt"
 
 
 def probe(tokens: np.ndarray, max_tokens: int, mask: int) -> Batch:
@@ -39,27 +34,33 @@ def probe(tokens: np.ndarray, max_tokens: int, mask: int) -> Batch:
     early, late = length // 3, 2 * length // 3
     ids = np.stack([tokens, tokens])
     ids[0, early] = ids[1, late] = mask
-    cell = np.array([early, length + late - 1, length + late])
-    return Batch(ids, cell, np.array([1, 2, 1]), tokens[cell % length])
+    token_index = np.array([early, length + late - 1, length + late])
+    return Batch(ids, token_index, np.array([1, 2, 1]), tokens[token_index % length])
 
 
 def causal_probe(tokens: np.ndarray) -> Batch:
-    """One sequence, read at three places for the token that follows, once over two tokens."""
-    cell = np.array([1, 2, 3]) * (len(tokens) - 2) // 3
-    return Batch(tokens[None], cell, np.array([1, 2, 1]), tokens[cell + 1])
+    """One sequence, read at three positions for the token that follows, once over two tokens."""
+    token_index = np.array([1, 2, 3]) * (len(tokens) - 2) // 3
+    return Batch(tokens[None], token_index, np.array([1, 2, 1]), tokens[token_index + 1])
 
 
 def tree_probe(tokens: np.ndarray) -> Batch:
     """Two prefix trees, in each of which two branches grow from a trunk of another length."""
     length = min(len(tokens), _TREE_TOKENS)
-    ids, cells = np.resize(tokens, _TREE_TOKENS), np.arange(_TREE_TOKENS, dtype=np.int32)
+    ids, token_indices = np.resize(tokens, _TREE_TOKENS), np.arange(_TREE_TOKENS, dtype=np.int32)
     trunk, half = np.array([[length // 4], [length // 3]]), _TREE_TOKENS // 2
-    positions = np.where(cells < half, cells, cells - half + trunk).clip(max=length - 1)
-    ends = np.where((trunk <= cells) & (cells < half), half, _TREE_TOKENS)
+    positions = np.where(token_indices < half, token_indices, token_indices - half + trunk).clip(
+        max=length - 1
+    )
+    ends = np.where((trunk <= token_indices) & (token_indices < half), half, _TREE_TOKENS)
     per_token = {"positions": positions.astype(np.int32), "ends": ends.astype(np.int32)}
-    cell = np.array([half - 2, half, _TREE_TOKENS + half + 1])
+    token_index = np.array([half - 2, half, _TREE_TOKENS + half + 1])
     return Batch(
-        np.stack([ids, ids]), cell, np.ones(3, int), ids[cell % _TREE_TOKENS + 1], per_token
+        np.stack([ids, ids]),
+        token_index,
+        np.ones(3, int),
+        ids[token_index % _TREE_TOKENS + 1],
+        per_token,
     )
 
 
@@ -70,28 +71,10 @@ def probes(tokenizer: Tokenizer, special: SpecialTokens, sizes: Sizes) -> list[B
         return [probe(np.array(ids, np.int32), max_tokens, mask) for ids in texts]
     texts = [special.before + probe_tokens(tokenizer, s, framed=False) for s in _SENTENCES]
     rows = [np.array(ids[:max_tokens], np.int32) for ids in texts]
-    has_tree = sizes.takes_trees and max_tokens >= _TREE_TOKENS
-    return [*map(causal_probe, rows), *[tree_probe(rows[-1])] * has_tree]
-
-
-def held_out_batches(tokenizer: Tokenizer, special: SpecialTokens, sizes: Sizes) -> list[Batch]:
-    """The held-out sentences for a causal model, which is read at every token."""
-    by_length = defaultdict(list)
-    for line in re.sub(r"[][]", "", HELD_OUT.read_text("utf-8")).splitlines():
-        ids = (special.before + probe_tokens(tokenizer, line, framed=False))[: sizes.max_tokens]
-        by_length[min(len(ids) + -len(ids) % 8, sizes.max_tokens)].append(ids)
-    batches = []
-    for length, sequences in by_length.items():  # No token attends to padding on its right.
-        padded = np.array([np.resize(ids, length) for ids in sequences], np.int32)
-        cell = np.flatnonzero(np.arange(1, length + 1) < [[len(ids)] for ids in sequences])
-        batches.append(Batch(padded, cell, np.ones_like(cell), padded.flat[cell + 1]))
+    batches = list(map(causal_probe, rows))
+    if sizes.takes_trees and max_tokens >= _TREE_TOKENS:
+        batches.append(tree_probe(rows[-1]))
     return batches
-
-
-def probe_tokens(tokenizer: Tokenizer, sentence: str, *, framed: bool = True) -> list[int]:
-    """A vocabulary for molecules, say, may give hardly any token for an English sentence."""
-    ids = tokenizer.encode(sentence, add_special_tokens=framed).ids
-    return ids if len(ids) >= 6 else [i % tokenizer.get_vocab_size() for i in range(len(sentence))]
 
 
 def exact_model(architecture: Architecture, weights: Weights) -> Callable[[Batch], Results]:
@@ -99,11 +82,3 @@ def exact_model(architecture: Architecture, weights: Weights) -> Callable[[Batch
     layers = tuple(range(architecture.sizes.n_layers + 1))
     network = Network(architecture, weights, Setup(Device(), EXACT, skips_prepacking=True))
     return partial(network.run, outputs=Outputs(log_prob=True, top_k=1, layers=layers))
-
-
-def write_probes(path: Path, batches: list[Batch], results: Iterable[Results]) -> None:
-    arrays: Results = {}
-    for number, (batch, found) in enumerate(zip(batches, results, strict=True)):
-        arrays |= {f"{number}/in/{name}": array for name, array in batch.arrays().items()}
-        arrays |= {f"{number}/out/{name}": array for name, array in found.items()}
-    np.savez(path, **arrays)  # type: ignore[arg-type]

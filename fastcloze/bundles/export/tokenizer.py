@@ -1,19 +1,21 @@
 """Find a checkpoint's true tokenizer, as an object of `tokenizers`, which is all that runs need.
 
 transformers rebuilds a tokenizer from the class that the config declares, and its versions do so
-differently. So a saved tokenizer.json decides, and anything rebuilt is proved against the files.
+differently. So a saved tokenizer.json decides, and anything rebuilt is validated against the files.
 """
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from fastcloze.bundles import legacy
 from fastcloze.bundles.export import tokenizer_checks as checks
 from fastcloze.bundles.export.checkpoint import Checkpoint, import_transformers
-from fastcloze.bundles.export.start_token import Named, start_and_ends
+from fastcloze.bundles.special_tokens import Named, SpecialTokens, start_and_ends
+from fastcloze.bundles.tokenizer import switch_off_training, vocabulary_warnings
 from fastcloze.errors import FastclozeError, first_line
 
 _HINT = "Save the model's own fast tokenizer into its folder with tokenizer.save_pretrained."
@@ -22,25 +24,14 @@ _PYTHON_ONLY = {"BertJapanese", "Phobert", "Bertweet", "Esm", "XLM", "Flaubert",
 
 
 @dataclass(frozen=True)
-class SpecialTokens:
-    mask: int | None  # A causal model has none.
-    before: list[int]
-    after: list[int]
-    unscorable: list[int]  # The unknown token and every special one.
-    ends: list[int] = field(default_factory=list)  # Those that end a causal model's text.
-
-
-@dataclass(frozen=True)
 class ValidatedTokenizer:
     tokenizer: Tokenizer
     special: SpecialTokens
-    cautions: list[str]
+    warnings: list[str]
     # What it gives for the probe texts, if version 0.1 would have used other tokens. This goes
     # into the model's fingerprint, so that no run is resumed across the correction.
     correction: list[list[int]] | None
-    # The start and the ends that version 0.1 took for a causal model, rightly or not. They stay in
-    # its fingerprint, so that a run is refused only if their correction changes its scores.
-    former_marks: tuple[list[int], list[int]] = ([], [])
+    former_start_and_ends: legacy.StartAndEnds
 
 
 def validate_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ValidatedTokenizer:
@@ -53,27 +44,25 @@ def validate_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ValidatedToke
     tokenizer = _without_specials_past(tokenizer, vocab_size)
     special = _special_tokens(checkpoint, tokenizer, wrapper, vocab_size)
 
-    probes, cautions = checks.probe_texts(tokenizer), checks.vocabulary_warnings(tokenizer)
-    former_marks: tuple[list[int], list[int]] = [], []
+    probes, warnings = checks.probe_texts(tokenizer), vocabulary_warnings(tokenizer)
+    former_start_and_ends: legacy.StartAndEnds = [], []
     if special.mask is None:
-        by_tokenizer, by_config = _named_marks(checkpoint, tokenizer, wrapper)
-        before, ends, doubts = start_and_ends(tokenizer, by_tokenizer, by_config)
-        special, cautions = replace(special, before=before, ends=ends), cautions + doubts
-        former_ends = [*by_tokenizer.ends, *by_config.ends]
-        former_starts = [*by_tokenizer.starts, *by_config.starts, *former_ends]
-        former_marks = former_starts[:1], sorted(set(former_ends))
+        by_tokenizer, by_config = _named_start_and_ends(checkpoint, tokenizer, wrapper)
+        before, ends, start_warnings = start_and_ends(tokenizer, by_tokenizer, by_config)
+        special, warnings = replace(special, before=before, ends=ends), warnings + start_warnings
+        former_start_and_ends = legacy.choose_start_and_ends(by_tokenizer, by_config)
     ours = [encoding.ids for encoding in tokenizer.encode_batch(probes)]
     if not is_saved:
         checks.require_agreement_with_files(checkpoint.name, folder, tokenizer, probes)
-        cautions += checks.spacing_cautions(checkpoint.name, folder, tokenizer)
+        warnings += checks.spacing_warnings(checkpoint.name, folder, tokenizer)
     differing = checks.differing_texts(rebuilt, probes, ours)
     if plain := [text for text in differing if text.isprintable() and "  " not in text]:
-        cautions.append(
+        warnings.append(
             f"The tokenizer.json of {checkpoint.name} and its tokenizer_config.json give other "
             f"tokens for {min(plain, key=len)[:60]!r}. tokenizer.json is followed."
         )
     correction = ours if differing or had_dropout else None
-    return ValidatedTokenizer(tokenizer, special, cautions, correction, former_marks)
+    return ValidatedTokenizer(tokenizer, special, warnings, correction, former_start_and_ends)
 
 
 def _without_specials_past(tokenizer: Tokenizer, vocab_size: int) -> Tokenizer:
@@ -86,16 +75,6 @@ def _without_specials_past(tokenizer: Tokenizer, vocab_size: int) -> Tokenizer:
     if past.intersection(tokenizer.encode("").ids):  # Its template adds one, so it must stay.
         return tokenizer
     return Tokenizer.from_str(json.dumps(saved))
-
-
-def switch_off_training(tokenizer: Tokenizer) -> bool:
-    """Returns whether it was choosing tokens at random."""
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    settings = [name for name in ("dropout", "alpha") if getattr(tokenizer.model, name, None)]
-    for name in settings:
-        setattr(tokenizer.model, name, None)
-    return bool(settings)
 
 
 def _load_through_transformers(checkpoint: Checkpoint, folder: Path) -> Any:
@@ -182,7 +161,9 @@ def _special_tokens(
     return SpecialTokens(vocabulary[wrapper.mask_token], before, after, sorted(unscorable))
 
 
-def _named_marks(checkpoint: Checkpoint, tokenizer: Tokenizer, wrapper: Any) -> tuple[Named, Named]:
+def _named_start_and_ends(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, wrapper: Any
+) -> tuple[Named, Named]:
     """Read the start and the ends that the tokenizer's settings name, and that the config does."""
 
     def own(role: str) -> list[int]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models
 
+from fastcloze.bundles.tokenizer import sampled_words
 from fastcloze.errors import FastclozeError
 
 _TEXTS = [
@@ -17,13 +18,11 @@ _TEXTS = [
     "“Quoted” ‘text’ – with… ``marks'' ﬁ ½ ＡＢ cafe\u0301",
     "  two  spaces,\ta tab,\na new line\u00a0and a\u200bjoin ",
 ]
-_N_SAMPLED_TOKENS = 2000
-_MOST_UNREACHABLE = 0.02  # Of a vocabulary's words. Real ones have a few that no text gives.
 
 
 def probe_texts(tokenizer: Tokenizer) -> list[str]:
     """Texts in many scripts, and the vocabulary's own words, which suit any language."""
-    words = _sampled_words(tokenizer)
+    words = sampled_words(tokenizer)
     return _TEXTS + [" ".join(words[at : at + 4]) for at in range(0, len(words), 4)]
 
 
@@ -34,23 +33,6 @@ def differing_texts(other: Tokenizer, texts: list[str], ids: list[list[int]]) ->
         return texts
     return [
         text for text, ours, theirs in zip(texts, ids, found, strict=True) if ours != theirs.ids
-    ]
-
-
-def vocabulary_warnings(tokenizer: Tokenizer) -> list[str]:
-    """A normalizer that changes the vocabulary's own words makes them unreachable."""
-    if tokenizer.normalizer is None:
-        return []
-    words = [word for word in _sampled_words(tokenizer) if word.isalpha()]
-    changed = [word for word in words if word not in tokenizer.normalizer.normalize_str(word)]
-    if len(changed) <= _MOST_UNREACHABLE * len(words):
-        return []
-    word = changed[len(changed) // 2]
-    return [
-        f"The tokenizer rewrites {len(changed) / len(words):.0%} of its own vocabulary, such as "
-        f"{word!r} to {tokenizer.normalizer.normalize_str(word).strip()!r}, so the model never "
-        'sees those words. If it is cased, or keeps accents, set "do_lower_case" or '
-        '"strip_accents" to false in its tokenizer files.'
     ]
 
 
@@ -74,7 +56,7 @@ def require_agreement_with_files(
         )
 
 
-def spacing_cautions(name: str, folder: Path, tokenizer: Tokenizer) -> list[str]:
+def spacing_warnings(name: str, folder: Path, tokenizer: Tokenizer) -> list[str]:
     """A SentencePiece model may squeeze runs of spaces, which its converted form may not do."""
     if not (file := _sentencepiece_file(folder)):
         return []
@@ -135,12 +117,3 @@ def _disagreement_with_sentencepiece(
 def _sentencepiece_file(folder: Path) -> Path | None:
     has_better = any((folder / name).is_file() for name in ("tokenizer.json", "vocab.txt"))
     return None if has_better else next(iter(sorted(folder.glob("*.model"))), None)
-
-
-def _sampled_words(tokenizer: Tokenizer) -> list[str]:
-    """Ordinary tokens as text, from all over the vocabulary."""
-    added = tokenizer.get_added_tokens_decoder()
-    ids = sorted(set(tokenizer.get_vocab().values()) - set(added))
-    sampled = [[i] for i in ids[:: max(len(ids) // _N_SAMPLED_TOKENS, 1)]]
-    words = (word.strip().removeprefix("##") for word in tokenizer.decode_batch(sampled))
-    return [word for word in words if word and word.isprintable() and "\ufffd" not in word]

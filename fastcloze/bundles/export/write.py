@@ -1,14 +1,11 @@
 """Export a checkpoint: fill a folder with its bundle."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
+from fastcloze.bundles import legacy
 from fastcloze.bundles.bundle import (
-    CHECKS,
     HELD_OUT_SCORES,
-    MANIFEST,
     PROBES,
     TOKENIZER,
     Bundle,
@@ -26,9 +23,11 @@ from fastcloze.bundles.export.routes import (
     require_precisions,
 )
 from fastcloze.bundles.export.tokenizer import ValidatedTokenizer, validate_tokenizer
-from fastcloze.files import atomic, checksum, sync, text_checksum
+from fastcloze.bundles.manifest import write_manifest
+from fastcloze.bundles.probes import held_out_batches, write_probes
+from fastcloze.files import checksum, sync, text_checksum
 from fastcloze.models.architectures import traced
-from fastcloze.models.architectures.base import EXTRAS, Architecture, Config
+from fastcloze.models.architectures.base import EXTRAS, Architecture
 from fastcloze.models.architectures.causal import CausalLM
 from fastcloze.models.architectures.direct import Direct
 from fastcloze.models.precisions import EXACT, PRECISIONS
@@ -51,8 +50,8 @@ def write_bundle(
     """
     refuse_for_any_route(checkpoint)
     # Before the route, which may advise installing optimum for a model that could never run.
-    proved = validate_tokenizer(checkpoint, checkpoint.config["vocab_size"])
-    tokenizer, special = proved.tokenizer, proved.special
+    validated = validate_tokenizer(checkpoint, checkpoint.config["vocab_size"])
+    tokenizer, special = validated.tokenizer, validated.special
     direct = direct_architecture(checkpoint, route)
     causal = direct if isinstance(direct, CausalLM) else None
     wanted = [run.precision.name] if run else []
@@ -64,11 +63,11 @@ def write_bundle(
     architecture: Architecture
     if causal and EXACT.name not in precisions:
         (precision,), architecture = precisions, causal
-        exact_checksum = _write_without_fp32(checkpoint, causal, proved, folder, precision)
+        exact_checksum = _write_without_fp32(checkpoint, causal, validated, folder, precision)
     else:
         precisions = [EXACT.name] if run else precisions
         architecture, exact_checksum = _write_by_fp32(
-            checkpoint, direct, proved, folder, precisions
+            checkpoint, direct, validated, folder, precisions
         )
     names = sorted(path.name for path in folder.iterdir() if path.suffix != ".bin")
     for name in names:
@@ -78,13 +77,14 @@ def write_bundle(
     vocabulary = sorted(tokenizer.get_vocab().items())
     sample = tokenizer.encode("Éa's B_1, 東京").ids
     settings = architecture.identity()
-    corrected = [proved.correction] if proved.correction else []
-    extras: Config = {"is_tokenizer_proved": True, "checks": CHECKS}  # Version 0.1 reads the first.
+    corrected = [validated.correction] if validated.correction else []
+    former = validated.former_start_and_ends if architecture.objective == "causal" else None
+    extras = legacy.version_extras(former)
     extras |= direct.extras(checkpoint) if direct else {}
-    if architecture.objective == "causal":
+    if former:
         extras["exact_checksum"] = exact_checksum
-        settings, extras["former_marks"] = (*settings, *proved.former_marks), proved.former_marks
-        corrected = []  # No release ran a causal model with an unproved tokenizer.
+        settings = *settings, *former
+        corrected = []  # No release ran a causal model with an unvalidated tokenizer.
     bundle = Bundle(
         folder=folder,
         model=checkpoint.name,
@@ -94,51 +94,42 @@ def write_bundle(
         config=architecture.config | {"_name_or_path": "", EXTRAS: extras},
         special=special,
         precisions=list(precisions),
-        cautions=proved.cautions + weight_warnings(checkpoint),
+        warnings=validated.warnings + weight_warnings(checkpoint),
         checksums={name: checksum(folder / name) for name in names},
     )
-    # Version 2 differs only in its int8 weights, so earlier releases may open any other bundle.
-    record: Config = {
-        "format_version": max(PRECISIONS[name].weights_version for name in precisions)
-    } | asdict(bundle)
-    del record["folder"]
-    if not special.ends:  # So that earlier versions can open a masked model's bundle.
-        del record["special"]["ends"]
-    record["checksum"] = text_checksum(json.dumps(record, sort_keys=True))
-    with atomic(folder / MANIFEST) as temporary:
-        temporary.write_text(json.dumps(record, indent=1))
+    write_manifest(bundle)
 
 
 def _write_without_fp32(
     checkpoint: Checkpoint,
     model: CausalLM,
-    proved: ValidatedTokenizer,
+    validated: ValidatedTokenizer,
     folder: Path,
     precision: str,
 ) -> str:
-    """Convert straight to a narrower precision, and give the checksum that fp32 would have."""
+    """Convert straight to a lower precision, and give the checksum that fp32 would have."""
     from fastcloze.bundles.export.layer_by_layer import exact_results
 
     tensors = with_progress(model.convert(checkpoint), model.sizes.n_layers)
     _, exact_checksum = write_with_exact_checksum(folder, precision, tensors)
-    vocabulary = proved.tokenizer, proved.special, model.sizes
-    checked, held_out = probes.probes(*vocabulary), probes.held_out_batches(*vocabulary)
+    vocabulary = validated.tokenizer, validated.special, model.sizes
+    checked, held_out = probes.probes(*vocabulary), held_out_batches(*vocabulary)
     results = exact_results(model, checkpoint, checked + held_out, len(checked))
-    probes.write_probes(folder / PROBES, checked, results[: len(checked)])
+    write_probes(folder / PROBES, checked, results[: len(checked)])
     scores = ({"log_prob": found["log_prob"]} for found in results[len(checked) :])
-    probes.write_probes(folder / HELD_OUT_SCORES, held_out, scores)
+    write_probes(folder / HELD_OUT_SCORES, held_out, scores)
     return exact_checksum
 
 
 def _write_by_fp32(
     checkpoint: Checkpoint,
     direct: Direct | None,
-    proved: ValidatedTokenizer,
+    validated: ValidatedTokenizer,
     folder: Path,
     precisions: Sequence[str],
 ) -> tuple[Architecture, str]:
     """Write the fp32 weights, make the others from them, and give the first ones' checksum."""
-    tokenizer, special = proved.tokenizer, proved.special
+    tokenizer, special = validated.tokenizer, validated.special
     model: Architecture
     if direct:
         tensors = with_progress(direct.convert(checkpoint), direct.sizes.n_layers)
@@ -148,7 +139,7 @@ def _write_by_fp32(
 
         model, fp32 = export_traced(checkpoint, folder, tokenizer, special.mask)
     batches = probes.probes(tokenizer, special, model.sizes)
-    probes.write_probes(folder / PROBES, batches, map(probes.exact_model(model, fp32), batches))
+    write_probes(folder / PROBES, batches, map(probes.exact_model(model, fp32), batches))
     for precision in set(precisions) - {EXACT.name}:
         derive_weights(model, fp32, (tokenizer, special, model.sizes), folder, precision)
     if EXACT.name not in precisions:

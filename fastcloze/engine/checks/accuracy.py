@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from fastcloze import kernels
 from fastcloze.bundles.bundle import HELD_OUT_SCORES, Bundle
-from fastcloze.bundles.export.probes import HELD_OUT, held_out_batches
+from fastcloze.bundles.probes import HELD_OUT, held_out_batches, read_probes
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.tasks.scoring import BITS_PER_NAT
@@ -25,7 +25,6 @@ from fastcloze.models.weights import PrecisionError
 from fastcloze.runtime.device import cpu_flags
 from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
-from fastcloze.runtime.self_check import read_probes
 from fastcloze.version import __version__
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fastcloze.bundles.export.tokenizer import SpecialTokens
+from fastcloze.bundles.special_tokens import SpecialTokens
 from fastcloze.models.batch import Batch
 from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.ragged import Records, ranges

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tokenizers import Tokenizer
 
-from fastcloze.bundles.export.tokenizer import SpecialTokens
+from fastcloze.bundles.special_tokens import SpecialTokens
 from fastcloze.engine.encode.alignment import Alignment, space_mark, token_texts
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.pre_tokens import can_cut, cut

@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.models.batch import NextTokenMasks
 
 _APOSTROPHES = "'’"
 # The first bytes of characters that are signs and never letters: quote marks, dashes and emoji.
@@ -23,8 +24,10 @@ class WholeWords:
         else:
             continues = list(map(_continues, texts))
             begins = [text == b" " or (text[:1] == b" " and _begins(text[1:])) for text in texts]
-        # As `Outputs.n_next` reads them: the tokens that end a word, and those that begin one.
+        # The tokens that end a word, and those that begin one.
         self.classes = np.stack([np.logical_not(continues), begins], axis=1).astype(np.float32)
+        # After a target that begins a word, the candidates begin one too. Otherwise they continue.
+        self.next_masks = NextTokenMasks(np.array([continues, begins]), np.array(begins, np.int64))
         # These count as continuing. Whether one does depends on the token that follows it.
         self.is_apostrophe = np.array(
             [text.decode(errors="replace") in {*_APOSTROPHES} for text in texts]

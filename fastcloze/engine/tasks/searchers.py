@@ -54,7 +54,10 @@ class Searcher(ABC):
         """Run the first schedule and any more that the search needs. Give the first's results."""
 
     def _with_classes(self, schedule: Schedule) -> Schedule:
-        buckets = [replace(b, token_classes=self.words.classes) for b in schedule.buckets]
+        buckets = [
+            replace(b, token_classes=self.words.classes, next_masks=self.words.next_masks)
+            for b in schedule.buckets
+        ]
         return Schedule(buckets, schedule.order)
 
 

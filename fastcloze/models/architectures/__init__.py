@@ -1,19 +1,19 @@
 """The architectures that are exported directly, by the `model_type` of their config."""
 
 from fastcloze.models.architectures.bert import Bert
+from fastcloze.models.architectures.bert_variants import DistilBert, Roberta
 from fastcloze.models.architectures.direct import Direct
-from fastcloze.models.architectures.distilbert import DistilBert
-from fastcloze.models.architectures.gemma import Gemma2, Gemma3
-from fastcloze.models.architectures.gpt2 import Gpt2
-from fastcloze.models.architectures.gpt_neo import GptNeo
-from fastcloze.models.architectures.gpt_neox import GptNeoX
+from fastcloze.models.architectures.gpt import Gpt2, GptNeo, GptNeoX, Opt
 from fastcloze.models.architectures.llama import Llama
-from fastcloze.models.architectures.mistral import Mistral
+from fastcloze.models.architectures.llama_variants import (
+    Gemma2,
+    Gemma3,
+    Mistral,
+    Olmo2,
+    Qwen2,
+    Qwen3,
+)
 from fastcloze.models.architectures.modernbert import ModernBert
-from fastcloze.models.architectures.olmo2 import Olmo2
-from fastcloze.models.architectures.opt import Opt
-from fastcloze.models.architectures.qwen import Qwen2, Qwen3
-from fastcloze.models.architectures.roberta import Roberta
 
 ARCHITECTURES: dict[str, type[Direct]] = {
     "bert": Bert,

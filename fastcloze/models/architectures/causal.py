@@ -24,7 +24,7 @@ class CausalLM(CausalWeights):
     usual_activation: str
     is_parallel = False  # Whether attention and the feed-forward block read the same input.
     attention_cap: float | None = None
-    embedding_gain = 1.0
+    embedding_scale = 1.0
 
     @property
     def epsilon(self) -> float:
@@ -43,9 +43,9 @@ class CausalLM(CausalWeights):
 
     def unsupported(self) -> list[str]:
         activation = self.config[self.activation_key]
-        found = [f"{self.activation_key}={activation!r}"] * (activation not in ACTIVATIONS)
-        found += [fault for rotary in self.rotaries for fault in rotary.unsupported()]
-        return found + self.differing(is_causal=True)
+        settings = [] if activation in ACTIVATIONS else [f"{self.activation_key}={activation!r}"]
+        settings += [fault for rotary in self.rotaries for fault in rotary.unsupported()]
+        return settings + self.differing(is_causal=True)
 
     def identity(self) -> tuple[object, ...]:
         """List the settings for the fingerprint. Usual ones are left out, as version 0.1 did."""
@@ -82,8 +82,8 @@ class CausalLM(CausalWeights):
     def embed(self, g: Builder, ids: Value) -> Value:
         x = g.upcast(g.lookup("tokens", ids))
         x = g.op("Add", x, g.weight("fp32.token_mean")) if g.has("fp32.token_mean") else x
-        if self.embedding_gain != 1:
-            x = g.op("Mul", x, g.constant(self.embedding_gain, np.float32))
+        if self.embedding_scale != 1:
+            x = g.op("Mul", x, g.constant(self.embedding_scale, np.float32))
         return x if self.rotaries else g.op("Add", x, g.lookup("fp32.positions", positions(g)))
 
     def layer(
@@ -96,13 +96,13 @@ class CausalLM(CausalWeights):
         if pick:  # From here on no row looks at another.
             x, attended = pick(x), pick(attended)
         if "mix_norm" in self.layer_names:  # Nothing in training keeps a norm's input small.
-            mixed = self.norm(g, g.linear_to_fp32(attended, f"{n}.mix"), f"{n}.mix_norm")
+            projected = self.norm(g, g.linear_to_fp32(attended, f"{n}.mix"), f"{n}.mix_norm")
         else:
-            mixed = g.upcast(g.linear(attended, f"{n}.mix"))
-        mixed = self.norm(g, g.op("Add", x, mixed), f"{n}.mixed_sum_norm")
-        normed = self.norm(g, x if self.is_parallel else mixed, f"{n}.feed_norm")
-        fed = self.norm(g, self.feed_forward(g, g.downcast(normed), n), f"{n}.down_norm")
-        x = self.norm(g, g.op("Add", mixed, fed), f"{n}.fed_sum_norm")
+            projected = g.upcast(g.linear(attended, f"{n}.mix"))
+        residual = self.norm(g, g.op("Add", x, projected), f"{n}.mixed_sum_norm")
+        normed = self.norm(g, x if self.is_parallel else residual, f"{n}.feed_norm")
+        mlp_output = self.norm(g, self.feed_forward(g, g.downcast(normed), n), f"{n}.down_norm")
+        x = self.norm(g, g.op("Add", residual, mlp_output), f"{n}.fed_sum_norm")
         return self.norm(g, x, "final_norm") if n == self.sizes.n_layers - 1 else x
 
     def norm(self, g: Builder, x: Value, name: str) -> Value:
@@ -117,20 +117,20 @@ class CausalLM(CausalWeights):
         return g.reshape(self.norm(g, g.reshape(x, 0, 0, -1, self.head_width), name), 0, 0, -1)
 
     def query_key_value(self, g: Builder, normed: Value, n: int) -> tuple[Value, Value, Value]:
-        narrow, found = g.downcast(normed), []
+        downcast, found = g.downcast(normed), []
         for name, n_heads in {"query": self.sizes.n_heads, "key": self.n_key_heads}.items():
             if self.attends_in_fp32:
                 y = g.exact_linear(normed, f"fp32.{n}.{name}")
             else:
-                y = g.linear(narrow, f"{n}.{name}")
+                y = g.linear(downcast, f"{n}.{name}")
             if f"{name}_norm" in self.layer_names:
                 y = g.downcast(self.norm_of_heads(g, g.upcast(y), f"{n}.{name}_norm"))
             rotaries = self.rotaries[-1:] if self.is_local(n) else self.rotaries
             found.append(rotaries[0].apply(g, y, n_heads) if rotaries else y)
-        value = g.linear(narrow, f"{n}.value")
+        value = g.linear(downcast, f"{n}.value")
         value = g.upcast(value) if self.attends_in_fp32 else value
-        key = g.with_exact_first(found[1], f"key_{n}", "first_cells")
-        return found[0], key, g.with_exact_first(value, f"value_{n}", "first_cells")
+        key = g.with_exact_first(found[1], f"key_{n}", "first_token_indices")
+        return found[0], key, g.with_exact_first(value, f"value_{n}", "first_token_indices")
 
     def feed_forward(self, g: Builder, x: Value, n: int) -> Value:
         """Give the block's output in fp32."""

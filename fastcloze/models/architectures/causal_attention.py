@@ -39,14 +39,16 @@ class Heads:
 
 def feed(batch: Batch, window: int | None) -> dict[str, np.ndarray]:
     n_sequences, length = batch.ids.shape
-    cells, is_tree, is_long = np.arange(length), "ends" in batch.per_token, length > _LONG_TOKENS
-    places, ends = cells[None], np.full((1, length), length)
+    indices = np.arange(length)
+    is_tree, is_long = "ends" in batch.per_token, length > _LONG_TOKENS
+    position_ids, ends = indices[None], np.full((1, length), length)
     if is_tree:  # Padding too must see a token, or its softmax would be NaN.
-        places, ends = batch.per_token["positions"], np.maximum(batch.per_token["ends"], cells + 1)
+        position_ids = batch.per_token["positions"]
+        ends = np.maximum(batch.per_token["ends"], indices + 1)
     is_cut = is_tree or length > (window or length)
     found: dict[str, np.ndarray] = {
         name: np.broadcast_to(values, (n_sequences, length)).astype(np.int64, "C")
-        for name, values in {"position_ids": places, "ends": ends}.items()
+        for name, values in {"position_ids": position_ids, "ends": ends}.items()
     }
     found |= {
         "is_tree": np.array(is_tree),
@@ -55,8 +57,8 @@ def feed(batch: Batch, window: int | None) -> dict[str, np.ndarray]:
     }
     for name, is_read in {"tree": is_cut or not is_long, "long": is_long}.items():
         # A small one stands in for a mask that no branch will read.
-        given = (places, ends) if is_read else np.full((2, 1, _N_TILES), _N_TILES)
-        found[f"{name}_cells"] = np.arange(given[1].shape[1], dtype=np.int32)
+        given = (position_ids, ends) if is_read else np.full((2, 1, _N_TILES), _N_TILES)
+        found[f"{name}_token_indices"] = np.arange(given[1].shape[1], dtype=np.int32)
         found[f"{name}_places"], found[f"{name}_ends"] = (
             each[:, None, None].astype(np.int32) for each in given
         )
@@ -65,9 +67,9 @@ def feed(batch: Batch, window: int | None) -> dict[str, np.ndarray]:
 
 def _mask_inputs(g: Builder, name: str) -> tuple[Value, Value, Value]:
     shape: list[int | str] = [f"{name}_batch", 1, 1, f"{name}_length"]
-    cells = g.input(f"{name}_cells", np.int32, shape[-1:])
+    indices = g.input(f"{name}_token_indices", np.int32, shape[-1:])
     return (
-        cells,
+        indices,
         g.input(f"{name}_places", np.int32, shape),
         g.input(f"{name}_ends", np.int32, shape),
     )
@@ -79,7 +81,7 @@ def _is_seen(g: Builder, queries: Value, keys: Value, ends: Value) -> Value:
 
 
 def _is_near(g: Builder, seen: Value, queries: Value, keys: Value, window: int) -> Value:
-    """`queries` and `keys` hold positions, which in a tree are not the tokens' places in it."""
+    """`queries` and `keys` hold positions, which in a tree are not the tokens' indices in it."""
     reach = g.op("Add", keys, g.constant(window, np.int32))
     return g.op("And", seen, g.op("Less", g.reshape(queries, 0, 1, -1, 1), reach))
 
@@ -106,21 +108,21 @@ class CausalAttention:
         self._hidden = _HIDDEN_FP32 if self._in_fp32 else _HIDDEN_FP16
         dtype = np.float32 if self._in_fp32 else np.float16
         added = g.constant(0, dtype), g.constant(self._hidden, dtype)
-        cells, places, ends = _mask_inputs(g, "tree")
-        seen = _is_seen(g, cells, cells, ends)
+        indices, position_ids, ends = _mask_inputs(g, "tree")
+        seen = _is_seen(g, indices, indices, ends)
         # The masks of global layers come first, and then any of local ones.
         self._masks = [g.op("Where", seen, *added)]
         if heads.window:
             self._masks.append(
-                g.op("Where", _is_near(g, seen, places, places, heads.window), *added)
+                g.op("Where", _is_near(g, seen, position_ids, position_ids, heads.window), *added)
             )
         self._tile_masks = []
         if not g.is_half and max_tokens > _LONG_TOKENS:
-            cells, places, ends = _mask_inputs(g, "long")
-            parts = _tiles(g, cells, 0), _tiles_so_far(g, cells, 0), _tiles_so_far(g, ends, 3)
+            indices, position_ids, ends = _mask_inputs(g, "long")
+            parts = (_tiles(g, indices, 0), _tiles_so_far(g, indices, 0), _tiles_so_far(g, ends, 3))
             self._tile_masks = [[_is_seen(g, *tile) for tile in zip(*parts, strict=True)]]
             if window := heads.window:
-                ahead, behind = _tiles(g, places, 3), _tiles_so_far(g, places, 3)
+                ahead, behind = _tiles(g, position_ids, 3), _tiles_so_far(g, position_ids, 3)
                 tiles = zip(self._tile_masks[0], ahead, behind, strict=True)
                 self._tile_masks.append([_is_near(g, *tile, window) for tile in tiles])
 
@@ -194,8 +196,8 @@ class CausalAttention:
         weights = g.op("Exp", g.op("Sub", scores, g.op("ReduceMax", scores, last)))
         weights = g.cast(weights, np.float64)
         sums = g.op("MatMul", weights, g.cast(value, np.float64)), g.op("ReduceSum", weights, last)
-        mixed = g.op("Div", *(g.cast(total, np.float32) for total in sums))
-        return g.reshape(g.op("Transpose", mixed, perm=[0, 2, 1, 3]), 0, 0, -1)
+        attended = g.op("Div", *(g.cast(total, np.float32) for total in sums))
+        return g.reshape(g.op("Transpose", attended, perm=[0, 2, 1, 3]), 0, 0, -1)
 
     def _repeated(self, x: Value) -> Value:
         """Keys or values, with a copy for each head of their group."""

@@ -139,9 +139,9 @@ class CausalWeights(Direct):
     def n_weights(self) -> int:
         """Count the numbers in the model's matrices and tables, from its config alone."""
         matrices = (n for names in self.layer_names for n in names.split() if "norm" not in n)
-        in_a_layer = sum(n_in * n_out for n_in, n_out in map(self.matrix_shape, matrices))
+        per_layer = sum(n_in * n_out for n_in, n_out in map(self.matrix_shape, matrices))
         tables = (2 - self.is_tied) * self.sizes.vocabulary * self.sizes.hidden
-        return self.sizes.n_layers * in_a_layer + tables
+        return self.sizes.n_layers * per_layer + tables
 
     def token_tables(self, checkpoint: CheckpointTensors) -> Tensors:
         """Yield the embeddings and the decoder. Only one table is in memory at a time."""

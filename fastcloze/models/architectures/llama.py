@@ -44,8 +44,7 @@ class LlamaWithWindows(Llama):
         return bool(self._layer_types[layer] == "sliding_attention")
 
     def unsupported(self) -> list[str]:
-        kinds = set(self._layer_types) - {
-            "full_attention",
-            *["sliding_attention"] * bool(self.window),
-        }
+        kinds = set(self._layer_types) - {"full_attention"}
+        if self.window:
+            kinds.discard("sliding_attention")
         return super().unsupported() + [f"{kind!r} among its layer_types" for kind in sorted(kinds)]

@@ -30,11 +30,11 @@ def local(g: Builder, query: Value, key: Value, value: Value, sizes: Sizes) -> V
     queries = g.input("block_queries", np.int64, ["blocks", _BLOCK_TOKENS])
     keys = g.input("block_keys", np.int64, ["blocks", "keys"])
     mask = g.input("block_mask", bool, ["blocks", 1, _BLOCK_TOKENS, "keys"])
-    back = g.input("block_cells", np.int64, ["block_batch", "block_length"])
+    back = g.input("block_token_indices", np.int64, ["block_batch", "block_length"])
 
     def in_blocks(g: Builder) -> Value:
-        def take(x: Value, cells: Value) -> Value:
-            return g.op("Gather", g.reshape(x, -1, sizes.hidden), cells)
+        def take(x: Value, token_indices: Value) -> Value:
+            return g.op("Gather", g.reshape(x, -1, sizes.hidden), token_indices)
 
         blocks = take(query, queries), take(key, keys), take(value, keys)
         return take(g.attention(*blocks, sizes.n_heads, mask), back)
@@ -58,5 +58,5 @@ def feed(n_sequences: int, length: int, reach: int) -> dict[str, np.ndarray]:
         "block_queries": (firsts + queries).reshape(-1, _BLOCK_TOKENS),
         "block_keys": (firsts + np.minimum(keys, length - 1)).reshape(-1, n_keys),
         "block_mask": np.tile(mask[:, None], (n_sequences, 1, 1, 1)),
-        "block_cells": queries.size * sequence + np.arange(length),
+        "block_token_indices": queries.size * sequence + np.arange(length),
     }

@@ -68,8 +68,8 @@ class ModernBert(Direct):
             attended = self.attend(g, g.downcast(normed), layer)
             if layer == depth - 1:  # From here on no row looks at another.
                 x, attended = pick(x), pick(attended)
-            mixed = g.linear(attended, f"{layer}.mix")
-            x, normed = g.add_norm(x, mixed, f"fp32.{layer}.mix_norm", epsilon)
+            projected = g.linear(attended, f"{layer}.mix")
+            x, normed = g.add_norm(x, projected, f"fp32.{layer}.mix_norm", epsilon)
             normed = g.downcast(normed)
             wide = g.activated(normed, f"{layer}.up", "gelu")
             wide = g.op("Mul", wide, g.linear(normed, f"{layer}.gate"))
@@ -82,9 +82,9 @@ class ModernBert(Direct):
     def attend(self, g: Builder, x: Value, layer: int) -> Value:
         kind, n_heads = self.kinds[layer], self.sizes.n_heads
         positions = g.input("position_ids", np.int64, ["batch", "length"])
-        turn = g.weight(f"{kind}.cos"), g.weight(f"{kind}.sin"), positions
+        rope = g.weight(f"{kind}.cos"), g.weight(f"{kind}.sin"), positions
         query, key, value = (g.linear(x, f"{layer}.{name}") for name in ("query", "key", "value"))
-        query, key = (g.op("RotaryEmbedding", y, *turn, num_heads=n_heads) for y in (query, key))
+        query, key = (g.op("RotaryEmbedding", y, *rope, num_heads=n_heads) for y in (query, key))
         if isinstance(g, KernelBuilder):
             window = self.reach + 1 if kind == _LOCAL else None
             return g.attend(query, key, value, self.sizes.hidden // n_heads, window=window)

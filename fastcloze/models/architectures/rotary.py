@@ -47,15 +47,15 @@ class Rotary:
     def tables(self, n_positions: int) -> Tensors:
         steps = np.arange(0, self.width, 2, dtype="f4") / self.width
         periods = (float(self._settings["rope_theta"]) ** steps.astype("f8")).astype("f4")
-        speeds, gain = 1 / periods, 1.0
+        speeds, attention_factor = 1 / periods, 1.0
         if self.kind in {"linear", "llama3", "yarn"}:
             slowed = self._share_slowed(speeds)
             speeds = slowed * speeds / self._factor + (1 - slowed) * speeds
         if self.kind == "yarn":
-            gain = self._yarn_gain()
+            attention_factor = self._yarn_attention_factor()
         angles = np.outer(np.arange(n_positions, dtype="f4"), speeds.astype("f4")).astype("f8")
-        yield f"{self._name}.cos", (gain * np.cos(angles)).astype("f4")
-        yield f"{self._name}.sin", (gain * np.sin(angles)).astype("f4")
+        yield f"{self._name}.cos", (attention_factor * np.cos(angles)).astype("f4")
+        yield f"{self._name}.sin", (attention_factor * np.sin(angles)).astype("f4")
 
     @property
     def _factor(self) -> float:
@@ -83,10 +83,10 @@ class Rotary:
         first, last = max(first, 0), min(last, self.width - 1)
         return np.clip((np.arange(len(speeds), dtype="f4") - first) / (last - first or 0.001), 0, 1)
 
-    def _yarn_gain(self) -> float:
-        def gain(weight: float) -> float:
+    def _yarn_attention_factor(self) -> float:
+        def mscale(weight: float) -> float:
             return 0.1 * weight * math.log(max(self._factor, 1)) + 1
 
         above, below = self._settings.get("mscale"), self._settings.get("mscale_all_dim")
-        by_rule = gain(above) / gain(below) if above and below else gain(1)
+        by_rule = mscale(above) / mscale(below) if above and below else mscale(1)
         return float(self._settings.get("attention_factor", by_rule))

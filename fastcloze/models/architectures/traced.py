@@ -60,7 +60,7 @@ class Traced(Architecture):
             return g.cast(ids, np.int64) if name == "input_ids" else g.weight(name)
 
         outputs = g.splice(self._path, supply)
-        # An output has no uses, and so would not follow a product that is replaced.
+        # An output has no uses, and so would not follow a matmul that is replaced.
         outputs[0] = g.op("Identity", outputs[0])
         if g.is_half:
             _multiply_in_fp16(g)
@@ -68,11 +68,11 @@ class Traced(Architecture):
 
 
 def _multiply_in_fp16(g: Builder) -> None:
-    """Only products with a weight. An unknown graph's other values may not fit fp16."""
+    """Only matmuls with a weight. An unknown graph's other values may not fit fp16."""
     for name in g.weights.slots:
         if not name.startswith("fp32."):
             for node, _ in list(g.weight(name).uses()):
                 if node.inputs[0] and node.outputs[0].uses():
-                    product = g.op("MatMul", g.downcast(node.inputs[0]), g.weight(name))
+                    matmul = g.op("MatMul", g.downcast(node.inputs[0]), g.weight(name))
                     node.replace_input_with(1, None)
-                    node.outputs[0].replace_all_uses_with(g.upcast(product))
+                    node.outputs[0].replace_all_uses_with(g.upcast(matmul))

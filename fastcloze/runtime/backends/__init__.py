@@ -33,9 +33,8 @@ class Setup:
     precision: Precision
     threads: int | None = None
     tunings: frozenset[str] = frozenset()  # Of `options.GPU_TUNINGS`.
-    skips_prepacking: bool = (
-        False  # It runs so little that the weights are best left mapped from their file.
-    )
+    # For a model that runs so little that its weights are best left mapped from their file.
+    skips_prepacking: bool = False
 
     @property
     def n_threads(self) -> int:

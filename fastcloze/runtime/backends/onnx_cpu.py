@@ -64,9 +64,8 @@ def typed_out_of_memory() -> Iterator[None]:
 def session_options(graph: Graph, threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = LOG_ONLY_FATAL
-    if (
-        graph.is_hand_built
-    ):  # It is written fused, and the graph that tests check is the one that runs.
+    if graph.is_hand_built:
+        # It is written fused, and the graph that tests check is the one that runs.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False  # Batch shapes hardly ever repeat.
     options.intra_op_num_threads = threads

@@ -48,7 +48,7 @@ class Session(onnx_cpu.Session):
         if _PROVIDER not in self.session.get_providers():
             raise RuntimeError(f"ONNX Runtime could not load its {_PROVIDER}")
         if not graph.is_hand_built:
-            self._require_products_on_the_gpu()
+            self._require_matmuls_on_the_gpu()
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         with typed_out_of_memory():
@@ -68,7 +68,7 @@ class Session(onnx_cpu.Session):
         outputs = zip(self.output_names, binding.get_outputs(), strict=True)
         return {name: value if name in self._kept else value.numpy() for name, value in outputs}
 
-    def _require_products_on_the_gpu(self) -> None:
+    def _require_matmuls_on_the_gpu(self) -> None:
         """A traced graph may keep its shape arithmetic on the CPU, but nothing heavier."""
         for part in self.session.get_provider_graph_assignment_info():
             for node in part.get_nodes() if part.ep_name == "CPUExecutionProvider" else []:

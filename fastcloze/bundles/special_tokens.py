@@ -1,4 +1,4 @@
-"""Decide which token starts a causal model's text, and which tokens end one.
+"""A model's special tokens, and which of them start and end a causal model's text.
 
 A config often keeps its class's default ids after the vocabulary has been replaced. So it is
 trusted less than the tokenizer, and only where its id is that of a special token.
@@ -6,7 +6,7 @@ trusted less than the tokenizer, and only where its id is that of a special toke
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
@@ -17,6 +17,15 @@ _USUAL_ENDS = "</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "[EOS]", "[SE
 _DOCUMENT_END = "<|endoftext|>"  # It comes before each text in the training of GPT-2 and Qwen.
 _WORD = re.compile(r"[Ġ▁ ]*(?![A-Z]{3}$)[^\W_]*")  # BOS and EOS are not words.
 _FILLER = re.compile(r"(?i)(?<![a-z])(pad(ding)?|unk(nown)?|oov|mask|extra_id|unused)(?![a-z])")
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    mask: int | None  # A causal model has none.
+    before: list[int]
+    after: list[int]
+    unscorable: list[int]  # The unknown token and every special one.
+    ends: list[int] = field(default_factory=list)  # Those that end a causal model's text.
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ class Named:
 def start_and_ends(
     tokenizer: Tokenizer, by_tokenizer: Named, by_config: Named
 ) -> tuple[list[int], list[int], list[str]]:
-    """Give the start token (in a list, which is empty if there is none), the ends and cautions."""
+    """Give the start token (in a list, which is empty if there is none), the ends and warnings."""
     special = {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
     fillers = set(by_tokenizer.fillers) - {*by_tokenizer.starts, *by_tokenizer.ends}
 
@@ -40,32 +49,32 @@ def start_and_ends(
         is_other = i in fillers or _WORD.fullmatch(text) or _FILLER.search(text)
         return text in _USUAL_STARTS + _USUAL_ENDS or (i in special and not is_other)
 
-    def spelled(*texts: str) -> list[int]:
+    def ids_of(*texts: str) -> list[int]:
         return [i for i in map(tokenizer.token_to_id, texts) if i is not None]
 
     template = _put_first(tokenizer)
     ends = [*filter(is_special, [*by_tokenizer.ends, *by_config.ends])]
     # Where the vocabulary has a usual start, a config that names another token is not believed.
-    usual = spelled(*_USUAL_STARTS)
+    usual = ids_of(*_USUAL_STARTS)
     configured = [i for i in by_config.starts if i in usual or not usual]
-    others = [*by_tokenizer.starts, *configured, *usual, *spelled(_DOCUMENT_END), *ends]
+    others = [*by_tokenizer.starts, *configured, *usual, *ids_of(_DOCUMENT_END), *ends]
     start = [*template, *filter(is_special, others)][:1]
 
-    cautions = []
+    warnings = []
     named = [*template, *by_tokenizer.starts, *by_config.starts, *ends]
     if start and start[0] not in named:
-        cautions.append(
+        warnings.append(
             f"The model's files name no special token as the start of a text, so "
             f"{tokenizer.id_to_token(start[0])} is taken. If the model was trained with another, "
             'set "bos_token" in its tokenizer_config.json. If with none, add '
             f"{option('bos', False)}."
         )
     if len(template) > 1:
-        cautions.append(
+        warnings.append(
             f"The tokenizer puts {tokenizer.decode(template, skip_special_tokens=False)!r} before "
             "a text, and only the first of those tokens is used. Write the others in your texts."
         )
-    return start, sorted(set(ends or filter(is_special, spelled(*_USUAL_ENDS)))), cautions
+    return start, sorted(set(ends or filter(is_special, ids_of(*_USUAL_ENDS)))), warnings
 
 
 def _put_first(tokenizer: Tokenizer) -> list[int]:

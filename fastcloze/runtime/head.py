@@ -1,0 +1,136 @@
+"""Run a model's head on hidden states, and reduce its log probabilities to what was asked for."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from fastcloze.models import head
+from fastcloze.models.architectures.base import Architecture
+from fastcloze.models.batch import Batch, NextTokenMasks, Outputs, Results
+from fastcloze.models.graph import Graph
+from fastcloze.models.weights import Weights
+from fastcloze.runtime.backends import Setup
+from fastcloze.runtime.sessions import Sessions
+
+Tensor = Any  # One graph's output for another, which may lie on the device.
+
+_MIN_COMPARED_TARGETS = 64  # At once.
+
+
+class HeadRunner:
+    def __init__(
+        self, architecture: Architecture, weights: Weights, setup: Setup, sessions: Sessions
+    ) -> None:
+        self._model, self._n_logits = (architecture, weights), architecture.n_logits
+        self._setup, self._sessions = setup, sessions
+        self.graph = head.Head(architecture, weights)
+
+    def run(
+        self, features: Tensor, rows: np.ndarray, batch: Batch, outputs: Outputs, max_rows: int
+    ) -> Results:
+        """Score each readout's target at its row of `features`. The `rows` must not descend.
+
+        The head runs on at most `max_rows` distinct rows at a time, to bound its memory.
+        """
+        firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+        n_slices = -(-len(firsts) // max_rows)
+        edges = [*(some[0] for some in np.array_split(firsts, n_slices)), len(rows)]
+        slices = [
+            self._run_slice(features, rows[start:stop], batch.target[start:stop], batch, outputs)
+            for start, stop in pairwise(edges)
+        ]
+        return {name: np.concatenate([s[name] for s in slices]) for name in slices[0]}
+
+    def _run_slice(
+        self, features: Tensor, rows: np.ndarray, target: np.ndarray, batch: Batch, outputs: Outputs
+    ) -> Results:
+        # From here on, `row` is each readout's row in `log_probs`.
+        distinct, first, row = np.unique(rows, return_index=True, return_inverse=True)
+        targets = row * self._n_logits + target
+        results = self._run(self.graph, features=features, rows=distinct, targets=targets)
+        log_probs = results.pop("log_probs")
+        if outputs.boundaries:
+            results["class_probs"] = self._class_probs(log_probs, batch.token_classes)[row]
+        if outputs.n_next:
+            results |= self._next_tokens(log_probs, row, target, batch.next_masks, outputs.n_next)
+        if outputs.top_k:
+            results |= self._distribution(log_probs, row, first, results["log_prob"], outputs.top_k)
+        return results
+
+    def _run(self, graph: Graph, **inputs: Tensor) -> dict[str, Tensor]:
+        return self._sessions.open(graph).run(inputs)
+
+    def _class_probs(self, log_probs: Tensor, token_classes: np.ndarray | None) -> np.ndarray:
+        classes = np.ones((self._n_logits, 2), np.float32)
+        if token_classes is not None:  # The self-check gives none, and expects a total of 1.
+            classes[: len(token_classes)] = token_classes
+        graph = head.ClassProbabilities(*self._model)
+        return self._run(graph, log_probs=log_probs, token_classes=classes)["class_probs"]
+
+    def _next_tokens(
+        self,
+        log_probs: Tensor,
+        row: np.ndarray,
+        target: np.ndarray,
+        masks: NextTokenMasks | None,
+        n_next: int,
+    ) -> Results:
+        added, chosen = np.zeros((2, self._n_logits), np.float32), np.zeros(len(row), np.int64)
+        if masks:
+            added, chosen = masks.padded(self._n_logits), masks.by_target[target]
+        return self._run(
+            head.NextTokens(*self._model),
+            log_probs=log_probs,
+            target_rows=row,
+            masks=added,
+            mask=chosen,
+            n_next=np.array([n_next]),
+        )
+
+    def _distribution(
+        self, log_probs: Tensor, row: np.ndarray, first: np.ndarray, scores: np.ndarray, top_k: int
+    ) -> Results:
+        """Give ranks, entropies and top tokens. `first` has the first readout of each row."""
+        setup = self._setup
+        by_matmul = setup.device.sums_by_matmul and "summed-entropy" not in setup.tunings
+        by_row = self._run(
+            head.Distribution(*self._model, by_matmul),
+            log_probs=log_probs,
+            thresholds=scores[first, None],
+            top_k=np.array([top_k]),
+        )
+        results = {name: values[row] for name, values in by_row.items()}
+        if len(further := np.delete(np.arange(len(row)), first)):
+            ranks = self._count_above(log_probs, len(first), row[further], scores[further])
+            results["n_above"][further] = ranks
+        return results
+
+    def _count_above(
+        self, log_probs: Tensor, n_rows: int, row: np.ndarray, scores: np.ndarray
+    ) -> np.ndarray:
+        """Count the tokens that are more probable than each target.
+
+        Whatever the number of targets, no step takes much more memory than `log_probs` does.
+        """
+        n_above = np.empty(len(row), np.float32)
+        is_crowded = np.bincount(row)[row] > self._setup.device.max_compared_targets
+        is_crowded &= "compared-ranks" not in self._setup.tunings
+        if is_crowded.any():
+            sorted_rows, which = np.unique(row[is_crowded], return_inverse=True)
+            n_above[is_crowded] = self._run(
+                head.RanksBySorting(*self._model),
+                log_probs=log_probs,
+                sorted_rows=sorted_rows,
+                row_starts=(which * self._n_logits).astype(np.int32),
+                thresholds=scores[is_crowded],
+            )["n_above"]
+        others, size = np.flatnonzero(~is_crowded), max(n_rows, _MIN_COMPARED_TARGETS)
+        for some in (others[at : at + size] for at in range(0, len(others), size)):
+            n_above[some] = self._run(
+                head.RanksByComparing(*self._model),
+                log_probs=log_probs,
+                target_rows=row[some],
+                thresholds=scores[some, None],
+            )["n_above"]
+        return n_above
