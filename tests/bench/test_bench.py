@@ -89,16 +89,11 @@ def test_random_weights_and_the_users_file(tiny_model, tmp_path):
 
 
 @needs_dry_run
-@pytest.mark.parametrize(
-    ("chosen", "count"),
-    [(["--workload", "cloze"], 1), pytest.param([], 4, marks=pytest.mark.full)],
-    ids=["one", "every"],
-)
-def test_workloads_run_on_the_cuda_provider(tiny_model, tmp_path, chosen, count):
-    options = ["--device", "cuda", "--no-self-check", "--json", tmp_path / "b.json", *chosen]
+def test_every_workload_runs_on_the_cuda_provider(tiny_model, tmp_path):
+    options = ["--device", "cuda", "--no-self-check", "--json", tmp_path / "b.json"]
     fastcloze("bench", "-m", tiny_model, *options, *QUICK, before=dry_run())
     results = json.loads((tmp_path / "b.json").read_text())["results"]
-    assert [result["precision"] for result in results] == ["fp16"] * count
+    assert [result["precision"] for result in results] == ["fp16"] * 4
     assert results[0]["error_against_fp32"]["mean"] > 1  # The stand-in device returns zeros.
 
 

@@ -116,7 +116,7 @@ def test_an_int8_bundle_stands_alone_and_is_not_calibrated_again(engine, tmp_pat
     expected = engine.score(rows)["surprisal_bits"]
     bundle = ModelSource(SMALL).export(tmp_path / "bundle", ["int8"])
     assert bundle.precisions == ["fp32", "int8"]  # Its error is measured wherever it runs.
-    monkeypatch.delattr(calibration, "_channels")
+    monkeypatch.delattr(calibration, "_activation_statistics")
     for again in Engine(bundle.folder, precision="int8"), Engine(SMALL, precision="int8"):
         assert largest_difference(again.score(rows)["surprisal_bits"], expected) < 1e-3
         assert again.precision == "int8"
