@@ -1,4 +1,4 @@
-"""A bundle: the folder that holds all that a run needs of a model. See docs/formats.md."""
+"""A bundle: the folder that holds all that a run needs of a model. See docs/architecture.md."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""The provenance in each shard's footer, and reading a run by it. See docs/formats.md."""
+"""The provenance in each shard's footer, and reading a run by it. See docs/architecture.md."""
 
 import json
 import re
@@ -236,7 +236,7 @@ def provenance(folder: PathLike) -> list[Footer]:
         folder: The `out` of a run.
 
     Returns:
-        A dict for each shard, with the keys in docs/formats.md, such as `model`, `revision`,
+        A dict for each shard, with the keys in docs/architecture.md, such as `model`, `revision`,
         `precision`, `device` and `options`.
 
     Example:

@@ -97,7 +97,7 @@ def test_every_output_opens_in_r(outputs):
         for path, column in outputs.items()
     ]
     lines.append(documented("input-output.md", "scores <- ") + '; cat(nrow(scores), "")')
-    lines.append(documented("vectors.md", "spans <- ") + "; cat(dim(matrix), anyNA(matrix))")
+    lines.append(documented("upgrading.md", "spans <- ") + "; cat(dim(matrix), anyNA(matrix))")
     code = "\n".join(lines).replace("layer_12", "layer_3")  # The small model has three layers.
     folder = next(iter(outputs)).parent
     width = scan(folder / "vectors").collect_schema()["layer_3"].size
@@ -143,7 +143,7 @@ def test_a_released_folder_opens_and_resumes(released):
 
 
 def test_the_docs_line_rewrites_a_released_folder(released):
-    exec(documented("vectors.md", "old = "), {"fastcloze": fastcloze, "pl": pl})
+    exec(documented("upgrading.md", "old = "), {"fastcloze": fastcloze, "pl": pl})
     expected = scan(released).collect()["layer_3"].to_list()
     assert pq.read_table("rewritten.parquet")["layer_3"].to_pylist() == expected
     if RSCRIPT:
