@@ -25,7 +25,7 @@ from fastcloze.engine.options import (
     WordsCommandOptions,
     Writing,
 )
-from fastcloze.errors import FastclozeError, require_choice
+from fastcloze.errors import FastclozeError, log, require_choice
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.options import DEFAULT_MODEL, Options, Route
 from fastcloze.tables.read.options import ReadOptions
@@ -33,7 +33,8 @@ from fastcloze.tables.read.options import ReadOptions
 if TYPE_CHECKING:
     from fastcloze.engine.tasks.base import Task
 
-_MAX_PRINTED_ROWS = 500
+_MAX_INPUT_ROWS, _MAX_PRINTED_ROWS = 500, 5000
+_ADD_OUT = "Add --out with a folder, or with a .parquet, .csv or .tsv file."
 
 
 def make_task(options: Options) -> "Task":
@@ -176,11 +177,9 @@ def _run(
     from fastcloze.tables.read.source import open_source
 
     source = open_source(inputs, task.columns(), reading)
-    if out is None and source.n_rows > _MAX_PRINTED_ROWS:
-        raise FastclozeError(
-            f"{source.n_rows:,} rows are too many to print. Add --out with a folder, or with a "
-            ".parquet, .csv or .tsv file."
-        )
+    n_rows = source.n_rows * task.rows_per_input_row
+    if out is None and (source.n_rows > _MAX_INPUT_ROWS or n_rows > _MAX_PRINTED_ROWS):
+        raise FastclozeError(f"{n_rows:,} rows are too many to print. {_ADD_OUT}")
     output, complaint = Output(None if out is None else as_path(out), writing), ""
     if output.is_parquet:
         source.mention_numbers()
@@ -191,7 +190,9 @@ def _run(
         outcome = run_several(loaders_by_name(models, config, True), task, source, output)
         table, reports, complaint = outcome.table, outcome.reports, outcome.complaint
     if out is None:
-        print_table(table.to_pydict())
+        print_table(table[:_MAX_PRINTED_ROWS].to_pydict())
+        if len(table) > _MAX_PRINTED_ROWS:
+            log.warning(f"Only {_MAX_PRINTED_ROWS:,} of {len(table):,} rows are shown. {_ADD_OUT}")
     for name, report in reports.items():
         if name:
             say(f"{name}:")

@@ -318,7 +318,8 @@ class Engine:
             word_pattern: A regular expression, each match of which is a word.
             by, join: Each row is one word. Neighbouring rows that agree in the columns `by` are
                 one text, joined by `join` (a space). The output then has your own rows.
-            attach_punctuation: With `by`, no space goes before a cell of closing punctuation.
+            attach_punctuation: With `by`, no space goes before closing punctuation, or after
+                opening punctuation.
             per_token: Give `token_index`, `token`, `start`, `end`, `surprisal_bits` and
                 `entropy_bits` for each token.
             stride: For a causal model, the tokens between the windows of a long text.

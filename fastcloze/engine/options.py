@@ -174,7 +174,7 @@ class WordsOptions(ScoringOptions):
         None
     )
     attach_punctuation: Annotated[
-        bool, About("With --by, join a cell that begins with closing punctuation with no space.")
+        bool, About("With --by, put no space before closing punctuation, or after opening.")
     ] = False
     per_token: Annotated[bool, About("Give a row for each token.")] = False
     stride: Annotated[

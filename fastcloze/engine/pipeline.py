@@ -56,6 +56,7 @@ def stream(
 
 def encode(block: Block, task: Task, encoder: Encoder) -> Iterator[_PlacedSlice]:
     """Tokenize a block and cut it into slices. One is held back, so that the last can be marked."""
+    task.warn_of_missing_values(block.table)
     slices = task.slices(block.table, encoder)
     output, reached = next(slices), 0
     for following in slices:

@@ -4,6 +4,7 @@ Their model, input and options are known to match. But an earlier release may ha
 columns or scored some rows wrongly, and calibrating again gives other int8 weights.
 """
 
+import re
 from dataclasses import replace
 
 import pyarrow as pa
@@ -21,7 +22,7 @@ from fastcloze.tables.read.columns import find_column
 from fastcloze.tables.read.source import Source
 from fastcloze.tables.write import single
 
-RULES = 3  # Raised when a correction changes the score or the notes of some rows.
+RULES = 4  # Raised when a correction changes the score or the notes of some rows.
 
 
 def as_begun(out: AnyPath, task: Task, source: Source, run: Footer) -> tuple[Task, Source]:
@@ -62,6 +63,8 @@ def require_same_rules(
     reason = _other_start(stored, run, model.bundle)
     if any(footer.get("rules", 1) < 3 for footer in stored):
         reason = reason or _corrected_in_rules_3(run, model, task, source)
+    if any(footer.get("rules", 1) < 4 for footer in stored):
+        reason = reason or _corrected_in_rules_4(run, model, task, source)
     if reason:
         raise FastclozeError(
             f"{out} holds scores that cannot stand beside new ones: {reason}. Choose another "
@@ -125,6 +128,28 @@ def _corrected_in_rules_3(run: Footer, model: Model, task: Task, source: Source)
     pattern = r"^\s*[\n\r\t]\s*\S" + r"|[\n\r]\s*$" * (run["model_kind"] == "causal")
     if encoder.keeps_spaces and _holds(source, targets, pattern):
         return "a line break or a tab at the edge of a target was not scored as it is written"
+    return None
+
+
+def _corrected_in_rules_4(run: Footer, model: Model, task: Task, source: Source) -> str | None:
+    options, blank = run["options"], r"(___|\[MASK\]|<mask>)"
+    columns = [column.name for column in task.columns() if column.kind == "text"]
+    if run["command"] == "predict" and _holds(source, columns, rf"[^\s_]{blank}|[^\x00-\x7f]|'$"):
+        return "they put a space before a blank that touches its text, or ended some words wrongly"
+    touching = rf"[\pL\pN]{blank}|{blank}[\pL\pN]"
+    is_masked_blank = run["model_kind"] == "masked" and (
+        options.get("no_target") or run["command"] == "predict"
+    )
+    if is_masked_blank and _holds(source, columns, touching):
+        return "a stand-in word changed the tokens beside a blank"
+    start = re.escape(run["start_token"] or "<s>")
+    if options.get("by") and _holds(source, columns, rf"^\s*{start}\s*$|\S\s*(</s>|\[SEP\])\s*$"):
+        return "a written start or end token in a cell changed a word's score"
+    opening_or_other = (
+        r"""^\s*["'\pP]*["'\p{Pi}\p{Pf}]|["'\p{Ps}\p{Pi}\p{Pf}¿¡]\s*$|^[^\PP\x00-\x7f]"""
+    )
+    if options.get("attach_punctuation") and _holds(source, columns, opening_or_other):
+        return "their texts had spaces beside opening marks and quote marks"
     return None
 
 

@@ -17,6 +17,7 @@ class Schedule:
 
     buckets: list[Batch]
     order: np.ndarray  # For each requested readout, its place among those of all the buckets.
+    most_next: int | None = None  # It needs no more next tokens than this, of `Outputs.n_next`.
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ class Runner:
         self.network, self.outputs, self.graph = network, outputs, network.body(outputs)
         self.device = device = network.setup.device
         sizes = network.architecture.sizes
+        self._hidden = sizes.hidden
         widest = max(2 * sizes.intermediate, 4 * sizes.hidden * len(outputs.layers))
         tokens = min(max_batch_tokens or device.max_batch_tokens, MAX_ELEMENTS // widest)
         head_rows = min(device.max_head_logits // network.architecture.n_logits, tokens)
@@ -89,11 +90,13 @@ class Runner:
         # The largest goes first, because the memory that it takes then serves all the others.
         planned.sort(key=lambda item: -item[1].ids.size)
         n_tokens = sum(batch.ids.size for _, batch in planned)
-        results = self._empty_results(count)
+        n_next = min(self.outputs.n_next, schedule.most_next or self.outputs.n_next)
+        outputs = replace(self.outputs, n_next=n_next)
+        results = outputs.empty_results(count, self._hidden)
 
         def run_one(item: tuple[int, Batch]) -> None:
             start, batch = item
-            self._run_into(results, start, batch)
+            self._run_into(results, start, batch, outputs)
             on_batch(batch.ids.size / n_tokens)
 
         pool = ThreadPoolExecutor(concurrent_batches, "fastcloze-model")
@@ -104,18 +107,15 @@ class Runner:
         return results
 
     def run_batch(self, batch: Batch) -> Results:
-        results = self._empty_results(len(batch))
-        self._run_into(results, 0, batch)
+        results = self.outputs.empty_results(len(batch), self._hidden)
+        self._run_into(results, 0, batch, self.outputs)
         return results
 
-    def _empty_results(self, count: int) -> Results:
-        return self.outputs.empty_results(count, self.network.architecture.sizes.hidden)
-
-    def _run_into(self, results: Results, start: int, whole: Batch) -> None:
+    def _run_into(self, results: Results, start: int, whole: Batch, outputs: Outputs) -> None:
         for offset, batch in batches(whole, limits := self.limits):  # The limits may have shrunk.
             at = start + offset
             try:
-                found = self.network.run(batch, self.outputs, limits.head_rows)
+                found = self.network.run(batch, outputs, limits.head_rows)
             except OutOfMemoryError as error:
                 self._shrink(limits, batch, error)
             except FastclozeError:
@@ -129,7 +129,7 @@ class Runner:
                 for name, values in found.items():
                     results[name][at : at + len(batch)] = values
                 continue
-            self._run_into(results, at, batch)
+            self._run_into(results, at, batch, outputs)
 
     def _shrink(self, tried: Limits, failed: Batch, error: Exception) -> None:
         with self._shrinking:

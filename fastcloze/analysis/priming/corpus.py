@@ -9,7 +9,8 @@ import numpy as np
 import polars as pl
 import xxhash
 
-from fastcloze.engine.encode.spans import UNSPACED, occurrences
+from fastcloze.engine.encode.spacing import unspaced_letters
+from fastcloze.engine.encode.spans import occurrences
 from fastcloze.errors import FastclozeError
 from fastcloze.tables.read.formats import reading
 from fastcloze.tables.read.text import find_encoding, read_lines
@@ -72,7 +73,7 @@ def _blocks(lines: Iterator[str]) -> Iterator[list[str]]:
 
 def _spaced(column: str) -> pl.Expr:
     """Lower-cased words with one space around each, so that a substring is a run of words."""
-    text = pl.col(column).str.to_lowercase().str.replace_all(UNSPACED, " $0 ")
+    text = pl.col(column).str.to_lowercase().str.replace_all(unspaced_letters(), " $0 ")
     return (" " + text + " ").str.replace_all(r"[^\p{L}\p{N}\p{M}]+", " ")
 
 

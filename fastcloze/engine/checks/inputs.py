@@ -39,6 +39,7 @@ def check(task: Task, source: Source, encoder: Encoder) -> Findings:
     source = task.prepared(source)
     findings, outputs = Findings(), task.outputs(encoder.sizes)
     for block in blocks(source, _BLOCK_ROWS):
+        task.warn_of_missing_values(block.table)
         given = {key: texts.to_arrow() for key, texts in task.examples(block.table).items()}
         for output in task.slices(block.table, encoder):
             for notice in output.notices:
@@ -49,7 +50,8 @@ def check(task: Task, source: Source, encoder: Encoder) -> Findings:
             results = outputs.empty_results(len(plan.order), hidden=1)
             rows = _rows(block, output, pl.DataFrame(given), results)
             _add(
-                findings, rows.unique("row", maintain_order=True) if task.has_ranked_rows else rows
+                findings,
+                rows.unique("row", maintain_order=True) if task.rows_per_input_row > 1 else rows,
             )
     return findings
 

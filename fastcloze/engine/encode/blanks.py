@@ -1,14 +1,14 @@
 """Put each target into its context's blank."""
 
-import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from fastcloze.engine.encode import spacing
 from fastcloze.engine.encode.status import Status, all_ok, flag
-from fastcloze.tables.ragged import Records, Strings, classify, code_point_before, join
+from fastcloze.tables.ragged import Records, Strings, classify, join
 
 _MASKS = b"[MASK]", b"<mask>"
 _OPENERS = b"[CLS]", b"<s>"
@@ -60,19 +60,25 @@ def find_blanks(texts: Strings) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(starts), np.concatenate(ends)
 
 
+@dataclass(frozen=True)
+class Filled:
+    """Contexts with their targets put in."""
+
+    texts: Strings
+    spans: Spans
+    after: pa.Array  # What follows each blank.
+    has_added_space: np.ndarray  # It has no blank, and neither it nor its target had a space there.
+
+
 def fill_blanks(contexts: Strings, targets: Strings) -> tuple[Strings, Spans]:
-    """Each context with its target in the blank, and the target's span."""
-    return _fill(contexts, targets, is_continuation=False)[:2]
+    """Give each context with its target in the blank, and the target's span."""
+    filled = fill(contexts, targets, is_continuation=False)
+    return filled.texts, filled.spans
 
 
-def continue_contexts(contexts: Strings, targets: Strings) -> tuple[Strings, Spans, pa.Array]:
-    """Each context up to its blank, or all of it, and then the target. Also what is left out."""
-    return _fill(contexts, targets, is_continuation=True)
-
-
-def _fill(
-    contexts: Strings, targets: Strings, *, is_continuation: bool
-) -> tuple[Strings, Spans, pa.Array]:
+def fill(contexts: Strings, targets: Strings, *, is_continuation: bool) -> Filled:
+    """Put each target in its blank. A continuation ends the text, and may also follow a context
+    that has no blank."""
     count = len(contexts)
     starts, ends = without_markers(contexts)
     found_starts, found_ends = find_blanks(contexts)
@@ -99,7 +105,7 @@ def _fill(
     # The target's own leading space stays if it would otherwise run into the word before it.
     has_text = blank_starts > starts
     is_spaced = (sizes > 0) & (target_starts > targets.starts) & has_text
-    is_spaced[is_spaced] = _last_character(contexts, blank_starts[is_spaced], _is_in_a_word)
+    is_spaced[is_spaced] = _last_character(contexts, blank_starts[is_spaced], spacing.is_in_a_word)
     if is_continuation:
         # Here a space is kept or added after anything but a space, and kept at the very start.
         is_spaced = ((sizes > 0) & (target_starts > targets.starts)) | (has_text & (n_blanks == 0))
@@ -114,17 +120,24 @@ def _fill(
         *([] if is_continuation else [after]),
     )
     start = filled.starts + (blank_starts - starts) + is_spaced
-    return filled, Spans(np.arange(count), start, start + sizes, status), after
+    spans = Spans(np.arange(count), start, start + sizes, status)
+    return Filled(filled, spans, after, is_spaced & (target_starts == targets.starts))
 
 
 def _last_character(texts: Strings, ends: np.ndarray, test: Callable[[str], bool]) -> np.ndarray:
-    """Test the character that ends at each position."""
-    last = texts.data[ends - 1]
-    return classify(np.where(last < 0x80, last, code_point_before(texts.data, ends)), test)
+    return classify(spacing.character_before(texts, ends), test)
 
 
-def _is_in_a_word(character: str) -> bool:
-    return unicodedata.category(character)[0] in "LNM"
+def touches_a_word(texts: Strings, spans: Spans) -> np.ndarray:
+    """Find the spans that have a letter or a digit right beside them."""
+    is_ok, touches = spans.status == Status.OK, np.zeros(len(spans.row), bool)
+    left, right = (
+        np.flatnonzero(is_ok & has_more)
+        for has_more in (spans.start > texts.starts[spans.row], spans.end < texts.ends[spans.row])
+    )
+    touches[left] = _last_character(texts, spans.start[left], spacing.is_in_a_word)
+    touches[right] |= classify(spacing.character_at(texts, spans.end[right]), spacing.is_in_a_word)
+    return touches
 
 
 def count_blanks(text: str) -> int:

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.status import Status
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.tables.ragged import Strings
 
-_EXAMPLE = r"as in '\*(.+?)\*'"
+_EXAMPLE = r"as in '\*+(.+?)\*+'"
 
 
 def require_one_group(pattern: str) -> None:
@@ -40,6 +40,16 @@ def take_out_targets(sentences: Strings, pattern: str) -> tuple[Strings, pa.Arra
                 sentence[match.end() :],
                 match[1].strip(),
             )
+            if (
+                match.start(1) > match.start()
+                and target[0] == match[0][0]
+                and not target[0].isalnum()
+            ):
+                log.warning(
+                    f"Some targets begin with {target[0]!r}, as their mark does, and are scored "
+                    f"with it. If a mark may be doubled, write {option('target_pattern')} "
+                    f"{_EXAMPLE}."
+                )
             # A space inside the marks stays only where the words would otherwise run together.
             before += " " * (match[1][0].isspace() and before[-1:].isalnum())
             sentence = (

@@ -72,7 +72,8 @@ def _shared_with_previous(ids: np.ndarray, starts: np.ndarray, lengths: np.ndarr
 def _first_of_each_pack(lengths: np.ndarray, shared: np.ndarray, sizes: Sizes) -> np.ndarray:
     """Cut where little is shared, before attention over the whole pack grows dear.
 
-    A tree, with its padding, never has more tokens than the model takes.
+    A tree stays within the tokens that the model takes, but for the few branches that must share
+    a prefix which fills the window. No position is ever beyond the limit.
     Costs are in tokens. A cut repeats the prefix there, which is squared so that only a word or
     two are ever repeated lightly, and it pads a pack by half a multiple on average.
     """
@@ -81,7 +82,7 @@ def _first_of_each_pack(lengths: np.ndarray, shared: np.ndarray, sizes: Sizes) -
     max_tree_tokens = sizes.max_tokens - sizes.max_tokens % _LENGTH_MULTIPLE
     while first < len(lengths):
         firsts.append(first)
-        room = min(_MAX_BRANCH_TOKENS, max(max_tree_tokens - lengths[first], 0))
+        room = min(_MAX_BRANCH_TOKENS, max(max_tree_tokens - lengths[first], sizes.max_tokens // 4))
         room *= sizes.takes_trees
         stop = np.searchsorted(total, total[first + 1] + room, "right")
         size = total[first + 1 : stop] - total[first] + shared[first]
@@ -109,7 +110,8 @@ def _bucket(
     """Packs of one padded length make a bucket. One without branches needs no mask."""
     size = np.diff(bounds)
     is_tree = nodes["positions"][bounds[1:] - 1] != size - 1
-    padded = np.minimum(size + -size % _LENGTH_MULTIPLE, sizes.max_tokens)
+    padded = size + -size % _LENGTH_MULTIPLE
+    padded = np.where(is_tree, padded, np.minimum(padded, sizes.max_tokens))
     keys, place = np.unique(node * sizes.vocabulary + target, return_inverse=True)
     node, target = np.divmod(keys, sizes.vocabulary)
     first_readout = np.searchsorted(node, bounds)

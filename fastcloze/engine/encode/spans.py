@@ -5,15 +5,13 @@ import unicodedata
 
 import numpy as np
 
+from fastcloze.engine.encode import spacing
 from fastcloze.engine.encode.blanks import Spans, find_blanks, without_markers
 from fastcloze.engine.encode.status import Status, all_ok, flag
 from fastcloze.tables.ragged import Strings, expand, offsets_of, ranges
 
 _OPEN, _CLOSE = b"<strong>", b"</strong>"
 _NEGATED = re.compile(r"n['’]t\b")  # There is no `won` in `won't`.
-# Scripts that are written without spaces: Thai to Myanmar, Khmer, kana and Han.
-UNSPACED = "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
-_IS_UNSPACED = re.compile(UNSPACED)
 
 
 def from_tags(tagged: Strings) -> tuple[Strings, Spans]:
@@ -83,9 +81,7 @@ def _lower(text: str) -> str:
 
 
 def _joins(neighbour: str, edge: str) -> bool:
-    pair = neighbour + edge
-    in_words = all(unicodedata.category(character)[0] in "LNM" for character in pair)
-    return bool(neighbour) and in_words and not _IS_UNSPACED.search(pair)
+    return all(spacing.is_in_a_word(c) and not spacing.is_unspaced(c) for c in (neighbour, edge))
 
 
 def text_status(texts: Strings) -> np.ndarray:
@@ -115,10 +111,18 @@ def tightened(texts: Strings, spans: Spans) -> Spans:
 
 
 def drop_markers(texts: Strings, spans: Spans) -> tuple[Strings, Spans]:
-    """The texts without a written [CLS] and [SEP], and the spans' places in them."""
-    starts, ends = without_markers(texts)
-    bare = Strings.from_arrow(texts.between(starts, ends))
-    outside = (spans.start < starts[spans.row]) | (spans.end > ends[spans.row])
-    shift = (bare.starts - starts)[spans.row]
-    moved = Spans(spans.row, spans.start + shift, spans.end + shift, spans.status)
-    return bare, moved.flagged(outside, Status.SPAN_NOT_FOUND)
+    """Give the texts without a written [CLS] and [SEP], and the spans' places in them."""
+    return cut_to(texts, spans, *without_markers(texts))
+
+
+def cut_to(
+    texts: Strings, spans: Spans, starts: np.ndarray, ends: np.ndarray
+) -> tuple[Strings, Spans]:
+    """Keep a stretch of each text. A span that reaches outside it is not found."""
+    kept = Strings.from_arrow(texts.between(starts, ends))
+    is_outside = (spans.start < starts[spans.row]) | (spans.end > ends[spans.row])
+    shift, nowhere = (kept.starts - starts)[spans.row], kept.starts[spans.row]
+    start, end = np.where(is_outside, nowhere, [spans.start + shift, spans.end + shift])
+    return kept, Spans(spans.row, start, end, spans.status).flagged(
+        is_outside, Status.SPAN_NOT_FOUND
+    )

@@ -22,6 +22,7 @@ class Status(IntEnum):
     UNKNOWN_PRIME = 10
     NO_CONTEXT = 11
     NO_SHARED_TOKENS = 12
+    NO_WORD_BOUNDARIES = 13
 
 
 class Note(IntFlag):
@@ -38,16 +39,18 @@ class Note(IntFlag):
     SPACED_PUNCTUATION = auto()
     TARGET_LINE_BREAK = auto()
     SEARCH_CUT_SHORT = auto()
+    ADDED_SPACE = auto()
+    ODD_SPACE = auto()
+    DECOMPOSED_ACCENTS = auto()
+    UNSPACED_BLANK = auto()
+    CONTEXT_RETOKENIZED = auto()
+    UNSEGMENTED = auto()
 
     def where(self, applies: np.ndarray) -> np.ndarray:
-        return applies * np.int16(self)
+        return applies * np.int32(self)
 
 
 _STATUS_NAMES = pa.array([status.name.lower() for status in Status])
-_NOTES = pa.array(
-    ",".join(str(note.name).lower() for note in Note if note & total) or None
-    for total in range(1 << len(Note))
-)
 # The notes that are likely to be typos also draw a warning, which says what to do.
 _WARNINGS = {
     Note.MISTYPED_BLANK: (
@@ -63,6 +66,35 @@ _WARNINGS = {
     Note.TARGET_LINE_BREAK: (
         "Some targets end in a line break, which is scored with them (note target_line_break). "
         "If it is not meant, remove it."
+    ),
+    Note.ADDED_SPACE: (
+        "A space was put before some words where a writer would have none: in a script without "
+        "spaces, or after a hyphen, an elision or an opening mark (note added_space). In a "
+        f"context, write a blank (___) where the word goes. With {option('by')}, give "
+        f"{option('join', '')} and write any spaces in the cells, or for opening marks add "
+        f"{option('attach_punctuation', True)}."
+    ),
+    Note.ODD_SPACE: (
+        "Some words follow a double space, a no-break space or the like, which changes their "
+        "scores with this model (note odd_space). If that is not meant, write one plain space."
+    ),
+    Note.DECOMPOSED_ACCENTS: (
+        "Some texts have accents as separate characters, which this model reads as other tokens "
+        "(note decomposed_accents). If that is not meant, normalize the text to Unicode's NFC."
+    ),
+    Note.UNSPACED_BLANK: (
+        "Some blanks touch a word or a closing mark, where hardly any word can stand (note "
+        "unspaced_blank). Their words are scored with no space. Write a space before the blank."
+    ),
+    Note.CONTEXT_RETOKENIZED: (
+        "Some targets change the tokens of the text that they touch, so the model sees another "
+        "context for each (note context_retokenized). To keep it fixed, write a space on either "
+        "side of the blank."
+    ),
+    Note.UNSEGMENTED: (
+        "Some text is in a script without spaces, so this tokenizer takes a whole phrase for one "
+        f"word, and masks it as one (note unsegmented). Give {option('multi_piece', 'original')} "
+        "to mask one token at a time."
     ),
 }
 
@@ -83,4 +115,10 @@ def flag(status: np.ndarray, where: np.ndarray, reason: Status) -> np.ndarray:
 
 def verdict_columns(status: np.ndarray, notes: np.ndarray | int = 0) -> dict[str, pa.Array]:
     """Make the columns `status` and `note`. Only a row that is ok has notes."""
-    return {"status": _STATUS_NAMES.take(status), "note": _NOTES.take(notes * (status == 0))}
+    coded = pa.array(notes * (status == 0)).dictionary_encode()
+    names = pa.array(map(_names_of, coded.dictionary.to_pylist()), pa.string())
+    return {"status": _STATUS_NAMES.take(status), "note": names.take(coded.indices)}
+
+
+def _names_of(notes: int) -> str | None:
+    return ",".join(str(note.name).lower() for note in Note if note & notes) or None

@@ -3,7 +3,7 @@
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -68,6 +68,7 @@ class Encoder:
         self._learning = threading.Lock()
         self._can_cut = can_cut(self.tokenizer)
         self._alignment = Alignment(self.tokenizer)
+        self._ids_of = lru_cache(1 << 14)(lambda text: tokenizer.encode(text).ids)
         self._unknown_id = _unknown_id(self.tokenizer)
         self._unscorable = np.isin(np.arange(self.sizes.vocabulary), self.special.unscorable)
 
@@ -124,9 +125,12 @@ class Encoder:
     def has_unknown_context(
         self, tokens: Tokens, row: np.ndarray, located: SpanTokens, end: np.ndarray
     ) -> np.ndarray:
-        """Whether a span's text has an unknown token before `end`, or a dropped character."""
+        """Whether the text around a span has an unknown token before `end`, or drops a
+        character."""
         unknown = np.flatnonzero(tokens.ids == self._unknown_id)
-        found = np.searchsorted(unknown, end) > np.searchsorted(unknown, located.text_start)
+        edges = located.text_start, located.first, located.first + located.count, end
+        start, first, last, stop = (np.searchsorted(unknown, edge) for edge in edges)
+        found = (first > start) | (stop > last)
         return found | self._loses_characters(tokens)[row]
 
     def _loses_characters(self, tokens: Tokens) -> np.ndarray:
@@ -211,6 +215,10 @@ class Encoder:
         return (
             np.array([not text.strip(b" ") for text in self.token_texts]) & self.begins_with_a_space
         )
+
+    def tells_apart(self, first: str, second: str) -> bool:
+        """Whether two texts get different tokens."""
+        return self._ids_of(first) != self._ids_of(second)
 
     def written(self, ids: list[int]) -> str:
         """Spell special tokens as a user would write them in a text."""

@@ -1,19 +1,23 @@
 """Find the typos in stimuli that can be scored as they stand, but that are seldom meant."""
 
+import unicodedata
+
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastcloze.engine.encode import spacing
 from fastcloze.engine.encode.blanks import Spans, find_blanks
+from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.tables.ragged import Strings
 
 _LIKE_A_BLANK = (
     r"__|＿|\s(_|\*+|-{3,}|\.{3,}|…)(\s\pL|[.,!?\"”]|$)|\b(MASK|BLANK|XXX+)\b|<extra_id_\d+>"
     r"|[\[<({]\|?\s*(?i:m|mask|blank|gap|target)\s*\|?[\]>)}]|[\[({]\s*(\.\.\.|…)?\s*[\])}]"
 )
-CLOSING = r"([,.;:!?)\]}”]+(\s|$)|['’](s|re|ve|ll|d|m)\b|n['’]t\b)"  # It follows a word directly.
-# The start of a cell that follows the word before it directly. A straight quote could open as well.
-ATTACHING = r"^([,;:!?)\]}”»…]|\.(\D|$)|’$|(?i:['’](s|re|ve|ll|d|m)|n['’]t)\b)"
 _LEAST_REPEATED_SHARE = 1 / 3
+_FIRST_BYTE_OF_MARKS = 0xCC  # In UTF-8, no combining character begins with a lower one.
+_MISSING_VALUES = ["NA", "<NA>", "NaN", "#N/A"]
 
 
 def has_mistyped_blank(contexts: Strings, targets: Strings) -> np.ndarray:
@@ -34,8 +38,60 @@ def is_spaced_punctuation(texts: Strings, spans: Spans) -> np.ndarray:
     start = spans.start - (is_spaced & (spans.start > texts.starts[spans.row]))
     found = spans.end > spans.start
     words = texts.gather(start[found], spans.end[found]).to_arrow()
-    found[found] = pc.match_substring_regex(words, f" {CLOSING}").to_numpy(zero_copy_only=False)
+    closing = rf" ([{spacing.closing_marks()}”]+(\s|$)|['’](s|re|ve|ll|d|m)\b|n['’]t\b)"
+    found[found] = pc.match_substring_regex(words, closing).to_numpy(zero_copy_only=False)
     return found
+
+
+def has_odd_space(texts: Strings, spans: Spans, encoder: Encoder) -> np.ndarray:
+    """Find the spans with odd white space in them or just before them, if it changes the tokens."""
+    after = spacing.odd_spaces(texts)
+    spaces, which = np.unique(spacing.character_before(texts, after), return_inverse=True)
+    samples = ("  " if space == ord(" ") else chr(space) for space in spaces)
+    matters = [encoder.tells_apart(f"a{sample}a", "a a") for sample in samples]
+    after = after[np.array(matters, bool)[which]]
+    first = np.maximum(spans.start, texts.starts[spans.row] + 1)
+    return np.searchsorted(after, spans.end) > np.searchsorted(after, first)
+
+
+def has_decomposed_accents(texts: Strings, encoder: Encoder) -> np.ndarray:
+    """Find the texts that are shorter in Unicode's composed form, and have other tokens in it."""
+    if texts.data.max(initial=0) < _FIRST_BYTE_OF_MARKS:
+        return np.zeros(len(texts), bool)
+
+    def is_decomposed(word: str) -> bool:
+        composed = unicodedata.normalize("NFC", word)
+        return len(composed) < len(word) and encoder.tells_apart(word, composed)
+
+    return np.array(
+        [
+            not unicodedata.is_normalized("NFC", text) and any(map(is_decomposed, text.split()))
+            for text in texts.to_arrow().to_pylist()
+        ],
+        bool,
+    )
+
+
+def has_needless_space(texts: Strings, starts: np.ndarray, encoder: Encoder) -> np.ndarray:
+    """Say of some added spaces, each just before one of `starts`, whether a writer would have had
+    none there, and whether the tokenizer minds."""
+    found = spacing.where_text_runs_on(texts, starts - 1, starts)
+    if not encoder.keeps_spaces:  # Then it minds only between letters that it would have joined.
+        lasts = spacing.character_before(texts, starts[found] - 1).tolist()
+        pairs = zip(
+            map(chr, lasts), map(chr, spacing.character_at(texts, starts[found])), strict=True
+        )
+        found[found] = [encoder.tells_apart(f"{a} {b}", a + b) for a, b in pairs]
+    return found
+
+
+def missing_value_in(column: pa.ChunkedArray) -> str | None:
+    """Give a cell that is how R, pandas or Excel writes a missing value, if there is one."""
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    if not (pa.types.is_string(kind) or pa.types.is_large_string(kind)):
+        return None
+    cells = column.filter(pc.is_in(column, pa.array(_MISSING_VALUES, kind)))
+    return cells[0].as_py() if len(cells) else None
 
 
 def repeats_itself(cells: list[str]) -> bool:

@@ -1,54 +1,62 @@
 """Which of a model's tokens begin a word, which continue one, and what word some of them spell."""
 
-import unicodedata
-from functools import lru_cache
+import codecs
+from enum import Enum, auto
+from functools import cache, lru_cache
 
 import numpy as np
 
+from fastcloze.engine.encode.spacing import is_apostrophe, is_joiner, is_letter
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.models.batch import NextTokenMasks
 
-_APOSTROPHES = "'’"
-# The first bytes of characters that are signs and never letters: quote marks, dashes and emoji.
-_SIGN_BYTES = 0xC2, 0xE2, 0xEF, 0xF0
+
+class Sequel(Enum):
+    """What some bytes that follow a word's letters do to that word."""
+
+    ENDS = auto()
+    CONTINUES = auto()
+    UNDECIDED = auto()  # An apostrophe, a joiner, or part of a character. What follows will tell.
 
 
 class WholeWords:
     def __init__(self, encoder: Encoder) -> None:
-        self._encoder, texts = encoder, encoder.token_texts
+        self._encoder, self.texts = encoder, encoder.token_texts
         is_masked = encoder.objective == "masked"
+        sequels = [Sequel.ENDS if is_masked else sequel(text) for text in self.texts]
         if is_masked:  # A word is one token. BERT's has no space, and its other pieces have ##.
             space = b" " * encoder.keeps_spaces
-            continues = [_is_word(text) for text in texts]
-            begins = [text.startswith(space) and _is_word(text[len(space) :]) for text in texts]
+            continues = [_is_word(text) for text in self.texts]
+            begins = [t.startswith(space) and _is_word(t[len(space) :]) for t in self.texts]
         else:
-            continues = list(map(_continues, texts))
-            begins = [text == b" " or (text[:1] == b" " and _begins(text[1:])) for text in texts]
-        # The tokens that end a word, and those that begin one.
+            continues = [each is not Sequel.ENDS for each in sequels]
+            begins = [t == b" " or (t[:1] == b" " and _may_be_a_word(t[1:])) for t in self.texts]
+        # The tokens that surely end a word, and those that begin one.
         self.classes = np.stack([np.logical_not(continues), begins], axis=1).astype(np.float32)
         # After a target that begins a word, the candidates begin one too. Otherwise they continue.
         self.next_masks = NextTokenMasks(np.array([continues, begins]), np.array(begins, np.int64))
-        # These count as continuing. Whether one does depends on the token that follows it.
-        self.is_apostrophe = np.array(
-            [text.decode(errors="replace") in {*_APOSTROPHES} for text in texts]
-        )
-        self.continuing = int(np.argmax(continues))  # One such token.
+        self.is_undecided = np.array([each is Sequel.UNDECIDED for each in sequels])
+        # One token of each kind, to stand as such a target.
+        self.beginning = int(np.argmax(begins))
+        self.continuing = int(np.argmax(np.array(continues) & ~np.array(begins)))
         self.word = lru_cache(1 << 17)(self._decoded if is_masked else self._in_own_spelling)
 
+    def may_become_a_word(self, ids: tuple[int, ...]) -> bool:
+        return _may_be_a_word(self._joined(ids))
+
+    def _joined(self, ids: tuple[int, ...]) -> bytes:
+        return b"".join(self.texts[i] for i in ids).removeprefix(b" ")
+
     def _decoded(self, ids: tuple[int, ...]) -> str | None:
-        text = b"".join(self._encoder.token_texts[i] for i in ids).removeprefix(b" ")
-        return text.decode() if _is_word(text) else None
+        return text.decode() if _is_word(text := self._joined(ids)) else None
 
     def _in_own_spelling(self, ids: tuple[int, ...]) -> str | None:
         """Give the tokens' word, if they are the ones that the tokenizer itself gives for it."""
         if (word := self._decoded(ids)) is None:
             return None
         before = "a " if self._encoder.begins_with_a_space[ids[0]] else "a\n"
-        return (
-            word
-            if tuple(self._encoder.tokenizer.encode(before + word).ids[-len(ids) :]) == ids
-            else None
-        )
+        own = self._encoder.tokenizer.encode(before + word).ids[-len(ids) :]
+        return word if tuple(own) == ids else None
 
 
 @lru_cache(1)
@@ -56,23 +64,57 @@ def whole_words(encoder: Encoder) -> WholeWords:
     return WholeWords(encoder)
 
 
-def _is_letter(text: str) -> bool:
-    return bool(text) and unicodedata.category(text[0])[0] in "LM"
+@lru_cache(1 << 12)
+def sequel(text: bytes) -> Sequel:
+    """Judge the bytes that follow some letters. An apostrophe or a joiner needs a letter after
+    it."""
+    if text[:1] and 0x80 <= text[0] < 0xC0:  # It completes a character that is under way.
+        return Sequel.CONTINUES
+    characters, rest = _split(text)
+    if _is_inner(characters[:1]):
+        characters = characters[1:]
+        if not characters and not rest:
+            return Sequel.UNDECIDED
+    if characters or not rest:
+        return Sequel.CONTINUES if is_letter(characters[:1]) else Sequel.ENDS
+    return _of_partial_character(rest)
+
+
+@cache
+def _of_partial_character(first_bytes: bytes) -> Sequel:
+    """It is decided if every character that begins so is a letter, or if none could be in a
+    word."""
+    n_missing = (2 if first_bytes[0] < 0xE0 else 3 if first_bytes[0] < 0xF0 else 4) - len(
+        first_bytes
+    )
+    if n_missing > 1:
+        return Sequel.UNDECIDED
+    completions = [(first_bytes + bytes([last])).decode() for last in range(0x80, 0xC0)]
+    if all(map(is_letter, completions)):
+        return Sequel.CONTINUES
+    is_possible = any(is_letter(each) or _is_inner(each) for each in completions)
+    return Sequel.UNDECIDED if is_possible else Sequel.ENDS
+
+
+def _split(text: bytes) -> tuple[str, bytes]:
+    """Give the whole characters, and the bytes of a last one that is not complete."""
+    characters, n_used = codecs.utf_8_decode(text, "replace", False)
+    return characters, text[n_used:]
+
+
+def _is_inner(character: str) -> bool:
+    return is_apostrophe(character) or is_joiner(character)
 
 
 def _is_word(text: bytes) -> bool:
-    characters = text.decode(errors="replace")
-    has_ends = _is_letter(characters) and _is_letter(characters[-1])
-    return has_ends and all(_is_letter(c) or c in _APOSTROPHES for c in characters)
+    characters, rest = _split(text)
+    return not rest and is_letter(characters[-1:]) and _may_be_a_word(text)
 
 
-def _begins(text: bytes) -> bool:
-    """Whether a token begins with a letter, or with some of the bytes of what may be one."""
-    characters = text.decode(errors="replace")
-    return _is_letter(characters) or (characters[:1] == "\ufffd" and text[0] not in _SIGN_BYTES)
-
-
-def _continues(text: bytes) -> bool:
-    characters = text.decode(errors="replace")
-    is_joining = characters[:1] in {*_APOSTROPHES} and _is_letter(characters[1:] or "a")
-    return _begins(text) or is_joining
+def _may_be_a_word(text: bytes) -> bool:
+    """Whether a word could begin with these bytes."""
+    characters, rest = _split(text)
+    if rest and _of_partial_character(rest) is Sequel.ENDS:
+        return False
+    begins_well = not characters or is_letter(characters[0])
+    return begins_well and all(is_letter(c) or _is_inner(c) for c in characters)

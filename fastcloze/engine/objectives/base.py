@@ -3,15 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
+import pyarrow as pa
 
+from fastcloze.engine.encode import typos
 from fastcloze.engine.encode.blanks import Spans, without_markers
 from fastcloze.engine.encode.separators import count_separators, joined_as_pairs
 from fastcloze.engine.encode.status import Note, Status, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.encode.typos import is_spaced_punctuation
 from fastcloze.engine.objectives.view import View
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs, Results
@@ -56,6 +58,19 @@ class Objective(ABC):
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
         """Make a text of each context and target. Also gives the target's span, and any notes."""
 
+    def stand_ins(self, contexts: Strings) -> Strings:
+        """Give a target for each context that only holds its blank's place. The model never sees
+        it."""
+        return Strings.from_arrow(pa.repeat(f" {self.plain_word}", len(contexts)))
+
+    @cached_property
+    def plain_word(self) -> str:
+        """A short word that the tokenizer knows."""
+        if self.encoder.tokenizer.token_to_id("x") is not None:
+            return "x"
+        letters = (token for token in self.encoder.tokenizer.get_vocab() if token.isalpha())
+        return min(letters, key=lambda token: (len(token), not token.islower(), token))
+
     def without_markers(self, texts: Strings) -> tuple[np.ndarray, np.ndarray]:
         """Give where each text starts and ends, once written start and end tokens are left out."""
         return without_markers(texts)
@@ -98,9 +113,18 @@ class Objective(ABC):
 
     def typo_notes(self, texts: Strings, spans: Spans) -> np.ndarray:
         """Give the notes on what is probably a typo in each span, or just before it."""
-        if not self.encoder.keeps_spaces:
-            return np.zeros(len(spans.row), np.int16)
-        return Note.SPACED_PUNCTUATION.where(is_spaced_punctuation(texts, spans))
+        encoder = self.encoder
+        notes = Note.DECOMPOSED_ACCENTS.where(
+            typos.has_decomposed_accents(texts, encoder)[spans.row]
+        )
+        if encoder.keeps_spaces:
+            notes |= Note.SPACED_PUNCTUATION.where(typos.is_spaced_punctuation(texts, spans))
+            notes |= Note.ODD_SPACE.where(typos.has_odd_space(texts, spans, encoder))
+        return notes
+
+    def whole_text_notes(self, tokens: Tokens, spans: SpanTokens) -> np.ndarray:
+        """Give further notes on the spans that `word_tokens` cuts whole texts into."""
+        return np.zeros(len(spans.first), np.int32)
 
     def text_starts(self, tokens: Tokens) -> np.ndarray:
         """The first token of each text that the model is to see."""

@@ -9,12 +9,12 @@ from functools import cached_property, partial
 import numpy as np
 import pyarrow.compute as pc
 
-from fastcloze.engine.encode.blanks import Spans, continue_contexts
+from fastcloze.engine.encode.blanks import Spans, fill
 from fastcloze.engine.encode.buckets import Windows, bucket
 from fastcloze.engine.encode.prefix_trees import pack_trees
 from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.encode.typos import has_mistyped_blank
+from fastcloze.engine.encode.typos import has_mistyped_blank, has_needless_space
 from fastcloze.engine.objectives.base import Objective, ScoreReadouts
 from fastcloze.engine.objectives.view import View
 from fastcloze.errors import FastclozeError, option
@@ -66,10 +66,15 @@ class Causal(Objective):
             )
 
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
-        texts, spans, unused = continue_contexts(contexts, targets)
-        has_words = pc.match_substring_regex(unused, r"[\pL\pN]").to_numpy(zero_copy_only=False)
+        filled = fill(contexts, targets, is_continuation=True)
+        has_words = pc.match_substring_regex(filled.after, r"[\pL\pN]").to_numpy(
+            zero_copy_only=False
+        )
         notes = Note.MISTYPED_BLANK.where(has_mistyped_blank(contexts, targets))
-        return texts, spans, notes | Note.RIGHT_CONTEXT_UNUSED.where(has_words)
+        added = np.flatnonzero(filled.has_added_space & (filled.spans.status == Status.OK))
+        is_needless = has_needless_space(filled.texts, filled.spans.start[added], self.encoder)
+        notes[added] |= Note.ADDED_SPACE.where(is_needless)
+        return filled.texts, filled.spans, notes | Note.RIGHT_CONTEXT_UNUSED.where(has_words)
 
     def without_markers(self, texts: Strings) -> tuple[np.ndarray, np.ndarray]:
         """A start token that the user has written out stands for ours."""

@@ -3,8 +3,11 @@
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from fastcloze.engine.encode.blanks import Spans, fill_blanks
+from fastcloze.engine.encode import spacing
+from fastcloze.engine.encode.blanks import Spans, fill_blanks, touches_a_word
 from fastcloze.engine.encode.buckets import Windows, bucket
 from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
@@ -14,7 +17,9 @@ from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs
 from fastcloze.options import MultiPiece, Pool
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.ragged import Strings, expand, offsets_of
+from fastcloze.tables.ragged import Strings, expand, offsets_of, ranges
+
+_PHRASE_TOKENS = 3
 
 
 class Masked(Objective):
@@ -35,7 +40,65 @@ class Masked(Objective):
             )
 
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
-        return *fill_blanks(contexts, targets), np.zeros(len(contexts), np.int16)
+        texts, spans = fill_blanks(contexts, targets)
+        notes = np.zeros(len(contexts), np.int32)
+        if not self.view.has_stand_ins and len(
+            rows := np.flatnonzero(touches_a_word(texts, spans))
+        ):
+            some = (Strings.from_arrow(each.to_arrow().take(rows)) for each in (contexts, targets))
+            notes[rows] = Note.CONTEXT_RETOKENIZED.where(self._changes_its_context(*some))
+        return texts, spans, notes
+
+    def stand_ins(self, contexts: Strings) -> Strings:
+        """A word would change the tokens of letters that it touches, so there a lone token
+        serves."""
+        plain = pa.repeat(self.plain_word, len(contexts))
+        touches = touches_a_word(*fill_blanks(contexts, Strings.from_arrow(plain)))
+        return Strings.from_arrow(pc.if_else(touches, self._lone_token, plain))
+
+    @property
+    def _lone_token(self) -> str:
+        """SentencePiece would put a space after a written mask, but not after an unknown
+        character."""
+        encoder = self.encoder
+        return (
+            "\U0010fffd"
+            if encoder.marks_first_word
+            else encoder.written([encoder.special.mask or 0])
+        )
+
+    def _changes_its_context(self, contexts: Strings, targets: Strings) -> np.ndarray:
+        """Whether the tokens around each target differ from those around a mask."""
+        around = []
+        for fillers in targets, self.stand_ins(contexts):
+            texts, spans = fill_blanks(contexts, fillers)
+            tokens = self.encoder.tokenize(texts)
+            found = self.encoder.locate(tokens, spans)[0]
+            ids = np.delete(tokens.ids, ranges(found.first, found.count)).view(np.uint8)
+            offsets = pa.py_buffer(4 * (tokens.offsets - offsets_of(found.count)).astype(np.int64))
+            around.append(
+                pa.Array.from_buffers(
+                    pa.large_binary(), len(texts), [None, offsets, pa.py_buffer(ids)]
+                )
+            )
+        return pc.not_equal(*around).to_numpy(zero_copy_only=False)
+
+    def span_tokens(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
+        located, status = super().span_tokens(tokens, spans)
+        if self.view.has_stand_ins:  # It may be a token that could not be a target.
+            is_held = (status == Status.UNKNOWN_TARGET) & (located.count > 0)
+            status = np.where(is_held, spans.status, status)
+        return located, status
+
+    def whole_text_notes(self, tokens: Tokens, spans: SpanTokens) -> np.ndarray:
+        """In a script without spaces, what SentencePiece takes for a word is a whole phrase."""
+        is_phrase = (spans.count >= _PHRASE_TOKENS) & (self.view.multi_piece != "original")
+        if tokens.texts.data.max(initial=0) < 0x80:
+            return Note.UNSEGMENTED.where(np.zeros_like(is_phrase))
+        starts, ends = self.encoder.places(tokens)
+        edges = starts[spans.first[is_phrase]], ends[(spans.first + spans.count - 1)[is_phrase]]
+        is_phrase[is_phrase] = spacing.count_unspaced(tokens.texts, *edges) >= _PHRASE_TOKENS
+        return Note.UNSEGMENTED.where(is_phrase)
 
     def score_status(self, located: SpanTokens) -> np.ndarray:
         is_long = located.count > self.encoder.capacity

@@ -15,6 +15,7 @@ class View:
     bos: bool = True
     leading_space: bool = False
     window: int | None = None
+    has_stand_ins: bool = False  # The targets only hold the places of blanks.
     # Running text has its windows at fixed places, `stride` apart. A target has one of its own.
     is_running_text: bool = False
     stride: int | None = None

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, fields, replace
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +11,14 @@ import pyarrow as pa
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.status import Status, flag, verdict_columns
 from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.encode.typos import missing_value_in
 from fastcloze.engine.objectives.view import View
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.ragged import Strings, expand, split_by_cost
-from fastcloze.tables.read.columns import WantedColumn, text_column
+from fastcloze.tables.read.columns import WantedColumn, find_column, text_column
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source
 
@@ -49,7 +50,10 @@ class OutputSlice:
 class Task(ABC):
     """A task's fields are its options, and so decide whether a run may be resumed."""
 
-    has_ranked_rows: ClassVar[bool] = False  # An input row's output rows answer one question.
+    @property
+    def rows_per_input_row(self) -> int:
+        """How many output rows answer an input row's one question, as `predict`'s K words do."""
+        return 1
 
     @property
     @abstractmethod
@@ -92,6 +96,16 @@ class Task(ABC):
         """Refuse options that do not suit the model, by encoding an input with no rows."""
         self.outputs(encoder.sizes)
         next(self.slices(source.no_rows(), encoder))
+
+    def warn_of_missing_values(self, table: pa.Table) -> None:
+        """A text file cannot tell a missing value from the word that stands for one."""
+        for name in (column.name for column in self.columns() if column.kind == "text"):
+            if cell := missing_value_in(table[find_column(table.column_names, name)]):
+                log.warning(
+                    f"The column {name!r} has cells that hold {cell}, which are scored as that "
+                    "text, and affect any words after them. If they stand for missing values, leave "
+                    'them empty. In R, save the table with na = "".'
+                )
 
     def for_several_models(self) -> Self:
         """Give the task as it runs among other models, into one table with a `model` column."""

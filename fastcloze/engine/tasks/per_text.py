@@ -61,7 +61,8 @@ class PerText(RunningText):
         n_seen = tokens.offsets[1:] - objective.text_starts(tokens)
         notes = Note.FIRST_TOKEN_UNSCORED.where(np.bincount(row, spans.count, len(texts)) < n_seen)
         spans, row, status = self.narrowed(encoder, tokens, (spans, row, status))
-        np.bitwise_or.at(notes, row, objective.context_notes(tokens, row, spans))
+        of_spans = objective.context_notes(tokens, row, spans)
+        np.bitwise_or.at(notes, row, of_spans | objective.whole_text_notes(tokens, spans))
         notes |= objective.typo_notes(texts, whole(texts))
         notices = warnings_for(notes[status == Status.OK])
 

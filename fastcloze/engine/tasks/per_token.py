@@ -52,7 +52,7 @@ class PerToken(RunningText):
     def _of_cells(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         """The tokens of a cell are scored as that cell is, so they add up to its score."""
         objective = objective_of(encoder, self.view)
-        found = self.find_targets(objective, *regions.spans_of_cells(table, objective))
+        found = self.find_targets(objective, *self.regions.spans_of_cells(table, objective))
         tokens, is_ok = found.tokens, found.status == Status.OK
         notices = objective.notices + warnings_for(found.notes[is_ok])
         for some, readouts in score_spans(objective, tokens, found.span_tokens, is_ok, _SCORES):
@@ -89,6 +89,7 @@ class PerToken(RunningText):
         )
         notes = objective.context_notes(tokens, row, alone)
         notes[is_token] |= _typo_notes(objective, tokens)[token[is_token]]
+        notes[scored] |= np.repeat(objective.whole_text_notes(tokens, spans), spans.count)
         notices = warnings_for(notes[status == Status.OK])
 
         done, n_scored, every = 0, 0, np.ones(len(spans.first), bool)
@@ -103,7 +104,7 @@ class PerToken(RunningText):
 def _typo_notes(objective: Objective, tokens: Tokens) -> np.ndarray:
     """Give each token the notes of the word that it begins in, with words split at white space."""
     words = by_pattern(tokens.texts, r"\S+")
-    notes = np.append(objective.typo_notes(tokens.texts, words), np.int16(0))
+    notes = np.append(objective.typo_notes(tokens.texts, words), np.int32(0))
     return notes[np.searchsorted(words.end, objective.encoder.places(tokens)[0], "right")]
 
 

@@ -6,8 +6,9 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from fastcloze.engine.encode import spacing
+from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.status import Note, Status, flag, verdict_columns, warnings_for
 from fastcloze.engine.encode.templates import context_columns, contexts_of, require_one_context
 from fastcloze.engine.encode.tokens import Encoder
@@ -15,26 +16,22 @@ from fastcloze.engine.objectives.view import View
 from fastcloze.engine.options import PredictOptions
 from fastcloze.engine.tasks import word_search
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task
-from fastcloze.engine.tasks.score import stand_in
 from fastcloze.engine.tasks.scoring import BITS_PER_NAT
-from fastcloze.engine.tasks.searchers import BLANK, SEARCHERS
+from fastcloze.engine.tasks.searchers import SEARCHERS
 from fastcloze.engine.tasks.word_search import WordSearch
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
-from fastcloze.tables.ragged import Strings, expand, split_by_cost
+from fastcloze.tables.ragged import Strings, classify, expand, split_by_cost
 from fastcloze.tables.read.columns import WantedColumn
 
 MAX_WORDS = 1000
-# After these a word has no space before it. Anywhere else, a missing space is taken for a typo.
-_UNSPACED_BLANK = r"""(^|[\n"“„‘'(\[{«¿¡/—–-]|\|>|^\s*(<s>|\[CLS\]))""" + BLANK
 _BYTES_PER_TOKEN = 48  # While a prefix is packed, and while a next token is weighed.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Predict(PredictOptions, Task):
     command = "predict"
-    has_ranked_rows = True
     hint = "A context needs one blank: [MASK], <mask> or at least three underscores."
 
     def __post_init__(self) -> None:
@@ -45,7 +42,13 @@ class Predict(PredictOptions, Task):
 
     @property
     def view(self) -> View:
-        return View(bos=self.bos, leading_space=self.leading_space, window=self.window)
+        return View(
+            bos=self.bos, leading_space=self.leading_space, window=self.window, has_stand_ins=True
+        )
+
+    @property
+    def rows_per_input_row(self) -> int:
+        return self.top_k
 
     def columns(self) -> list[WantedColumn]:
         return context_columns(self.context_column, self.context_template)
@@ -59,15 +62,14 @@ class Predict(PredictOptions, Task):
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         searcher = SEARCHERS[encoder.objective](encoder, self.view)
-        objective, contexts = searcher.objective, searcher.with_blanks(self.examples(table)["text"])
-        is_unspaced = pc.match_substring_regex(contexts.to_arrow(), _UNSPACED_BLANK)
-        stand_ins = pc.if_else(is_unspaced, word := stand_in(encoder), f" {word}")
-        texts, spans, notes = objective.fill(contexts, Strings.from_arrow(stand_ins))
+        objective = searcher.objective
+        texts, spans, notes = searcher.fill(self.examples(table)["text"])
         found = objective.locate(texts, spans)
         located = found.span_tokens
         status = np.where(found.status == Status.OK, objective.score_status(located), found.status)
-        notes = notes | found.notes | objective.score_notes(found) | searcher.notes(located)
-        notices = warnings_for(notes[status == Status.OK]) + searcher.notices(contexts)
+        notes |= found.notes | objective.score_notes(found) | searcher.notes(located)
+        notes |= objective.typo_notes(texts, spans) | _spacing_notes(texts, spans)
+        notices = warnings_for(notes[status == Status.OK])
 
         length = np.minimum(located.first - located.text_start, encoder.capacity)
         width = length + self.outputs(encoder.sizes).n_next
@@ -75,7 +77,7 @@ class Predict(PredictOptions, Task):
         for some in split_by_cost(costs, encoder.limits.slice_bytes):
             is_ok = status[some] == Status.OK
             search = WordSearch(searcher.words, int(is_ok.sum()), self.top_k, searcher.max_pieces)
-            state = search, found.tokens, located[some][is_ok]
+            state = search, searcher.blanks(found, some.start + np.flatnonzero(is_ok))
             row, _ = expand(np.where(is_ok, self.top_k, 1))
             yield OutputSlice(
                 rows=some.start + row,
@@ -84,6 +86,17 @@ class Predict(PredictOptions, Task):
                 notices=notices,
                 search=partial(searcher.run, *state),
             )
+
+
+def _spacing_notes(texts: Strings, spans: Spans) -> np.ndarray:
+    """Note each blank that touches the text before it, where a writer would put a space."""
+    notes = np.zeros(len(spans.row), np.int32)
+    rows = np.flatnonzero((spans.status == Status.OK) & (spans.start > texts.starts))
+    rows = rows[~classify(spacing.character_before(texts, spans.start[rows]), str.isspace)]
+    follows_a_marker = texts.has_at(spans.start[rows] - 1, b">", spans.start[rows])
+    runs_on = spacing.where_text_runs_on(texts, spans.start[rows], None)
+    notes[rows] = Note.UNSPACED_BLANK.where(~runs_on & ~follows_a_marker)
+    return notes
 
 
 def _columns(

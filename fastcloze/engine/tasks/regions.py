@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastcloze.engine.encode import spacing
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.spans import drop_markers, text_status, tightened
-from fastcloze.engine.encode.status import Status, all_ok
-from fastcloze.engine.encode.typos import ATTACHING, repeats_itself
+from fastcloze.engine.encode.spans import cut_to, text_status, tightened
+from fastcloze.engine.encode.status import Note, Status, all_ok
+from fastcloze.engine.encode.typos import has_needless_space, repeats_itself
 from fastcloze.engine.objectives.base import Objective
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.tables.ragged import Strings, join
@@ -26,25 +27,6 @@ _TEXT_TYPE = pa.dictionary(pa.int32(), pa.large_string())
 ADDED = pa.schema({_TEXT: pa.struct({"text": _TEXT_TYPE}), _START: pa.int64(), _END: pa.int64()})
 
 HINT = "Each row needs a word, and a text must not hold a blank."
-
-
-def spans_of_cells(table: pa.Table, objective: Objective) -> tuple[Strings, Spans]:
-    """Give the distinct texts of rows that `with_whole_texts` has made, and a span for each row."""
-    distinct, rows, done = [pa.array([], pa.large_string())], [np.zeros(0, np.int64)], 0
-    for chunk in table[_TEXT].chunks:
-        coded = chunk.field("text")
-        used, row = np.unique(coded.indices.to_numpy(), return_inverse=True)
-        distinct.append(coded.dictionary.take(used))
-        rows.append(row + done)
-        done += len(used)
-    texts, row = Strings.from_arrow(pa.concat_arrays(distinct)), np.concatenate(rows)
-    start, end = (table[name].to_numpy() + texts.starts[row] for name in (_START, _END))
-    # A first cell may begin with a written start token, which is no part of its word.
-    first = objective.without_markers(texts)[0][row]
-    start = np.where(end > first, np.maximum(start, first), start)
-    spans = tightened(texts, Spans(row, start, end, all_ok(len(row))))
-    status = np.where(spans.status == Status.OK, text_status(texts)[row], Status.MISSING_VALUE)
-    return drop_markers(texts, replace(spans, status=status.astype(np.int8)))
 
 
 @dataclass(frozen=True)
@@ -65,6 +47,43 @@ class Regions:
 
         schema = pa.schema([*source.schema, *ADDED])
         return replace(source, schema=schema, tables=tables, parquet=None, as_first_released=None)
+
+    def spans_of_cells(
+        self, table: pa.Table, objective: Objective
+    ) -> tuple[Strings, Spans, np.ndarray]:
+        """Give the distinct texts of rows from `with_whole_texts`, and each row's span and
+        notes."""
+        distinct, rows, done = [pa.array([], pa.large_string())], [np.zeros(0, np.int64)], 0
+        for chunk in table[_TEXT].chunks:
+            coded = chunk.field("text")
+            used, row = np.unique(coded.indices.to_numpy(), return_inverse=True)
+            distinct.append(coded.dictionary.take(used))
+            rows.append(row + done)
+            done += len(used)
+        texts, row = Strings.from_arrow(pa.concat_arrays(distinct)), np.concatenate(rows)
+        start, end = (table[name].to_numpy() + texts.starts[row] for name in (_START, _END))
+
+        # A written start or end token is no part of a word. In a cell of its own it has no score.
+        first, last = objective.without_markers(texts)
+        if separator := self.separator.encode():  # The text's first word has none before it.
+            first += len(separator) * (
+                (first > texts.starts) & texts.has_at(first, separator, last)
+            )
+        is_word = (end > first[row]) & (start < last[row])
+        start, end = np.where(is_word, np.clip([start, end], first[row], last[row]), [start, end])
+        spans = tightened(texts, Spans(row, start, end, all_ok(len(row))))
+        status = np.where(spans.status == Status.OK, text_status(texts)[row], Status.MISSING_VALUE)
+        texts, spans = cut_to(texts, replace(spans, status=status.astype(np.int8)), first, last)
+
+        notes = np.zeros(len(row), np.int32)
+        if self.separator == " ":
+            is_spaced = texts.has_at(spans.start - 1, b" ", spans.start) & (
+                spans.status == Status.OK
+            )
+            added = np.flatnonzero(is_spaced & (spans.start > texts.starts[row] + 1))
+            is_needless = has_needless_space(texts, spans.start[added], objective.encoder)
+            notes[added] = Note.ADDED_SPACE.where(is_needless)
+        return texts, spans, notes
 
     def _keys(self, table: pa.Table) -> list[pa.ChunkedArray]:
         return [table[find_column(table.column_names, name)] for name in self.by]
@@ -134,9 +153,7 @@ class Regions:
         before = np.cumsum(is_filled) - is_filled
         has_separator = is_filled & (before > before[starts][text])
         if self.attach_punctuation:
-            has_separator &= ~pc.match_substring_regex(words, ATTACHING).to_numpy(
-                zero_copy_only=False
-            )
+            has_separator &= ~_is_attached(words.to_pylist(), bounds, self.separator)
         separators = pa.array(["", self.separator], pa.large_string()).take(
             has_separator.view(np.int8)
         )
@@ -147,6 +164,18 @@ class Regions:
         return pa.table(
             [*table.columns, coded, start, start + sizes], [*table.column_names, *ADDED.names]
         )
+
+
+def _is_attached(cells: list[str], bounds: np.ndarray, separator: str) -> np.ndarray:
+    """Find the cells that punctuation joins to the one before. `bounds` has each text's first."""
+    is_attached = np.zeros(len(cells), bool)
+    for first, end in pairwise(bounds.tolist()):
+        text = ""
+        for at in (at for at in range(first, end) if cells[at]):
+            is_attached[at] = bool(text) and spacing.attaches(text, cells[at])
+            between = separator if text and not is_attached[at] else ""
+            text = text[-spacing.LOOK_BACK :] + between + cells[at]
+    return is_attached
 
 
 def _changes(keys: list[pa.ChunkedArray]) -> np.ndarray:

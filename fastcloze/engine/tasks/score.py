@@ -11,6 +11,7 @@ from fastcloze.engine.encode.marked_targets import require_one_group, take_out_t
 from fastcloze.engine.encode.templates import context_columns, contexts_of, require_one_context
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
+from fastcloze.engine.objectives.view import View
 from fastcloze.engine.options import ScoreOptions, parse_layers
 from fastcloze.engine.tasks.base import (
     Columns,
@@ -59,6 +60,10 @@ class Score(ScoreOptions, Scoring):
                 f"{option('context_column')} and {option('target_column')} must name two columns."
             )
 
+    @property
+    def view(self) -> View:
+        return replace(super().view, has_stand_ins=not self.target)
+
     def for_several_models(self) -> Self:
         if self.layers:
             raise FastclozeError(
@@ -91,11 +96,11 @@ class Score(ScoreOptions, Scoring):
         if self.target_pattern is not None:
             yield from self._marked(table, encoder, self.target_pattern)
             return
-        if self.target:
-            targets = text_column(table, self.target_column)
-        else:
-            targets = Strings.from_arrow(pa.repeat(" " + stand_in(encoder), len(table)))
-        texts, spans, notes = objective_of(encoder, self.view).fill(self._contexts(table), targets)
+        objective, contexts = objective_of(encoder, self.view), self._contexts(table)
+        targets = (
+            text_column(table, self.target_column) if self.target else objective.stand_ins(contexts)
+        )
+        texts, spans, notes = objective.fill(contexts, targets)
         for _, output in self.score_targets(texts, spans, encoder, notes):
             yield output if self.target else output.finished_by(_without_target)
 
@@ -110,14 +115,6 @@ class Score(ScoreOptions, Scoring):
 
     def _contexts(self, table: pa.Table) -> Strings:
         return contexts_of(table, self.context_column, self.context_template)
-
-
-def stand_in(encoder: Encoder) -> str:
-    """A word to hold the blank's place while the context is tokenized. The model never sees it."""
-    if encoder.tokenizer.token_to_id("x") is not None:
-        return "x"
-    letters = (token for token in encoder.tokenizer.get_vocab() if token.isalpha())
-    return min(letters, key=lambda token: (len(token), not token.islower(), token))
 
 
 def _without_target(columns: Columns) -> Columns:

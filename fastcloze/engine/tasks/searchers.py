@@ -2,15 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastcloze.engine.encode import spacing
+from fastcloze.engine.encode.blanks import Spans, find_blanks
 from fastcloze.engine.encode.prefix_trees import pack_trees
-from fastcloze.engine.encode.status import Note
+from fastcloze.engine.encode.status import Note, Status
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.encode.whole_words import whole_words
+from fastcloze.engine.objectives.base import Located
 from fastcloze.engine.objectives.causal import Causal
 from fastcloze.engine.objectives.masked import Masked
 from fastcloze.engine.objectives.view import View
@@ -18,12 +22,16 @@ from fastcloze.engine.tasks.word_search import MAX_PIECES, Prefixes, WordSearch
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.ragged import Strings, offsets_of, ranges
+from fastcloze.tables.ragged import Strings, classify, join, offsets_of, ranges
 
 Run = Callable[[Schedule], Results]
 
-BLANK = r"(___|\[MASK\]|<mask>)"
-_OPENING_END = r"""((?:^|\s)["']|[“„‘(\[{«¿¡/—–-])$"""  # With no blank, it ends in such a sign.
+
+@dataclass(frozen=True)
+class Blanks:
+    tokens: Tokens
+    stand_ins: SpanTokens
+    is_spaced: np.ndarray  # Whether a word in each has a space before it.
 
 
 class Searcher(ABC):
@@ -33,25 +41,34 @@ class Searcher(ABC):
     def __init__(self, encoder: Encoder, view: View) -> None:
         self.words = whole_words(encoder)
 
-    def with_blanks(self, contexts: Strings) -> Strings:
-        return contexts
+    def fill(self, contexts: Strings) -> tuple[Strings, Spans, np.ndarray]:
+        """Put a stand-in word in each blank, as `Objective.fill` puts a target."""
+        return self.objective.fill(contexts, self.objective.stand_ins(contexts))
+
+    def blanks(self, found: Located, chosen: np.ndarray) -> Blanks:
+        """Give some of the blanks. A written mask may have swallowed the space before it."""
+        encoder, tokens = self.objective.encoder, found.tokens
+        stand_ins, starts = found.span_tokens[chosen], found.spans.start[chosen]
+        is_spaced = encoder.begins_with_a_space[tokens.ids[stand_ins.first]]
+        is_spaced |= tokens.texts.has_at(starts - 1, b" ", starts) & (
+            stand_ins.first > stand_ins.text_start
+        )
+        return Blanks(tokens, stand_ins, is_spaced | (not encoder.keeps_spaces))
 
     def notes(self, blanks: SpanTokens) -> np.ndarray | int:
         return 0
 
-    def notices(self, contexts: Strings) -> tuple[str, ...]:
-        return ()
+    @abstractmethod
+    def first_schedule(self, search: WordSearch, blanks: Blanks) -> Schedule:
+        """Read the model at each blank."""
 
     @abstractmethod
-    def first_schedule(self, search: WordSearch, tokens: Tokens, blanks: SpanTokens) -> Schedule:
-        """Read each blank. The target is the stand-in's first token, whose spacing the words
-        share."""
-
-    @abstractmethod
-    def run(
-        self, search: WordSearch, tokens: Tokens, blanks: SpanTokens, first: Schedule, run: Run
-    ) -> Results:
+    def run(self, search: WordSearch, blanks: Blanks, first: Schedule, run: Run) -> Results:
         """Run the first schedule and any more that the search needs. Give the first's results."""
+
+    def _first_targets(self, blanks: Blanks) -> np.ndarray:
+        """A readout's target chooses the tokens that may come next."""
+        return np.where(blanks.is_spaced, self.words.beginning, self.words.continuing)
 
     def _with_classes(self, schedule: Schedule) -> Schedule:
         buckets = [
@@ -70,14 +87,15 @@ class MaskedSearcher(Searcher):
         self.objective = Masked(encoder, view)
         super().__init__(encoder, view)
 
-    def first_schedule(self, search: WordSearch, tokens: Tokens, blanks: SpanTokens) -> Schedule:
-        readouts = self.objective.score(tokens, blanks, Outputs(log_prob=True, top_k=1))
+    def first_schedule(self, search: WordSearch, blanks: Blanks) -> Schedule:
+        ids = blanks.tokens.ids.copy()
+        ids[blanks.stand_ins.first] = self._first_targets(blanks)
+        tokens = replace(blanks.tokens, ids=ids)
+        readouts = self.objective.score(tokens, blanks.stand_ins, Outputs(log_prob=True, top_k=1))
         schedule = readouts.bucket()
         return self._with_classes(Schedule(schedule.buckets, schedule.order[readouts.at_blank]))
 
-    def run(
-        self, search: WordSearch, tokens: Tokens, blanks: SpanTokens, first: Schedule, run: Run
-    ) -> Results:
+    def run(self, search: WordSearch, blanks: Blanks, first: Schedule, run: Run) -> Results:
         search.take_single_tokens(results := run(first))
         return results
 
@@ -99,42 +117,48 @@ class CausalSearcher(Searcher):
         self.max_pieces = min(MAX_PIECES, max(self.objective.capacity // 2, 1))
         self._context_tokens = self.objective.capacity - self.max_pieces
 
-    def with_blanks(self, contexts: Strings) -> Strings:
-        given = contexts.to_arrow()
-        opened = pc.replace_substring_regex(given, _OPENING_END, r"\1___")
-        return Strings.from_arrow(pc.if_else(pc.match_substring_regex(given, BLANK), given, opened))
+    def fill(self, contexts: Strings) -> tuple[Strings, Spans, np.ndarray]:
+        """With no blank, a word follows after a space, unless a writer would have none there.
+
+        In a script without spaces, nothing tells where a word ends.
+        """
+        has_blank = (
+            np.bincount(contexts.row_of(find_blanks(contexts)[0]), minlength=len(contexts)) > 0
+        )
+        rows = np.flatnonzero(~has_blank & (contexts.ends > contexts.starts))
+        runs_on = np.zeros(len(contexts), bool)
+        runs_on[rows] = spacing.where_text_runs_on(contexts, contexts.ends[rows], None)
+        contexts = join(contexts.to_arrow(), pc.if_else(runs_on, "___", "").cast(pa.large_string()))
+        stand_ins = Strings.from_arrow(pa.repeat(self.objective.plain_word, len(contexts)))
+        texts, spans, notes = self.objective.fill(contexts, stand_ins)
+
+        rows = np.flatnonzero((spans.status == Status.OK) & (spans.start > texts.starts))
+        is_unspaced = np.zeros(len(contexts), bool)
+        last = spacing.character_before(texts, spans.start[rows])
+        is_unspaced[rows] = classify(last, spacing.is_in_unspaced_text)
+        return texts, spans.flagged(is_unspaced, Status.NO_WORD_BOUNDARIES), notes
 
     def notes(self, blanks: SpanTokens) -> np.ndarray:
         return Note.WINDOWED.where(blanks.first - blanks.text_start > self._context_tokens)
 
-    def notices(self, contexts: Strings) -> tuple[str, ...]:
-        curly = "’".encode()
-        if not len(contexts.find(curly)) or curly in self.objective.encoder.token_texts:
-            return ()
-        return (
-            "Some contexts have a curly apostrophe, which this model spells in parts of a "
-            "character. It ends a word, so you may get didn for didn’t. Write straight apostrophes "
-            "instead.",
-        )
+    def first_schedule(self, search: WordSearch, blanks: Blanks) -> Schedule:
+        return self._schedule(blanks, search.roots, self._first_targets(blanks))
 
-    def first_schedule(self, search: WordSearch, tokens: Tokens, blanks: SpanTokens) -> Schedule:
-        return self._schedule(tokens, blanks, search.roots, tokens.ids[blanks.first])
-
-    def run(
-        self, search: WordSearch, tokens: Tokens, blanks: SpanTokens, first: Schedule, run: Run
-    ) -> Results:
-        def run_prefixes(prefixes: Prefixes) -> Results:
+    def run(self, search: WordSearch, blanks: Blanks, first: Schedule, run: Run) -> Results:
+        def run_prefixes(prefixes: Prefixes, most_next: int | None) -> Results:
             targets = np.full(len(prefixes.context), self.words.continuing)
-            return run(self._schedule(tokens, blanks, prefixes, targets))
+            return run(replace(self._schedule(blanks, prefixes, targets), most_next=most_next))
 
         search.search(results := run(first), run_prefixes)
         return results
 
-    def _schedule(
-        self, tokens: Tokens, blanks: SpanTokens, prefixes: Prefixes, targets: np.ndarray
-    ) -> Schedule:
+    def _schedule(self, every: Blanks, prefixes: Prefixes, targets: np.ndarray) -> Schedule:
         """Put each prefix after its context, and read it at its last token."""
-        blanks, start = blanks[prefixes.context], self.objective.prefix
+        tokens, blanks, start = (
+            every.tokens,
+            every.stand_ins[prefixes.context],
+            self.objective.prefix,
+        )
         n_context = np.minimum(blanks.first - blanks.text_start, self._context_tokens)
         lengths = len(start) + n_context + prefixes.n_pieces
         ids, firsts = np.empty(lengths.sum(), np.int32), offsets_of(lengths)[:-1]

@@ -11,12 +11,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastcloze.engine.encode.whole_words import WholeWords
+from fastcloze.engine.encode.whole_words import Sequel, WholeWords, sequel
 from fastcloze.models.batch import Results
 from fastcloze.tables.ragged import Records, expand
 
 MAX_PIECES = 12
 _MAX_ROUNDS = 24
+# Only a probable prefix can have many continuations that matter, and sorting them takes time. So in
+# each round, all but a context's leading prefixes get few next tokens.
+_N_LEADING, _FEW_NEXT = 64, 256
 _NEGLIGIBLE = 0.01  # A share of a word's probability, which is 0.014 bit.
 _RULED_OUT = -1e8  # The model gives less than this for a token of the wrong class.
 
@@ -32,6 +35,9 @@ class Prefixes(Records):
         """Sort them by context and from the most probable down, and give each one's rank from 0."""
         ordered = self[np.lexsort((-self.log_prob, self.context))]
         return ordered, expand(np.bincount(ordered.context))[1]
+
+
+RunPrefixes = Callable[[Prefixes, int | None], Results]  # It is also told `Schedule.most_next`.
 
 
 def n_next_tokens(top_k: int) -> int:
@@ -64,7 +70,7 @@ class WordSearch:
         """For a masked model, whose words are the tokens at the blank."""
         self._accept(self._children(self.roots, first))
 
-    def search(self, first: Results, run: Callable[[Prefixes], Results]) -> None:
+    def search(self, first: Results, run: RunPrefixes) -> None:
         """`first` has the results of the contexts alone."""
         self._open = self._children(self.roots, first)
         for number in range(_MAX_ROUNDS):
@@ -76,31 +82,63 @@ class WordSearch:
             due, self._open = candidates[is_due], candidates[~is_due]
             if not len(due.context):
                 break
-            results = run(due)
-            with np.errstate(divide="ignore"):
-                ending = np.log(self._ending(due, results, run))
-            self._accept(Prefixes(due.context, due.ids, due.n_pieces, due.log_prob + ending))
-            self._open = self._open.joined(self._children(due, results))
+            is_viable = np.array([self._words.may_become_a_word(ids) for ids in _pieces(due)], bool)
+            is_leading = (rank[is_due] < _N_LEADING) | (n_next_tokens(self._top_k) <= _FEW_NEXT)
+            self._expand(due[is_viable & is_leading], run, None)
+            self._expand(due[is_viable & ~is_leading], run, _FEW_NEXT)
         np.maximum.at(self._unseen, self._open.context, self._open.log_prob)
 
-    def _ending(
-        self, due: Prefixes, results: Results, run: Callable[[Prefixes], Results]
-    ) -> np.ndarray:
+    def _expand(self, due: Prefixes, run: RunPrefixes, most_next: int | None) -> None:
+        """Run some prefixes: accept those that are words, and keep their best continuations."""
+        due = due[due.log_prob > self._to_beat[due.context]]
+        if not len(due.context):
+            return
+        results = run(due, most_next)
+        with np.errstate(divide="ignore"):
+            ending = np.log(self._ending(due, results, run))
+        self._accept(Prefixes(due.context, due.ids, due.n_pieces, due.log_prob + ending))
+        self._open = self._open.joined(self._children(due, results))
+
+    def _ending(self, due: Prefixes, results: Results, run: RunPrefixes) -> np.ndarray:
         """Give the probability that each prefix ends there.
 
-        A token that is only an apostrophe ends it too, unless a letter comes next, as in `didn`,
-        `'`, `t`. Where that could matter, the model is asked.
+        Some tokens leave that open: an apostrophe, as in `didn`, `'`, `t`, a joiner, or the first
+        bytes of a character. Where one could matter, the model is asked what follows it.
         """
         ending = results["class_probs"][:, 0].astype(np.float64)
-        parent, place = np.nonzero(self._words.is_apostrophe.take(results["next_ids"], mode="clip"))
-        shares = np.exp(results["next_log_probs"][parent, place], dtype=np.float64)
-        is_asked = (shares > _NEGLIGIBLE * ending[parent]) & (
-            due.n_pieces[parent] < self._max_pieces
-        )
-        if is_asked.any():
-            longer = _extended(due, results, parent[is_asked], place[is_asked])
-            shares[is_asked] *= run(longer)["class_probs"][:, 0]
-        return ending + np.bincount(parent, shares, len(ending))
+        is_word = np.array([word is not None for word in self.decode(due)], bool)
+        is_open = self._words.is_undecided.take(results["next_ids"], mode="clip") & is_word[:, None]
+        parent, place = np.nonzero(is_open)
+        owner, shares = parent, np.exp(results["next_log_probs"][parent, place], dtype=np.float64)
+        pending = [self._words.texts[token] for token in results["next_ids"][parent, place]]
+        while len(owner):
+            is_asked = (shares > _NEGLIGIBLE * ending[owner]) & (
+                due.n_pieces[parent] < self._max_pieces
+            )
+            np.add.at(ending, owner[~is_asked], shares[~is_asked])
+            if not is_asked.any():
+                break
+            due = _extended(due, results, parent[is_asked], place[is_asked])
+            results, owner, shares = run(due, _FEW_NEXT), owner[is_asked], shares[is_asked]
+            asked = [text for text, is_so in zip(pending, is_asked, strict=True) if is_so]
+            texts = [
+                [text + self._words.texts[token] for token in tokens]
+                for text, tokens in zip(
+                    asked,
+                    results["next_ids"].clip(0, len(self._words.texts) - 1).tolist(),
+                    strict=True,
+                )
+            ]
+            sequels = np.array([list(map(sequel, row)) for row in texts])
+            following = np.exp(results["next_log_probs"], dtype=np.float64)
+            ended = results["class_probs"][:, 0] + (following * (sequels == Sequel.ENDS)).sum(
+                axis=1
+            )
+            np.add.at(ending, owner, shares * ended)
+            parent, place = np.nonzero(sequels == Sequel.UNDECIDED)
+            pending = [texts[row][column] for row, column in zip(parent, place, strict=True)]
+            owner, shares = owner[parent], shares[parent] * following[parent, place]
+        return ending
 
     def _children(self, parents: Prefixes, results: Results) -> Prefixes:
         log_probs = parents.log_prob[:, None] + results["next_log_probs"]
@@ -120,8 +158,12 @@ class WordSearch:
         self._to_beat[last.context] = last.log_prob
 
     def decode(self, prefixes: Prefixes) -> list[str | None]:
-        pairs = zip(prefixes.ids.tolist(), prefixes.n_pieces.tolist(), strict=True)
-        return [self._words.word(tuple(ids[:count])) for ids, count in pairs]
+        return list(map(self._words.word, _pieces(prefixes)))
+
+
+def _pieces(prefixes: Prefixes) -> list[tuple[int, ...]]:
+    pairs = zip(prefixes.ids.tolist(), prefixes.n_pieces.tolist(), strict=True)
+    return [tuple(ids[:count]) for ids, count in pairs]
 
 
 def _extended(

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastcloze.engine.encode import spacing
 from fastcloze.engine.encode import words as segment
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.spans import UNSPACED, failed, merge, text_status
+from fastcloze.engine.encode.spans import failed, merge, text_status
 from fastcloze.engine.encode.status import Status
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
@@ -61,8 +62,7 @@ class Words(RunningText):
                 f"{option('target_pattern')}."
             )
         texts = (text_column(table, self.text_column).to_arrow() for table in source.tables())
-        spaced = (pc.match_substring_regex(column, rf"\S\s+\S|{UNSPACED}{{5}}") for column in texts)
-        if source.n_rows and not any(pc.any(column).as_py() for column in spaced):
+        if source.n_rows and not any(map(_has_several_words, texts)):
             log.warning(
                 "Every text is a single word, and is scored with no context. If the rows are the "
                 "words of longer texts, name the column that tells the texts apart with "
@@ -74,8 +74,8 @@ class Words(RunningText):
         return self._of_cells(table, encoder) if self.by else self._of_texts(table, encoder)
 
     def _of_cells(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        texts, spans = regions.spans_of_cells(table, objective_of(encoder, self.view))
-        for some, output in self.score_targets(texts, spans, encoder):
+        texts, spans, notes = self.regions.spans_of_cells(table, objective_of(encoder, self.view))
+        for some, output in self.score_targets(texts, spans, encoder, notes):
             yield replace(output, rows=np.arange(some.start, some.stop))  # Each row is a span.
 
     def _of_texts(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
@@ -105,13 +105,16 @@ class Words(RunningText):
         return merge([found, failed(wordless, reasons[wordless])])
 
 
+def _has_several_words(texts: pa.Array) -> bool:
+    if pc.any(pc.match_substring_regex(texts, r"\S\s+\S")).as_py():
+        return True
+    strings = Strings.from_arrow(texts)
+    return bool((spacing.count_unspaced(strings, strings.starts, strings.ends) >= 5).any())
+
+
 def _unspaced(words: pa.Array) -> tuple[str, ...]:
-    """Han characters in a long run, or on both sides of kana, are not one word. Words in the
-    other such scripts can be long."""
-    han = "[\u4e00-\u9fff]"
-    signs = f"{han}{{5}}|{han}[がをにはでと]{han}|{UNSPACED}{{20}}|{UNSPACED}[、。，]{UNSPACED}"
-    runs_on = pc.match_substring_regex(words, signs)
-    if not pc.any(runs_on).as_py():
+    not_ascii = pc.unique(words.filter(pc.invert(pc.string_is_ascii(words))))
+    if not any(map(spacing.looks_like_a_phrase, not_ascii.to_pylist())):
         return ()
     return (
         "Some text is in a script that has no spaces, such as Japanese, so a whole phrase is taken "

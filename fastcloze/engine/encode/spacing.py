@@ -1,0 +1,195 @@
+"""Where a writer puts a space, and where a word ends, in any script.
+
+This is the one place that knows. It goes by Unicode's properties: the general category, the classes
+of line breaking (UAX 14) and those of word breaking (UAX 29).
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import regex
+
+from fastcloze.tables.ragged import Strings, classify, code_point_before
+
+LOOK_BACK = 2000  # A quotation that opens more characters back than this is not seen.
+
+
+def _test(character_class: str) -> Callable[[str], bool]:
+    match = regex.compile(f"[{character_class}]", regex.V1).match
+    return cache(lambda character: match(character) is not None)
+
+
+is_letter = _test(r"\p{L}\p{M}")
+is_in_a_word = _test(r"\p{L}\p{M}\p{N}")
+is_apostrophe = _test(r"[\p{wb=Single_Quote}\p{wb=MidNumLet}]&&\p{Quotation_Mark}")
+# It is invisible, and does not end a word. Persian and Hindi spell with such joiners.
+is_joiner = _test(r"[\p{wb=Extend}\p{wb=ZWJ}\p{wb=Format}]&&\p{Cf}")
+# A letter of a script that is written without spaces: Han, kana, Thai, Lao, Khmer, Burmese,
+# Tibetan.
+_UNSPACED = r"[[[\p{lb=ID}\p{lb=CJ}\p{lb=NS}\p{lb=SA}\p{Tibetan}]&&[\p{L}\p{M}]]--\p{Hangul}]"
+is_unspaced = _test(_UNSPACED)
+# A stop, a comma or a closing bracket, which follows its word directly.
+_CLOSING = r"\p{Terminal_Punctuation}\p{Pe}"
+is_closing = _test(_CLOSING)
+_is_opening = _test(r"\p{Ps}\p{lb=OP}")
+_is_quote = _test(r"\p{Quotation_Mark}")
+_is_single_quote = _test(
+    r"[\p{wb=Single_Quote}\p{wb=MidNumLet}\u201a\u201b\u2039\u203a]&&\p{Quotation_Mark}"
+)
+_never_opens_alone = _test(r"\p{Pf}--\p{Bidi_Mirrored}")  # Guillemets point either way.
+_is_wide_mark = _test(r"[\p{ea=W}\p{ea=F}]&&\p{P}")  # Its glyph holds its own space.
+_is_connecting = _test(r"\p{Pd}\p{lb=SY}")  # A hyphen, a dash or a slash.
+_is_ellipsis = _test(r"\p{lb=IN}")
+_is_hangul = _test(r"\p{Hangul}")
+_is_space = _test(
+    r"\p{Zs}\p{lb=ZW}\p{lb=WJ}"
+)  # Line breaks and tabs are layout, and not among them.
+_QUOTE = regex.compile(r"\p{Quotation_Mark}")
+# Han characters in a long run, or on both sides of a particle. Words in the other scripts can be
+# long.
+_PHRASE = regex.compile(
+    rf"\p{{Han}}{{5}}|\p{{Han}}[がをにはでと]\p{{Han}}|{_UNSPACED}{{20}}|{_UNSPACED}[{_CLOSING}]{_UNSPACED}",
+    regex.V1,
+)
+_CLITIC = regex.compile(r"(?i)(['’](s|re|ve|ll|d|m)|n['’]t)\b")  # English corpora split these off.
+_NOT_ELIDED = regex.compile(r"(?i)(s|in)\S$")  # As in `cats'` and `goin'`.
+
+
+@cache
+def closing_marks() -> str:
+    """Give the characters that `is_closing` accepts, for a class in one of Arrow's patterns."""
+    first_plane = "".join(map(chr, range(0xD800))) + "".join(map(chr, range(0xE000, 0x10000)))
+    marks = regex.findall(f"[{_CLOSING}]", first_plane)
+    return "".join(f"\\x{{{ord(mark):x}}}" for mark in marks)
+
+
+def _quote_opens(text: str, at: int, open_quotes: set[bool]) -> bool:
+    """Tell a quote mark's side from its neighbours, or else from the quotations that are open.
+
+    Its shape does not tell: “ opens in English and closes in German.
+    """
+    mark, before, after = text[at], text[at - 1 : at].strip(), text[at + 1 : at + 2].strip()
+    if _is_opening(mark) or is_closing(mark):
+        return _is_opening(mark)
+    if is_in_a_word(after) and not is_in_a_word(before):
+        return True
+    if is_in_a_word(before) or is_closing(after) or (is_closing(before) and before != ":"):
+        return False
+    return not _never_opens_alone(mark) and _is_single_quote(mark) not in open_quotes
+
+
+def _open_quotes(text: str, end: int) -> set[bool]:
+    """Say which quotations are open at `end`: True stands for a single one, False for a double."""
+    open_quotes: set[bool] = set()
+    for at in (match.start() for match in _QUOTE.finditer(text, 0, end)):
+        if is_in_a_word(text[at - 1 : at]) and is_in_a_word(text[at + 1 : at + 2]):
+            continue  # An apostrophe inside a word.
+        change = open_quotes.add if _quote_opens(text, at, open_quotes) else open_quotes.discard
+        change(_is_single_quote(text[at]))
+    return open_quotes
+
+
+def _opens(text: str, at: int) -> bool:
+    if not _is_quote(text[at]):
+        return _is_opening(text[at])
+    return _quote_opens(text, at, _open_quotes(text, at))
+
+
+def attaches(before: str, after: str) -> bool:
+    """Whether punctuation leaves no space between two texts: one ends in an opening mark, or the
+    other begins with a closing one."""
+    if _opens(before, len(before) - 1) or _CLITIC.match(after):
+        return True
+    if _is_quote(after[0]):
+        return not _opens(f"{before} {after}", len(before) + 1)
+    is_decimal_point = after[0] == "." and after[1:2].isdigit()
+    return (is_closing(after[0]) or _is_ellipsis(after[0])) and not is_decimal_point
+
+
+def is_in_unspaced_text(character: str) -> bool:
+    return is_unspaced(character) or _is_wide_mark(character)
+
+
+def runs_on(before: str, after: str) -> bool:
+    """Whether a writer would put a word after a text with no space between them.
+
+    That is so in a script without spaces, and after a hyphen, an elision or an opening mark.
+    """
+    last, first = before[-1], after[:1]
+    if is_in_unspaced_text(last) or is_unspaced(first):
+        return not (_is_hangul(last) or _is_hangul(first))  # Korean has spaces around its Hanja.
+    follows_a_word = is_in_a_word(before[-2:-1])
+    if _is_connecting(last):
+        return follows_a_word
+    if is_apostrophe(last) and follows_a_word:
+        closes_a_quotation = True in _open_quotes(before, len(before) - 1)
+        return is_letter(first) and not (closes_a_quotation or _NOT_ELIDED.search(before))
+    return _opens(before, len(before) - 1)
+
+
+def where_text_runs_on(texts: Strings, ends: np.ndarray, starts: np.ndarray | None) -> np.ndarray:
+    """Apply `runs_on` to the text before each of `ends`, and the word at each of `starts` if
+    known."""
+    first_bytes = texts.starts[texts.row_of(ends - 1)]
+    last = character_before(texts, ends)
+    first = np.full_like(last, ord("a")) if starts is None else character_at(texts, starts)
+    found = classify(last, _may_run_on) | classify(first, is_unspaced)
+    for at in np.flatnonzero(found):
+        start = max(first_bytes[at], ends[at] - LOOK_BACK)
+        before = texts.data[start : ends[at]].tobytes().decode(errors="ignore")
+        found[at] = runs_on(before, chr(first[at]))
+    return found
+
+
+def _may_run_on(last: str) -> bool:
+    return any(test(last) for test in (is_in_unspaced_text, _is_connecting, _is_quote, _is_opening))
+
+
+def character_before(texts: Strings, ends: np.ndarray) -> np.ndarray:
+    """Give the code point that ends at each position."""
+    last = texts.data[ends - 1].astype(np.int64)
+    is_long = last >= 0x80
+    last[is_long] = code_point_before(texts.data, ends[is_long])
+    return last
+
+
+def character_at(texts: Strings, starts: np.ndarray) -> np.ndarray:
+    """Give the code point that begins at each position."""
+    n_bytes = 1 + np.searchsorted([0xC0, 0xE0, 0xF0], texts.data[starts], "right")
+    return character_before(texts, starts + n_bytes)
+
+
+@cache
+def unspaced_letters() -> str:
+    """Give a pattern for one letter that `is_unspaced`, in a form that polars and Arrow take."""
+    every = "".join(map(chr, [*range(0xD800), *range(0xE000, 0x40000)]))
+    runs = regex.findall(f"{_UNSPACED}+", every, regex.V1)
+    return "[" + "".join(f"{run[0]}-{run[-1]}" for run in runs) + "]"
+
+
+def count_unspaced(texts: Strings, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Count the letters of scripts without spaces in some stretches of the texts."""
+    positions = texts.character_starts[:-1][classify(texts.code_points, is_unspaced)]
+    return np.searchsorted(positions, ends) - np.searchsorted(positions, starts)
+
+
+def looks_like_a_phrase(word: str) -> bool:
+    """Whether what white space leaves whole is surely more than one word."""
+    return _PHRASE.search(word) is not None
+
+
+def odd_spaces(texts: Strings) -> np.ndarray:
+    """Give the position after each space that is not a plain one, or that follows another."""
+    data = texts.data
+    if data.max(initial=0) < 0x80:
+        is_space, is_plain, ends = data == ord(" "), True, None
+    else:
+        is_space, is_plain = classify(texts.code_points, _is_space), texts.code_points == ord(" ")
+        ends = texts.character_starts
+    is_odd = is_space & ~np.asarray(is_plain)
+    is_odd[1:] |= is_space[1:] & is_space[:-1]
+    after = np.flatnonzero(is_odd) + 1
+    after = after if ends is None else ends[after]
+    is_first_plain = np.isin(after - 1, texts.starts) & (data[after - 1] == ord(" "))
+    return after[~is_first_plain]  # The space before that one ends another text.
