@@ -4,6 +4,7 @@ import os
 import pytest
 
 from fastcloze import Engine
+from fastcloze.engine.executor import Executor
 from fastcloze.limits import SizeLimits
 from fastcloze.runtime.network import Network
 from tests.support.checkpoints import write_checkpoint
@@ -12,7 +13,11 @@ from tests.support.helpers import BASE, SMALL
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    os.environ["FASTCLOZE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """A new model cache for each run. Its xdist workers share it, so a model is exported once."""
+    folder = tmp_path_factory.getbasetemp()
+    run_folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    (cache := run_folder / "cache").mkdir(exist_ok=True)
+    os.environ["FASTCLOZE_CACHE"] = str(cache)
 
 
 @pytest.fixture(scope="session")
@@ -53,6 +58,14 @@ def sequences_run(monkeypatch):
 
     monkeypatch.setattr(Network, "run", noting)
     return seen
+
+
+@pytest.fixture
+def set_network(monkeypatch):
+    """Make an engine run on another kind of `Network`, for the rest of a test."""
+    return lambda engine, make_network: monkeypatch.setattr(
+        engine, "executor", Executor(engine.executor.model, make_network=make_network)
+    )
 
 
 @pytest.fixture

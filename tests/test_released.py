@@ -2,7 +2,7 @@
 
 The files in stored/v1 were written by commit 9ca3d5d. Each unfinished run was stopped by a
 failing disk just before it committed its second shard. Those in stored/dee1f87 were written by
-that commit.
+that commit. The runs of commit 5581cae are in test_stored_runs.py.
 """
 
 import json
@@ -18,7 +18,14 @@ import fastcloze
 from fastcloze import Engine, FastclozeError, choose, prime, scan, similarity, stimuli
 from tests.support import odd_causal as odd
 from tests.support.checkpoints import write_checkpoint
-from tests.support.helpers import EXAMPLES, ROOT, assert_same_rows, largest_difference, reference
+from tests.support.helpers import (
+    EXAMPLES,
+    ROOT,
+    assert_same_rows,
+    largest_difference,
+    reference,
+    shard_states,
+)
 from tests.support.interface import commands, parameters
 
 STORED = ROOT / "tests/stored/v1"
@@ -29,7 +36,7 @@ CAUSAL = json.loads((LATER / "expected.json").read_text())["gpt2"]  # From plain
 CHOICE = {"option_columns": ["target", "other"], "context_column": "context"}
 INTERFACES = {
     folder.name: json.loads((folder / "interface.json").read_text(encoding="utf-8"))
-    for folder in (STORED, LATER)
+    for folder in (STORED, LATER, ROOT / "tests/stored/5581cae")
 }
 
 
@@ -92,11 +99,6 @@ def test_every_field_of_a_result_is_kept(engine):
     for release, kind in each_released("fields"):
         fields = INTERFACES[release]["fields"][kind]
         assert [name for name in fields if not hasattr(results[kind], name)] == [], kind
-
-
-def shard_states(folder):
-    """A shard that is written again becomes another file, even if it holds the same bytes."""
-    return {p: (p.stat().st_ino, p.stat().st_mtime_ns) for p in folder.rglob("part-*.parquet")}
 
 
 def resume(name, folder, run):

@@ -1,5 +1,6 @@
 """Workers on Ray give the rows of one process."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -23,7 +24,7 @@ from tests.support.helpers import (
     wait_for,
 )
 
-ROWS = cloze_rows(4000)
+ROWS = cloze_rows(4000, longest=5)
 
 
 @pytest.fixture
@@ -94,7 +95,9 @@ def test_a_local_ray_runs_a_study_and_tries_to_reach_nothing_outside(tiny, tiny_
     rows = ROWS[:30].with_columns(related=pl.lit("cat"), unrelated=pl.lit("door"))
     rows.write_csv(tmp_path / "a.csv")
     options = ["-m", tiny_model, "-o", tmp_path / "out", "--workers=2", "--shard-rows=10"]
-    fastcloze("prime", tmp_path / "a.csv", *options, before=alone if can_watch else [])
+    fastcloze(
+        "prime", tmp_path / "a.csv", *options, before=alone if can_watch else [], env=os.environ
+    )
     expected = prime(tmp_path / "a.csv", models=tiny).trials
     assert_same_rows(pl.read_parquet(tmp_path / "out" / "trials.parquet"), expected)
     if not can_watch:

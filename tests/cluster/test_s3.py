@@ -1,5 +1,6 @@
 """Inputs and output on an S3-compatible server."""
 
+import os
 import subprocess
 
 import polars as pl
@@ -37,7 +38,8 @@ def test_an_interrupted_run_resumes(bucket, tiny, tiny_model, resumers):
     with pytest.raises(FastclozeError, match="unfinished"):
         scan(out)
     kept = stamps(out)
-    assert "Resuming" in fastcloze(*command, *resumers).stderr
+    env = os.environ if resumers else None  # Ray starts in a process of its own.
+    assert "Resuming" in fastcloze(*command, *resumers, env=env).stderr
     assert kept.items() < stamps(out).items()
     assert len(list(as_path(out).glob("*"))) == 30
     assert_same_rows(scan(out), tiny.score(ROWS))

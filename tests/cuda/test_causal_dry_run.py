@@ -31,9 +31,9 @@ for folder in map(pathlib.Path, sys.argv[1:]):
         batches = {"plain": plain_batch(), "tree": tree_batch()}
         batches["long"] = causal_probe(np.arange(104, dtype=np.int32))
         for name, batch in batches.items():
-            start = len(events(log))
+            start = log.stat().st_size
             network.run(batch, Outputs(log_prob=True))
-            traces[f"{folder.name} {precision} {name}"] = events(log)[start:]
+            traces[f"{folder.name} {precision} {name}"] = events(log, start)
 print(json.dumps(traces))
 """
 

@@ -1,8 +1,5 @@
 """What the real CUDA provider does with our graphs. No number and no speed is checked here."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -18,12 +15,11 @@ from tests.support.checkpoints import (
 from tests.support.dry_run import (
     copied_back_bytes,
     dry_run,
-    events,
     is_attention,
     needs_dry_run,
     number,
 )
-from tests.support.helpers import BASE, ROOT, cloze_rows, fastcloze
+from tests.support.helpers import ROOT, cloze_rows, fastcloze
 
 pytestmark = needs_dry_run
 
@@ -170,65 +166,6 @@ def test_only_pooled_vectors_come_back_and_no_higher_layer_runs(traces, kind):
     assert copied_back_bytes(traces[f"{kind} masks"]) == 20 * (1 + HIDDEN) * 4
 
 
-def run_script(code, *arguments, options):
-    command = [*dry_run(*options), sys.executable, "-c", code, *map(str, arguments)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.splitlines()
-
-
-REFUSALS = """
-import sys
-from fastcloze import Engine, FastclozeError
-for model in sys.argv[1:]:
-    try:
-        Engine(model, device="cuda").score({"context": ["a ___ ."], "target": ["dog"]})
-    except FastclozeError as error:
-        print(error)
-"""
-
-
-def test_the_self_check_refuses_zeros(sm, checkpoint):
-    printed = run_script(REFUSALS, *map(checkpoint, KINDS), options=["--sm", sm])
-    assert ["fp32 on cuda:0 failed the self-check" in line for line in printed] == [True] * len(
-        KINDS
-    )
-
-
-UNDER_A_CAP = """
-import sys
-from fastcloze import Engine
-rows = [{"context": f"{n:04d} " + "a " * 20 + "___ .", "target": "dog"} for n in range(1500)]
-for model in sys.argv[1:]:
-    engine = Engine(model, device="cuda", self_check=False)
-    print(engine.score(rows)["surprisal_bits"].count(), engine.executor._runner.limits.tokens)
-    del engine
-"""
-
-
-def test_a_run_completes_under_a_cap_that_its_first_batch_exceeds(sm, checkpoint, tmp_path):
-    options = ["--sm", sm, "--memory-mb", 24, "--log", tmp_path / "log"]
-    printed = [
-        line.split() for line in run_script(UNDER_A_CAP, *map(checkpoint, KINDS), options=options)
-    ]
-    assert [int(count) for count, _ in printed] == [1500] * len(KINDS)
-    assert all(int(tokens) < 16_384 for _, tokens in printed)
-    assert any(event.startswith("oom") for event in events(tmp_path / "log"))
-
-
-def test_a_node_that_cuda_lacks_is_an_error_and_not_a_fallback(tiny_model):
-    on_the_cpu = """
-from fastcloze.runtime.backends import onnx_cpu
-from fastcloze.models.builder import Builder
-onnx_cpu.serialized = lambda graph, _: graph.serialize()
-norm = Builder.norm
-Builder.norm = lambda g, *rest: g.cast(g.op("Hardmax", g.upcast(norm(g, *rest))), "f2")
-"""
-    (printed,) = run_script(on_the_cpu + REFUSALS, tiny_model, options=[])
-    assert "CUDA cannot be used" in printed
-    assert "CPU EP" in printed
-
-
 @pytest.fixture
 def score(tiny_model, tmp_path):
     cloze_rows(30).write_csv(tmp_path / "rows.csv")
@@ -273,98 +210,3 @@ def test_cuda_never_falls_back(score, tmp_path, devices, device, hint):
     done = fastcloze(*score, "--device", device, before=dry_run("--devices", devices), ok=False)
     assert hint in done.stderr
     assert not (tmp_path / "out").exists()
-
-
-TAKING_TURNS = """
-import os, pathlib, sys
-from fastcloze import Engine
-from tests.support.dry_run import events, number
-engine = Engine(sys.argv[1], device="cuda", self_check=False)
-row = {"context": "a ___ .", "target": "a"}
-for top_k in 1, 2:
-    engine.score(row, top_k=top_k)
-    engine.embed(["a <strong>dog</strong>"], layers=top_k)
-log = events(pathlib.Path(os.environ["CUDA_DRY_RUN_LOG"]))
-print(sum(number(event, "bytes") for event in log if event.startswith("copy h2d")))
-print(engine.weights["fp16"].path.stat().st_size)
-"""
-
-
-def test_the_weights_reach_the_gpu_once_whatever_is_asked_for(tiny_model, tmp_path):
-    printed = run_script(TAKING_TURNS, tiny_model, options=["--log", tmp_path / "log"])
-    copied_bytes, weight_bytes = map(int, printed)
-    assert 0.98 < copied_bytes / weight_bytes < 1.02
-
-
-def test_a_loaded_model_takes_little_more_than_its_weights(tmp_path):
-    loaded, _, weights = run_script(UNLOADING, BASE, options=["--log", tmp_path / "log"])[0].split()
-    assert 1 < int(loaded) / int(weights) < 1.5
-
-
-SETTINGS = """
-import sys
-from fastcloze import Engine
-from fastcloze.models.batch import Outputs
-for model, tuning in (sys.argv[1], None), (sys.argv[1], "spin,one-run"), (sys.argv[2], None):
-    engine = Engine(model, device="cuda:1", self_check=False, gpu_tuning=tuning)
-    runner = engine.runner(Outputs(log_prob=True))
-    head = list(runner.network._sessions.values())[-1].session
-    options = head.get_provider_options()["CUDAExecutionProvider"]
-    print(runner.batches_in_flight, options.get("enable_skip_layer_norm_strict_mode", "1"))
-"""
-
-
-def test_waiting_threads_sleep_norms_are_strict_and_traced_graphs_run_alone(tiny_model, tmp_path):
-    """Only some versions of ONNX Runtime, such as 1.26, have the option for strict norms."""
-    options = ["--devices", 2, "--log", tmp_path / "log"]
-    assert run_script(SETTINGS, tiny_model, TRACED, options=options) == ["2 1", "1 1", "1 1"]
-    found = [event for event in events(tmp_path / "log") if event.startswith("context")]
-    # In cuda.h, CU_CTX_SCHED_BLOCKING_SYNC is 4 and CU_CTX_SCHED_AUTO is 0.
-    assert found == [f"context device=1 flags={flags}" for flags in (4, 0, 4)]
-
-
-UNLOADING = """
-import os, pathlib, sys
-from fastcloze import Engine
-from tests.support.dry_run import events, number
-def live_bytes():
-    log = events(pathlib.Path(os.environ["CUDA_DRY_RUN_LOG"]))
-    return [number(event, "live") for event in log if "live=" in event][-1]
-engine = Engine(sys.argv[1], device="cuda", self_check=False)
-for _ in range(2):
-    engine.score({"context": "a ___ .", "target": "a"})
-    loaded = live_bytes()
-    engine.unload()
-    print(loaded, live_bytes(), engine.weights["fp16"].path.stat().st_size)
-"""
-
-
-def test_unload_returns_all_of_the_memory(tiny_model, tmp_path):
-    printed = run_script(UNLOADING, tiny_model, options=["--log", tmp_path / "log"])
-    assert len(printed) == 2
-    for line in printed:
-        loaded, unloaded, weight_bytes = map(int, line.split())
-        assert loaded > weight_bytes
-        assert unloaded == 0
-
-
-TENSOR_FLOAT = """
-import logging, sys
-from fastcloze import Engine
-from fastcloze.models.batch import Outputs
-logging.basicConfig(stream=sys.stdout, format="%(message)s")
-for folder, precision in (sys.argv[1], "fp32"), (sys.argv[1], "tf32"), (sys.argv[2], None):
-    engine = Engine(folder, device="cuda", precision=precision, self_check=False)
-    head = list(engine.runner(Outputs(log_prob=True)).network._sessions.values())[-1].session
-    print(engine.precision, head.get_provider_options()["CUDAExecutionProvider"]["use_tf32"])
-"""
-
-
-def test_tf32_is_used_when_asked_for_and_when_a_model_overflows_fp16(tiny_model, tmp_path):
-    def huge(tensors):
-        tensors["bert.encoder.layer.0.output.dense.weight"][0, 0] = 1e6
-
-    overflowing = write_checkpoint(tmp_path / "huge", edit=huge)
-    exact, asked, warning, fallen = run_script(TENSOR_FLOAT, tiny_model, overflowing, options=[])
-    assert (exact, asked, fallen) == ("fp32 0", "tf32 1", "tf32 1")
-    assert "overflows fp16. This run goes on in tf32" in warning

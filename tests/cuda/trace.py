@@ -18,7 +18,7 @@ log, traces = Path(os.environ["CUDA_DRY_RUN_LOG"]), {}
 for name, (model, engine_options, method, data, options) in json.loads(sys.argv[2]).items():
     engine = Engine(model, device="cuda", self_check=False, **engine_options)
     getattr(engine, method)(data, **options)  # Loads the weights, which is not of interest.
-    start = len(events(log))
+    start = log.stat().st_size
     getattr(engine, method)(data, **options)
-    traces[name] = events(log)[start:]
+    traces[name] = events(log, start)
 Path(sys.argv[1]).write_text(json.dumps(traces))

@@ -23,7 +23,7 @@ from tests.support.helpers import (
     wait_for,
 )
 
-ROWS = cloze_rows(3000)
+ROWS = cloze_rows(3000, longest=5)
 
 
 @pytest.fixture(scope="module")
@@ -78,12 +78,11 @@ def test_a_write_that_the_system_refuses(job):
     [
         (ParquetFile, "write", OSError(errno.ENOSPC, "full"), "No space left on device"),
         (ParquetFile, "write", KeyError("odd"), "KeyError"),
-        (Network, "run", RuntimeError("odd"), "The model failed on cpu: odd"),
         (Score, "slices", ValueError("odd"), "ValueError: odd"),
         (Score, "slices", MemoryError(), "Out of memory"),
         (formats.pa, "table", IndexError("odd"), "IndexError: odd"),
     ],
-    ids=["full disk", "writing", "model", "encoding", "memory", "reading"],
+    ids=["full disk", "writing", "encoding", "memory", "reading"],
 )
 def test_an_exception_in_any_stage(job, monkeypatch, owner, name, error, message):
     sound, threads = getattr(owner, name), threading.active_count()
@@ -99,6 +98,22 @@ def test_an_exception_in_any_stage(job, monkeypatch, owner, name, error, message
         with pytest.raises(FastclozeError, match=f"{message}.*to resume"):
             job.run()
     assert threading.active_count() == threads
+    job.assert_resumes()
+
+
+def test_an_exception_in_the_model(job, tiny, set_network):
+    class Failing(Network):
+        def run(self, *arguments, **options):
+            if n_shards(job.out) >= 3:
+                raise RuntimeError("odd")
+            return super().run(*arguments, **options)
+
+    threads = threading.active_count()
+    set_network(tiny, Failing)
+    with pytest.raises(FastclozeError, match=r"The model failed on cpu: odd.*to resume"):
+        job.run()
+    assert threading.active_count() == threads
+    set_network(tiny, Network)
     job.assert_resumes()
 
 

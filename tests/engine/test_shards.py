@@ -118,7 +118,7 @@ def test_one_parquet_file(tiny, out, tmp_path, sequences_run):
 
 
 def test_a_killed_run_resumes_without_recomputing(tiny, tiny_model, tmp_path):
-    rows, out = cloze_rows(6000), tmp_path / "out"
+    rows, out = cloze_rows(6000, longest=5), tmp_path / "out"
     rows.write_csv(tmp_path / "rows.csv")
     command = ["score", tmp_path / "rows.csv", "-m", tiny_model, "--device", "cpu", "-o", out]
     with subprocess.Popen([*FASTCLOZE, *command, "--shard-rows", "100"]) as process:

@@ -22,8 +22,9 @@ def dry_run(*options):
     return [sys.executable, ROOT / "tests/cuda/dry_run/run", *map(str, options), "--"]
 
 
-def events(log):
-    return [line.split(" ", 2)[2] for line in log.read_text().splitlines()]
+def events(log, start=0):
+    """Give the events that were logged after the first `start` bytes."""
+    return [line.split(" ", 2)[2] for line in log.read_bytes()[start:].decode().splitlines()]
 
 
 def number(event, name):

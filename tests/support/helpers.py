@@ -4,18 +4,24 @@ polars is imported only where it is used, because the `gpu` tests must run witho
 """
 
 import inspect
+import io
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from fastcloze import Engine, ReadOptions
+from fastcloze import Engine, ReadOptions, cli
 from fastcloze.engine.tasks.score import Score
+from fastcloze.errors import log
 from fastcloze.tables.read.source import open_source
 from tests.support.checkpoints import KINDS
 from tests.support.revisions import REVISIONS
@@ -41,15 +47,56 @@ def research_data(name):
 
 
 def fastcloze(*arguments, before=(), ok=True, env=None):
-    """Run the command line in a process of its own."""
-    for flag, value in pairwise(map(str, arguments)):
-        if flag in {"-m", "--model"} and value in REVISIONS and env is None:
-            Engine(value, device="cpu")  # Puts the pinned commit in the cache that both share.
-    command = [*map(str, before), *FASTCLOZE, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=3000, env=env)
+    """Run the command line, and return a `CompletedProcess`.
+
+    It runs in this process, unless it has a command to go `before` it or an `env` of its own.
+    """
+    arguments = [str(argument) for argument in arguments]
+    if before or env is not None:
+        done = _run_in_a_new_process(arguments, before, env)
+    else:
+        done = _run_in_this_process(arguments)
     assert "Traceback" not in done.stderr, done.stderr
     assert (done.returncode == 0) == ok, done.stderr
     return done
+
+
+def _run_in_a_new_process(arguments, before, env):
+    for flag, value in pairwise(arguments):
+        if flag in {"-m", "--model"} and value in REVISIONS and env is None:
+            Engine(value, device="cpu")  # Puts the pinned commit in the cache that both share.
+    command = [*map(str, before), *FASTCLOZE, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=3000, env=env)
+
+
+def _run_in_this_process(arguments):
+    stdout, stderr = io.StringIO(), io.StringIO()
+    with (
+        _logging_and_signals_restored(),
+        mock.patch.dict(os.environ),
+        mock.patch.object(sys, "argv", ["fastcloze", *arguments]),
+        redirect_stdout(stdout),
+        redirect_stderr(stderr),
+        pytest.raises(SystemExit) as ended,
+    ):
+        cli.main()
+    status = ended.value.code or 0
+    if status == 128 + signal.SIGINT:  # The command took a Ctrl-C that was meant for pytest.
+        raise KeyboardInterrupt
+    return subprocess.CompletedProcess(arguments, status, stdout.getvalue(), stderr.getvalue())
+
+
+@contextmanager
+def _logging_and_signals_restored():
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    level = log.level
+    try:
+        with mock.patch.multiple(log, handlers=[], propagate=log.propagate):
+            yield
+    finally:
+        log.setLevel(level)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def cloze_columns(count, seed=0, longest=12):
@@ -102,6 +149,11 @@ def read(path, **options):
 
 def n_shards(folder):
     return len(list(folder.glob("part-*")))
+
+
+def shard_states(folder):
+    """A shard that is written again becomes another file, even if it holds the same bytes."""
+    return {p: (p.stat().st_ino, p.stat().st_mtime_ns) for p in folder.rglob("part-*.parquet")}
 
 
 def wait_for(condition, seconds=180):

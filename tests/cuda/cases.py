@@ -1,0 +1,107 @@
+"""Cases that run under the dry run, several to a process. Each returns what its test asserts on.
+
+Usage: python -m tests.cuda.cases CASES, where CASES is JSON: {name: [function, *arguments]}
+"""
+
+import io
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+from fastcloze import Engine, FastclozeError
+from fastcloze.models.batch import Outputs
+from fastcloze.models.builder import Builder
+from fastcloze.runtime.backends import onnx_cpu
+from tests.support.dry_run import events, number
+
+LOG = Path(os.environ["CUDA_DRY_RUN_LOG"])
+ROW = {"context": "a ___ .", "target": "a"}
+
+
+def unchecked(model, device="cuda", **options):
+    return Engine(model, device=device, self_check=False, **options)
+
+
+def provider_options(runner):
+    head = list(runner.network._sessions.values())[-1].session
+    return head.get_provider_options()["CUDAExecutionProvider"]
+
+
+def live_bytes():
+    return next((number(e, "live") for e in reversed(events(LOG)) if "live=" in e), 0)
+
+
+def refusal(model):
+    try:
+        Engine(model, device="cuda").score(ROW)
+    except FastclozeError as error:
+        return str(error)
+    return "The run was not refused."
+
+
+def with_a_cpu_node(model):
+    norm = Builder.norm
+
+    def with_hardmax(graph, *rest):
+        return graph.cast(graph.op("Hardmax", graph.upcast(norm(graph, *rest))), "f2")
+
+    with (
+        mock.patch.object(onnx_cpu, "serialized", lambda graph, _: graph.serialize()),
+        mock.patch.object(Builder, "norm", with_hardmax),
+    ):
+        return refusal(model)
+
+
+def many_rows(model):
+    rows = [{"context": f"{n:04d} " + "a " * 20 + "___ .", "target": "dog"} for n in range(1500)]
+    start, engine = LOG.stat().st_size, unchecked(model)
+    return {
+        "n_scored": engine.score(rows)["surprisal_bits"].count(),
+        "batch_tokens": engine.executor._runner.limits.tokens,
+        "ran_out": any(event.startswith("oom") for event in events(LOG, start)),
+    }
+
+
+def taking_turns(model):
+    start, engine = LOG.stat().st_size, unchecked(model)
+    for top_k in 1, 2:
+        engine.score(ROW, top_k=top_k)
+        engine.embed(["a <strong>dog</strong>"], layers=top_k)
+    copies = [event for event in events(LOG, start) if event.startswith("copy h2d")]
+    return sum(number(e, "bytes") for e in copies), engine.weights["fp16"].path.stat().st_size
+
+
+def unloading(model, n_times):
+    """Give the bytes on the device when loaded and when unloaded, and those of the weights."""
+    before, engine, found = live_bytes(), unchecked(model), []
+    for _ in range(n_times):
+        engine.score(ROW)
+        loaded = live_bytes() - before
+        engine.unload()
+        found.append((loaded, live_bytes() - before, engine.weights["fp16"].path.stat().st_size))
+    return found
+
+
+def settings(model, tuning):
+    start = LOG.stat().st_size
+    runner = unchecked(model, "cuda:1", gpu_tuning=tuning).runner(Outputs(log_prob=True))
+    return {
+        "batches_in_flight": runner.batches_in_flight,
+        "strict": provider_options(runner).get("enable_skip_layer_norm_strict_mode", "1"),
+        "contexts": [event for event in events(LOG, start) if event.startswith("context")],
+    }
+
+
+def tensor_float(model, precision):
+    logging.basicConfig(stream=(notices := io.StringIO()), force=True)
+    engine = unchecked(model, precision=precision)
+    use_tf32 = provider_options(engine.runner(Outputs(log_prob=True)))["use_tf32"]
+    return engine.precision, use_tf32, notices.getvalue()
+
+
+if __name__ == "__main__":
+    cases = json.loads(sys.argv[1]).items()
+    print(json.dumps({name: globals()[case](*arguments) for name, (case, *arguments) in cases}))
