@@ -103,8 +103,8 @@ class Task(ABC):
             if cell := missing_value_in(table[find_column(table.column_names, name)]):
                 log.warning(
                     f"The column {name!r} has cells that hold {cell}, which are scored as that "
-                    "text, and affect any words after them. If they stand for missing values, leave "
-                    'them empty. In R, save the table with na = "".'
+                    "text, and affect any words after them. If they stand for missing values, "
+                    'leave them empty. In R, save the table with na = "".'
                 )
 
     def for_several_models(self) -> Self:
