@@ -35,8 +35,8 @@ def cells(*texts):
 
 @pytest.mark.parametrize(
     "before",
-    ["一杯", "食べる", "コーヒー", "ฉันดื่ม", "ខ្ញុំ", "好。", "well-", "and/", "de l’", "dell'", 'said "',
-     "sagte „", "rief: »", "dijo ¿", "a (", "他说：「"],
+    ["一杯", "食べる", "コーヒー", "ฉันดื่ม", "ខ្ញុំ", "好。", "well-", "and/", "de l’", "dell'",
+     'said "', "sagte „", "rief: »", "dijo ¿", "a (", "他说：「"],
 )  # fmt: skip
 def test_a_word_runs_on(before):
     assert spacing.runs_on(before, "a")
@@ -57,8 +57,8 @@ def test_korean_has_spaces_around_its_hanja():
 
 @pytest.mark.parametrize(
     "written",
-    ["Er rief: »Komm her!«", "She said, “Go home” twice.", "Er sagte „nein“ dazu.", "¿Qué tal? Bien.",
-     'He said "no" and "yes".', "It (really) isn't", "वह आया। फिर", "Il dit «oui» ici"],
+    ["Er rief: »Komm her!«", "She said, “Go home” twice.", "Er sagte „nein“ dazu.",
+     "¿Qué tal? Bien.", 'He said "no" and "yes".', "It (really) isn't", "वह आया। फिर", "Il dit «oui» ici"],
 )  # fmt: skip
 def test_punctuation_in_cells_of_its_own_is_attached_as_it_was_written(written):
     text, *rest = regex.findall(r"[\w\p{M}']+|\S", written)
@@ -121,8 +121,10 @@ def test_opening_marks_are_attached(gpt2):
 @pytest.mark.parametrize("per_token", [False, True])
 def test_a_marker_in_a_cell_gets_a_status_and_changes_no_word(gpt2, text, per_token):
     found = gpt2.words(cells(text, text), per_token=per_token, **BY).filter(item=1)
-    sums = found.filter(status="ok").group_by("row", maintain_order=True).sum()["surprisal_bits"]
-    assert largest_difference(sums, [4.7293, 12.3542, 16.5555]) < 0.001
+    sums = (
+        found.filter(status="ok").group_by("row", maintain_order=True).agg(pl.sum("surprisal_bits"))
+    )
+    assert largest_difference(sums["surprisal_bits"], [4.7293, 12.3542, 16.5555]) < 0.001
     assert len(found.filter(status="span_not_found")) == len(text.split()) - 3
 
 
@@ -195,6 +197,7 @@ def test_a_context_that_fills_the_window_runs_once_for_each_length_of_target(
 ):
     engine, targets = Engine(checkpoint("llama")), [f"{a}{b}" for a in "qz" for b in "qxz"]
     context = "the dog saw a cat " * 40
+    sequences_run.clear()
     together = engine.score({"context": context, "target": targets})
     assert sum(map(len, sequences_run)) == together["n_pieces"].n_unique()
     alone = [engine.score({"context": context, "target": t})[0, "surprisal_bits"] for t in targets]

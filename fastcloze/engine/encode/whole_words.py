@@ -89,7 +89,9 @@ def _of_partial_character(first_bytes: bytes) -> Sequel:
     )
     if n_missing > 1:
         return Sequel.UNDECIDED
-    completions = [(first_bytes + bytes([last])).decode() for last in range(0x80, 0xC0)]
+    completions = [
+        (first_bytes + bytes([last])).decode(errors="replace") for last in range(0x80, 0xC0)
+    ]
     if all(map(is_letter, completions)):
         return Sequel.CONTINUES
     is_possible = any(is_letter(each) or _is_inner(each) for each in completions)
