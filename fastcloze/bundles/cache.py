@@ -88,7 +88,7 @@ class ModelSource:
             if cached and legacy.is_current(cached):
                 return cached
             log.info(f"Exporting {self.name} into the cache.")
-            # An entry of version 0.1 is made again from the same commit, so that its runs resume.
+            # An outdated entry is made again from the same commit, so that its runs resume.
             source = replace(self, revision=cached.revision) if cached else self
             try:
                 source._export_for(run, folder)

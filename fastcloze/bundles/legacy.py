@@ -1,11 +1,12 @@
-"""What differs in the bundles of version 0.1, and how they are corrected when they are opened."""
+"""What differs in the bundles of earlier releases, and how they are corrected when opened."""
 
 from dataclasses import replace
 
 from tokenizers import Tokenizer
 
 from fastcloze.bundles.bundle import TOKENIZER, Bundle
-from fastcloze.bundles.special_tokens import Named, start_and_ends
+from fastcloze.bundles.heads import head_warnings
+from fastcloze.bundles.special_tokens import Named, is_about_a_guess, start_and_ends
 from fastcloze.bundles.tokenizer import switch_off_training, vocabulary_warnings
 from fastcloze.errors import log
 from fastcloze.files import text_checksum
@@ -14,8 +15,9 @@ from fastcloze.models.architectures.base import EXTRAS, Config
 StartAndEnds = tuple[list[int], list[int]]
 
 # From 1 on, an export validates its tokenizer. From 2 on, it also checks a causal model's start
-# token, and accounts for every weight.
-_CHECKS_VERSION = 2
+# token, and accounts for every weight. From 3 on, it takes no ordinary piece for the start token,
+# and refuses a sentence encoder whose embeddings are tied.
+_CHECKS_VERSION = 3
 _VALIDATED_KEY = "is_tokenizer_proved"  # Version 0.1 reads and writes this in place of "checks".
 _FORMER_KEY = "former_marks"
 
@@ -54,6 +56,8 @@ def former_start_and_ends(bundle: Bundle) -> StartAndEnds:
 
 def corrected(bundle: Bundle) -> Bundle:
     """Mend and report in an old bundle what can be seen without the checkpoint."""
+    if _checks_version(bundle) == 2:
+        return _corrected_from_2(bundle)
     tokenizer, special = Tokenizer.from_file(str(bundle.folder / TOKENIZER)), bundle.special
     if special.mask is None:
         before, ends, warnings = start_and_ends(
@@ -64,7 +68,7 @@ def corrected(bundle: Bundle) -> Bundle:
             bundle,
             config=bundle.config | {EXTRAS: extras},
             special=replace(special, before=before, ends=ends),
-            warnings=bundle.warnings + warnings,
+            warnings=bundle.warnings + warnings + head_warnings(bundle.model, bundle.config),
         )
     if _checks_version(bundle):
         return bundle
@@ -74,10 +78,35 @@ def corrected(bundle: Bundle) -> Bundle:
     return bundle
 
 
+def _corrected_from_2(bundle: Bundle) -> Bundle:
+    """Correct a bundle that the later checks may concern. Any other one counts as current."""
+    is_causal = bundle.special.mask is None
+    warnings = head_warnings(bundle.model, bundle.config) if is_causal else []
+    if is_causal and not set(bundle.special.before) <= set(bundle.special.unscorable):
+        bundle = _with_start_chosen_again(bundle)
+    elif not warnings:
+        extras = bundle.config[EXTRAS] | {"checks": _CHECKS_VERSION}
+        return replace(bundle, config=bundle.config | {EXTRAS: extras})
+    return replace(bundle, warnings=bundle.warnings + warnings)
+
+
+def _with_start_chosen_again(bundle: Bundle) -> Bundle:
+    """Replace a start that is no special token, and so may have been taken for its spelling."""
+    # The bundle's config has its class's defaults too. The former start shows what was stated.
+    stated = [i for i in former_start_and_ends(bundle)[0] if i == bundle.config.get("bos_token_id")]
+    before, _, warnings = start_and_ends(
+        bundle.load_tokenizer(), Named(), Named(stated, bundle.special.ends)
+    )
+    if before == bundle.special.before:
+        return bundle
+    kept = [warning for warning in bundle.warnings if not is_about_a_guess(warning)]
+    return replace(bundle, special=replace(bundle.special, before=before), warnings=kept + warnings)
+
+
 def with_warning(cached: Bundle, reason: str) -> Bundle:
     """Give an old cache entry that cannot be exported again, and say why it cannot."""
     log.warning(
-        f"Version 0.1 cached {cached.model} without checking its tokenizer and weights as fully, "
-        f"which matters for a few checkpoints. It is used as it is, because {reason}."
+        f"An earlier release cached {cached.model} without checking its tokenizer and weights as "
+        f"fully, which matters for a few checkpoints. It is used as it is, because {reason}."
     )
     return cached

@@ -1,19 +1,21 @@
 """A model's special tokens, and which of them start and end a causal model's text.
 
 A config often keeps its class's default ids after the vocabulary has been replaced. So it is
-trusted less than the tokenizer, and only where its id is that of a special token.
+trusted less than the tokenizer, and only where its id is that of a special token. Spelling
+alone is trusted least: Qwen's vocabulary has `<s>` as an ordinary piece.
 """
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from fastcloze.errors import option
 
 _USUAL_STARTS = "<s>", "<bos>", "<|startoftext|>", "<|begin_of_text|>", "[BOS]", "[CLS]"
 _USUAL_ENDS = "</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "[EOS]", "[SEP]"
+_GUESS = "The model's files name no special token as the start of a text"
 _DOCUMENT_END = "<|endoftext|>"  # It comes before each text in the training of GPT-2 and Qwen.
 _WORD = re.compile(r"[Ġ▁ ]*(?![A-Z]{3}$)[^\W_]*")  # BOS and EOS are not words.
 _FILLER = re.compile(r"(?i)(?<![a-z])(pad(ding)?|unk(nown)?|oov|mask|extra_id|unused)(?![a-z])")
@@ -41,7 +43,8 @@ def start_and_ends(
     tokenizer: Tokenizer, by_tokenizer: Named, by_config: Named
 ) -> tuple[list[int], list[int], list[str]]:
     """Give the start token (in a list, which is empty if there is none), the ends and warnings."""
-    special = {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    added = tokenizer.get_added_tokens_decoder()
+    special = {i for i, token in added.items() if token.special}
     fillers = set(by_tokenizer.fillers) - {*by_tokenizer.starts, *by_tokenizer.ends}
 
     def is_special(i: int) -> bool:
@@ -54,8 +57,16 @@ def start_and_ends(
 
     template = _put_first(tokenizer)
     ends = [*filter(is_special, [*by_tokenizer.ends, *by_config.ends])]
+    declared = [i for i in [*by_config.starts, *ids_of(_DOCUMENT_END)] if i in added]
+
+    def is_ordinary(i: int) -> bool:
+        """A piece that no file declares must be reserved, and must have no declared rival."""
+        if i in added or i in by_config.starts:
+            return False
+        return any(map(is_special, declared)) or _is_learned(tokenizer, i)
+
     # Where the vocabulary has a usual start, a config that names another token is not believed.
-    usual = ids_of(*_USUAL_STARTS)
+    usual = [i for i in ids_of(*_USUAL_STARTS) if not is_ordinary(i)]
     configured = [i for i in by_config.starts if i in usual or not usual]
     others = [*by_tokenizer.starts, *configured, *usual, *ids_of(_DOCUMENT_END), *ends]
     start = [*template, *filter(is_special, others)][:1]
@@ -64,9 +75,8 @@ def start_and_ends(
     named = [*template, *by_tokenizer.starts, *by_config.starts, *ends]
     if start and start[0] not in named:
         warnings.append(
-            f"The model's files name no special token as the start of a text, so "
-            f"{tokenizer.id_to_token(start[0])} is taken. If the model was trained with another, "
-            'set "bos_token" in its tokenizer_config.json. If with none, add '
+            f"{_GUESS}, so {tokenizer.id_to_token(start[0])} is taken. If the model was trained "
+            'with another, set "bos_token" in its tokenizer_config.json. If with none, add '
             f"{option('bos', False)}."
         )
     if len(template) > 1:
@@ -75,6 +85,19 @@ def start_and_ends(
             "a text, and only the first of those tokens is used. Write the others in your texts."
         )
     return start, sorted(set(ends or filter(is_special, ids_of(*_USUAL_ENDS)))), warnings
+
+
+def is_about_a_guess(warning: str) -> bool:
+    """Return whether this is the warning of `start_and_ends` that the start token is a guess."""
+    return warning.startswith(_GUESS)
+
+
+def _is_learned(tokenizer: Tokenizer, i: int) -> bool:
+    """Return whether BPE's merges build this token, as they never do a reserved one."""
+    if not isinstance(tokenizer.model, models.BPE):
+        return False
+    pieces = tokenizer.model.tokenize(str(tokenizer.id_to_token(i)))
+    return [piece.id for piece in pieces] == [i]
 
 
 def _put_first(tokenizer: Tokenizer) -> list[int]:

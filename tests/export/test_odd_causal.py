@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -41,6 +42,34 @@ def test_a_start_that_is_guessed_draws_a_warning_and_none_at_all_a_cure(tmp_path
     assert "so <s> is taken" in caplog.text
     with pytest.raises(FastclozeError, match="Add bos=False"):
         bits(odd.write_odd(tmp_path / "none", *odd.STARTS["none"][:4]))
+
+
+def test_qwens_start_draws_no_warning(tmp_path):
+    folder = odd.write_odd(tmp_path / "m", *odd.STARTS["qwen with a piece"][:4])
+    assert Engine(folder, device="cpu").bundle.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("weight", ml_dtypes.float8_e4m3fn), ("weight", np.int8), ("qweight", np.int32)],
+)
+def test_quantized_weights_are_named_though_the_config_declares_none(name, kind, tmp_path):
+    def quantize(tensors):
+        matrix = "model.layers.0.mlp.up_proj"
+        tensors[f"{matrix}.{name}"] = tensors.pop(f"{matrix}.weight").astype(kind)
+
+    with pytest.raises(FastclozeError, match=f"are quantized: .*up_proj.{name} is stored as"):
+        bits(write_checkpoint(tmp_path / "m", "llama", edit=quantize))
+
+
+def test_a_tied_model_without_a_head_draws_a_warning_and_a_sentence_encoder_a_refusal(tmp_path):
+    folder = write_checkpoint(tmp_path / "m", "gpt2", architectures=["GPT2Model"])
+    (warning,) = Engine(folder, device="cpu").bundle.warnings
+    assert "without a language-model head" in warning
+    steps = [{"type": f"sentence_transformers.models.{s}"} for s in ("Transformer", "Pooling")]
+    (folder / "modules.json").write_text(json.dumps(steps))
+    with pytest.raises(FastclozeError, match=r"is a sentence encoder.* no trained"):
+        bits(folder)
 
 
 def test_a_special_token_past_the_models_vocabulary_is_dropped(tmp_path):

@@ -15,6 +15,7 @@ _MERGES = [("Ġ", letter) for letter in "abcdefghijklmnopqrstuvwxyz"]
 _ORDINARY = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, _MERGES)]
 _A_WORD = len(_ORDINARY) - 1  # An id that is an ordinary piece, whichever special tokens there are.
 _QWEN = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+_PIECE = {"learned": [("<", "s"), ("<s", ">")]}  # Merges that make <s> an ordinary piece.
 
 # The special tokens, the tokenizer's settings, the config's start and end, and the right start.
 STARTS = {
@@ -34,20 +35,33 @@ STARTS = {
         "</s>",
     ),
     "qwen saved again": (["<|endoftext|>", "<|im_end|>"], _QWEN, None, 1, "<|endoftext|>"),
+    "qwen with a piece": (["<|endoftext|>", "<|im_end|>"], _QWEN | _PIECE, 0, 1, "<|endoftext|>"),
+    "qwen saved again with a piece": (
+        ["<|endoftext|>", "<|im_end|>"],
+        _QWEN | _PIECE,
+        None,
+        1,
+        "<|endoftext|>",
+    ),
+    "a piece and the config": (["<go>", "<stop>"], {"reserved": "<s>"}, 0, 1, "<go>"),
+    "a piece and an end": (["<stop>"], _PIECE, None, 0, "<stop>"),
+    "reserved but not declared": (["</s>"], {"reserved": "<s>"}, None, 0, "<s>"),
     "none": (["<pad>"], {"pad_token": "<pad>"}, _A_WORD, _A_WORD, None),
 }
 
 
 def write_odd(folder, special, settings, bos_id, eos_id, *, added=(), kind="llama", **config):
     write_checkpoint(folder, kind, bos_token_id=bos_id, eos_token_id=eos_id, **config)
-    vocabulary = {token: i for i, token in enumerate([*special, *_ORDINARY])}
+    settings = dict(settings, tokenizer_class="PreTrainedTokenizerFast")
+    learned, reserved = settings.pop("learned", []), settings.pop("reserved", "").split()
+    tokens = [*special, *_ORDINARY, *map("".join, learned), *reserved]
+    vocabulary = {token: i for i, token in enumerate(tokens)}
     assert len(vocabulary) + len(added) <= len(CAUSAL_VOCABULARY)
-    tokenizer = Tokenizer(models.BPE(vocabulary, _MERGES))
+    tokenizer = Tokenizer(models.BPE(vocabulary, _MERGES + learned))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(special)
     tokenizer.add_tokens(list(added))
-    settings = dict(settings, tokenizer_class="PreTrainedTokenizerFast")
     if first := settings.pop("template", None):
         marks = [(first, vocabulary[first])]
         tokenizer.post_processor = processors.TemplateProcessing(f"{first} $A", None, marks)

@@ -25,6 +25,9 @@ _TOKENIZER_FILES = ["*.json", "*.txt", "*.model"]
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
 _ADAPTER = "adapter_config.json"
 _ADAPTER_TENSOR = re.compile(r"\.(lora_\w+|base_layer|ia3_l)\b")
+_WEIGHT = re.compile(r"\.(weight|qweight|weight_packed)$")
+# The types of unquantized weights, as safetensors and PyTorch name them.
+_FLOATS = {"F16", "BF16", "F32", "F64", "float16", "bfloat16", "float32", "float64"}
 # What torch.compile and PyTorch's data-parallel wrappers put into the names of a model's weights.
 _WRAPPERS = re.compile(r"\b_orig_mod\.|^(_orig_mod\.)?module\.")
 
@@ -72,7 +75,17 @@ class Checkpoint:
     def whole_folder(self) -> Path:
         """With all that transformers needs to load the model."""
         self.tokenizer_folder()
+        if self.has_safetensors():  # transformers would cast FP8 to fp32 without its scales.
+            for path in self.weight_files:
+                self._require_unquantized(path)
         return self.weight_files[0].parent
+
+    def is_sentence_encoder(self) -> bool:
+        """Return whether sentence-transformers saved it with a step that pools its vectors."""
+        if not (path := self.tokenizer_folder() / "modules.json").is_file():
+            return False
+        with self._reading(path):
+            return any(step["type"].endswith("Pooling") for step in json.loads(path.read_bytes()))
 
     def has_safetensors(self) -> bool:
         return any(self.fetch(_WEIGHT_FILES).glob("model.safetensors*"))
@@ -187,6 +200,17 @@ class Checkpoint:
         with self._reading(self._tensors[name][0]):
             yield from self._files.blocks(*self._tensors[name])
 
+    def _require_unquantized(self, path: Path) -> None:
+        """Refuse quantized weights, which a config does not always declare."""
+        with self._reading(path):
+            types = self._files.types(path)
+        for key, kind in types.items():
+            if _WEIGHT.search(key) and kind not in _FLOATS:
+                raise FastclozeError(
+                    f"The weights of {self.name} are quantized: {key} is stored as {kind}. Use "
+                    "its unquantized weights."
+                )
+
     def _adapter_refusal(self) -> FastclozeError:
         return FastclozeError(
             f"{self.name} holds an adapter, such as LoRA, which fastcloze does not apply. Merge it "
@@ -204,6 +228,7 @@ class Checkpoint:
     def _tensors(self) -> dict[str, _Place]:
         tensors: dict[str, _Place] = {}
         for path in self.weight_files:
+            self._require_unquantized(path)
             with self._reading(path):
                 shapes = self._files.shapes(path)
             for key, shape in shapes.items():

@@ -91,6 +91,13 @@ def refuse_for_any_route(checkpoint: Checkpoint) -> None:
         )
     if "vocab_size" not in checkpoint.config:
         raise FastclozeError(f"{name} is of type {kind!r}, which is no language model. {hint}")
+    # Any other sentence encoder lacks some of its head's weights, and is refused for that.
+    is_tied = checkpoint.config.get("tie_word_embeddings", True)
+    if checkpoint.objective == "causal" and is_tied and checkpoint.is_sentence_encoder():
+        raise FastclozeError(
+            f"{name} is a sentence encoder, as its modules.json says, so it has no trained "
+            "language-model head. Use the pretrained model that it was made from."
+        )
 
 
 def require_precisions(model: str, names: Iterable[str], architecture: Architecture | None) -> None:

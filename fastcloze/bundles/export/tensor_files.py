@@ -25,6 +25,14 @@ class TensorFiles:
         with safe_open(path, "numpy") as file:
             return {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
 
+    def types(self, path: Path) -> dict[str, str]:
+        """Name the type of each tensor, as the file's format does."""
+        if path.suffix == ".bin":
+            tensors = self._pickled(path).items()
+            return {key: str(tensor.dtype).removeprefix("torch.") for key, tensor in tensors}
+        with safe_open(path, "numpy") as file:
+            return {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+
     def blocks(self, path: Path, key: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
         """Yield a tensor's rows in the type in which they are stored."""
         n_rows = max(_BLOCK_VALUES // max(int(np.prod(shape[1:])), 1), 1)

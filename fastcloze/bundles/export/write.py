@@ -23,6 +23,7 @@ from fastcloze.bundles.export.routes import (
     require_precisions,
 )
 from fastcloze.bundles.export.tokenizer import ValidatedTokenizer, validate_tokenizer
+from fastcloze.bundles.heads import head_warnings
 from fastcloze.bundles.manifest import write_manifest
 from fastcloze.bundles.probes import held_out_batches, write_probes
 from fastcloze.files import checksum, sync, text_checksum
@@ -81,7 +82,9 @@ def write_bundle(
     former = validated.former_start_and_ends if architecture.objective == "causal" else None
     extras = legacy.version_extras(former)
     extras |= direct.extras(checkpoint) if direct else {}
+    warnings = validated.warnings + weight_warnings(checkpoint)
     if former:
+        warnings += head_warnings(checkpoint.name, checkpoint.config)
         extras["exact_checksum"] = exact_checksum
         settings = *settings, *former
         corrected = []  # No release ran a causal model with an unvalidated tokenizer.
@@ -94,7 +97,7 @@ def write_bundle(
         config=architecture.config | {"_name_or_path": "", EXTRAS: extras},
         special=special,
         precisions=list(precisions),
-        warnings=validated.warnings + weight_warnings(checkpoint),
+        warnings=warnings,
         checksums={name: checksum(folder / name) for name in names},
     )
     write_manifest(bundle)
