@@ -132,7 +132,7 @@ class Job:
         if footer := single.finished_already(
             out, provenance, overwrite=writing.overwrite, escape=writing.escape
         ):
-            self._require_same_rules(out, [footer], provenance)
+            self.require_same_rules(out, [footer], provenance)
             single.remove_leftovers(out, provenance)
             return self.report([footer], self.source.n_rows, started)
         shards, report = self._write_shards(out, single.staging_folder(out), writing)
@@ -147,7 +147,7 @@ class Job:
         shard_rows = writing.shard_rows or self.shard_rows(setup.device)
         shards = Shards(folder, provenance, shard_rows, overwrite=writing.overwrite)
         stored, n_done, stages = list(shards.finished.values()), shards.finished_rows, {}
-        self._require_same_rules(out, stored, provenance)
+        self.require_same_rules(out, stored, provenance)
         if not shards.covers_every_row:
             weights = self.executor.model.weights_for(setup)
             stored_runs.warn_of_other_arithmetic(out, stored, provenance, weights)
@@ -160,7 +160,7 @@ class Job:
                 stages = self.executor.fill(writer, self.task, self.source, advance)
         return shards, self.report(list(shards.finished.values()), n_done, started, stages)
 
-    def _require_same_rules(self, out: AnyPath, stored: list[Footer], provenance: Footer) -> None:
+    def require_same_rules(self, out: AnyPath, stored: list[Footer], provenance: Footer) -> None:
         stored_runs.require_same_rules(
             out, stored, provenance, self.executor.model, self.task, self.source
         )

@@ -209,11 +209,18 @@ class _Several:
         footer = single.finished_already(out, run, overwrite=False, escape=writing.escape)
         if self.outcome.failures or not footer:
             raise FastclozeError(self.outcome.complaint)
+        stored, n_rows = footer["models"], self.source.n_rows
+
+        def report(name: str, job: Job) -> Report:
+            job.require_same_rules(out, [stored[name]], job.provenance())
+            return job.report([stored[name]], n_rows)
+
+        self.outcome.reports = self._with_each(report)
+        if self.outcome.failures:
+            raise FastclozeError(self.outcome.complaint)
         if single.staging_folder(out).is_dir():  # The run was killed while it removed its shards.
             with single.emptied(out):
                 pass
-        stored, n_rows = footer["models"], self.source.n_rows
-        self.outcome.reports = self._with_each(lambda name, job: job.report([stored[name]], n_rows))
 
     def _require_only_ours(self, folder: AnyPath, writing: Writing) -> None:
         """Refuse a folder with anything else in it, which would be read as part of the table."""

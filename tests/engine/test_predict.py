@@ -119,9 +119,9 @@ def test_a_context_that_ends_in_an_opening_sign_needs_no_blank(causal):
     assert_same_rows(bare.drop("context"), written.drop("context"))
 
 
-def test_a_curly_apostrophe_that_gpt2_spells_in_two_tokens_does_not_end_a_word():
+def test_a_curly_apostrophe_that_gpt2_spells_in_two_tokens_does_not_end_a_word(gpt2):
     context = "I didn’t go. She didn’t go. We didn’t go. They didn’t go. He ___"
-    found = Engine("openai-community/gpt2").predict([context], top_k=1)
+    found = gpt2.predict([context], top_k=1)
     assert found["word"].item() == "didn’t"
 
 

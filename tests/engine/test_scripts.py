@@ -57,8 +57,8 @@ def test_korean_has_spaces_around_its_hanja():
 
 @pytest.mark.parametrize(
     "written",
-    ["Er rief: »Komm her!«", "She said, “Go home” twice.", "Er sagte „nein“ dazu.",
-     "¿Qué tal? Bien.", 'He said "no" and "yes".', "It (really) isn't", "वह आया। फिर", "Il dit «oui» ici"],
+    ["Er rief: »Komm her!«", "She said, “Go home” twice.", "Er sagte „nein“ dazu.", "वह आया। फिर",
+     "¿Qué tal? Bien.", 'He said "no" and "yes".', "It (really) isn't", "Il dit «oui» ici"],
 )  # fmt: skip
 def test_punctuation_in_cells_of_its_own_is_attached_as_it_was_written(written):
     text, *rest = regex.findall(r"[\w\p{M}']+|\S", written)

@@ -193,10 +193,11 @@ def _from_shards(
     ]
     first, second = footers[0], footers[-1]
     made = [(f["model_fingerprint"], f["precision"], f["options"]["pool"]) for f in (first, second)]
-    if made[0] != made[1]:
+    starts = {footer["start_token"] for footer in footers if "start_token" in footer}
+    if made[0] != made[1] or len(starts) > 1:
         raise FastclozeError(
-            f"The two contexts in {scores} differ in model, precision or {option('pool')}. Embed "
-            "them alike."
+            f"The two contexts in {scores} differ in model, start token, precision or "
+            f"{option('pool')}. Embed them alike."
         )
     top = first["model_layers"]
     log.info(f"The vectors are {first['model']}'s, from {scores}.")

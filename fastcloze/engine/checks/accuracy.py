@@ -47,6 +47,7 @@ class HeldOutText:
         self._key = (
             __version__,
             bundle.fingerprint,
+            bundle.special.before,  # A release may correct it, and keep the fingerprint.
             self._text,
             [field.name for field in fields(Error)],
         )

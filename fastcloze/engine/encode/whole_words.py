@@ -1,8 +1,8 @@
 """Which of a model's tokens begin a word, which continue one, and what word some of them spell."""
 
 import codecs
-from enum import Enum, auto
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,31 +11,33 @@ from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.models.batch import NextTokenMasks
 
 
-class Sequel(Enum):
+class Sequel(NamedTuple):
     """What some bytes that follow a word's letters do to that word."""
 
-    ENDS = auto()
-    CONTINUES = auto()
-    UNDECIDED = auto()  # An apostrophe, a joiner, or part of a character. What follows will tell.
+    ends: float  # 1 or 0. While it is undecided, a guess between them.
+    is_undecided: bool = False  # An apostrophe, a joiner, or part of a character.
+
+
+_ENDS, _CONTINUES = Sequel(1), Sequel(0)
 
 
 class WholeWords:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, self.texts = encoder, encoder.token_texts
         is_masked = encoder.objective == "masked"
-        sequels = [Sequel.ENDS if is_masked else sequel(text) for text in self.texts]
+        sequels = [_ENDS if is_masked else sequel(text) for text in self.texts]
         if is_masked:  # A word is one token. BERT's has no space, and its other pieces have ##.
             space = b" " * encoder.keeps_spaces
             continues = [_is_word(text) for text in self.texts]
             begins = [t.startswith(space) and _is_word(t[len(space) :]) for t in self.texts]
         else:
-            continues = [each is not Sequel.ENDS for each in sequels]
+            continues = [each != _ENDS for each in sequels]
             begins = [t == b" " or (t[:1] == b" " and _may_be_a_word(t[1:])) for t in self.texts]
-        # The tokens that surely end a word, and those that begin one.
-        self.classes = np.stack([np.logical_not(continues), begins], axis=1).astype(np.float32)
+        self.ends = np.array([each.ends for each in sequels], np.float32)
+        self.classes = np.stack([self.ends, self.ends], axis=1)  # Only the first is read.
         # After a target that begins a word, the candidates begin one too. Otherwise they continue.
         self.next_masks = NextTokenMasks(np.array([continues, begins]), np.array(begins, np.int64))
-        self.is_undecided = np.array([each is Sequel.UNDECIDED for each in sequels])
+        self.is_undecided = np.array([each.is_undecided for each in sequels])
         # One token of each kind, to stand as such a target.
         self.beginning = int(np.argmax(begins))
         self.continuing = int(np.argmax(np.array(continues) & ~np.array(begins)))
@@ -69,33 +71,26 @@ def sequel(text: bytes) -> Sequel:
     """Judge the bytes that follow some letters. An apostrophe or a joiner needs a letter after
     it."""
     if text[:1] and 0x80 <= text[0] < 0xC0:  # It completes a character that is under way.
-        return Sequel.CONTINUES
+        return _CONTINUES
     characters, rest = _split(text)
     if _is_inner(characters[:1]):
         characters = characters[1:]
         if not characters and not rest:
-            return Sequel.UNDECIDED
+            return Sequel(1, is_undecided=True)
     if characters or not rest:
-        return Sequel.CONTINUES if is_letter(characters[:1]) else Sequel.ENDS
+        return _CONTINUES if is_letter(characters[:1]) else _ENDS
     return _of_partial_character(rest)
 
 
 @cache
 def _of_partial_character(first_bytes: bytes) -> Sequel:
-    """It is decided if every character that begins so is a letter, or if none could be in a
-    word."""
-    n_missing = (2 if first_bytes[0] < 0xE0 else 3 if first_bytes[0] < 0xF0 else 4) - len(
-        first_bytes
-    )
-    if n_missing > 1:
-        return Sequel.UNDECIDED
-    completions = [
-        (first_bytes + bytes([last])).decode(errors="replace") for last in range(0x80, 0xC0)
-    ]
-    if all(map(is_letter, completions)):
-        return Sequel.CONTINUES
-    is_possible = any(is_letter(each) or _is_inner(each) for each in completions)
-    return Sequel.UNDECIDED if is_possible else Sequel.ENDS
+    """Judge by the characters that begin so, with each value of the next byte."""
+    n_bytes = 2 if first_bytes[0] < 0xE0 else 3 if first_bytes[0] < 0xF0 else 4
+    completed = (first_bytes + bytes([byte]) for byte in range(0x80, 0xC0))
+    characters = [each.ljust(n_bytes, b"\xa0").decode(errors="ignore") for each in completed]
+    ends = 1 - sum(map(is_letter, characters)) / max(sum(map(bool, characters)), 1)
+    is_open = 0 < ends < 1 or n_bytes - len(first_bytes) > 1 or any(map(_is_inner, characters))
+    return Sequel(ends, is_open)
 
 
 def _split(text: bytes) -> tuple[str, bytes]:
@@ -116,7 +111,7 @@ def _is_word(text: bytes) -> bool:
 def _may_be_a_word(text: bytes) -> bool:
     """Whether a word could begin with these bytes."""
     characters, rest = _split(text)
-    if rest and _of_partial_character(rest) is Sequel.ENDS:
+    if rest and _of_partial_character(rest) == _ENDS:
         return False
     begins_well = not characters or is_letter(characters[0])
     return begins_well and all(is_letter(c) or _is_inner(c) for c in characters)

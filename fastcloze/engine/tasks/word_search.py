@@ -8,10 +8,11 @@ probability that it ends there and the best tokens that continue it.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
-from fastcloze.engine.encode.whole_words import Sequel, WholeWords, sequel
+from fastcloze.engine.encode.whole_words import WholeWords, sequel
 from fastcloze.models.batch import Results
 from fastcloze.tables.ragged import Records, expand
 
@@ -105,40 +106,36 @@ class WordSearch:
         Some tokens leave that open: an apostrophe, as in `didn`, `'`, `t`, a joiner, or the first
         bytes of a character. Where one could matter, the model is asked what follows it.
         """
+        words, last = self._words, len(self._words.texts) - 1  # Padding may follow the last token.
         ending = results["class_probs"][:, 0].astype(np.float64)
+        least = _NEGLIGIBLE * ending
         is_word = np.array([word is not None for word in self.decode(due)], bool)
-        is_open = self._words.is_undecided.take(results["next_ids"], mode="clip") & is_word[:, None]
-        parent, place = np.nonzero(is_open)
+        parent, place = np.nonzero(
+            words.is_undecided[results["next_ids"].clip(0, last)] & is_word[:, None]
+        )
         owner, shares = parent, np.exp(results["next_log_probs"][parent, place], dtype=np.float64)
-        pending = [self._words.texts[token] for token in results["next_ids"][parent, place]]
-        while len(owner):
-            is_asked = (shares > _NEGLIGIBLE * ending[owner]) & (
-                due.n_pieces[parent] < self._max_pieces
-            )
-            np.add.at(ending, owner[~is_asked], shares[~is_asked])
-            if not is_asked.any():
-                break
+        pending = [words.texts[token] for token in results["next_ids"][parent, place].clip(0, last)]
+        while (
+            is_asked := (shares > least[owner]) & (due.n_pieces[parent] < self._max_pieces)
+        ).any():
             due = _extended(due, results, parent[is_asked], place[is_asked])
             results, owner, shares = run(due, _FEW_NEXT), owner[is_asked], shares[is_asked]
-            asked = [text for text, is_so in zip(pending, is_asked, strict=True) if is_so]
+            pending, ids = list(compress(pending, is_asked)), results["next_ids"].clip(0, last)
             texts = [
-                [text + self._words.texts[token] for token in tokens]
-                for text, tokens in zip(
-                    asked,
-                    results["next_ids"].clip(0, len(self._words.texts) - 1).tolist(),
-                    strict=True,
-                )
+                [text + words.texts[i] for i in row]
+                for text, row in zip(pending, ids.tolist(), strict=True)
             ]
-            sequels = np.array([list(map(sequel, row)) for row in texts])
-            following = np.exp(results["next_log_probs"], dtype=np.float64)
-            ended = results["class_probs"][:, 0] + (following * (sequels == Sequel.ENDS)).sum(
-                axis=1
+            ends, is_undecided = np.array([list(map(sequel, row)) for row in texts]).transpose(
+                2, 0, 1
             )
-            np.add.at(ending, owner, shares * ended)
-            parent, place = np.nonzero(sequels == Sequel.UNDECIDED)
+            following = np.exp(results["next_log_probs"], dtype=np.float64)
+            # The model's answer replaces the guess. A listed token is judged with what it follows.
+            answers = results["class_probs"][:, 0] + (following * (ends - words.ends[ids])).sum(1)
+            np.add.at(ending, owner, shares * (answers - [sequel(text).ends for text in pending]))
+            parent, place = np.nonzero(is_undecided)
             pending = [texts[row][column] for row, column in zip(parent, place, strict=True)]
             owner, shares = owner[parent], shares[parent] * following[parent, place]
-        return ending
+        return ending.clip(0, 1)
 
     def _children(self, parents: Prefixes, results: Results) -> Prefixes:
         log_probs = parents.log_prob[:, None] + results["next_log_probs"]
