@@ -112,17 +112,15 @@ def differences(stored: Footer, run: Footer) -> list[str]:
             continue
         if key == "options" and stored["command"] == run["command"]:
             # An option that a later release adds is absent from old shards, and off by default.
-            names = [n for n in stored[key] | run[key] if _option(stored, n) != _option(run, n)]
-            faults += [f"{n} ({_option(stored, n)} there, {_option(run, n)} here)" for n in names]
+            for name in stored[key] | run[key]:
+                there, here = stored[key].get(name) or None, run[key].get(name) or None
+                if there != here:
+                    faults.append(f"{name} ({there} there, {here} here)")
         elif key in {"command", "precision"}:
             faults.append(f"{label} ({stored[key]} there, {run[key]} here)")
         else:
             faults.append(label)
     return faults
-
-
-def _option(footer: Footer, name: str) -> object:
-    return footer["options"].get(name) or None
 
 
 def finished_shards(path: PathLike) -> dict[AnyPath, Footer]:
@@ -180,22 +178,21 @@ def scan(folder: PathLike) -> "pl.LazyFrame":
         # A model whose run an earlier release began may have a key as text.
         return pl.concat(frames, how="vertical_relaxed")
     shards = finished_shards(folder)
-    return scan_files(list(shards)).with_columns(_null_vectors(shards))
+    frame = scan_files(list(shards))
+    return frame.with_columns(_null_vectors(shards, frame.collect_schema()))
 
 
-def _null_vectors(shards: dict[AnyPath, Footer]) -> list["pl.Expr"]:
+def _null_vectors(shards: dict[AnyPath, Footer], schema: "pl.Schema") -> list["pl.Expr"]:
     """Expressions that turn a vector that is stored as a list of nulls back into a null."""
     import polars as pl
 
-    name, file_system = for_arrow(next(iter(shards)))
-    schema = pq.read_schema(name, filesystem=file_system)
     has_unscored_rows = any(footer["statuses"].keys() - {"ok"} for footer in shards.values())
     expressions: list[pl.Expr] = []
-    for index, field in enumerate(schema):
-        if not pa.types.is_fixed_size_list(field.type):
+    for index, kind in enumerate(schema.dtypes()):
+        if kind != pl.Array:
             continue
         vector = pl.nth(index)
-        if index < schema.names.index("status"):  # The user's, in which any part may be null.
+        if index < schema.names().index("status"):  # The user's, in which any part may be null.
             n_values = vector.arr.to_list().list.drop_nulls().list.len()
             expressions.append(pl.when(n_values > 0).then(vector))
         elif has_unscored_rows:

@@ -7,7 +7,6 @@ would quietly read `"Stop," she said` as `Stop, she said`.
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -75,41 +74,41 @@ class Dialect:
 
     def count_rows(self) -> int:
         """Count the rows below the header. One with another number of cells must be empty."""
-        try:
-            n_columns = len(self.header())
-            widths = Counter(map(len, self.records()))
-            if widths.keys() <= {0, n_columns}:
-                return widths[n_columns] - 1
-        except csv.Error:
-            pass
-        return self._count_rows_slowly()
-
-    def _count_rows_slowly(self) -> int:
-        """Count line by line, so that an error can say where the file is broken."""
-        count, n_columns, line = -1, 0, self.skip_rows + 1
+        count, n_columns, n_lines = -1, 0, 0
         records = self.records()
         try:
             for cells in records:
                 n_columns = n_columns or len(cells)
-                if len(cells) != n_columns and "".join(cells).strip():
+                if len(cells) == n_columns:
+                    count += 1
+                elif "".join(cells).strip():
                     raise _BrokenError(
-                        f"{self.path}, line {line:,}: {len(cells)} cells, where the header has "
-                        f"{n_columns}. Put quotes around a cell that holds {self.separator!r}, or "
-                        f"check {option('separator')}, {option('quote')} and {option('skip_rows')}."
+                        f"{self.path}, line {self.skip_rows + n_lines + 1:,}: {len(cells)} cells, "
+                        f"where the header has {n_columns}. Put quotes around a cell that holds "
+                        f"{self.separator!r}, or check {option('separator')}, {option('quote')} "
+                        f"and {option('skip_rows')}."
                     )
-                count += len(cells) == n_columns
-                line = self.skip_rows + records.line_num + 1
+                n_lines = records.line_num
         except csv.Error as error:
             raise _BrokenError(
-                f"{self.path}, line {line:,}: a cell opens with a quote mark that does not close "
-                f"at its end ({error}). Quote the cell and double the marks inside it, or give "
-                f"{option('quote', 'none')} if quote marks are ordinary text in this file."
+                f"{self.path}, line {self.skip_rows + n_lines + 1:,}: a cell opens with a quote "
+                f"mark that does not close at its end ({error}). Quote the cell and double the "
+                f"marks inside it, or give {option('quote', 'none')} if quote marks are ordinary "
+                "text in this file."
             ) from None
         return count
 
 
 def read_delimited(path: Path, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Reader:
-    dialect, n_stated = _find_dialect(path, options, wanted)
+    encoding = find_encoding(path, options.encoding)
+    quote = None if options.quote == "none" else options.quote or '"'
+    dialect = _find_header(Dialect(path, encoding, ",", quote, 0), options, wanted)
+    if len(wanted) == 1:
+        _refuse_plain_text(dialect, options, wanted[0])
+    if dialect.separator == "\t" and not options.quote:
+        dialect, n_stated = _detect_quoting(dialect)
+    else:
+        n_stated = dialect.count_rows()
     header = dialect.header()
     for column in wanted:
         find_column(header, column.name)  # Refuse a wanted name that stands twice in the header.
@@ -144,20 +143,6 @@ def _count(batches: Batches) -> tuple[int, int]:
     """Count all rows, and those that are not empty."""
     counts = [(len(batch), len(_without_empty_rows(batch))) for batch in batches]
     return sum(n for n, _ in counts), sum(n for _, n in counts)
-
-
-def _find_dialect(
-    path: Path, options: ReadOptions, wanted: Sequence[WantedColumn]
-) -> tuple[Dialect, int]:
-    """Return the file's dialect, and the number of rows that it has in that dialect."""
-    encoding = find_encoding(path, options.encoding)
-    quote = None if options.quote == "none" else options.quote or '"'
-    dialect = _find_header(Dialect(path, encoding, ",", quote, 0), options, wanted)
-    if len(wanted) == 1:
-        _refuse_plain_text(dialect, options, wanted[0])
-    if dialect.separator != "\t" or options.quote:
-        return dialect, dialect.count_rows()
-    return _detect_quoting(dialect)
 
 
 def _find_header(dialect: Dialect, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Dialect:
@@ -230,10 +215,8 @@ def _detect_quoting(quoted: Dialect) -> tuple[Dialect, int]:
         same_rows = quoted.count_rows() == n_plain
     except _BrokenError:
         same_rows = True
-    if same_rows and "bare" in signs and "quoting" not in signs:
-        return plain, n_plain
-    if same_rows and "quoting" in signs and "bare" not in signs:
-        return quoted, n_plain
+    if same_rows and len(signs) == 1:
+        return plain if "bare" in signs else quoted, n_plain
     if ".csv" in quoted.path.name.lower() and len(quoted.header()) == 1:
         with suppress(_BrokenError):  # One column shows no separator, but the file is valid CSV.
             replace(quoted, separator=",").count_rows()

@@ -1,8 +1,4 @@
-"""The table of formats, and the choice of one for a file.
-
-To add a format, write a function that takes a path, the options and the wanted columns and returns
-a `Reader`, as `arrow_ipc.py` does. Then give it a line in `FORMATS`.
-"""
+"""The table of formats, and the choice of one for a file."""
 
 import atexit
 import re
@@ -19,13 +15,12 @@ import pyarrow as pa
 
 from fastcloze.errors import FastclozeError, first_line, option
 from fastcloze.paths import AnyPath, S3Path
-from fastcloze.tables.read.arrow_ipc import read_arrow
 from fastcloze.tables.read.columns import WantedColumn
 from fastcloze.tables.read.delimited import read_delimited
 from fastcloze.tables.read.json_lines import read_json_lines
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.parquet_rows import read_parquet
-from fastcloze.tables.read.reader import Reader, compression_of, open_bytes, unpacked_name
+from fastcloze.tables.read.reader import Batches, Reader, compression_of, open_bytes, unpacked_name
 from fastcloze.tables.read.text import read_plain_lines
 from fastcloze.tables.read.workbook import read_workbook
 
@@ -38,6 +33,20 @@ class Format:
     trusts_suffix: bool = False  # Its suffix is enough to choose it, whatever the first bytes are.
     is_text: bool = False  # If not, a compressed file is first unpacked to a temporary one.
     reads_s3: bool = False  # If not, a file on S3 is first downloaded.
+
+
+def read_arrow(path: Path, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Reader:
+    """Read one of Arrow's own files (also called Feather), or a stream."""
+    with path.open("rb") as start:
+        is_stream = start.read(6) != b"ARROW1"
+    opener = pa.ipc.open_stream if is_stream else pa.ipc.open_file
+
+    def batches() -> Batches:
+        with pa.OSFile(str(path)) as file, opener(file) as ipc:
+            yield from ipc if is_stream else map(ipc.get_batch, range(ipc.num_record_batches))
+
+    with pa.OSFile(str(path)) as file, opener(file) as ipc:
+        return Reader(ipc.schema, sum(map(len, batches())), batches)
 
 
 # The first format that fits a file reads it, and the last one fits every file.
@@ -55,7 +64,6 @@ FORMATS = (
     Format(read_workbook, rb"PK\x03\x04", (".xlsx",)),
     Format(read_delimited, rb"", (".csv", ".tsv", ".txt"), is_text=True),
 )
-_PLAIN_LINES = Format(read_plain_lines, rb"", (), is_text=True)
 
 # Formats that are not read, by their first bytes, so that a refusal can name them.
 _OTHER_FORMATS = {
@@ -82,14 +90,14 @@ def open_file(path: AnyPath, options: ReadOptions, wanted: Sequence[WantedColumn
         raise FastclozeError(
             f"{path} is a table, not plain text. Leave out {option('lines', True)}."
         )
-    form = _PLAIN_LINES if options.lines else form
+    read = read_plain_lines if options.lines else form.read
     must_unpack = is_packed and not form.is_text
     must_download = isinstance(path, S3Path) and not form.reads_s3
     if not must_unpack and not must_download:
-        return form.read(path, options, wanted)
+        return read(path, options, wanted)
     copy = _temporary_copy(path, unpack=must_unpack)
     try:
-        return replace(form.read(copy, options, wanted), is_parquet=False)
+        return replace(read(copy, options, wanted), is_parquet=False)
     except FastclozeError as error:
         raise FastclozeError(error.message.replace(str(copy), str(path))) from error
 
@@ -121,12 +129,11 @@ def _format_of(path: AnyPath, *, is_packed: bool) -> Format:
         if re.match(first_bytes, head):
             raise FastclozeError(f"{path} is {what}.")
     suffix = Path(unpacked_name(path.name)).suffix
-
-    def fits(form: Format) -> bool:
+    for form in FORMATS:
         trusts_suffix = form.trusts_suffix and (form.is_text or not is_packed)
-        return bool(re.match(form.first_bytes, head)) or (trusts_suffix and suffix in form.suffixes)
-
-    return next(filter(fits, FORMATS))
+        if re.match(form.first_bytes, head) or (trusts_suffix and suffix in form.suffixes):
+            break
+    return form
 
 
 def _temporary_copy(path: AnyPath, *, unpack: bool) -> Path:

@@ -36,10 +36,6 @@ class Implied:
             table = table.append_column(name, pa.repeat(value, len(table)))
         return table
 
-    def fields(self) -> list[pa.Field]:
-        ranges = [pa.field(name, pa.int64()) for name, _, _ in self.ranges]
-        return ranges + [pa.field(name, value.type) for name, value in self.keys.items()]
-
 
 def implied_columns(schema: pa.Schema, n_rows: int, keys: Keys) -> Implied:
     """A key that the file also stores as a column is taken from the file."""

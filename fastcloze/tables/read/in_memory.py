@@ -1,6 +1,6 @@
 """Tables in memory as Arrow, and the plain types that the engine keeps columns in."""
 
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from contextlib import suppress
 from typing import Any
 
@@ -12,24 +12,30 @@ from fastcloze.tables.read.columns import distinct_names, fold
 Data = Any  # A path, several paths, a polars, pandas or Arrow table, or a dict of columns.
 
 
-def _column(name: str, values: Any) -> pa.Array:
-    """Convert one column. NaN becomes null, and a type that Arrow lacks (pd.cut's) becomes text."""
-    if isinstance(values, str):
-        raise TypeError(f"{name!r} must be a list of values")
-    if (array := typed_array(values)) is not None:
-        return array
-    log.warning(f"The column {name!r} has no one plain type, so it is kept as text.")
-    return text_array(values)
+def to_arrow(data: Data, *, keep_pandas_types: bool = True) -> pa.Table:
+    """Convert a table. The first release did not keep pandas' periods and intervals."""
 
+    def column(name: str, values: Any) -> pa.Array:
+        """NaN becomes null. Mixed types, huge integers and pd.cut's bins become text."""
+        if isinstance(values, str):
+            raise TypeError(f"{name!r} must be a list of values")
+        with suppress(pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
+            kind = (array := pa.array(values, from_pandas=True)).type
+            if "pandas." not in str(kind) or (keep_pandas_types and is_pandas_type(kind)):
+                return array
+        if keep_pandas_types:
+            log.warning(f"The column {name!r} has no one plain type, so it is kept as text.")
+        return pa.array([None if is_missing(v) else str(v) for v in values], pa.string())
 
-def to_arrow(data: Data, column: Callable[[str, Any], pa.Array] = _column) -> pa.Table:
-    """Convert a table. `column` converts each column of a pandas frame or of a dict."""
     library = type(data).__module__.partition(".")[0]
     try:
         if library == "polars":
             return data.lazy().collect().to_arrow()
         if library == "pandas":
-            return _from_pandas(data, column)
+            has_index = any(name is not None for name in data.index.names)
+            frame = data.reset_index(allow_duplicates=True) if has_index else data
+            arrays = [column(str(name), values) for name, values in frame.items()]
+            return pa.table(arrays, names=list(map(str, frame.columns)))
         if isinstance(data, list):
             keys = dict.fromkeys(key for row in data for key in row)
             data = {key: [row.get(key) for row in data] for key in keys}
@@ -43,28 +49,8 @@ def to_arrow(data: Data, column: Callable[[str, Any], pa.Array] = _column) -> pa
         ) from error
 
 
-def _from_pandas(frame: Any, column: Callable[[str, Any], pa.Array]) -> pa.Table:
-    if any(name is not None for name in frame.index.names):
-        frame = frame.reset_index(allow_duplicates=True)
-    names = [str(name) for name in frame.columns]
-    return pa.table([column(str(name), values) for name, values in frame.items()], names=names)
-
-
-def typed_array(values: Any) -> pa.Array | None:
-    """Return None if no Arrow type holds all the values, as with mixed types or huge integers."""
-    with suppress(pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
-        array = pa.array(values, from_pandas=True)
-        if "pandas." not in str(array.type) or is_pandas_type(array.type):
-            return array
-    return None
-
-
 def is_pandas_type(kind: pa.DataType) -> bool:
     return str(getattr(kind, "extension_name", "")).startswith("pandas.")
-
-
-def text_array(values: Any) -> pa.Array:
-    return pa.array([None if is_missing(value) else str(value) for value in values], pa.string())
 
 
 def is_missing(value: object) -> bool:

@@ -7,15 +7,17 @@ key whose values differ in type.
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from fastcloze.errors import FastclozeError
-from fastcloze.tables.read.columns import WantedColumn, fold
+from fastcloze.tables.read.columns import WantedColumn, distinct_names, fold
+from fastcloze.tables.read.in_memory import spelled_as
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.reader import Batches, Reader, in_batches, open_bytes
 from fastcloze.tables.read.text import find_encoding, open_text, read_lines
@@ -65,23 +67,27 @@ def read_json_lines(path: Path, options: ReadOptions, wanted: Sequence[WantedCol
     # These are read as text. `source` converts one that holds integers in all the input's files.
     group_keys = {key for key in types if kinds.get(fold(key)) == "key"}
     integer_keys = {key for key in group_keys if types[key] == pa.int64()}
+    as_text = null_keys | group_keys
+    schema = pa.schema({key: pa.string() if key in as_text else types[key] for key in types})
 
-    def schema(text_keys: Collection[str]) -> pa.Schema:
-        as_text = {*null_keys, *group_keys, *text_keys}
-        return pa.schema({k: pa.string() if k in as_text else t for k, t in types.items()})
+    def batches(common: pa.Schema = schema) -> Batches:
+        """A key that is text in the whole input keeps its spelling in every file."""
+        texts = {field.name for field in common if field.type == pa.string()}
+        names = spelled_as(common.names, distinct_names(schema.names))
+        for rows in _objects(path, encoding):
+            columns = {}
+            for field, name in zip(schema, names, strict=True):
+                values, kind = [row.get(field.name) for row in rows], field.type
+                if kind == pa.string() or name in texts:
+                    values = [v if type(v) is str else _as_text(v) for v in values]
+                    kind = pa.string()
+                elif kinds.get(fold(field.name)) == "list":
+                    values = [v and list(map(_as_text, v)) for v in values]
+                columns[field.name] = pa.array(values, kind)
+            yield pa.table(columns) if columns else pa.table({"": pa.nulls(len(rows))}).select([])
 
-    def batches(text_keys: Collection[str] = ()) -> Batches:
-        return _batches(path, encoding, schema(text_keys), kinds)
-
-    return Reader(
-        schema(()),
-        n_rows,
-        batches,
-        encoding,
-        with_text_keys=batches,
-        null_keys=null_keys,
-        integer_keys=integer_keys,
-    )
+    reader = Reader(schema, n_rows, batches, encoding, json_batches=batches)
+    return replace(reader, null_keys=null_keys, integer_keys=integer_keys)
 
 
 def _find_types(
@@ -120,20 +126,6 @@ def _text_or_list(where: str, known: pa.DataType, values: list[Any]) -> pa.DataT
             "every row."
         )
     return types.pop() if types else pa.null()
-
-
-def _batches(path: Path, encoding: str, schema: pa.Schema, kinds: Mapping[str, str]) -> Batches:
-    for rows in _objects(path, encoding):
-        columns = []
-        for field in schema:
-            values = [row.get(field.name) for row in rows]
-            if field.type == pa.string():
-                values = [v if type(v) is str else _as_text(v) for v in values]
-            elif kinds.get(fold(field.name)) == "list":
-                values = [v and list(map(_as_text, v)) for v in values]
-            columns.append(pa.array(values, field.type))
-        no_columns = pa.record_batch({"": pa.nulls(len(rows))}).select([])
-        yield pa.record_batch(columns, schema=schema) if columns else no_columns
 
 
 def _as_text(value: object) -> str | None:

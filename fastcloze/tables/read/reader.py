@@ -41,9 +41,8 @@ class Reader:
     # Whether a worker can read its own range of rows straight from the user's file.
     is_parquet: bool = False
     # Only JSON has these three, because its types are worked out from the values. The first reads
-    # the file with the given keys as text, and the second lists the keys that are null in every
-    # row.
-    with_text_keys: Callable[[Collection[str]], Batches] | None = None
+    # the file for the whole input's schema, and the second lists the keys that are always null.
+    json_batches: Callable[[pa.Schema], Batches] | None = None
     null_keys: Collection[str] = ()
     integer_keys: Collection[str] = ()  # The wanted `key` columns that hold only integers.
     # The file as the first release read it, where that gave other columns.

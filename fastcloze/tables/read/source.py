@@ -1,5 +1,6 @@
 """The input of a run: files or a table in memory, as one stream of rows with a fingerprint."""
 
+import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,25 +9,18 @@ from functools import cache, cached_property, partial
 import pyarrow as pa
 import xxhash
 
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError
 from fastcloze.files import checksum, text_checksum
 from fastcloze.paths import AnyPath, S3Path, as_path
-from fastcloze.tables.read import first_release, in_memory, numbers
-from fastcloze.tables.read.columns import (
-    WantedColumn,
-    distinct_names,
-    find_column,
-    fold,
-    require_columns,
-)
+from fastcloze.tables.read import numbers
+from fastcloze.tables.read.columns import WantedColumn, find_column, fold, require_columns
 from fastcloze.tables.read.formats import open_file, reading
-from fastcloze.tables.read.implied import Keys, implied_columns, partition_keys
-from fastcloze.tables.read.in_memory import Data, conform
+from fastcloze.tables.read.implied import Implied, Keys, implied_columns, partition_keys
+from fastcloze.tables.read.in_memory import Data, conform, is_pandas_type, plain_schema, to_arrow
+from fastcloze.tables.read.input_file import InputFile, check_in_each_file, common_schema
 from fastcloze.tables.read.listing import list_files
 from fastcloze.tables.read.options import ReadOptions
-from fastcloze.tables.read.parquet_rows import ParquetRows, Stamp, require_unchanged, stamp
-from fastcloze.tables.read.reader import Batches, Reader
-from fastcloze.tables.read.schemas import InputFile, common_schema, file_schema
+from fastcloze.tables.read.parquet_rows import ParquetRows, stamp
 
 
 @dataclass(frozen=True)
@@ -94,9 +88,13 @@ def open_source(
     by = [*keys, *(column.name for column in wanted if column.kind == "key")]
     groups = [find_column(source.schema.names, name) for name in by]
     find = partial(numbers.numeric_types, source.tables, source.schema, texts, groups)
-    if options.parse_numbers:
-        return _with_numbers(source, find())
-    if source.paths and not source.parquet:
+    if options.parse_numbers and (types := find()):
+        return replace(
+            _converted(source, types),
+            identify=lambda: text_checksum(source.fingerprint, "with numbers", *types),
+            as_first_released=None,
+        )
+    if source.paths and not source.parquet and not options.parse_numbers:
         return replace(source, mention_numbers=cache(lambda: numbers.say_they_stay_text([*find()])))
     return source
 
@@ -119,47 +117,21 @@ def _converted(source: Source, types: dict[str, pa.DataType]) -> Source:
     )
 
 
-def _with_numbers(source: Source, types: dict[str, pa.DataType]) -> Source:
-    if not types:
-        return source
-    return replace(
-        _converted(source, types),
-        identify=lambda: text_checksum(source.fingerprint, "with numbers", *types),
-        as_first_released=None,
-    )
-
-
-def _with_integer_keys(source: Source, files: Sequence[InputFile]) -> Source:
-    """Convert each wanted key that is an integer in all the files that have a value for it."""
-    integers = {fold(key) for _, reader, _ in files for key in reader.integer_keys}
-    for _, reader, _ in files:
-        others = set(reader.schema.names) - {*reader.integer_keys, *reader.null_keys}
-        integers -= set(map(fold, others))
-    names = [name for name in source.schema.names if fold(name) in integers]
-    if not names:
-        return source
-    return replace(
-        _converted(source, dict.fromkeys(names, pa.int64())),
-        integer_keys=names,
-        columns_fingerprint=text_checksum("integer keys", *names),
-    )
-
-
 def _from_memory(data: Data) -> Source:
-    given = in_memory.to_arrow(data)
+    given = to_arrow(data)
     implied = implied_columns(given.schema, len(given), {})
     table = implied.add_to(given, 0)
-    source = _from_table(table, in_memory.plain_schema(table.schema))
-    is_retyped = first_release.retyped_table(given)
-    columns = first_release.columns_fingerprint(source.schema, [implied], is_retyped=is_retyped)
-    if not columns:
-        return source
+    source = _from_table(table, plain_schema(table.schema))
+    is_retyped = any(map(is_pandas_type, given.schema.types))
 
     def earlier() -> Source:
-        return _from_table(*first_release.read_table(data, given))
+        table = to_arrow(data, keep_pandas_types=False) if is_retyped else given
+        return _from_table(table, _without_metadata(plain_schema(table.schema)))
 
-    source = replace(source, columns_fingerprint=columns, as_first_released=earlier)
-    return replace(source, identify=lambda: earlier().fingerprint)
+    if columns := _columns_fingerprint(source.schema, [implied], is_retyped=is_retyped):
+        source = replace(source, columns_fingerprint=columns, as_first_released=earlier)
+        return replace(source, identify=lambda: earlier().fingerprint)
+    return source
 
 
 def _from_table(table: pa.Table, schema: pa.Schema) -> Source:
@@ -179,108 +151,84 @@ def _from_files(given: list[AnyPath], wanted: list[WantedColumn], options: ReadO
         paths = list_files(given)
     is_one_file = len(paths) == 1 and paths == given  # Its folder's name may mean anything.
     partitions: list[Keys] = [{}] if is_one_file else partition_keys(paths)
-    stamps = list(map(stamp, paths))
     files: list[InputFile] = []
     for path, keys in zip(paths, partitions, strict=True):
         with reading(path):
-            reader = open_file(path, options, wanted)
-        files.append((path, reader, implied_columns(reader.schema, reader.n_rows, keys)))
-        if not reader.with_text_keys:
-            require_columns(str(path), file_schema(*files[-1][1:]).names, wanted)
+            before, reader = stamp(path), open_file(path, options, wanted)
+        implied = implied_columns(reader.schema, reader.n_rows, keys)
+        files.append(InputFile(path, before, reader, implied))
+        if not reader.json_batches:
+            require_columns(str(path), files[-1].schema.names, wanted)
     schema = common_schema(files)
     require_columns(str(paths[0]), schema.names, wanted)
     for column in wanted:
-        _check_in_each_file(files, schema, column.name)
-    if not any(reader.n_rows for _, reader, _ in files):
+        check_in_each_file(files, schema, column.name)
+    if not (n_rows := sum(file.reader.n_rows for file in files)):
         raise FastclozeError(f"{paths[0]} has a header but no rows. Check the file.")
 
     @cache
     def identify() -> str:
-        readings = [reader.reading for _, reader, _ in files]
+        readings = [file.reader.reading for file in files]
         scored_keys = [
             f"{name}={value}"
-            for _, _, implied in files
-            for name, value in implied.keys.items()
+            for file in files
+            for name, value in file.implied.keys.items()
             if find_column([column.name for column in wanted], name)
         ]
         return text_checksum(*map(checksum, paths), *readings, *scored_keys)
 
-    def earlier() -> Source:
-        return _joined(*first_release.read_files(files), stamps, identify, given)
+    def joined(files: list[InputFile], schema: pa.Schema) -> Source:
+        def tables() -> Iterator[pa.Table]:
+            return (table for file in files for table in file.tables(schema))
 
-    source = _joined(files, schema, stamps, identify, given)
-    implied, is_retyped = [file[2] for file in files], first_release.retyped_files(files)
-    if columns := first_release.columns_fingerprint(schema, implied, is_retyped=is_retyped):
+        rows = [(f.path.resolve(), f.stamp, f.reader.n_rows, f.implied) for f in files]
+        parquet = ParquetRows(rows, schema) if all(f.reader.is_parquet for f in files) else None
+        return Source(schema, n_rows, tables, identify, paths, parquet, given)
+
+    def earlier() -> Source:
+        old = [
+            replace(f, reader=f.reader.first_release or f.reader, implied=Implied()) for f in files
+        ]
+        return joined(old, _without_metadata(common_schema(old)))
+
+    source = joined(files, schema)
+    is_retyped = any(file.reader.first_release for file in files)
+    if columns := _columns_fingerprint(schema, [f.implied for f in files], is_retyped=is_retyped):
         # A stored run with this fingerprint has its JSON keys as text, so they must stay text.
         return replace(source, columns_fingerprint=columns, as_first_released=earlier)
     return source if options.parse_numbers else _with_integer_keys(source, files)
 
 
-def _check_in_each_file(files: list[InputFile], schema: pa.Schema, name: str) -> None:
-    """Warn of JSON files that lack a wanted column, and refuse lists that would become text."""
-    is_text = schema.field(find_column(schema.names, name)).type == pa.string()
-    lacking = []
-    for path, reader, implied in files:
-        fields = file_schema(reader, implied)
-        if not (key := find_column(fields.names, name)):
-            lacking.append(path)
-        elif is_text and pa.types.is_list(fields.field(key).type):
-            raise FastclozeError(
-                f"{name!r} holds lists in {path}, but text in another file. Run them apart."
-            )
-    if lacking:
-        log.warning(
-            f"{len(lacking):,} of the files, such as {lacking[0]}, have no key {name!r}. Their "
-            "rows cannot be scored."
-        )
-
-
-def _joined(
-    files: list[InputFile],
-    schema: pa.Schema,
-    stamps: list[Stamp | None],
-    identify: Callable[[], str],
-    given: list[AnyPath],
-) -> Source:
-    def tables() -> Iterator[pa.Table]:
-        for (path, reader, implied), before in zip(files, stamps, strict=True):
-            with reading(path):
-                row = 0
-                for batch in _unchanged(_batches(reader, schema), path, before):
-                    yield conform(implied.add_to(pa.table(batch), row), schema)
-                    row += len(batch)
-
-    locations = [
-        (path.resolve(), before, reader.n_rows, implied)
-        for (path, reader, implied), before in zip(files, stamps, strict=True)
-    ]
-    paths, readers = [file[0] for file in files], [file[1] for file in files]
-    parquet = (
-        ParquetRows(locations, schema) if all(reader.is_parquet for reader in readers) else None
-    )
-    n_rows = sum(reader.n_rows for reader in readers)
-    return Source(schema, n_rows, tables, identify, paths, parquet, given)
-
-
-def _batches(reader: Reader, schema: pa.Schema) -> Batches:
-    """A JSON key that is text in the whole input keeps its spelling in every file."""
-    if not reader.with_text_keys:
-        return reader.batches()
-    text_columns = {field.name for field in schema if field.type == pa.string()}
-    keys = reader.schema.names
-    names = in_memory.spelled_as(schema.names, distinct_names(keys))
-    return reader.with_text_keys(
-        [k for k, name in zip(keys, names, strict=True) if name in text_columns]
+def _with_integer_keys(source: Source, files: Sequence[InputFile]) -> Source:
+    """Convert each wanted key that is an integer in all the files that have a value for it."""
+    readers = [file.reader for file in files]
+    integers = {fold(key) for reader in readers for key in reader.integer_keys}
+    for reader in readers:
+        others = set(reader.schema.names) - {*reader.integer_keys, *reader.null_keys}
+        integers -= set(map(fold, others))
+    names = [name for name in source.schema.names if fold(name) in integers]
+    if not names:
+        return source
+    return replace(
+        _converted(source, dict.fromkeys(names, pa.int64())),
+        integer_keys=names,
+        columns_fingerprint=text_checksum("integer keys", *names),
     )
 
 
-def _unchanged(batches: Batches, path: AnyPath, before: Stamp | None) -> Batches:
-    """Pass the batches on, and stop with an error as soon as the file changes."""
-    while True:
-        try:
-            batch = next(batches, None)
-        finally:  # If the file has changed, say so in place of the error that the change caused.
-            require_unchanged(path, before)
-        if batch is None:
-            return
-        yield batch
+def _columns_fingerprint(
+    schema: pa.Schema, implied: Sequence[Implied], *, is_retyped: bool
+) -> str | None:
+    """Hash an input's columns, or return None if the first release read the same ones.
+
+    It lost partition keys, a range index and extension types, and kept a sheet's empty columns.
+    """
+    has_more = any(i.keys or i.ranges for i in implied) or any(f.metadata for f in schema)
+    if not (is_retyped or has_more):
+        return None
+    keys = [{name: value.as_py() for name, value in each.keys.items()} for each in implied]
+    return text_checksum(json.dumps([schema.names, keys, [each.ranges for each in implied]]))
+
+
+def _without_metadata(schema: pa.Schema) -> pa.Schema:
+    return pa.schema(field.remove_metadata() for field in schema)

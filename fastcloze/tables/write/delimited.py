@@ -24,14 +24,21 @@ def write_delimited(
     """`when_whole` is given the whole file under its temporary name, before it takes its own."""
     separator = "\t" if path.suffix.lower() == ".tsv" else ","
     n_escaped = 0
+
+    def escaped(column: pl.Series) -> pl.Series:
+        nonlocal n_escaped
+        if not escape or column.dtype != pl.String:
+            return column
+        formulas = is_formula(column)
+        n_escaped += int(formulas.sum())
+        return ("'" + column).zip_with(formulas, column)
+
     with atomic(path) as temporary, temporary.open("wb") as file:
         for number, frame in enumerate(frames):
+            if number == 0:
+                names = escaped(pl.Series(frame.columns))
             # polars would take a name such as ^a$ for a pattern.
-            columns = [_flat(column.alias("cells")) for column in frame]
-            names = pl.Series(frame.columns)
-            if escape:
-                n_escaped += _count_formulas(columns if number else [names, *columns])
-                columns, names = [_escaped(column) for column in columns], _escaped(names)
+            columns = [escaped(_flat(column.alias("cells"))) for column in frame]
             flat = pl.DataFrame(dict(zip(names, columns, strict=True)))
             # Given the file itself, polars 1 says nothing if its last bytes find the disk full.
             file.write(flat.write_csv(separator=separator, include_header=number == 0).encode())
@@ -61,13 +68,3 @@ def _flat(column: pl.Series) -> pl.Series:
 
 def is_formula(column: pl.Series) -> pl.Series:
     return (column.str.contains(_FORMULA) & ~column.str.contains(_NUMBER)).fill_null(False)
-
-
-def _count_formulas(columns: list[pl.Series]) -> int:
-    return sum(int(is_formula(column).sum()) for column in columns if column.dtype == pl.String)
-
-
-def _escaped(column: pl.Series) -> pl.Series:
-    if column.dtype != pl.String:
-        return column
-    return ("'" + column).zip_with(is_formula(column), column)

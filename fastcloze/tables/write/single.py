@@ -9,7 +9,6 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -87,9 +86,15 @@ def write_file(out: AnyPath, tables: Iterator[pa.Table], footer: Footer, *, esca
 
     from fastcloze.tables.write.delimited import write_delimited
 
+    def write_receipt(whole: Path) -> None:
+        record = {"bytes": whole.stat().st_size, "checksum": checksum(whole), "escape": escape}
+        text = json.dumps(record | {"footer": footer})
+        with atomic(staging_folder(out) / RECEIPT) as temporary:
+            temporary.write_text(text)
+        files.keep_cached(_cached(out), text.encode())
+
     frames = (pl.DataFrame(with_portable_types(table)) for table in tables)
-    receipt = partial(write_receipt, out, staging_folder(out), footer=footer, escape=escape)
-    write_delimited(out, frames, escape=escape, when_whole=receipt)
+    write_delimited(out, frames, escape=escape, when_whole=write_receipt)
 
 
 def remove_leftovers(out: AnyPath, run: Footer) -> None:
@@ -150,17 +155,6 @@ def row_groups(paths: list[AnyPath]) -> Iterator[pa.Table]:
     for path in paths:
         with open_parquet(path) as file:
             yield from map(file.read_row_group, range(file.num_row_groups))
-
-
-def write_receipt(
-    out: AnyPath, staging: AnyPath, content: Path, footer: Footer, *, escape: bool
-) -> None:
-    """`content` is the temporary file that is about to become `out`."""
-    record = {"bytes": content.stat().st_size, "checksum": checksum(content), "escape": escape}
-    text = json.dumps(record | {"footer": footer})
-    with atomic(staging / RECEIPT) as temporary:
-        temporary.write_text(text)
-    files.keep_cached(_cached(out), text.encode())
 
 
 def footer_by_receipt(out: AnyPath, staging: AnyPath, *, escape: bool) -> Footer | None:
