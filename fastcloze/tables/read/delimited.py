@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ from fastcloze.tables.read.text import MAX_LINE_CHARACTERS, find_encoding, read_
 
 _SEPARATORS = "\t,;"
 _ENCLOSED = re.compile(r'"(?:[^"]|"")*+"')
+_QUOTED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')  # The header of R's plain `write.table`.
 
 
 class _BrokenError(FastclozeError):
@@ -53,10 +54,17 @@ class Dialect:
     quote: str | None
     skip_rows: int
     is_spaced: bool = False  # A space follows each separator, as people type it.
+    has_row_names: bool = False  # Each row begins with a cell for which the header has no name.
+    is_escaped: bool = False  # A quote mark inside a cell is written \", and is not doubled.
 
     def lines(self) -> Iterator[str]:
-        """The file's lines, starting with the header."""
-        return islice(read_lines(self.path, self.encoding), self.skip_rows, None)
+        """Yield the lines from the header on, with R's forms changed into those of plain CSV."""
+        lines: Iterator[str] = islice(read_lines(self.path, self.encoding), self.skip_rows, None)
+        if self.has_row_names:
+            lines = chain([self.separator + next(lines)], lines)
+        if self.is_escaped:  # R leaves other backslashes as they are, so `escapechar` cannot serve.
+            lines = (line.replace('\\"', '""') for line in lines)
+        return lines
 
     def records(self) -> Any:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
@@ -105,17 +113,21 @@ def read_delimited(path: Path, options: ReadOptions, wanted: Sequence[WantedColu
     dialect = _find_header(Dialect(path, encoding, ",", quote, 0), options, wanted)
     if len(wanted) == 1:
         _refuse_plain_text(dialect, options, wanted[0])
-    if dialect.separator == "\t" and not options.quote:
-        dialect, n_stated = _detect_quoting(dialect)
-    else:
-        n_stated = dialect.count_rows()
+    try:
+        if dialect.separator == "\t" and not options.quote:
+            dialect, n_stated = _detect_quoting(dialect)
+        else:
+            n_stated = dialect.count_rows()
+    except _BrokenError as error:
+        dialect, n_stated = _as_r_writes(dialect, options, error)
     header = dialect.header()
     for column in wanted:
         find_column(header, column.name)  # Refuse a wanted name that stands twice in the header.
     schema = pa.schema([(name, pa.string()) for name in distinct_names(header)])
 
-    # Arrow would take the quote marks after a space for text.
-    suits_arrow = dialect.encoding == "utf-8" and not dialect.is_spaced
+    # Arrow would take the quote marks after a space for text, and does not know R's forms.
+    is_plain = not (dialect.is_spaced or dialect.has_row_names or dialect.is_escaped)
+    suits_arrow = dialect.encoding == "utf-8" and is_plain
     parse = _parse_with_arrow if suits_arrow else _parse_with_python
     try:
         n_parsed, n_rows = _count(parse(dialect, schema)) if n_stated else (0, 0)
@@ -133,6 +145,11 @@ def read_delimited(path: Path, options: ReadOptions, wanted: Sequence[WantedColu
         )
     if dialect.skip_rows and options.skip_rows is None:
         log.warning(f"{path}: the header is taken from line {dialect.skip_rows + 1}.")
+    if dialect.has_row_names:
+        log.warning(
+            f"{path}: each row has one cell more than the header, so its first cell is read as R's "
+            f"row name, into the column {schema.names[0]!r}."
+        )
     if n_rows < n_parsed:
         log.warning(f"{path}: {n_parsed - n_rows:,} rows with no text in any cell are passed over.")
     reading = f"{dialect.encoding} {dialect.separator} {dialect.quote} {dialect.skip_rows}"
@@ -165,8 +182,74 @@ def _find_header(dialect: Dialect, options: ReadOptions, wanted: Sequence[Wanted
             is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
             score = matched == names, -at, len(matched), len(cells)
             candidates.append((score, at, separator, is_spaced and separator != "\t"))
-    _, at, separator, is_spaced = max(candidates, key=lambda candidate: candidate[0])
+    (has_names, *_), at, separator, is_spaced = max(candidates, key=lambda candidate: candidate[0])
+    if not options.separator and not (names and has_names) and _has_spaces_between(filled, names):
+        return replace(dialect, separator=" ", skip_rows=filled[0][0])
     return replace(dialect, separator=separator, skip_rows=at, is_spaced=is_spaced)
+
+
+def _has_spaces_between(lines: list[tuple[int, str]], names: set[str]) -> bool:
+    """Whether the first line is a header with spaces between its names, as R writes by default.
+
+    A sentence can hold one wanted name too, so that counts only if the rows are numbered.
+    """
+    header, *rows = (line for _, line in lines)
+    if _QUOTED_NAMES.fullmatch(header):
+        return True
+    is_numbered = bool(rows) and all(re.match(r"[\d.]+ ", row) for row in rows)
+    is_telling = len(names) > 1 or (len(names) == 1 and is_numbered)
+    return is_telling and names <= set(map(fold, header.split(" ")))
+
+
+def _as_r_writes(
+    dialect: Dialect, options: ReadOptions, error: _BrokenError
+) -> tuple[Dialect, int]:
+    """Find the form of R's `write.table` that reads a file, and count the rows, or raise `error`.
+
+    Only a file that is broken as plain CSV comes here, so no other reading is changed by this.
+    """
+    header = next(dialect.lines())
+    # R quotes the header if it quotes any cell.
+    is_quoted = dialect.quote == '"' and header.startswith('"')
+    if not is_quoted and not options.quote and dialect.separator in "\t ":
+        dialect = replace(dialect, quote=None)
+    is_one_name = is_quoted and _ENCLOSED.fullmatch(header.strip()) and not options.separator
+    escapes = is_quoted and any('\\"' in line for line in dialect.lines())
+    separators = f"{_SEPARATORS} " if is_one_name else dialect.separator
+    for has_row_names, separator in product((False, True) if escapes else (True,), separators):
+        form = replace(
+            dialect, separator=separator, has_row_names=has_row_names, is_escaped=escapes
+        )
+        with suppress(_BrokenError):
+            n_rows = form.count_rows()
+            if not has_row_names or _begins_with_row_names(form):
+                return form, n_rows
+    if escapes:
+        raise FastclozeError(
+            f'{error.message} If R wrote its quote marks as \\", save the table with write.csv.'
+        )
+    raise error
+
+
+def _begins_with_row_names(dialect: Dialect) -> bool:
+    """Tell row names from a separator that ends every line, or stands in a text in every row."""
+    first_row = next(islice(dialect.lines(), 1, None), "")
+    is_quoted = first_row[:1] == dialect.quote
+    names: set[str] = set()
+    has_last_column = False
+    for cells in islice(dialect.records(), 1, None):
+        if not "".join(cells).strip():
+            continue
+        is_cut_text = dialect.separator in ",;" and any(cell.startswith(" ") for cell in cells)
+        if (
+            not cells[0]
+            or cells[0] in names
+            or (not is_quoted and (is_cut_text or " " in cells[0]))
+        ):
+            return False
+        names.add(cells[0])
+        has_last_column |= bool(cells[-1].strip())
+    return has_last_column
 
 
 def _refuse_plain_text(dialect: Dialect, options: ReadOptions, column: WantedColumn) -> None:

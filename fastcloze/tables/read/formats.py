@@ -90,14 +90,14 @@ def open_file(path: AnyPath, options: ReadOptions, wanted: Sequence[WantedColumn
         raise FastclozeError(
             f"{path} is a table, not plain text. Leave out {option('lines', True)}."
         )
-    read = read_plain_lines if options.lines else form.read
+    form = replace(form, read=read_plain_lines) if options.lines else form
     must_unpack = is_packed and not form.is_text
     must_download = isinstance(path, S3Path) and not form.reads_s3
     if not must_unpack and not must_download:
-        return read(path, options, wanted)
+        return form.read(path, options, wanted)
     copy = _temporary_copy(path, unpack=must_unpack)
     try:
-        return replace(read(copy, options, wanted), is_parquet=False)
+        return replace(form.read(copy, options, wanted), is_parquet=False)
     except FastclozeError as error:
         raise FastclozeError(error.message.replace(str(copy), str(path))) from error
 

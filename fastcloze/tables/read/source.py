@@ -88,13 +88,11 @@ def open_source(
     by = [*keys, *(column.name for column in wanted if column.kind == "key")]
     groups = [find_column(source.schema.names, name) for name in by]
     find = partial(numbers.numeric_types, source.tables, source.schema, texts, groups)
-    if options.parse_numbers and (types := find()):
-        return replace(
-            _converted(source, types),
-            identify=lambda: text_checksum(source.fingerprint, "with numbers", *types),
-            as_first_released=None,
-        )
-    if source.paths and not source.parquet and not options.parse_numbers:
+    if options.parse_numbers:
+        types = find()
+        numbers.say_why_they_stay_text(source.tables, source.schema, [*texts, *types])
+        return _with_numbers(source, types) if types else source
+    if source.paths and not source.parquet:
         return replace(source, mention_numbers=cache(lambda: numbers.say_they_stay_text([*find()])))
     return source
 
@@ -114,6 +112,14 @@ def _converted(source: Source, types: dict[str, pa.DataType]) -> Source:
         schema=numbers.converted(source.no_rows(), types).schema,
         tables=lambda: (numbers.converted(table, types) for table in source.tables()),
         parquet=None,
+    )
+
+
+def _with_numbers(source: Source, types: dict[str, pa.DataType]) -> Source:
+    return replace(
+        _converted(source, types),
+        identify=lambda: text_checksum(source.fingerprint, "with numbers", *types),
+        as_first_released=None,
     )
 
 

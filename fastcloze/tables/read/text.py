@@ -36,7 +36,8 @@ def find_encoding(path: Path, stated: str | None) -> str:
             data, include_encodings=_ENCODINGS.split(), max_bytes=len(data) + 1
         )
     name = codecs.lookup(stated or (detected["encoding"] or "ascii").replace("ascii", "utf-8")).name
-    if name == "cp1252" and not stated:
+    # chardet gives this name to ASCII with a control character too, and fingerprints hold it.
+    if name == "cp1252" and not stated and not data.isascii():
         log.warning(
             f"{path} is not all UTF-8, so it is read as Windows-1252. If it is not in a Western "
             f"European language, give {option('encoding')}. If it mixes encodings, save it in one."
