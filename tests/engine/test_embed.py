@@ -118,7 +118,7 @@ def test_ways_to_give_a_word_that_disagree_draw_a_warning(tiny, caplog, row, war
 
 @pytest.mark.parametrize("layers", ["4", "last5", "last0", "2-1", "-1", "top", ""])
 def test_layers_that_do_not_exist_are_refused(tiny, layers):
-    with pytest.raises(FastclozeError, match='`layers`|layers="'):
+    with pytest.raises(FastclozeError, match=r'`layers`|layers="'):
         tiny.embed(EXAMPLES / "spans.csv", layers=layers)
 
 
