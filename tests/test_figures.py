@@ -5,7 +5,7 @@ from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager, image
 
-from fastcloze.plotting.style import figure
+from fastcloze.plotting import figure
 
 LABEL = "同义词"
 

@@ -9,27 +9,38 @@ import json
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from fastcloze.engine.api import ModelLike, executor_of
 from fastcloze.engine.executor import Executor
-from fastcloze.engine.options import EngineConfig
+from fastcloze.engine.job import Output, Report, run
+from fastcloze.engine.options import EngineConfig, Writing
+from fastcloze.engine.several_models import in_turn
+from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import atomic, remove_temporary_files
 from fastcloze.options import as_list, described_fields, options_from
 from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file
-from fastcloze.tables.footer import read_metadata
+from fastcloze.tables.footer import read_metadata, scan_files
 from fastcloze.tables.portable import with_portable_types, without_null_vectors
-from fastcloze.tables.read.columns import column_of, meaning_of_comma, number_column
+from fastcloze.tables.read.columns import (
+    WantedColumn,
+    column_of,
+    find_column,
+    meaning_of_comma,
+    number_column,
+    require_columns,
+)
 from fastcloze.tables.read.options import reading_with
 from fastcloze.tables.read.source import Source
 from fastcloze.version import __version__
@@ -73,23 +84,64 @@ def with_keywords(study: Callable[..., T]) -> Callable[..., T]:
     return gathering
 
 
-def load_models(
-    models: ModelLike | Sequence[ModelLike], config: EngineConfig, progress: bool
-) -> dict[str, Executor]:
-    """Load the models, by their names. Two versions of one model get their fingerprints too."""
-    executors = [executor_of(model, config, progress) for model in as_list(models)]
-    bundles = [executor.model.bundle for executor in executors]
-    if not bundles or len({bundle.fingerprint for bundle in bundles}) < len(bundles):
-        raise FastclozeError("Give at least one model, and no model twice.")
-    uses = Counter(bundle.model for bundle in bundles)
-    names = (b.model if uses[b.model] == 1 else f"{b.model}@{b.fingerprint[:8]}" for b in bundles)
-    return dict(zip(names, executors, strict=True))
+class Models:
+    """A study's models, by their names. Two versions of one model get their fingerprints too."""
+
+    def __init__(
+        self, models: ModelLike | Sequence[ModelLike], config: EngineConfig, progress: bool
+    ) -> None:
+        executors = [executor_of(model, config, progress) for model in as_list(models)]
+        bundles = [executor.model.bundle for executor in executors]
+        if not bundles or len({bundle.fingerprint for bundle in bundles}) < len(bundles):
+            raise FastclozeError("Give at least one model, and no model twice.")
+        uses = Counter(bundle.model for bundle in bundles)
+        self.names = [
+            b.model if uses[b.model] == 1 else f"{b.model}@{b.fingerprint[:8]}" for b in bundles
+        ]
+        self._executors = dict(zip(self.names, executors, strict=True))
+        self.reports: list[Report] = []
+
+    def run(
+        self,
+        tasks: Mapping[str, Task],
+        source: Source,
+        out: AnyPath,
+        writing: Writing,
+        say: str = "",
+    ) -> dict[str, AnyPath]:
+        """Run every task with each model in turn, and give each model's folder in `out`.
+
+        A task's name is its subfolder there, or "" for none. `say` is logged before each run.
+        """
+
+        def run_tasks(model: str, executor: Executor) -> AnyPath:
+            bundle = executor.model.bundle
+            stem = re.sub(r"[^\w.-]", "_", Path(bundle.model).name)[:60]
+            folder = out / f"{stem}-{bundle.fingerprint[:8]}"
+            for name, task in tasks.items():
+                if say:
+                    log.info(say.format(model=model, source=bundle.model, task=name))
+                output = Output(folder / name if name else folder, writing)
+                self.reports.append(run(executor, task, source, output)[1])
+            return folder
+
+        return in_turn(self._executors.items(), run_tasks)
+
+    def records(self) -> dict[str, dict[str, Any]]:
+        return {name: model_record(executor) for name, executor in self._executors.items()}
 
 
-def folder_name(executor: Executor) -> str:
-    bundle = executor.model.bundle
-    name = re.sub(r"[^\w.-]", "_", Path(bundle.model).name)[:60]
-    return f"{name}-{bundle.fingerprint[:8]}"
+def find_columns(
+    names: Sequence[str], wanted: Sequence[str], flag: str, where: str = "The table"
+) -> list[str]:
+    """Give the columns that an option names, once each and as the table spells them."""
+    require_columns(where, names, [WantedColumn(name, option(flag)) for name in wanted])
+    return list(dict.fromkeys(find_column(names, name) or "" for name in wanted))
+
+
+def refuse_to_replace(file: AnyPath, source: Source) -> None:
+    if any(is_same_file(file, given) for given in source.paths):
+        raise FastclozeError(f"The results would replace {file}. Choose another {option('out')}.")
 
 
 class StudyFolder:
@@ -100,13 +152,7 @@ class StudyFolder:
     """
 
     def __init__(
-        self,
-        path: AnyPath,
-        patterns: Sequence[str],
-        source: Source,
-        method: str,
-        *,
-        overwrite: bool,
+        self, path: AnyPath, patterns: Sequence[str], source: Source, method: str, overwrite: bool
     ) -> None:
         self.path = path
         self.scores = path / "scores"
@@ -118,38 +164,33 @@ class StudyFolder:
             )
         present = self._files()
         for old in present:
-            if any(is_same_file(old, given) for given in source.paths):
-                raise FastclozeError(
-                    f"The results would replace {old}. Choose another {option('out')}."
-                )
+            refuse_to_replace(old, source)
         if present and not overwrite and not self._holds_this_study():
             raise FastclozeError(
                 f"{present[0]} is from another input, method or program. Choose another "
                 f"{option('out')}, or add {option('overwrite', True)} to replace it."
             )
 
-    def write_table(self, rows: pl.LazyFrame, provenance: dict[str, Any]) -> AnyPath:
-        return self.write_with(partial(write_parquet, rows), provenance)
-
-    def write_with(
-        self, write: Callable[[Path, dict[str, str]], None], provenance: dict[str, Any]
-    ) -> AnyPath:
-        """Write the main table, and remove what an earlier one led to.
-
-        `write` takes a file, and the metadata to store in it.
-        """
+    def write_table(
+        self, rows: pl.LazyFrame | Iterator[pa.Table], provenance: dict[str, Any]
+    ) -> pl.LazyFrame:
+        """Write the main table and give a scan of it. What an earlier one led to is removed."""
         path = self.path / self._patterns[0]
         self.path.mkdir(parents=True, exist_ok=True)
         record = {"fastcloze_version": __version__} | self._identity | provenance
+        metadata = {_KEY: json.dumps(record, default=str)}
         with atomic(path) as temporary:
-            write(temporary, {_KEY: json.dumps(record, default=str)})
+            if isinstance(rows, pl.LazyFrame):
+                write_parquet(rows, temporary, metadata)
+            else:
+                write_tables(rows, temporary, metadata)
         if outdated := [old for old in self._files() if old != path]:
             log.info(f"The tables and figures of the earlier run in {self.path} are replaced.")
         for old in outdated:
             old.unlink()
         for folder in {self.scores, *((self.path / name).parent for name in self._patterns)}:
             remove_temporary_files(folder)
-        return path
+        return scan_files([path])
 
     def _files(self) -> list[AnyPath]:
         return [path for pattern in self._patterns for path in self.path.glob(pattern)]
@@ -177,6 +218,14 @@ def write_parquet(rows: pl.LazyFrame, path: Path, metadata: dict[str, str] | Non
         with path.open("ab") as file:
             file.write(bytes(1 << 20))
         raise
+
+
+def write_tables(tables: Iterator[pa.Table], path: Path, metadata: dict[str, str]) -> None:
+    first = next(tables)
+    with pq.ParquetWriter(path, first.schema, compression="zstd") as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+        writer.add_key_value_metadata(metadata)
 
 
 def storable(given: pa.Table) -> pa.Table:

@@ -99,11 +99,11 @@ def matmul_timer(engine: Engine, scratch: Path, seconds: float) -> Callable[[], 
     session.run(feed)
 
     def rate() -> float:
-        started, concurrent_batches = time.perf_counter(), 0
-        while not concurrent_batches or time.perf_counter() - started < seconds:
+        started, n_calls = time.perf_counter(), 0
+        while not n_calls or time.perf_counter() - started < seconds:
             session.run(feed)
-            concurrent_batches += 1
-        return 2 * concurrent_batches * n_matmuls * size**3 / (time.perf_counter() - started)
+            n_calls += 1
+        return 2 * n_calls * n_matmuls * size**3 / (time.perf_counter() - started)
 
     return rate
 

@@ -34,7 +34,6 @@ Record = dict[str, Any]
 
 _LEAST_HOST_ROWS = 2000  # With fewer, opening and closing files is most of the time.
 _LEAST_HOST_TEXTS = 10
-MOST_ERROR_ROWS = 200
 _FIRST_ROWS = 4
 
 
@@ -102,13 +101,11 @@ class Host:
     """The host alone. It is far faster than a model, so it gets more rows, in a file of its own."""
 
     def __init__(self, engine: Engine, workload: Workload, file: Path, seconds: float) -> None:
-        self.task, self.file, idle = workload.task, file, idle_like(engine)
+        self.file, idle = file, idle_like(engine)
         least = _LEAST_HOST_TEXTS if workload.peer_method == "words" else _LEAST_HOST_ROWS
         workload.write(file, fitting_rows(idle, workload, file, seconds, least))
-        schedules = scheduled(idle, self.task, file)
-        self.n_tokens = sum(
-            bucket.ids.size for schedule in schedules for bucket in schedule.buckets
-        )
+        schedules = scheduled(idle, workload.task, file)
+        self.n_tokens = sum(bucket.ids.size for each in schedules for bucket in each.buckets)
 
 
 class Measurement:

@@ -1,6 +1,6 @@
 """What a benchmark is asked to measure."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Annotated, Any, Literal, get_args
 
@@ -15,19 +15,6 @@ DEFAULT_TUNING = "default"
 
 def _repeatable(what: str, names: Any) -> About:
     return About(f"{what} {', '.join(names)}. Repeat it to time several.", "NAME")
-
-
-@dataclass(frozen=True)
-class Setting:
-    """One column of the table. None stands for the engine's default."""
-
-    precision: str | None = None
-    max_batch_tokens: int | None = None
-    gpu_tuning: str | None = None
-
-    def __str__(self) -> str:
-        tokens = self.max_batch_tokens and f"{self.max_batch_tokens:,} tokens a batch"
-        return ", ".join(filter(None, ["fastcloze", self.precision, tokens or "", self.gpu_tuning]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,17 +41,23 @@ class Plan(Options):
     def __post_init__(self) -> None:
         for name in self.workload or []:
             require_choice("--workload", name, get_args(WorkloadName))
-        for setting in self.settings:
-            EngineConfig(**vars(setting))  # It refuses an unknown precision, size or tuning.
+        self.settings()  # They refuse an unknown precision, size or tuning.
 
-    @property
-    def settings(self) -> list[Setting]:
+    def settings(self) -> list[EngineConfig]:
+        """Give an engine's options for each column of the table."""
         named = [DEFAULT_TUNING, *GPU_TUNINGS] if self.sweep_gpu else []
         named += self.gpu_tuning or []
         tunings = [None if name == DEFAULT_TUNING else name for name in named]
         choices: list[Any] = [self.precision, self.max_batch_tokens, tunings]
-        every = product(*(each or [None] for each in choices))
-        return [Setting(*values) for values in dict.fromkeys(every)]
+        shared = EngineConfig(
+            revision=None if self.random_weights else self.revision,
+            threads=self.threads,
+            self_check=self.checks_itself,
+        )
+        return [
+            replace(shared, precision=precision, max_batch_tokens=tokens, gpu_tuning=tuning)
+            for precision, tokens, tuning in dict.fromkeys(product(*(c or [None] for c in choices)))
+        ]
 
     @property
     def checks_itself(self) -> bool:

@@ -1,8 +1,16 @@
-"""A benchmark's results as text."""
+"""A benchmark's results as text and as charts."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from fastcloze.bench.measure import Record
+from fastcloze.plotting import figure, label, series
 
 _PATHS = {"file_to_shards": "File to shards", "model_alone": "Model alone"}
+RATE = "Rows a second: median and range"
 
 
 def header(record: Record) -> list[str]:
@@ -63,14 +71,15 @@ def _batch(line: Record) -> str:
     return f"{line['batch_size']:,} row{'s' * (line['batch_size'] > 1)}{streams}"
 
 
-def tables(results: list[Record]) -> list[dict[str, list[str]]]:
-    """One for each workload, with a column for each setting."""
+def tables(record: Record) -> list[dict[str, list[str]]]:
+    """One for each workload, with a column for each setting, and then their comparisons."""
     found: dict[str, dict[str, list[str]]] = {}
-    for result in results:
+    for result in record["results"]:
         cells = _cells(result)
         columns = found.setdefault(result["workload"], {result["workload"]: list(cells)})
         columns[_setting(result)] = list(cells.values())
-    return list(found.values())
+    comparisons = (comparison(record, workload) for workload in found)
+    return [*found.values(), *(each for each in comparisons if len(each["Rows"]) > 1)]
 
 
 def _setting(result: Record) -> str:
@@ -115,3 +124,37 @@ def _error(error: Record | None) -> str:
         return f"undefined{lost}"
     basis = f"{error['unit']}, {error['rows']:,} rows"
     return f"mean {error['mean']:.2g}, largest {error['max']:.2g} ({basis}){lost}"
+
+
+def draw_speeds(stem: Path, record: Record) -> None:
+    """A panel for each workload, since their rates differ by orders of magnitude."""
+    panels = {name: entries(record, name) for name in workloads(record)}
+    heights = [0.7 + 0.25 * len(lines) for lines in panels.values()]
+    with figure(stem, 7, 0.7 + sum(heights)) as drawing:
+        every = drawing.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
+        for axes, (name, lines) in zip(every, panels.items(), strict=True):
+            bars(axes, lines)
+            axes.set_title(label(name), loc="left")
+        every[-1].set_xlabel(RATE)
+        drawing.suptitle(title(record), fontsize="medium")
+
+
+def bars(axes: Any, lines: Sequence[Record]) -> None:
+    (middle, errors), y = rates_and_ranges(lines), np.arange(len(lines))
+    colours = ["0.7" if line["peer"] else series(0)["color"] for line in lines]
+    axes.barh(y, middle, xerr=errors, color=colours)
+    axes.set_yticks(y, [line["name"] for line in lines])
+    axes.invert_yaxis()
+
+
+def title(record: Record) -> str:
+    machine = record["hardware"]["gpu"] or record["hardware"]["cpu"]
+    weights = ", random weights" * record["random_weights"]
+    return (
+        f"{label(record['model'])}{weights}\n{label(machine, 60)}, {record['threads_used']} threads"
+    )
+
+
+def rates_and_ranges(lines: Sequence[Record]) -> tuple[np.ndarray, np.ndarray]:
+    low, middle, high = np.array([sorted(line["rows_per_second"].values()) for line in lines]).T
+    return middle, np.array([middle - low, high - middle])

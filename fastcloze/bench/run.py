@@ -3,6 +3,8 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from math import inf
 from pathlib import Path
 
@@ -10,23 +12,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastcloze.bench import machine
-from fastcloze.bench.measure import (
-    MOST_ERROR_ROWS,
-    Host,
-    Measurement,
-    Record,
-    error_against,
-    first_results,
-    fitting_rows,
-    results_of,
-    scheduled,
-)
+from fastcloze.bench import machine, measure
+from fastcloze.bench.measure import Measurement, Record, error_against, results_of
 from fastcloze.bench.peers import race
-from fastcloze.bench.plan import Plan, Setting
+from fastcloze.bench.plan import Plan
 from fastcloze.bench.shapes import random_bundle
 from fastcloze.bench.workloads import DEFAULT_WORKLOADS, Sentences, Workload, built_in, from_source
 from fastcloze.engine.api import Engine
+from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.score import Score
 from fastcloze.errors import FastclozeError, each_notice_once, first_line, log
@@ -36,13 +29,14 @@ from fastcloze.tables.read.source import Source
 
 # The other timings, as multiples of --seconds.
 _HOST, _MATRIX, _PEER_TRIAL, _SLOW_PEER = 0.5, 0.1, 0.7, 3
+_MOST_ERROR_ROWS = 200
 
 
 def bench(plan: Plan, source: Source | None = None, task: Task | None = None) -> Record:
     """With a `source`, its rows are a workload, and the built-in ones run only if named."""
     with tempfile.TemporaryDirectory(prefix="fastcloze-") as name, each_notice_once():
         run = _Run(plan, Path(name))
-        first = next(iter(run.engines.values()))
+        first = run.first
         sentences = Sentences(first.encoder, plan.seed)
         names = plan.workload or ([] if source else DEFAULT_WORKLOADS[first.encoder.objective])
         workloads = [from_source(source, task or Score(), sentences.is_causal)] if source else []
@@ -79,48 +73,40 @@ class _Run:
         self.peer_results: list[Record] = []
         self.not_timed: dict[str, str] = {}  # The reason for each setting or peer that is left out.
         self._matrix_rates: dict[str, Callable[[], float]] = {}
-        self.engines = self._working_engines()
+        self.engines: dict[EngineConfig, Engine] = {}
+        self._load_engines()
+        self.first = next(iter(self.engines.values()))
 
-    def _engine(self, setting: Setting, device: str) -> Engine:
-        return Engine(
-            self.model,
-            device=device,
-            precision=setting.precision,
-            revision=None if self.plan.random_weights else self.plan.revision,
-            max_batch_tokens=setting.max_batch_tokens,
-            threads=self.plan.threads,
-            gpu_tuning=setting.gpu_tuning,
-            self_check=self.plan.checks_itself,
-        )
+    def _engine(self, setting: EngineConfig, device: str) -> Engine:
+        return Engine(self.model, **replace(setting, device=device).keywords())
 
-    def _working_engines(self) -> dict[Setting, Engine]:
+    def _load_engines(self) -> None:
         """A setting that cannot run here is left out, unless none can."""
-        plan, engines, errors = self.plan, {}, {}
-        device = plan.device
-        if device == "auto" and not all(
-            PRECISIONS[name].is_for_gpus for name in plan.precision or []
-        ):
+        device, settings, errors = self.plan.device, self.plan.settings(), []
+        is_for_gpus = all(PRECISIONS[name].is_for_gpus for name in self.plan.precision or [])
+        if device == "auto" and not is_for_gpus:
             device = "cpu"
-        for setting in plan.settings:
+        for setting in settings:
             try:
                 engine = self._engine(setting, device)
                 engine.executor.runner(Score().outputs(engine.encoder.sizes))  # Resolves `auto`.
             except FastclozeError as error:
-                errors[str(setting)] = error
+                errors.append(error)
+                tokens = setting.max_batch_tokens and f"{setting.max_batch_tokens:,} tokens a batch"
+                parts = "fastcloze", setting.precision, tokens or "", setting.gpu_tuning
+                self.not_timed[", ".join(filter(None, parts))] = error.with_flags
                 continue
             engine.unload()
-            engines[setting], device = engine, str(engine.device)
-            if device == "cpu" and any(each.gpu_tuning for each in plan.settings):
+            self.engines[setting], device = engine, str(engine.device)
+            if device == "cpu" and any(each.gpu_tuning for each in settings):
                 raise FastclozeError("--gpu-tuning and --sweep-gpu need a GPU. This is the CPU.")
-        if not engines:
-            raise next(iter(errors.values()))
-        self.not_timed |= {name: error.with_flags for name, error in errors.items()}
-        return engines
+        if not self.engines:
+            raise errors[0]
 
     def measure(self, workload: Workload) -> None:
-        plan, task, first = self.plan, workload.task, next(iter(self.engines.values()))
+        plan, task, first = self.plan, workload.task, self.first
         file = self.scratch / "rows.parquet"
-        count = plan.rows or fitting_rows(first, workload, file, plan.seconds)
+        count = plan.rows or measure.fitting_rows(first, workload, file, plan.seconds)
         workload.write(file, min(count, workload.most_rows))
         table = pq.read_table(file)
         if plan.peers:
@@ -131,11 +117,11 @@ class _Run:
         for setting, engine in self.engines.items():
             self._unload_all_but(engine)
             ours[setting] = Measurement(engine, task, file)
-        n_checked = 1 if workload.peer_method == "words" else MOST_ERROR_ROWS  # A text has many.
+        n_checked = 1 if workload.peer_method == "words" else _MOST_ERROR_ROWS  # A text has many.
         reference = self._reference(task, table[:n_checked])
-        host = Host(first, workload, self.scratch / "host.parquet", _HOST * plan.seconds)
-        schedules = scheduled(first, task, file)
-        tuned_peers = self._tuned_peers(first, workload, table) if plan.peers else {}
+        host = measure.Host(first, workload, self.scratch / "host.parquet", _HOST * plan.seconds)
+        schedules = measure.scheduled(first, task, file)
+        tuned_peers = self._tuned_peers(workload, table) if plan.peers else []
 
         errors = {}
         for number in range(plan.repeats):  # Interleaved, so that a slow period affects all alike.
@@ -149,17 +135,17 @@ class _Run:
                 if number == 0 and reference is not None and not _is_reference(engine):
                     found = results_of(engine, task, table[: min(n_checked, len(reference))])
                     errors[setting] = error_against(reference, found)
-            for peer in list(tuned_peers):
-                with self._named_if_it_fails(peer, workload):
-                    tuned = tuned_peers.pop(peer)
+            for tuned in tuned_peers.copy():
+                tuned_peers.remove(tuned)  # One that fails is not put back.
+                with self._named_if_it_fails(tuned.peer, workload):
                     tuned.time_round()
-                    tuned_peers[peer] = tuned
+                    tuned_peers.append(tuned)
 
         named = {"workload": workload.name}
         for setting, measurement in ours.items():
             further = {"gpu_tuning": setting.gpu_tuning, "error_against_fp32": errors.get(setting)}
             self.results.append(named | measurement.record(schedules, host) | further)
-        self.peer_results += [named | tuned.record(reference) for tuned in tuned_peers.values()]
+        self.peer_results += [named | tuned.record(reference) for tuned in tuned_peers]
         self._unload_all_but(first)
 
     def _unload_all_but(self, kept: Engine) -> None:
@@ -168,13 +154,12 @@ class _Run:
                 engine.unload()
 
     def _reference(self, task: Task, rows: pa.Table) -> np.ndarray | None:
-        engines = list(self.engines.values())
-        is_needed = self.plan.peers or not all(map(_is_reference, engines))
-        if not is_needed or not engines[0].has_exact_weights:
+        is_needed = self.plan.peers or not all(map(_is_reference, self.engines.values()))
+        if not is_needed or not self.first.has_exact_weights:
             return None
-        return first_results(
-            self._engine(Setting(EXACT.name), "cpu"), task, rows, self.plan.seconds
-        )
+        setting = next(iter(self.engines))
+        exact = replace(setting, precision=EXACT.name, max_batch_tokens=None, gpu_tuning=None)
+        return measure.first_results(self._engine(exact, "cpu"), task, rows, self.plan.seconds)
 
     def _matrix_rate(self, engine: Engine) -> float:
         precision = EXACT.name if engine.device.is_reference else engine.precision
@@ -183,26 +168,22 @@ class _Run:
             self._matrix_rates[precision] = machine.matmul_timer(engine, self.scratch, seconds)
         return self._matrix_rates[precision]()
 
-    def _tuned_peers(
-        self, engine: Engine, workload: Workload, table: pa.Table
-    ) -> dict[race.Peer, race.TunedPeer]:
-        plan, rows, tuned_peers = self.plan, race.rows_for_peers(workload, table), {}
-        for peer in race.peers_for(engine.device, workload.peer_method):
+    def _tuned_peers(self, workload: Workload, table: pa.Table) -> list[race.TunedPeer]:
+        plan, rows, tuned_peers = self.plan, race.rows_for_peers(workload, table), []
+        tuned = partial(
+            race.TunedPeer,
+            threads=plan.threads or count_cores(),
+            seconds=_PEER_TRIAL * plan.seconds,
+            most_seconds=inf if plan.rows else _SLOW_PEER * plan.seconds,
+        )
+        for peer in race.peers_for(self.first.device, workload.peer_method):
             if absent := peer.absent_packages:
                 hint = 'In the fastcloze checkout, run: pip install ".[peers]"'
                 self.not_timed[str(peer)] = f"It needs {' and '.join(absent)}. {hint}"
                 continue
             log.info(f"{workload.name}: tuning {peer}.")
             with self._named_if_it_fails(peer, workload):
-                tuned_peers[peer] = race.TunedPeer(
-                    peer,
-                    engine,
-                    workload.peer_method,
-                    rows,
-                    threads=plan.threads or count_cores(),
-                    seconds=_PEER_TRIAL * plan.seconds,
-                    most_seconds=inf if plan.rows else _SLOW_PEER * plan.seconds,
-                )
+                tuned_peers.append(tuned(peer, self.first, workload.peer_method, rows))
         return tuned_peers
 
     @contextmanager

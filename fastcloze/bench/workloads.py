@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -60,8 +62,7 @@ class Sentences:
         tables = (self._rows(name, size, random) for size in sizes)
         first = next(tables)
         with pq.ParquetWriter(path, first.schema) as writer:
-            writer.write_table(first)
-            for table in tables:
+            for table in chain([first], tables):
                 writer.write_table(table)
 
     def _rows(self, name: str, count: int, random: np.random.Generator) -> pa.Table:
@@ -125,9 +126,7 @@ def _scalar(text: str) -> pa.Scalar:
 
 
 def built_in(name: str, sentences: Sentences, n_layers: int) -> Workload:
-    def write(path: Path, count: int) -> None:
-        sentences.write(name, path, count)
-
+    write = partial(sentences.write, name)
     if name in DEFAULT_WORKLOADS["causal"] and not sentences.is_causal:
         raise FastclozeError(
             f"--workload {name} is for causal models, and this one is masked. "
@@ -137,13 +136,13 @@ def built_in(name: str, sentences: Sentences, n_layers: int) -> Workload:
         return Workload(name, Words(), write, 50_000, "words", rows_per_core=4)
     if name == "completions":
         return Workload(name, Score(), write, 1_000_000, "completions", 3 * TARGETS_PER_CONTEXT)
-    task = Embed(layers=f"last{min(4, n_layers)}") if name == "vectors" else Score()
-    most_rows = 5_000_000 if name in {"cloze", "targets"} else 200_000
-    method = "vectors" if name == "vectors" else "surprisal"
-    if sentences.is_causal:
-        method = "causal vectors" if name == "vectors" else "completions"  # No peer has the first.
-    rows_per_core = {"cloze": 64, "targets": 32 * TARGETS_PER_CONTEXT}.get(name, 8)
-    return Workload(name, task, write, most_rows, method, rows_per_core)
+    if name == "vectors":
+        method = "causal vectors" if sentences.is_causal else "vectors"  # No peer has the first.
+        return Workload(name, Embed(layers=f"last{min(4, n_layers)}"), write, 200_000, method, 8)
+    method = "completions" if sentences.is_causal else "surprisal"
+    rows_per_core = {"cloze": 64, "targets": 32 * TARGETS_PER_CONTEXT, "mixed": 8}[name]
+    most_rows = 200_000 if name == "mixed" else 5_000_000
+    return Workload(name, Score(), write, most_rows, method, rows_per_core)
 
 
 def from_source(source: Source, task: Task, is_causal: bool = False) -> Workload:

@@ -34,7 +34,7 @@ def bench(
     reading: ReadOptions,
 ) -> None:
     """Measure throughput on this GPU or CPU, and find what limits it."""
-    from fastcloze.bench import plots, report, run
+    from fastcloze.bench import report, run
     from fastcloze.engine.tasks.score import Score
     from fastcloze.files import atomic
     from fastcloze.paths import local_path
@@ -53,9 +53,7 @@ def bench(
 
     record = run.bench(plan, source, task)
     print(*map(visible, report.header(record)), sep="\n", end="\n\n")
-    tables = report.tables(record["results"])
-    comparisons = [report.comparison(record, name) for name in report.workloads(record)]
-    for table in tables + [each for each in comparisons if len(each["Rows"]) > 1]:
+    for table in report.tables(record):
         print_table(table)
         print()
     for name, reason in record["not_timed"].items():
@@ -65,5 +63,5 @@ def bench(
         with atomic(json_file) as temporary:
             temporary.write_text(json.dumps(record, indent=1))
     if named := plot or json_file:
-        plots.speeds(named.with_suffix(""), record)
+        report.draw_speeds(named.with_suffix(""), record)
         say(f"The plot is {named.with_suffix('.png')}.")

@@ -11,7 +11,7 @@ import pytest
 import spacy
 
 from fastcloze import FastclozeError, similarity
-from fastcloze.analysis.similarity.static_vectors import read_vectors
+from fastcloze.analysis.similarity.dce import read_vectors
 from tests.support.helpers import EXAMPLES, fastcloze, largest_difference, research_data
 
 # Uncentered Pearson and Spearman with en_core_web_lg 3.8.0, from an independent implementation.

@@ -10,7 +10,7 @@ from scipy import stats
 
 from fastcloze import Engine, FastclozeError, prime
 from fastcloze.analysis.priming import summary
-from fastcloze.analysis.priming.columns import StimulusColumns
+from fastcloze.analysis.priming.stimulus_file import StimulusColumns
 from fastcloze.analysis.priming.trials import bin_of
 from tests.support.helpers import (
     BASE,

@@ -4,13 +4,13 @@ import polars as pl
 import pytest
 
 from fastcloze import FastclozeError, stimuli
-from fastcloze.analysis.priming import corpus
+from fastcloze.analysis.priming import stimuli as building
 from tests.support.helpers import EXAMPLES, SMALL, fastcloze, largest_difference
 
 
 def sample(tmp_path, lines, targets, cap=100, seed=0):
     (tmp_path / "corpus.txt").write_text("\n".join(lines), encoding="utf-8")
-    return corpus.candidates(tmp_path / "corpus.txt", targets, cap, seed, None)
+    return building.candidates(tmp_path / "corpus.txt", targets, cap, seed, None)
 
 
 def test_a_sentence_must_hold_the_target_exactly_once_as_a_whole_word(tmp_path):
@@ -34,7 +34,7 @@ def test_a_sentence_must_hold_the_target_exactly_once_as_a_whole_word(tmp_path):
 
 
 def test_the_sample_is_capped_seeded_and_from_the_whole_corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "_BLOCK_CHARACTERS", 5000)
+    monkeypatch.setattr(building, "_BLOCK_CHARACTERS", 5000)
     lines = [f"{n} dog cat ." for n in range(3000)]
     found = sample(tmp_path, lines, ["dog", "cat"])
     numbers = found.with_columns(n=pl.col("context").str.extract(r"(\d+)").cast(int))

@@ -9,10 +9,10 @@ import math
 import pyarrow.parquet as pq
 import torch
 
-from fastcloze.bench import plots
+from fastcloze.bench import report
 from fastcloze.bench.measure import error_against, file_to_shards, results_of, spread
 from fastcloze.bench.peers import race
-from fastcloze.plotting.style import figure, series
+from fastcloze.plotting import figure, series
 from fastcloze.runtime.device import count_cores
 
 ROUNDS = 3
@@ -34,8 +34,8 @@ def run_race(engines, peers, workload, file, reference, most_seconds=math.inf, e
     rates = [[] for _ in engines]
     for _ in range(ROUNDS):
         for engine, found in zip(engines, rates, strict=True):
-            seconds, report = file_to_shards(engine, task, file)
-            found.append((n_rows := report.statuses["ok"]) / seconds)
+            seconds, outcome = file_to_shards(engine, task, file)
+            found.append((n_rows := outcome.statuses["ok"]) / seconds)
         if each_round:
             each_round()
         for tuned in tuned_peers:
@@ -62,7 +62,7 @@ def speed_against_error(stem, lines, heading):
         axes = drawing.subplots()
         for number, line in enumerate(lines):
             bits = (line["error_against_fp32"] or {"mean": 0})["mean"]
-            middle, errors = plots.rates_and_ranges([line])
+            middle, errors = report.rates_and_ranges([line])
             look = series(number) | {"linestyle": "", "label": line["name"]}
             fill = "none" if line["peer"] else "full"
             axes.errorbar([bits * (bits >= 0.0001)], middle, errors, fillstyle=fill, **look)
@@ -70,5 +70,5 @@ def speed_against_error(stem, lines, heading):
         axes.set_xticks([0, 0.001, 0.01, 0.1, 1], ["0", "0.001", "0.01", "0.1", "1"])
         axes.set_xlim(-0.0003, max(1.2, 1.5 * axes.dataLim.xmax))
         axes.set_ylim(bottom=0)
-        axes.set(xlabel="Mean error against fp32, in bits", ylabel=plots.RATE, title=heading)
+        axes.set(xlabel="Mean error against fp32, in bits", ylabel=report.RATE, title=heading)
         drawing.legend(loc="outside right center")

@@ -16,16 +16,16 @@ RUNS = ["unprimed", "word0", "word1", "sentence0", "sentence1"]
 AGGREGATE = """
 import re, sys, polars as pl
 from pathlib import Path
-from fastcloze.analysis.priming import columns, figures, summary, trials
+from fastcloze.analysis.priming import figures, stimulus_file, summary, trials
 folder = Path(sys.argv[1])
 scan = lambda name: pl.scan_parquet(folder / name)
-primed = {name: [scan(f"{name}{n}") for n in "01"] for name in ("word", "sentence")}
-models = {"model": trials.ModelScores(scan("unprimed"), primed)}
-names = columns.StimulusColumns()
+runs = {name: ["unprimed", f"{name}0", f"{name}1"] for name in ("word", "sentence")}
+models = {"model": {name: list(map(scan, folders)) for name, folders in runs.items()}}
+names = stimulus_file.StimulusColumns()
 rows = trials.trials(scan("stimuli"), names, 10**9, models, "___")
 rows.sink_parquet(folder / "trials.parquet")
 table = summary.summarise(scan("trials.parquet"), names)
-figures.draw(folder, table, figures.panels(scan("trials.parquet"), names), list(primed))
+figures.draw(folder, table, figures.panels(scan("trials.parquet"), names), list(runs))
 peak_kb = re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]
 print(table.filter(relation="all")["n"].sum(), peak_kb)
 """

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from fastcloze import Engine
-from fastcloze.bench import machine, plots
+from fastcloze.bench import machine, report
 from fastcloze.bench.measure import count_work, results_of, scheduled
 from fastcloze.bench.peers import race
 from fastcloze.bench.peers.masked import Minicons
 from fastcloze.bench.workloads import Sentences, built_in
 from fastcloze.engine.tasks.embed import Embed
-from fastcloze.plotting.style import figure
+from fastcloze.plotting import figure
 from tests.benchmarks.racing import rate, run_race
 from tests.support.helpers import BASE
 
@@ -61,8 +61,8 @@ def test_the_lead(device, name, record, results, tmp_path):
     hardware = machine.describe(engine.device, race.PACKAGES)
     record({"lead": leads, "share_of_matrix_rate": share, "lines": lines} | hardware)
     with figure(results / f"peers-{device}-{name}", 5.5, 2.6) as drawing:
-        plots.bars(axes := drawing.subplots(), sorted(lines.values(), key=rate, reverse=True))
-        axes.set_xlabel(plots.RATE)
+        report.bars(axes := drawing.subplots(), sorted(lines.values(), key=rate, reverse=True))
+        axes.set_xlabel(report.RATE)
 
     for line in theirs:
         assert line["error_against_fp32"]["max"] < TOLERANCES[name][line["precision"]], line["name"]

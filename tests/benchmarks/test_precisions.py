@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 from fastcloze import Engine
-from fastcloze.bench import machine, plots
+from fastcloze.bench import machine, report
 from fastcloze.bench.peers import race
 from fastcloze.bench.workloads import from_source
 from fastcloze.bundles.export.calibration import int8_tensors
@@ -48,7 +48,7 @@ def lines(results, tmp_path_factory):
     peers = [peer for peer in race.peers_for(device, "surprisal") if peer.name in PEERS]
     found = run_race(engines, peers, workload, file, rows["bits"].to_numpy())
     setting = {"hardware": machine.describe(device), "threads_used": count_cores()}
-    title = plots.title(setting | {"model": BASE, "random_weights": False})
+    title = report.title(setting | {"model": BASE, "random_weights": False})
     speed_against_error(results / "speed-against-error", list(found.values()), title)
     return found
 

@@ -1,6 +1,6 @@
 """From the options' scores to a decision for each row, a batch of whole rows at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
@@ -28,7 +28,7 @@ def result_columns(task: Alternatives) -> list[str]:
 def scored_rows(source: Source, shards: AnyPath) -> Iterator[tuple[pa.Table, pl.DataFrame]]:
     """Consecutive rows of the input, each time with the scores of all of their options."""
     tables, held = source.tables(), source.no_rows()
-    for scores in _whole_rows(_batches(shards)):
+    for scores in _whole_rows(shards):
         count = scores["row"][-1] - scores["row"][0] + 1
         while len(held) < count:
             held = pa.concat_tables([held, next(tables)])
@@ -36,22 +36,17 @@ def scored_rows(source: Source, shards: AnyPath) -> Iterator[tuple[pa.Table, pl.
         held = held.slice(count)
 
 
-def _batches(shards: AnyPath) -> Iterator[pl.DataFrame]:
-    for path in finished_shards(shards):
-        with open_parquet(path) as file:
-            yield from map(pl.DataFrame, file.iter_batches(_BATCH_OPTIONS))
-
-
-def _whole_rows(batches: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+def _whole_rows(shards: AnyPath) -> Iterator[pl.DataFrame]:
     """Join small batches, and never part the options of one row."""
     held = pl.DataFrame()
-    for batch in batches:
-        held = pl.concat([held, batch]) if len(held) else batch
-        if len(held) >= _BATCH_OPTIONS and (
-            last := held["row"].search_sorted(held["row"][-1], "left")
-        ):
-            yield held[:last].rechunk()
-            held = held[last:]
+    for path in finished_shards(shards):
+        with open_parquet(path) as file:
+            for batch in map(pl.DataFrame, file.iter_batches(_BATCH_OPTIONS)):
+                held = pl.concat([held, batch]) if len(held) else batch
+                last = held["row"].search_sorted(held["row"][-1], "left")
+                if len(held) >= _BATCH_OPTIONS and last:
+                    yield held[:last].rechunk()
+                    held = held[last:]
     yield held.rechunk()
 
 

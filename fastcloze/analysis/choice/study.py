@@ -3,32 +3,24 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from fastcloze.analysis import common
-from fastcloze.analysis.choice import figures
 from fastcloze.analysis.choice.decisions import answers_of, decide, result_columns, scored_rows
-from fastcloze.analysis.choice.summary import COLUMNS, Tally
+from fastcloze.analysis.choice.summary import COLUMNS, Tally, draw_accuracy
 from fastcloze.analysis.choice.task import Alternatives
-from fastcloze.analysis.common import with_keywords
 from fastcloze.engine.api import ModelLike
-from fastcloze.engine.executor import Executor
-from fastcloze.engine.job import Output, Report, run
+from fastcloze.engine.job import Report
 from fastcloze.engine.options import EngineConfig, Writing
-from fastcloze.engine.several_models import in_turn
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import writing_to
 from fastcloze.options import DEFAULT_MODEL, Several
 from fastcloze.paths import AnyPath, PathLike
-from fastcloze.tables.footer import scan_files
 from fastcloze.tables.read.categories import decoded_bytes, without_unused_categories
-from fastcloze.tables.read.columns import WantedColumn, find_column, fold, require_columns
+from fastcloze.tables.read.columns import find_column, fold
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
 from fastcloze.tables.read.options import ReadOptions
@@ -49,7 +41,7 @@ class Choices:
     reports: list[Report]
 
 
-@with_keywords
+@common.with_keywords
 def choose(
     data: Data,
     out: PathLike | None = None,
@@ -101,43 +93,34 @@ def choose(
     names = keep_names(source.schema.names, ["row", *result_columns(task)])
     if out is not None:
         source.mention_numbers()
-    executors = common.load_models(models, config, progress)
+    loaded = common.Models(models, config, progress)
 
     with common.given_or_temporary(out) as path:
-        folder = common.StudyFolder(path, _FILES, source, "choose", overwrite=writing.overwrite)
-        shards = {model: folder.scores / common.folder_name(e) for model, e in executors.items()}
-
-        def score(model: str, executor: Executor) -> Report:
-            log.info(f"Scoring with {model}.")
-            return run(executor, task, source, Output(shards[model], writing))[1]
-
-        reports = list(in_turn(executors.items(), score).values())
-        tallies = [Tally(model, groups) for model in executors]
-        records = {model: common.model_record(executor) for model, executor in executors.items()}
+        folder = common.StudyFolder(path, _FILES, source, "choose", writing.overwrite)
+        shards = loaded.run({"": task}, source, folder.scores, writing, "Scoring with {model}.")
+        tallies = [Tally(model, groups) for model in shards]
         with writing_to(path):
-            write = partial(_write_parquet, _choices(source, task, shards, names, tallies))
-            written = folder.write_with(write, {"models": records, "options": vars(task)})
-        for tally in tallies:
-            tally.warn(compares_sums=not task.per_token_mean)
-        statuses = sum((tally.statuses for tally in tallies), Counter[str]())
-        tables = {tally.model: tally.table() for tally in tallies}
-        summary = pl.concat(tables.values()).drop("chance")
-        labels = keep_names([names[name] for name in groups], COLUMNS).values()
-        summary.columns = ["model", *labels, *COLUMNS]
-        if out is None:
-            return Choices(scan_files([written]).collect().lazy(), summary, statuses, reports)
-        with writing_to(path):
+            rows = _choices(source, task, shards, names, tallies)
+            choices = folder.write_table(rows, {"models": loaded.records(), "options": vars(task)})
+            for tally in tallies:
+                tally.warn(compares_sums=not task.per_token_mean)
+            statuses = sum((tally.statuses for tally in tallies), Counter[str]())
+            tables = {tally.model: tally.table() for tally in tallies}
+            summary = pl.concat(tables.values()).drop("chance")
+            labels = keep_names([names[name] for name in groups], COLUMNS).values()
+            summary.columns = ["model", *labels, *COLUMNS]
+            if out is None:
+                return Choices(choices.collect().lazy(), summary, statuses, loaded.reports)
             write_delimited(path / "summary.csv", [summary], escape=writing.escape)
             if statuses["ok"]:
-                figures.draw(path / "accuracy", tables, groups)
-    return Choices(scan_files([written]), summary, statuses, reports)
+                draw_accuracy(path / "accuracy", tables, groups)
+    return Choices(choices, summary, statuses, loaded.reports)
 
 
 def _groups(schema: pa.Schema, by: Several) -> list[str]:
     """The input's own names for them. The summary is always by model."""
     by = [name for name in by if fold(name) != "model" or find_column(schema.names, name)]
-    require_columns("The table", schema.names, [WantedColumn(n, option("by")) for n in by])
-    groups = list(dict.fromkeys(find_column(schema.names, name) or "" for name in by))
+    groups = common.find_columns(schema.names, by, "by")
     for name in groups:
         kind = schema.field(name).type
         if pa.types.is_nested(kind) or pa.types.is_duration(kind) or "binary" in str(kind):
@@ -214,20 +197,9 @@ def _beside_the_input(
     for first in range(0, len(row), n_options):
         some = slice(first, first + n_options)
         results = decided[some].to_arrow()
-        columns = [
-            given[name].take(pa.array(row[some], mask=is_left_out[some] & (name == listed)))
-            for name in given.column_names
-        ]
-        table = pa.table(columns, given.column_names).add_column(0, "row", results["row"])
-        for name in decided.columns[1:]:
-            table = table.append_column(name, results[name])
+        columns = {"row": results["row"]}
+        for name in given.column_names:
+            indices = pa.array(row[some], mask=is_left_out[some] & (name == listed))
+            columns[name] = given[name].take(indices)
+        table = pa.table(columns | {name: results[name] for name in decided.columns[1:]})
         yield without_unused_categories(table)
-
-
-def _write_parquet(tables: Iterator[pa.Table], file: Path, metadata: dict[str, str]) -> None:
-    first = next(tables)
-    with pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
-        writer.write_table(first)
-        for table in tables:
-            writer.write_table(table)
-        writer.add_key_value_metadata(metadata)

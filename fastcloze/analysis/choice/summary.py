@@ -1,14 +1,17 @@
-"""Count the decisions as they pass: accuracy by group, and what the user should be told."""
+"""Count the decisions as they pass: accuracy by group, its figure, and the warnings."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 from scipy.special import ndtri
 
 from fastcloze.analysis.statistics import ALL, group_label, wilson_interval
 from fastcloze.errors import log, option
+from fastcloze.paths import AnyPath
+from fastcloze.plotting import dot_plot, label
 from fastcloze.tables.portable import for_polars
 
 COLUMNS = ["n", "excluded", "accuracy", "accuracy_low", "accuracy_high"]
@@ -22,18 +25,17 @@ _NOTES = {
     "inner_separator": "have a separator token inside the text",
     "vocabulary_piece": "have an option that is written as a piece of the vocabulary",
 }
+_MAX_GROUPS = 80
 
 
-@dataclass
 class Tally:
-    """Of one model. Every count is of input rows."""
+    """Of one model, by the input's columns `groups`. Every count is of input rows."""
 
-    model: str
-    groups: list[str]  # The input's columns to group by.
-    statuses: Counter[str] = field(default_factory=Counter)
-    _warnings: Counter[str] = field(default_factory=Counter)
-    _first_excluded: int | None = None
-    _sums: list[pl.DataFrame] = field(default_factory=list)
+    def __init__(self, model: str, groups: list[str]) -> None:
+        self.model, self.groups = model, groups
+        self.statuses, self._warnings = Counter[str](), Counter[str]()
+        self._first_excluded: int | None = None
+        self._sums: list[pl.DataFrame] = []
 
     def add(self, given: pa.Table, decided: pl.DataFrame) -> None:
         status, length, is_answer = pl.col("status"), pl.col("n_pieces"), pl.col("is_answer")
@@ -69,14 +71,9 @@ class Tally:
         counts = rows.select(
             n=is_ok.cast(int), excluded=(~is_ok).cast(int), right=pl.col("right").cast(int)
         ).with_columns(chance=rows["chance"] * is_ok)
-        self._sums.append(_summed(counts.hstack(self._labels(given))))
-
-    def _labels(self, given: pa.Table) -> list[pl.Series]:
         columns = pl.DataFrame(for_polars(given.select(self.groups)))
-        return [
-            pl.select(group_label(pl.lit(column)).alias(f"group_{at}")).to_series()
-            for at, column in enumerate(columns)
-        ]
+        labels = {f"group_{at}": group_label(pl.lit(column)) for at, column in enumerate(columns)}
+        self._sums.append(_summed(counts.with_columns(**labels)))
 
     def table(self) -> pl.DataFrame:
         """`model`, the groups as `group_0` and so on, `COLUMNS` and `chance`. `all` comes first."""
@@ -113,3 +110,36 @@ def _summed(counts: pl.DataFrame) -> pl.DataFrame:
     """Groups keep the order in which the input first has them."""
     labels = [name for name in counts.columns if name.startswith("group_")]
     return counts.group_by(labels, maintain_order=True).sum() if labels else counts.sum()
+
+
+def draw_accuracy(stem: AnyPath, tables: dict[str, pl.DataFrame], by: list[str]) -> None:
+    """Each model's table has the same groups in the same order, with `all` first."""
+    first = next(iter(tables.values()))
+    if (n_groups := len(first) - 1) > _MAX_GROUPS:
+        log.warning(f"{stem.name}.png shows only the first {_MAX_GROUPS} of {n_groups:,} groups.")
+    # Publishers and folders are left out, unless only they tell two models apart.
+    short = {name.rstrip("/").rpartition("/")[2]: rows for name, rows in tables.items()}
+    named = short if len(short) == len(tables) else tables
+    shown = {name: rows.head(_MAX_GROUPS + 1) for name, rows in named.items()}
+    if by:
+        groups = first.select(pl.col("^group_.*$")).head(_MAX_GROUPS + 1).rows()
+        width = max(52 // len(by), 20)
+        names = [ALL, *(", ".join(label(part, width) for part in group) for group in groups[1:])]
+    else:  # The models are then the lines of the plot.
+        names, shown = [label(name, 52) for name in shown], {"": pl.concat(shown.values())}
+    sizes = np.array([rows["n"] for rows in shown.values()])
+    labels = [
+        f"{name} (n = {low:,}{f' to {high:,}' if low != high else ''})"
+        for name, low, high in zip(names, sizes.min(0).tolist(), sizes.max(0).tolist(), strict=True)
+    ]
+    with dot_plot(stem, labels, shown, "accuracy", (-0.02, 1.02), is_first_pooled=bool(by)) as axes:
+        axes.set_xlabel("Accuracy, with 95% interval")
+        chance = np.nanmean([rows["chance"].to_numpy() for rows in shown.values()], axis=0)
+        look: dict[str, Any] = {"color": "0.45", "linewidth": 0.9, "linestyle": "--", "zorder": 1}
+        if np.nanmax(chance) - np.nanmin(chance) < 1e-9:
+            axes.axvline(np.nanmin(chance), label="chance", **look)
+        else:
+            at = np.arange(len(labels))
+            axes.vlines(chance, at - 0.45, at + 0.45, label="chance", **look)
+        cut = f" (the first {_MAX_GROUPS} of {n_groups:,})" if n_groups > _MAX_GROUPS else ""
+        axes.set_ylabel(",\n".join(label(name, 24) for name in by) + cut)

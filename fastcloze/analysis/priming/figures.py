@@ -7,15 +7,22 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from fastcloze.analysis.priming.columns import StimulusColumns
-from fastcloze.analysis.priming.human import Comparison
+from fastcloze.analysis.priming.stimulus_file import StimulusColumns
 from fastcloze.analysis.priming.summary import relation_of
 from fastcloze.analysis.priming.trials import N_BINS
 from fastcloze.analysis.statistics import ALL
 from fastcloze.paths import AnyPath
-from fastcloze.plotting import style
-from fastcloze.plotting.dots import draw_dots, height_inches, width_inches
-from fastcloze.plotting.style import figure, label
+from fastcloze.plotting import (
+    BEYOND,
+    dot_plot,
+    estimates,
+    figure,
+    label,
+    legend_above,
+    mark_beyond,
+    scatter,
+    series,
+)
 
 _MAX_RELATIONS, _COLUMNS = 10, 4
 _NO_RELATION = r"^((?i)unclass.*|NA|\(none\))$"  # The SPP spells "unclassified" in three ways.
@@ -78,25 +85,22 @@ def _limits(summary: pl.DataFrame, counts: dict[str, int], stem: str) -> tuple[f
     return low - margin, high + margin
 
 
+def _rows_for(summary: pl.DataFrame, scenario: str, key: str, values: Sequence) -> pl.DataFrame:
+    """Give a scenario's row for each value of `key`. One without trials is null, and so a gap."""
+    wanted = pl.DataFrame({key: values}, {key: summary[key].dtype})
+    return wanted.join(summary.filter(scenario=scenario), key, "left", maintain_order="left")
+
+
 def _by_relation(
     stem: AnyPath, summary: pl.DataFrame, counts: dict[str, int], scenarios: Sequence[str]
 ) -> None:
     measure, axis_label, no_effect = _FIGURES[stem.name]
     labels = [_name(relation, count, " ") for relation, count in counts.items()]
-    relations = pl.DataFrame({"relation": list(counts)})
-    tables = {
-        name: relations.join(
-            summary.filter(scenario=name), "relation", "left", maintain_order="left"
-        )
-        for name in scenarios
-    }
-    with figure(stem, width_inches(labels), height_inches(len(labels), len(tables))) as drawing:
-        axes = drawing.subplots()
-        axes.set_xlim(_limits(summary, counts, stem.name))
+    tables = {name: _rows_for(summary, name, "relation", list(counts)) for name in scenarios}
+    limits = _limits(summary, counts, stem.name)
+    with dot_plot(stem, labels, tables, measure, limits, is_first_pooled=True) as axes:
         axes.set_xlabel(f"{axis_label} in the neutral context, with 95% interval")
-        draw_dots(axes, labels, tables, measure, is_first_pooled=True)
         axes.axvline(no_effect, color="0.6", linewidth=0.6, zorder=1)
-        style.legend_above(drawing, *axes.get_legend_handles_labels())
 
 
 def _by_constraint(
@@ -118,27 +122,23 @@ def _by_constraint(
             unused.remove()
         drawing.supxlabel("Constraint of the context", fontsize=10)
         drawing.supylabel(axis_label, fontsize=10)
-        keys = {label(name): style.series(number) for number, name in enumerate(scenarios)}
+        keys = {label(name): series(number) for number, name in enumerate(scenarios)}
         plain = {"color": "0.3", "linestyle": ""}
         if (summary["bin"] == 0).any():
             keys["neutral context"] = plain | {"marker": "o", "mfc": "white"}
         if n_beyond:
-            keys[style.BEYOND] = plain | {"marker": "^"}
-        style.legend_above(
-            drawing, [Line2D([], [], markersize=4, **k) for k in keys.values()], [*keys]
-        )
+            keys[BEYOND] = plain | {"marker": "^"}
+        legend_above(drawing, [Line2D([], [], markersize=4, **k) for k in keys.values()], [*keys])
 
 
 def _panel(axes: Axes, rows: pl.DataFrame, measure: str, scenarios: Sequence[str]) -> int:
     """Returns how many means and ends of lines lie beyond the axis."""
     n_beyond = 0
-    bins = pl.DataFrame({"bin": pl.int_range(N_BINS + 1, eager=True, dtype=pl.Int32)})
-    x = bins["bin"].to_numpy() / N_BINS
+    x = np.arange(N_BINS + 1) / N_BINS
     for number, scenario in enumerate(scenarios):
-        # A bin without trials is a gap in the line.
-        by_bin = bins.join(rows.filter(scenario=scenario), "bin", "left", maintain_order="left")
-        y, low, high = (by_bin[measure + end].to_numpy() for end in ("", "_low", "_high"))
-        look = style.series(number)
+        by_bin = _rows_for(rows, scenario, "bin", range(N_BINS + 1))
+        y, low, high = estimates(by_bin, measure)
+        look = series(number)
         colour = look["color"]
         axes.plot(x[1:], y[1:], markersize=2.6 if number else 4, linewidth=1.2, **look)
         axes.fill_between(x[1:], low[1:], high[1:], color=colour, alpha=0.18, linewidth=0)
@@ -150,24 +150,24 @@ def _panel(axes: Axes, rows: pl.DataFrame, measure: str, scenarios: Sequence[str
         axes.vlines(at, low[0], high[0], color=colour, linewidth=1)
         axes.plot(at, y[0], markersize=5, mfc="white", **look)
         positions, has_line = np.append(at, x[1:]), np.append(True, alone[1:])
-        n_beyond += style.mark_beyond(axes, positions, y, colour)
+        n_beyond += mark_beyond(axes, positions, y, colour)
         for ends in low, high:
-            n_beyond += style.mark_beyond(axes, positions[has_line], ends[has_line], colour)
+            n_beyond += mark_beyond(axes, positions[has_line], ends[has_line], colour)
     axes.set(xlim=(-0.08, 1.05), xticks=[0, 0.5, 1])
     axes.set_xticks(x, minor=True)
     return n_beyond
 
 
-def draw_human(stem: AnyPath, compared: Sequence[Comparison], correlations: pl.DataFrame) -> None:
+def draw_human(stem: AnyPath, compared: Sequence[pl.DataFrame], correlations: pl.DataFrame) -> None:
     """A panel for each row of `correlations`, with a point for each triple."""
     n_columns = min(correlations["scenario"].n_unique(), _COLUMNS)
     n_rows = -(-len(compared) // n_columns)
     with figure(stem, 0.4 + 3.1 * n_columns, 0.1 + 2.8 * n_rows) as drawing:
         for number, (each, row) in enumerate(zip(compared, correlations.to_dicts(), strict=True)):
             axes = drawing.add_subplot(n_rows, n_columns, number + 1)
-            colour = style.series(number % n_columns)["color"]
-            ours, theirs = each.triples["facilitation_bits", "effect"]
-            style.scatter(axes, ours.to_numpy(), theirs.to_numpy(), colour)
+            colour = series(number % n_columns)["color"]
+            ours, theirs = each["facilitation_bits", "effect"]
+            scatter(axes, ours.to_numpy(), theirs.to_numpy(), colour)
             axes.axhline(0, color="0.6", linewidth=0.6, zorder=0)
             axes.axvline(0, color="0.6", linewidth=0.6, zorder=0)
             names = [row["scenario"], row.get("model", "").rpartition("/")[2]]

@@ -1,24 +1,25 @@
 """Build priming stimuli: for each target, one corpus sentence in each bin of constraint."""
 
-from collections.abc import Sequence
+import heapq
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
+import xxhash
 
 from fastcloze.analysis import common
-from fastcloze.analysis.common import with_keywords
 from fastcloze.analysis.priming.conditions import TRIPLE, Condition
-from fastcloze.analysis.priming.corpus import candidates
 from fastcloze.analysis.priming.options import StimuliOptions
 from fastcloze.analysis.priming.trials import N_BINS, bin_of
 from fastcloze.engine.api import ModelLike
-from fastcloze.engine.executor import Executor
-from fastcloze.engine.job import Output, Report, run
+from fastcloze.engine.encode.spans import UNSPACED, occurrences
+from fastcloze.engine.job import Report
 from fastcloze.engine.options import EngineConfig, Writing
-from fastcloze.engine.several_models import in_turn
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import atomic, checksum, remove_temporary_files, writing_to
 from fastcloze.options import DEFAULT_MODEL
@@ -26,13 +27,19 @@ from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file, local_path
 from fastcloze.tables.footer import scan
 from fastcloze.tables.portable import for_polars
 from fastcloze.tables.read.columns import WantedColumn, text_column
+from fastcloze.tables.read.formats import reading
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import open_source
+from fastcloze.tables.read.text import find_encoding, read_lines
 from fastcloze.tables.write.delimited import is_formula, write_delimited
 from fastcloze.tables.write.layout import keep_names
 from fastcloze.tables.write.single import remove_shards, staging_folder
+
+_BLOCK_CHARACTERS = 4 << 20
+_BLANK = r"\[MASK\]|<mask>|___"
+_JOINED_BEFORE, _JOINED_AFTER = re.compile(r"(\w['’.@-]|_)$"), re.compile(r"['’.@-]\w|_")
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ class Stimuli:
     reports: list[Report]
 
 
-@with_keywords
+@common.with_keywords
 def stimuli(
     triples: Data,
     corpus: PathLike,
@@ -107,8 +114,9 @@ def stimuli(
 
     staging = file and staging_folder(file)
     with common.given_or_temporary(staging) as folder:
-        executors = common.load_models(models, config, progress)
-        scored, reports = _with_constraint(sample, executors, folder, overwrite)
+        loaded, writing = common.Models(models, config, progress), Writing(overwrite=overwrite)
+        shards = loaded.run({"": Condition()}, open_source(sample), folder / "stimuli", writing)
+        scored = _with_constraint(sample, list(shards.values()))
         if scored.is_empty():
             raise FastclozeError(
                 f"No sentence of {corpus} can be used. Each needs its final punctuation, and the "
@@ -125,8 +133,11 @@ def stimuli(
     if file and staging:
         with writing_to(file):
             _write(file, rows, escape=escape, overwrite=overwrite)
-            _remove_scores(staging)
-    return Stimuli(rows, _unfilled(distinct, scored), reports)
+            for ours in [*(staging / "stimuli").glob("*"), staging / "stimuli"]:
+                remove_shards(ours)
+            with suppress(OSError):  # Whatever is not ours stays.
+                staging.rmdir()
+    return Stimuli(rows, _unfilled(distinct, scored), loaded.reports)
 
 
 def _require_writable(file: AnyPath, inputs: list[AnyPath], overwrite: bool) -> None:
@@ -157,24 +168,15 @@ def _safe_from_escaping(sample: pl.DataFrame, triples: pa.Table) -> pl.DataFrame
     return safe
 
 
-def _with_constraint(
-    sample: pl.DataFrame, executors: dict[str, Executor], folder: AnyPath, overwrite: bool
-) -> tuple[pl.DataFrame, list[Report]]:
-    """The sentences that every model can score, and that do not end at the blank."""
-    source, reports = open_source(sample), []
+def _with_constraint(sample: pl.DataFrame, shards: list[AnyPath]) -> pl.DataFrame:
+    """The sentences that every model could score, and that do not end at the blank."""
     is_at_end = pl.col("note").str.contains("blank_at_end").fill_null(False)
-
-    def top_probabilities(model: str, executor: Executor) -> pl.Series:
-        shards = folder / "stimuli" / common.folder_name(executor)
-        output = Output(shards, Writing(overwrite=overwrite))
-        reports.append(run(executor, Condition(), source, output)[1])
-        return scan(shards).select(pl.when(~is_at_end).then("top_prob")).collect().to_series()
-
-    tops = in_turn(executors.items(), top_probabilities).values()
+    top = pl.when(~is_at_end).then("top_prob")
+    tops = [scan(folder).select(top).collect().to_series() for folder in shards]
     scored = sample.with_columns(constraint=sum(tops) / len(tops)).drop_nulls()
     if n_unusable := len(sample) - len(scored):
         log.warning(f"{n_unusable:,} candidates cannot be scored or end at the blank: left out.")
-    return scored.with_columns(bin=bin_of(pl.col("constraint"))), reports
+    return scored.with_columns(bin=bin_of(pl.col("constraint")))
 
 
 def _unfilled(targets: pl.Series, scored: pl.DataFrame) -> pl.DataFrame:
@@ -202,9 +204,86 @@ def _write(file: AnyPath, rows: pl.DataFrame, *, escape: bool, overwrite: bool) 
         spare_another_file(temporary)
 
 
-def _remove_scores(staging: AnyPath) -> None:
-    """Remove our shards and the folders that this empties. Whatever is not ours stays."""
-    for folder in [*(staging / "stimuli").glob("*"), staging / "stimuli"]:
-        remove_shards(folder)
-    with suppress(OSError):
-        staging.rmdir()
+def candidates(
+    corpus: Path, targets: Sequence[str], cap: int, seed: int, encoding: str | None
+) -> pl.DataFrame:
+    """`target`, `context` and `draw`: the `cap` blanked sentences with the lowest draws.
+
+    A draw is a hash of the sentence, the target and the seed. So a repeated sentence counts once,
+    and neither the order of the corpus nor the other targets change a target's sample.
+    """
+    if not corpus.is_file():
+        raise FastclozeError(f"The corpus {corpus} is not a file. Check the path.")
+    wanted = pl.DataFrame({"target": targets}, {"target": pl.String}).with_row_index("number")
+    wanted = wanted.with_columns(pattern=_spaced("target")).filter(pl.col("pattern") != " ")
+    patterns = wanted["pattern"].unique().to_list()
+    salts = _hashes([f"{seed} {target}" for target in targets])
+    heaps: list[list[tuple[int, str]]] = [[] for _ in targets]
+    limits = np.full(len(targets), np.iinfo(np.int64).max)
+
+    with reading(corpus):
+        for lines in _blocks(read_lines(corpus, find_encoding(corpus, encoding))):
+            matches = _spaced("line").str.extract_many(patterns, overlapping=True).list.unique()
+            hits = (
+                pl.DataFrame({"line": lines})
+                .with_row_index("at")
+                .filter(~pl.col("line").str.contains(_BLANK))
+                .select("at", pattern=matches)
+                .explode("pattern")
+                .join(wanted, "pattern")
+            )
+            at, number = hits["at"].to_numpy(), hits["number"].to_numpy()
+            draws = _mix(_hashes(lines)[at] ^ salts[number])
+            eligible = np.flatnonzero(draws < limits[number])
+            for hit in eligible[np.argsort(draws[eligible])]:
+                word, draw = number[hit], int(draws[hit])
+                if draw < limits[word] and (context := _blanked(lines[at[hit]], targets[word])):
+                    limits[word] = _keep(heaps[word], (-draw, context), cap)
+    rows = [(t, c, -draw) for t, heap in zip(targets, heaps, strict=True) for draw, c in heap]
+    schema = {"target": pl.String, "context": pl.String, "draw": pl.Int64}
+    return pl.DataFrame(rows, schema, orient="row").sort("target", "draw")
+
+
+def _blocks(lines: Iterator[str]) -> Iterator[list[str]]:
+    block, size = [], 0
+    for line in lines:
+        block.append(line.strip())
+        if (size := size + len(line)) > _BLOCK_CHARACTERS:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
+
+
+def _spaced(column: str) -> pl.Expr:
+    """Lower-cased words with one space around each, so that a substring is a run of words."""
+    text = pl.col(column).str.to_lowercase().str.replace_all(UNSPACED, " $0 ")
+    return (" " + text + " ").str.replace_all(r"[^\p{L}\p{N}\p{M}]+", " ")
+
+
+def _hashes(texts: Sequence[str]) -> np.ndarray:
+    return np.fromiter((xxhash.xxh3_64_intdigest(t.encode()) for t in texts), np.uint64, len(texts))
+
+
+def _mix(bits: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser, so that targets do not favour the same sentences."""
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        bits = (bits ^ bits >> shift) * np.uint64(factor)
+    return ((bits ^ bits >> 31) >> 1).astype(np.int64)
+
+
+def _blanked(sentence: str, target: str) -> str | None:
+    """`dog's` and `dog-tired` count as the word's second use, but are not blanked."""
+    if len(matches := occurrences(sentence, target)) != 1:
+        return None
+    before, after = sentence[: matches[0]], sentence[matches[0] + len(target) :]
+    if _JOINED_BEFORE.search(before[-2:]) or _JOINED_AFTER.match(after):
+        return None
+    return f"{before}[MASK]{after}"
+
+
+def _keep(heap: list[tuple[int, str]], entry: tuple[int, str], cap: int) -> int:
+    """Returns the draw that the next entry must beat."""
+    if entry not in heap:
+        (heapq.heappush if len(heap) < cap else heapq.heapreplace)(heap, entry)
+    return -heap[0][0] if len(heap) == cap else np.iinfo(np.int64).max

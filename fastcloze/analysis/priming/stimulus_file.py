@@ -1,44 +1,82 @@
 """The study's own copy of its input, which has the neutral context and which every run reads."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 from itertools import chain
 
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastcloze.analysis.common import storable
-from fastcloze.analysis.priming.columns import StimulusColumns
-from fastcloze.analysis.priming.neutral import distinct_triples, missing_neutral_rows
+from fastcloze.analysis.common import refuse_to_replace, storable
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import atomic, text_checksum
-from fastcloze.paths import AnyPath, is_same_file
+from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import read_metadata
+from fastcloze.tables.read.columns import find_column, fold
 from fastcloze.tables.read.source import Source, open_source
 
 _MADE_FROM = "fastcloze_stimuli"
+_TRIPLE, _HAS_NEUTRAL = "\x01triple", "\x01neutral"
+_REGROUP_ROWS = 200_000
 
 
 @dataclass(frozen=True)
-class StimulusFile:
-    given: Source
-    columns: StimulusColumns  # As the input spells them.
-    neutral: str | None  # The context to add where a triple lacks it.
-    identity: str
-    input_rows: pl.Series | None = None  # Of each given row, where repeated triples were left out.
+class StimulusColumns:
+    target: str = "target"
+    related: str = "related"
+    unrelated: str = "unrelated"
+    context: str = "context"
 
-    @classmethod
-    def of(cls, source: Source, asked: StimulusColumns, neutral: str | None) -> "StimulusFile":
+    def __post_init__(self) -> None:
+        if len(set(map(fold, astuple(self)))) < 4:
+            raise FastclozeError(
+                f"{option('target_column')}, {option('related_column')}, "
+                f"{option('unrelated_column')} and {option('context_column')} must name four "
+                f"columns, not {', '.join(map(repr, astuple(self)))}."
+            )
+
+    @property
+    def triple(self) -> list[str]:
+        return [self.target, self.related, self.unrelated]
+
+    def spelled(self, names: Sequence[str]) -> "StimulusColumns":
+        """As a table with these columns spells them."""
+        return StimulusColumns(*(find_column(names, name) or name for name in astuple(self)))
+
+    def renamed(self, names: Mapping[str, str]) -> "StimulusColumns":
+        return StimulusColumns(*(names[name] for name in astuple(self.spelled(list(names)))))
+
+    def target_key(self) -> pl.Expr:
+        """Trials of one target word are a cluster, whatever its case."""
+        return _word(self.target).str.to_lowercase()
+
+    def triple_key(self, *, keeps_case: bool = False) -> pl.Expr:
+        """The same text for all rows of one triple, and null if a word is missing."""
+        target = _word(self.target) if keeps_case else self.target_key()
+        words = target, _word(self.related), _word(self.unrelated)
+        return pl.concat_str(words, separator="\n").str.normalize()
+
+
+def _word(name: str) -> pl.Expr:
+    return pl.col(name).cast(pl.String).str.strip_chars().replace("", None)
+
+
+class StimulusFile:
+    def __init__(self, source: Source, asked: StimulusColumns, neutral: str | None) -> None:
+        """`neutral` is the context to add where a triple lacks it."""
         columns = asked.spelled(source.schema.names)
         own_names = [] if asked == StimulusColumns() else [vars(columns)]
-        identity = text_checksum(source.fingerprint, neutral, *own_names)
+        self.identity = text_checksum(source.fingerprint, neutral, *own_names)
+        self.given, self.columns, self.neutral = source, columns, neutral
+        self.input_rows: pl.Series | None = None  # Of each row, if repeated triples were left out.
         if columns.context in source.schema.names:
             if neutral and pa.types.is_null(source.schema.field(columns.context).type):
                 raise FastclozeError(
                     f"The column {columns.context!r} is empty. Fill it, or drop it to run only the "
                     "neutral context."
                 )
-            return cls(source, columns, neutral, identity)
+            return
         if neutral is None:
             raise FastclozeError(
                 f"The table has no column 'context', so {option('add_neutral', False)} leaves "
@@ -48,18 +86,15 @@ class StimulusFile:
             "The table has no column 'context', so only the neutral context is run. If it has "
             f"contexts under another name, give that with {option('context_column')}."
         )
-        table, rows = distinct_triples(storable(source.read_all()), neutral, columns)
-        distinct = replace(
+        table, self.input_rows = distinct_triples(storable(source.read_all()), neutral, columns)
+        self.given = replace(
             source, schema=table.schema, n_rows=len(table), tables=lambda: iter([table])
         )
-        return cls(distinct, columns, None, identity, rows)
+        self.neutral = None
 
     def stored(self, file: AnyPath, *, overwrite: bool) -> Source:
         source, stored = self.given, read_metadata(file, _MADE_FROM)
-        if any(is_same_file(file, given) for given in source.paths):
-            raise FastclozeError(
-                f"The results would replace {file}. Choose another {option('out')}."
-            )
+        refuse_to_replace(file, source)
         if stored not in {None, self.identity} and not overwrite:
             raise FastclozeError(
                 f"{file.parent} holds the scores of another input, other columns or another "
@@ -77,10 +112,89 @@ class StimulusFile:
         if self.neutral:
             tables = map(storable, self.given.tables())
             added = [missing_neutral_rows(tables, no_rows, self.neutral, self.columns)]
-        if added and len(added[0]):
-            log.info(f"The neutral context is added where a triple lacks it: {len(added[0]):,}.")
+            if count := len(added[0]):
+                log.info(f"The neutral context is added where a triple lacks it: {count:,}.")
         file.parent.mkdir(parents=True, exist_ok=True)
         with atomic(file) as temporary, pq.ParquetWriter(temporary, no_rows.schema) as writer:
             for table in filter(len, chain(self.given.tables(), added)):
                 writer.write_table(storable(table))
             writer.add_key_value_metadata({_MADE_FROM: self.identity})
+
+
+def is_neutral(context: pl.Expr, neutral: str) -> pl.Expr:
+    """Whatever its case, spacing, markers, kind of blank and final full stop."""
+
+    def plain(text: pl.Expr) -> pl.Expr:
+        text = text.cast(pl.String).str.to_lowercase()
+        text = text.str.replace_all(r"\[mask\]|<mask>|_{3,}", "_")
+        return text.str.replace_all(r"\s|\[cls\]|\[sep\]|</?s>", "").str.strip_suffix(".")
+
+    return (plain(context) == plain(pl.lit(neutral))).fill_null(False)
+
+
+def _as(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    if pa.types.is_dictionary(kind):
+        column = column.cast(kind.value_type).dictionary_encode()
+    return column.cast(kind)
+
+
+def missing_neutral_rows(
+    tables: Iterable[pa.Table], no_rows: pa.Table, neutral: str, columns: StimulusColumns
+) -> pa.Table:
+    """A row keeps the columns that are seen to describe triples: those that vary within none."""
+    schema = no_rows.schema
+    context, relation = columns.context, find_column(schema.names, "relation")
+    working = {_TRIPLE: columns.triple_key(), _HAS_NEUTRAL: is_neutral(pl.col(context), neutral)}
+    always = list(dict.fromkeys([*columns.triple, *filter(None, [relation])]))
+    steady = [name for name in schema.names if name not in {*always, context}]
+    held = [pl.DataFrame(no_rows).with_columns(**working)]
+
+    def regroup() -> None:
+        rows = pl.concat([frame[[*always, *steady, *working]] for frame in held])
+        n_triples = rows[_TRIPLE].n_unique()
+        steady[:] = [name for name in steady if rows[[_TRIPLE, name]].n_unique() == n_triples]
+        triples = rows[[*always, *steady, *working]].group_by(_TRIPLE, maintain_order=True)
+        firsts = pl.exclude(_HAS_NEUTRAL).drop_nulls().first()
+        held[:] = [triples.agg(firsts, pl.col(_HAS_NEUTRAL).any())]
+
+    n_rows = 0
+    for frame in map(pl.DataFrame, tables):
+        held.append(frame.with_columns(**working).drop_nulls(_TRIPLE))
+        n_rows += len(held[-1])
+        if sum(map(len, held[1:])) > max(len(held[0]), _REGROUP_ROWS):
+            regroup()
+    regroup()
+    # With one row for each triple, a sentence's id would look as steady as a word's frequency.
+    kept = [*always, *steady] if n_rows > len(held[0]) else always
+    lacking = held[0].filter(~pl.col(_HAS_NEUTRAL))[kept].to_arrow()
+    filled = dict(zip(kept, lacking.columns, strict=True))
+    filled[context] = pa.repeat(neutral, len(lacking))
+    arrays = [_as(filled.get(field.name, pa.nulls(len(lacking))), field.type) for field in schema]
+    return pa.table(arrays, schema=schema)
+
+
+def distinct_triples(
+    table: pa.Table, neutral: str, columns: StimulusColumns
+) -> tuple[pa.Table, pl.Series]:
+    """Of a table with no contexts: each triple once in the neutral context, and its first row."""
+    frame, row = pl.DataFrame(table), pl.col("row")
+    key = columns.triple_key(keeps_case=True)  # To a cased model, "Bill" is not "bill".
+    keys = frame.select(key=key).with_columns(row=pl.int_range(pl.len()))
+    first = pl.when(pl.col("key").is_null()).then(row).otherwise(row.min().over("key"))
+    first_of = keys.select(first).to_series()
+    rows = first_of.unique(maintain_order=True)
+    distinct, varying = table.take(rows.to_arrow()), []
+    for at, name in enumerate(table.column_names if len(rows) < len(table) else []):
+        differs = first_of.filter(frame[name].ne_missing(frame[name][first_of]))
+        if len(differs) and name not in columns.triple:
+            steady = rows.replace(differs.unique(), None)
+            distinct = distinct.set_column(at, table.field(at), table[at].take(steady.to_arrow()))
+            varying.append(repr(name))
+    if len(rows) < len(table):
+        log.info(f"The {len(table):,} rows hold {len(rows):,} triples, and each counts once.")
+    if varying:
+        log.warning(
+            f"The rows of some triples differ in {', '.join(varying)}, which the trials then leave "
+            "empty. To keep every row, give each a context."
+        )
+    return distinct.append_column(columns.context, pa.repeat(neutral, len(rows))), rows

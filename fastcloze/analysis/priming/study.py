@@ -3,37 +3,27 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import polars as pl
 
 from fastcloze.analysis import common
-from fastcloze.analysis.common import with_keywords
 from fastcloze.analysis.priming import figures
-from fastcloze.analysis.priming import human as people
-from fastcloze.analysis.priming.columns import StimulusColumns
 from fastcloze.analysis.priming.conditions import PRIMES, Condition, templates_by_name
 from fastcloze.analysis.priming.options import NEUTRAL_CONTEXT, PrimeOptions
-from fastcloze.analysis.priming.stimulus_file import StimulusFile
-from fastcloze.analysis.priming.summary import summarise
-from fastcloze.analysis.priming.trials import RESULTS, ModelScores, trials
+from fastcloze.analysis.priming.stimulus_file import StimulusColumns, StimulusFile
+from fastcloze.analysis.priming.summary import correlate, effects, summarise
+from fastcloze.analysis.priming.trials import RESULTS, trials
 from fastcloze.engine.api import ModelLike
 from fastcloze.engine.encode.blanks import count_blanks
-from fastcloze.engine.executor import Executor
-from fastcloze.engine.job import Output, Report, run
+from fastcloze.engine.job import Report
 from fastcloze.engine.options import EngineConfig, Writing
-from fastcloze.engine.several_models import in_turn
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import text_checksum, writing_to
 from fastcloze.options import DEFAULT_MODEL, Several, as_list
 from fastcloze.paths import PathLike
 from fastcloze.tables.footer import scan, scan_files
-from fastcloze.tables.read.columns import (
-    WantedColumn,
-    find_column,
-    fold,
-    require_columns,
-    text_column,
-)
+from fastcloze.tables.read.columns import WantedColumn, find_column, fold, text_column
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
 from fastcloze.tables.read.options import ReadOptions
@@ -43,7 +33,7 @@ from fastcloze.tables.write.layout import keep_names
 
 _FILES = ["trials.parquet", "summary.csv"]
 _FILES += [f"{stem}.{kind}" for stem in ("facilitation", "primed") for kind in ("png", "svg")]
-_HUMAN_FILES = ["human.csv", "human.png", "human.svg"]
+_FILES += ["human.csv", "human.png", "human.svg"]
 
 
 @dataclass(frozen=True)
@@ -55,7 +45,7 @@ class Priming:
     human: pl.DataFrame | None = None
 
 
-@with_keywords
+@common.with_keywords
 def prime(
     data: Data,
     out: PathLike | None = None,
@@ -112,59 +102,53 @@ def prime(
         target_column=None if asked.target == "target" else asked.target,
         context_column=None if asked.context == "context" else asked.context,
     )
+    tasks, runs = {"unprimed": unprimed}, {scenario: ["unprimed"] for scenario in chosen}
+    for scenario, kind in product(chosen, PRIMES):
+        stem = scenario if scenario.isalpha() else f"template-{text_checksum(scenario)[:8]}"
+        runs[scenario].append(name := f"{stem}-{kind}")
+        tasks[name] = replace(
+            unprimed, template=chosen[scenario], prime_column=getattr(asked, kind)
+        )
     source = _open(data, asked, options, read)
-    prepared = StimulusFile.of(source, asked, neutral if options.add_neutral else None)
-    measures = {name: people.effects(source, prepared.columns, name) for name in options.human}
+    prepared = StimulusFile(source, asked, neutral if options.add_neutral else None)
+    measures = {name: effects(source, prepared.columns, name) for name in options.human}
     names = keep_names(prepared.given.schema.names, RESULTS)
     columns, groups = prepared.columns.renamed(names), _groups(options.by, names)
     if out is not None:
         source.mention_numbers()
-    executors = common.load_models(models, config, progress)
-    reports: list[Report] = []
+    loaded = common.Models(models, config, progress)
 
     with common.given_or_temporary(out) as path:
-        folder = common.StudyFolder(
-            path, _FILES + _HUMAN_FILES, source, "prime", overwrite=writing.overwrite
-        )
+        folder = common.StudyFolder(path, _FILES, source, "prime", writing.overwrite)
         file = folder.scores / "stimuli.parquet"
         with writing_to(path):
             stimuli = prepared.stored(file, overwrite=writing.overwrite)
-
-        def run_condition(executor: Executor, name: str, task: Condition) -> pl.LazyFrame:
-            shards = folder.scores / common.folder_name(executor) / name
-            log.info(f"{executor.model.bundle.model}: {name}")
-            reports.append(run(executor, task, stimuli, Output(shards, writing))[1])
-            return scan(shards)
-
-        def run_primed(executor: Executor, scenario: str, kind: str) -> pl.LazyFrame:
-            task = replace(unprimed, template=chosen[scenario], prime_column=getattr(asked, kind))
-            name = scenario if scenario.isalpha() else f"template-{text_checksum(scenario)[:8]}"
-            return run_condition(executor, f"{name}-{kind}", task)
-
-        def score(model: str, executor: Executor) -> ModelScores:
-            return ModelScores(
-                run_condition(executor, "unprimed", unprimed),
-                {name: [run_primed(executor, name, kind) for kind in PRIMES] for name in chosen},
-            )
-
-        scores = in_turn(executors.items(), score)
-        records = {model: common.model_record(executor) for model, executor in executors.items()}
+        folders = loaded.run(tasks, stimuli, folder.scores, writing, "{source}: {task}")
+        scores = {
+            model: {scenario: [scan(root / name) for name in runs[scenario]] for scenario in chosen}
+            for model, root in folders.items()
+        }
         given = scan_files([file]).rename(names)
-        record = {"models": records, "scenarios": chosen, "multi_piece": options.multi_piece}
+        record = {
+            "models": loaded.records(),
+            "scenarios": chosen,
+            "multi_piece": options.multi_piece,
+        }
         rows = trials(given, columns, prepared.given.n_rows, scores, neutral)
         if prepared.input_rows is not None:
             rows = rows.with_columns(row=pl.lit(prepared.input_rows).gather(pl.col("row")))
         with writing_to(path):
-            written = folder.write_table(rows, record)
-        table = scan_files([written])
+            table = folder.write_table(rows, record)
         statuses = _count(table)
         summary = summarise(table, columns, groups)
-        compared = people.comparisons(
-            table, columns, measures, list(chosen), list(executors), by_model="model" in groups
-        )
-        correlations = people.correlations(compared) if compared else None
+        correlations = None
+        if measures:
+            correlations, compared = correlate(
+                table, columns, measures, list(chosen), loaded.names, by_model="model" in groups
+            )
+        result = Priming(table, summary, statuses, loaded.reports, correlations)
         if out is None:
-            return Priming(table.collect().lazy(), summary, statuses, reports, correlations)
+            return replace(result, trials=table.collect().lazy())
         with writing_to(path):
             write_delimited(path / "summary.csv", [summary], escape=writing.escape)
             if statuses["ok"]:
@@ -173,7 +157,7 @@ def prime(
             if correlations is not None:
                 write_delimited(path / "human.csv", [correlations], escape=writing.escape)
                 figures.draw_human(path / "human", compared, correlations)
-    return Priming(table, summary, statuses, reports, correlations)
+    return result
 
 
 def _open(
@@ -183,8 +167,7 @@ def _open(
     required = [*asked.triple, asked.context] if study.context_column else asked.triple
     data = as_table(data, None, 'prime([{"context": {}, ...}])')
     source = open_source(data, [WantedColumn(n, options[n]) for n in required], read, study.by)
-    human = [WantedColumn(name, option("human")) for name in study.human]
-    require_columns("The table", source.schema.names, human)
+    common.find_columns(source.schema.names, study.human, "human")
     if not source.n_rows:
         raise FastclozeError("The table has no rows. Give at least one stimulus.")
     first = next(source.tables())
@@ -199,9 +182,8 @@ def _groups(by: Several, names: dict[str, str]) -> list[str]:
     options = {name: name for name in names.values()} | names | {"model": "model"}
     always = {"relation"} | ({"scenario", "bin"} - set(map(fold, options)))
     by = [name for name in by if fold(name) not in always]
-    wanted = [WantedColumn(name, option("by")) for name in by]
-    require_columns("The table of trials", list(options), wanted)
-    return list(dict.fromkeys(options[find_column(list(options), name) or ""] for name in by))
+    columns = common.find_columns(list(options), by, "by", "The table of trials")
+    return list(dict.fromkeys(options[name] for name in columns))
 
 
 def _count(table: pl.LazyFrame) -> Counter[str]:

@@ -1,13 +1,11 @@
 """From the engine's shards to a row for each stimulus, model and scenario, lazily."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import polars as pl
 
-from fastcloze.analysis.priming.columns import StimulusColumns
 from fastcloze.analysis.priming.conditions import PRIMES
-from fastcloze.analysis.priming.neutral import is_neutral
+from fastcloze.analysis.priming.stimulus_file import StimulusColumns, is_neutral
 
 N_BINS = 10
 _CONDITIONS = ["unprimed", *PRIMES]
@@ -15,13 +13,8 @@ _SCORES = [f"{c}_{name}" for name in ("surprisal_bits", "rank") for c in _CONDIT
 RESULTS = ["row", "added", "model", "scenario", "status", "note", "n_pieces", *_SCORES]
 RESULTS += ["facilitation_bits", "primed", "constraint", "bin"]
 
-
-@dataclass(frozen=True)
-class ModelScores:
-    """Each frame has a row for each stimulus, in order."""
-
-    unprimed: pl.LazyFrame
-    primed: Mapping[str, Sequence[pl.LazyFrame]]  # By scenario: related, then unrelated.
+# By scenario, a model's scores in each of the conditions, with a row for each stimulus in order.
+ModelScores = Mapping[str, Sequence[pl.LazyFrame]]
 
 
 def bin_of(constraint: pl.Expr) -> pl.Expr:
@@ -46,7 +39,8 @@ def trials(
         pl.col(name).cast(pl.String)
         for name in (columns.context, columns.related, columns.unrelated)
     )
-    tops = [m.unprimed.select(pl.col("top_prob").alias(f"\x01{n}")) for n, m in models.items()]
+    unprimed = {model: next(iter(scores.values()))[0] for model, scores in models.items()}
+    tops = [run.select(pl.col("top_prob").alias(f"\x01{n}")) for n, run in unprimed.items()]
     top_probs = [pl.col(f"\x01{name}") for name in models]
     constraint = pl.mean_horizontal(top_probs)
 
@@ -63,8 +57,8 @@ def trials(
 
     blocks = []
     for model, scores in models.items():
-        for scenario, primed in scores.primed.items():
-            runs = zip(_CONDITIONS, [scores.unprimed, *primed], strict=True)
+        for scenario, conditions in scores.items():
+            runs = zip(_CONDITIONS, conditions, strict=True)
             named = [run.select(pl.all().name.prefix(f"\x01{name}_")) for name, run in runs]
             block = pl.concat([stimuli, *named, *tops], how="horizontal").select(
                 pl.col("\x01unprimed_row").alias("row"),

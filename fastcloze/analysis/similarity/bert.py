@@ -1,19 +1,29 @@
 """Vectors from a language model: ordinary `embed` shards, which are read one at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 
 from fastcloze.analysis import common
-from fastcloze.analysis.similarity.ratings import Vectors, words_of_rows
+from fastcloze.analysis.similarity.design import (
+    CONTEXTS,
+    Design,
+    TextVectors,
+    pairs_table,
+    words_of_rows,
+)
+from fastcloze.analysis.similarity.options import SimilarityOptions
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.job import Output, Report, run
-from fastcloze.engine.options import Layers, Writing, layer_spec, parse_layers
+from fastcloze.engine.objectives import OBJECTIVES
+from fastcloze.engine.options import Writing, layer_spec, parse_layers
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.errors import FastclozeError, log, option
+from fastcloze.options import as_list
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import Footer, finished_shards, first_footers, scan_files
 from fastcloze.tables.read.columns import fold
@@ -21,40 +31,43 @@ from fastcloze.tables.read.source import Source
 
 Configs = dict[str, tuple[int, ...]]
 
+SWEPT = "layer_"  # The start of the name of each config that a sweep adds.
 _DEFAULT_COUNTS = 1, 2, 4
 
 
-def sweep_name(layer: int) -> str:
-    return f"layer_{layer}"
-
-
-def layer_configs(specs: Sequence[Layers] | None, sweep: bool, top: int) -> Configs:
-    names = [layer_spec(spec) for spec in specs or []]
+def _layer_configs(options: SimilarityOptions, top: int) -> Configs:
+    names = [layer_spec(spec) for spec in as_list(options.layers)]
     names = names or [f"last{count}" for count in _DEFAULT_COUNTS if count <= top + 1]
     configs = {name: parse_layers(name, top) for name in names}
-    return configs | {sweep_name(layer): (layer,) for layer in range(top + 1) if sweep}
+    return configs | {f"{SWEPT}{layer}": (layer,) for layer in range(top + 1) if options.sweep}
 
 
-def embed_context(
+def embed_contexts(
     executor: Executor,
     source: Source,
-    finder: Embed,
-    configs: Configs,
-    folder: AnyPath,
-    *,
-    shard_rows: int | None,
-    overwrite: bool,
-) -> Report:
+    design: Design,
+    options: SimilarityOptions,
+    scores: AnyPath,
+    writing: Writing,
+) -> list[Report]:
     """One pass gives every config. Stored layers are used again if they are enough."""
-    layers = set().union(*configs.values())
-    if not overwrite and (stored := _same_run(executor, source, folder)):
-        have = set(parse_layers(stored["options"]["layers"], stored["model_layers"]))
-        if overwrite := not layers <= have:
-            log.info(f"{folder} lacks some of these layers, so it is computed again.")
-        layers |= have
-    task = replace(finder, layers=layer_spec(sorted(layers)))
-    output = Output(folder, Writing(shard_rows=shard_rows, overwrite=overwrite))
-    return run(executor, task, source, output)[1]
+    encoder, reports = executor.model.encoder, []
+    if not OBJECTIVES[encoder.objective].sees_both_sides:
+        log.warning(
+            "A causal model does not see the words after a word, so they have no effect on its "
+            "vector. A masked model sees the whole text."
+        )
+    wanted = set().union(*_layer_configs(options, encoder.sizes.n_layers).values())
+    for name, finder in zip(CONTEXTS, design.finders, strict=False):
+        folder, overwrite, have = scores / name, writing.overwrite, set[int]()
+        if not overwrite and (stored := _same_run(executor, source, folder)):
+            have = set(parse_layers(stored["options"]["layers"], stored["model_layers"]))
+            if overwrite := not wanted <= have:
+                log.info(f"{folder} lacks some of these layers, so it is computed again.")
+        task = replace(finder, layers=layer_spec(sorted(wanted | have)))
+        output = Output(folder, replace(writing, overwrite=overwrite))
+        reports.append(run(executor, task, source, output)[1])
+    return reports
 
 
 def _same_run(executor: Executor, source: Source, folder: AnyPath) -> Footer | None:
@@ -64,7 +77,31 @@ def _same_run(executor: Executor, source: Source, folder: AnyPath) -> Footer | N
     return next((f for f in first_footers(folder) if all(f.get(k) == ours[k] for k in keys)), None)
 
 
-def stored_footer(
+def rate(
+    scores: AnyPath, source: Source, table: pa.Table, design: Design, options: SimilarityOptions
+) -> tuple[pl.DataFrame, dict[str, Any]]:
+    """Give the table of pairs from the vectors in a folder, and where those came from."""
+    if (scores / "scores").is_dir() and not (scores / CONTEXTS[0]).exists():
+        scores /= "scores"
+    folders = [scores / name for name in CONTEXTS[: len(design.finders)]]
+    footers = [
+        _stored_footer(folder, source, table, finder, is_across=design.is_across)
+        for folder, finder in zip(folders, design.finders, strict=True)
+    ]
+    if len({(f["model_fingerprint"], f["precision"], f["options"]["pool"]) for f in footers}) > 1:
+        raise FastclozeError(
+            f"The two contexts in {scores} differ in model, precision or {option('pool')}. Embed "
+            "them alike."
+        )
+    first = footers[0]
+    log.info(f"The vectors are {first['model']}'s, from {scores}.")
+    configs = _layer_configs(options, first["model_layers"])
+    columns = [_stored_vectors(folder, configs, design.n_words) for folder in folders]
+    record = {key: first[key] for key in common.MODEL_KEYS} | {"pool": first["options"]["pool"]}
+    return pairs_table(design, columns, list(configs)), record
+
+
+def _stored_footer(
     folder: AnyPath, source: Source, table: pa.Table, finder: Embed, *, is_across: bool
 ) -> Footer:
     """The footer of `embed` shards, once it is sure that they are of this input and context."""
@@ -94,7 +131,7 @@ def _finds_the_same_words(finder: Embed, options: dict[str, Any], table: pa.Tabl
     return stored == finder or stored.places(table)[1].equals(finder.places(table)[1])
 
 
-def stored_vectors(folder: AnyPath, configs: Configs, n_words: int) -> Iterator[Vectors]:
+def _stored_vectors(folder: AnyPath, configs: Configs, n_words: int) -> Iterator[TextVectors]:
     """Only one shard's needed layers are in memory at a time."""
     names = {layer: f"layer_{layer}" for layer in set().union(*configs.values())}
     for path in finished_shards(folder):
@@ -105,9 +142,8 @@ def stored_vectors(folder: AnyPath, configs: Configs, n_words: int) -> Iterator[
                 f"with {option('layers')}, or embed again with more."
             )
         spans = shard.select("row", "status", *names.values()).collect()
-        status, words = words_of_rows(spans["row"].to_numpy(), spans["status"].to_numpy(), n_words)
-        word_rows, sums = spans[words.ravel()], {}
-        for config, layers in configs.items():
-            vectors = np.sum([word_rows[names[layer]].to_numpy() for layer in layers], axis=0)
-            sums[config] = vectors.reshape(*words.shape, vectors.shape[-1])
-        yield Vectors(status, sums)
+        rows = words_of_rows(spans["row"].to_numpy(), spans["status"].to_numpy(), n_words)
+        words = spans[np.array([at for _, indices in rows for at in indices], int)]
+        sums = [np.sum([words[names[n]].to_numpy() for n in c], axis=0) for c in configs.values()]
+        vectors = iter(np.stack(sums, axis=1))
+        yield from ((status, [next(vectors) for _ in indices]) for status, indices in rows)

@@ -1,26 +1,33 @@
 """Dependency-based contextualized embedding (Gamallo, 2020).
 
-A word's vector is the mean of its static vector and those of its head and direct dependents.
+A word's vector is the mean of its static vector and those of its head and direct dependents. Static
+vectors come from spaCy, or from one pass over a word2vec (text or binary) or GloVe file.
 """
 
-from collections.abc import Iterator
+import os
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 
-from fastcloze.analysis.similarity.design import Design
-from fastcloze.analysis.similarity.ratings import Vectors, words_of_rows
-from fastcloze.analysis.similarity.static_vectors import read_vectors
+from fastcloze.analysis.similarity.design import Design, TextVectors, pairs_table, words_of_rows
+from fastcloze.analysis.similarity.options import SimilarityOptions
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.errors import FastclozeError, first_line, option
+from fastcloze.paths import local_path
+from fastcloze.tables.read.formats import reading
+from fastcloze.tables.read.reader import open_bytes
 
 CONFIGS = ["adj", "verb", "noun", "noun+adj", "noun+verb", "noun+verb+adj", "word-only"]
 _CLASSES = {"NOUN": "noun", "PROPN": "noun", "VERB": "verb", "ADJ": "adj"}
 
 _Keys = tuple[str, str]  # The lower-cased lemma, then the surface form.
+_MAX_LINE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,7 @@ class _Word:
     neighbours: list[tuple[str, _Keys]]  # Each with its word class.
 
 
-def load_parser(model: str, *, needs_vectors: bool) -> Any:
+def _load_parser(model: str, *, needs_vectors: bool) -> Any:
     try:
         import spacy
     except ImportError as error:
@@ -57,41 +64,46 @@ def load_parser(model: str, *, needs_vectors: bool) -> Any:
     return nlp
 
 
-def dce_vectors(
-    table: pa.Table, design: Design, nlp: Any, vector_file: Path | None, link_prepositions: bool
-) -> list[Vectors]:
-    parsed = [_parse(table, f, design.n_words, nlp, link_prepositions) for f in design.finders]
-    words = [word for _, rows in parsed for row in rows for word in row]
+def rate(
+    table: pa.Table, design: Design, options: SimilarityOptions
+) -> tuple[pl.DataFrame, dict[str, Any]]:
+    """Give the table of pairs, and where their vectors came from."""
+    link = options.link_prepositions
+    file = None if options.vectors is None else local_path(options.vectors, option("vectors"))
+    if file and not file.is_file():
+        raise FastclozeError(f"{option('vectors', file)} does not exist. Check the path.")
+    nlp = _load_parser(os.fspath(options.spacy_model), needs_vectors=file is None)
+    parsed = [list(_parse(table, finder, design.n_words, nlp, link)) for finder in design.finders]
+    words = [word for rows in parsed for _, row in rows for word in row]
     tokens = [keys for word in words for keys in (*word.tokens, *(k for _, k in word.neighbours))]
     keys = {key for keys in tokens for key in keys}
-    if vector_file is None:
+    if file is None:
         vectors = {key: nlp.vocab.get_vector(key) for key in keys if nlp.vocab.has_vector(key)}
     else:
-        vectors = read_vectors(vector_file, keys)
+        vectors = read_vectors(file, keys)
     vectors = {key: vector for key, vector in vectors.items() if vector.any()}
-    return [_embed(status, rows, design.n_words, vectors) for status, rows in parsed]
+    columns = [[_embed(status, row, vectors) for status, row in rows] for rows in parsed]
+    return pairs_table(design, columns, CONFIGS), {
+        "spacy_model": "{lang}_{name}-{version}".format(**nlp.meta),
+        "vectors": file and file.name,
+        "link_prepositions": link,
+    }
 
 
 def _parse(
     table: pa.Table, finder: Embed, n_words: int, nlp: Any, link_prepositions: bool
-) -> tuple[np.ndarray, list[list[_Word]]]:
-    """Each row's status, and the words of each row that is ok."""
+) -> Iterator[tuple[str, list[_Word]]]:
+    """Yield each row's status, and its words if it is ok."""
     texts, spans = finder.places(table)
-    rows, starts, ends = (
-        spans["row"].to_numpy(),
-        spans["start"].to_pylist(),
-        spans["end"].to_pylist(),
-    )
-    status, span_indices = words_of_rows(rows, spans["status"].to_numpy(), n_words)
-    documents = nlp.pipe(texts.take(rows[span_indices[:, 0]]).to_pylist(), batch_size=64)
-    aligned = []
-    for document, indices in zip(documents, span_indices, strict=True):
+    starts, ends = spans["start"].to_pylist(), spans["end"].to_pylist()
+    row = spans["row"].to_numpy()
+    rows = words_of_rows(row, spans["status"].to_numpy(), n_words)
+    usable = texts.take(row[[indices[0] for _, indices in rows if indices]])
+    documents = nlp.pipe(usable.to_pylist(), batch_size=64)
+    for status, indices in rows:
+        document = next(documents) if indices else None
         words = [_word(document, starts[i], ends[i], link_prepositions) for i in indices]
-        if all(words):
-            aligned.append(list(filter(None, words)))
-        else:
-            status[rows[indices[0]]] = "target_not_aligned"
-    return status, aligned
+        yield (status, list(filter(None, words))) if all(words) else ("target_not_aligned", [])
 
 
 def _word(document: Any, start: int, end: int, link_prepositions: bool) -> _Word | None:
@@ -127,9 +139,7 @@ def _linked(token: Any, link_prepositions: bool) -> Iterator[Any]:
             yield child
 
 
-def _embed(
-    status: np.ndarray, rows: list[list[_Word]], n_words: int, vectors: dict[str, np.ndarray]
-) -> Vectors:
+def _embed(status: str, words: list[_Word], vectors: dict[str, np.ndarray]) -> TextVectors:
     def look_up(keys: _Keys) -> list[np.ndarray]:
         return [vectors[key] for key in keys if key in vectors][:1]
 
@@ -138,13 +148,79 @@ def _embed(
         word_vector = np.mean([look_up(keys)[0] for keys in word.tokens], axis=0)
         return np.array([word_vector, *others], np.float64).mean(axis=0)
 
-    is_known = np.array(
-        [all(look_up(k) for word in row for k in word.tokens) for row in rows], bool
-    )
-    status[np.flatnonzero(status == "ok")[~is_known]] = "no_vector"
-    rows = [row for row, known in zip(rows, is_known, strict=True) if known]
-    shape, result = (len(rows), n_words, len(next(iter(vectors.values()), [0]))), {}
-    for config in CONFIGS:
-        embedded = [[embed(word, config.split("+")) for word in row] for row in rows]
-        result[config] = np.array(embedded).reshape(shape)
-    return Vectors(status, result)
+    if not all(look_up(keys) for word in words for keys in word.tokens):
+        return "no_vector", []
+    return status, [np.array([embed(word, c.split("+")) for c in CONFIGS]) for word in words]
+
+
+def read_vectors(path: Path, words: Collection[str]) -> dict[str, np.ndarray]:
+    wanted = {word.encode(): word for word in words}
+    vectors: dict[str, np.ndarray] = {}
+    with reading(path), open_bytes(path) as file:
+        try:
+            for key, vector in _entries(file, wanted):
+                if not np.isfinite(vector).all():
+                    raise ValueError(f"the vector of {wanted[key]!r} is not finite")
+                vectors.setdefault(wanted[key], vector)
+        except ValueError as error:
+            raise FastclozeError(
+                f"Cannot read {path}: {str(error)[:200]}. {option('vectors')} takes a whole "
+                "word2vec (text or binary) or GloVe file, which may be gzipped."
+            ) from error
+    return vectors
+
+
+def _entries(file: BinaryIO, wanted: Collection[bytes]) -> Iterator[tuple[bytes, np.ndarray]]:
+    first = file.readline(_MAX_LINE_BYTES).removeprefix(b"\xef\xbb\xbf")
+    cells = first.split()
+    if len(cells) == 2 and all(map(bytes.isdigit, cells)):
+        count, size = map(int, cells)
+        start = file.tell()
+        is_text = _is_text_entry(file.readline(_MAX_LINE_BYTES), size)
+        file.seek(start)
+        return (
+            _text(iter(file), size, wanted, count)
+            if is_text
+            else _binary(file, count, size, wanted)
+        )
+    if not _is_text_entry(first, len(cells) - 1):
+        raise ValueError("line 1 is not a word followed by numbers")
+    return _text(chain([first], file), len(cells) - 1, wanted, None)
+
+
+def _is_text_entry(line: bytes, size: int) -> bool:
+    try:
+        return size > 0 and len([float(cell) for cell in line.split()[1:]]) == size
+    except ValueError:
+        return False
+
+
+def _text(
+    lines: Iterator[bytes], size: int, wanted: Collection[bytes], count: int | None
+) -> Iterator[tuple[bytes, np.ndarray]]:
+    number = 0
+    for number, line in enumerate(filter(bytes.strip, lines), 1):
+        if line.count(b" ") + line.count(b"\t") < size:
+            raise ValueError(f"entry {number:,} has fewer than {size} numbers")
+        if line.split(None, 1)[0] in wanted:
+            key, *numbers = line.rsplit(None, size)  # Some of GloVe's keys hold spaces.
+            if key in wanted:
+                yield key, np.array(list(map(float, numbers)), np.float32)
+    if count not in {None, number}:
+        raise ValueError(f"it has {number:,} entries, but its first line says {count:,}")
+
+
+def _binary(
+    file: BinaryIO, count: int, size: int, wanted: Collection[bytes]
+) -> Iterator[tuple[bytes, np.ndarray]]:
+    block, at = b"", 0
+    for number in range(count):
+        while (space := block.find(b" ", at)) < 0 or space + 1 + 4 * size > len(block):
+            if not (more := file.read(1 << 22)):
+                raise ValueError(f"it ends after {number:,} of {count:,} entries")
+            block, at = block[at:] + more, 0
+        if (key := block[at:space].lstrip(b"\n")) in wanted:
+            yield key, np.frombuffer(block, "<f4", size, space + 1).copy()
+        at = space + 1 + 4 * size
+    if (block[at:] + file.read(16)).strip():
+        raise ValueError(f"its entries do not have the {size} numbers that its first line says")

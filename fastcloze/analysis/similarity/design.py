@@ -1,8 +1,9 @@
-"""What a similarity table asks to compare, worked out from its columns and the options."""
+"""What a similarity table asks to compare, and its ratings from the vectors of either method."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -13,6 +14,9 @@ from fastcloze.tables.read.columns import WantedColumn, find_column, fold, text_
 
 CONTEXTS = ["context1", "context2"]  # The usual columns, and always the folders of their vectors.
 USUAL_GOLD = ["sim1", "sim2"]
+RATINGS = {1: ["sim"], 2: USUAL_GOLD}  # Their columns, by how many a row has.
+# A text's status, and for each of its words the vectors as [configs, width]. Without "ok", none.
+TextVectors = tuple[str, list[np.ndarray]]
 
 
 def wanted_columns(texts: list[str], words: list[str]) -> list[WantedColumn]:
@@ -27,47 +31,39 @@ def wanted_columns(texts: list[str], words: list[str]) -> list[WantedColumn]:
     return wanted + [WantedColumn(name, option("word_column")) for name in words]
 
 
-@dataclass(frozen=True)
+def _finders(table: pa.Table, texts: list[str], words: list[str]) -> tuple[list[Embed], bool]:
+    """Give the task that finds each column's words, and whether one word is compared across."""
+    names = texts or CONTEXTS
+    if words:
+        pairs = zip(names, (words[0], words[-1]), strict=True)
+        return [Embed(text_column=t, word_column=w, spans="word") for t, w in pairs], True
+    tags = [
+        np.asarray(pc.count_substring(text_column(table, name).to_arrow(), "<strong>"))
+        for name in names
+    ]
+    if len(texts) < 2 or (tags[0] > 1).sum() > (tags[0] == 1).sum():
+        return [Embed(text_column=name, spans="tags") for name in names], False
+    has_words = find_column(table.column_names, "word")
+    if not np.any(tags) and not has_words:
+        raise FastclozeError(
+            "Nothing says which word to compare. Name its column with "
+            f"{option('word_column')}, or put it in <strong> tags."
+        )
+    # Offsets are never used, since one pair of them cannot be right for both texts.
+    finders = [
+        Embed(text_column=name, spans="word" if has_words and not is_tagged.any() else "tags")
+        for name, is_tagged in zip(names, tags, strict=True)
+    ]
+    return finders, True
+
+
 class Design:
     """Either one word across two texts, or two words within each of one or two texts."""
 
-    finders: list[Embed]  # For each text column, the task that finds its words.
-    is_across: bool
-
-    @classmethod
-    def of(cls, table: pa.Table, texts: list[str], words: list[str]) -> "Design":
-        names = texts or CONTEXTS
-        if words:
-            pairs = zip(names, (words[0], words[-1]), strict=True)
-            return cls([Embed(text_column=t, word_column=w, spans="word") for t, w in pairs], True)
-        tags = [
-            np.asarray(pc.count_substring(text_column(table, name).to_arrow(), "<strong>"))
-            for name in names
-        ]
-        if len(texts) < 2 or (tags[0] > 1).sum() > (tags[0] == 1).sum():
-            return cls([Embed(text_column=name, spans="tags") for name in names], False)
-        has_words = find_column(table.column_names, "word")
-        if not np.any(tags) and not has_words:
-            raise FastclozeError(
-                "Nothing says which word to compare. Name its column with "
-                f"{option('word_column')}, or put it in <strong> tags."
-            )
-        # Offsets are never used, since one pair of them cannot be right for both texts.
-        finders = [
-            Embed(text_column=name, spans="word" if has_words and not is_tagged.any() else "tags")
-            for name, is_tagged in zip(names, tags, strict=True)
-        ]
-        return cls(finders, True)
-
-    @property
-    def n_words(self) -> int:
-        """In each text."""
-        return 1 if self.is_across else 2
-
-    @property
-    def n_ratings(self) -> int:
-        """Of each row."""
-        return 1 if self.is_across else len(self.finders)
+    def __init__(self, table: pa.Table, texts: list[str], words: list[str]) -> None:
+        self.finders, self.is_across = _finders(table, texts, words)
+        self.n_words = 1 if self.is_across else 2  # In each text.
+        self.n_ratings = 1 if self.is_across else len(self.finders)  # Of each row.
 
     @property
     def hint(self) -> str:
@@ -106,3 +102,45 @@ class Design:
         if n_unrated := np.isnan(columns).any(axis=0).sum():
             log.warning(f"{n_unrated:,} pairs lack a gold rating, and are left out of the metrics.")
         return np.stack(columns, axis=1)
+
+
+def words_of_rows(row: np.ndarray, status: np.ndarray, count: int) -> list[tuple[str, range]]:
+    """From spans in row order, give each row's status and, if it is ok, its `count` spans."""
+    _, first, counts = np.unique(row, return_index=True, return_counts=True)
+    last = first + counts - 1
+    verdict = np.where(status[first] == "ok", status[last], status[first]).astype(object)
+    verdict[(verdict == "ok") & (counts < count)] = "span_not_found"
+    verdict[counts > count] = "ambiguous_span"
+    ends = np.where(verdict == "ok", first + count, first)
+    return list(zip(verdict, map(range, first, ends), strict=True))
+
+
+def pairs_table(
+    design: Design, columns: Sequence[Iterable[TextVectors]], configs: Sequence[str]
+) -> pl.DataFrame:
+    """Give a row for each pair and config, from the vectors of each text column."""
+    statuses, cosines, missing = [], [], np.full(len(configs), np.nan)
+    for texts in zip(*columns, strict=True):
+        statuses.append(next((status for status, _ in texts if status != "ok"), "ok"))
+        words = [vectors for _, vectors in texts]
+        pairs = [words[0] + words[1]] if design.is_across else words
+        cosines.append([_cosines(pair) if len(pair) == 2 else missing for pair in pairs])
+    names = RATINGS[design.n_ratings]
+    ratings = np.reshape(cosines, (len(statuses), len(names), len(configs)))
+    change = {"change": pl.col("sim2") - pl.col("sim1")} if len(names) == 2 else {}
+    return pl.concat(
+        pl.DataFrame(dict(zip(names, ratings[..., at].T, strict=True)), nan_to_null=True).select(
+            pl.int_range(pl.len()).alias("row"),
+            pl.lit(config).alias("config"),
+            *names,
+            **change,
+            status=pl.Series(statuses, dtype=pl.String),
+        )
+        for at, config in enumerate(configs)
+    )
+
+
+def _cosines(pair: list[np.ndarray]) -> np.ndarray:
+    a, b = np.array(pair, np.float64)
+    cosines = (a * b).sum(axis=1) / (np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1))
+    return cosines.round(9)  # Else Spearman's correlation would rank equal cosines by their noise.

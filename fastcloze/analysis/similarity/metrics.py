@@ -1,10 +1,11 @@
-"""The metrics of SemEval-2020 Task 3, with a bootstrap over pairs."""
+"""The metrics of SemEval-2020 Task 3, with a bootstrap over pairs, and their figures."""
 
 import numpy as np
 import polars as pl
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from fastcloze.analysis.similarity.ratings import rating_names
+from fastcloze.analysis.similarity.design import RATINGS
 from fastcloze.analysis.statistics import (
     Statistics,
     pearson,
@@ -13,9 +14,12 @@ from fastcloze.analysis.statistics import (
     with_intervals,
 )
 from fastcloze.errors import FastclozeError
+from fastcloze.paths import AnyPath
+from fastcloze.plotting import estimates, figure, label, legend_above, scatter, series
 
 METRICS = ["change_pearson", "change_uncentered", "rating_spearman", "rating_harmonic"]
 _OF_ONE_RATING = ["rating_spearman", "rating_pearson"]
+_COLUMNS = 4
 
 
 def change_metrics(predicted: ArrayLike, human: ArrayLike) -> dict[str, float]:
@@ -55,7 +59,7 @@ def rating_metrics(predicted: ArrayLike, human: ArrayLike) -> dict[str, float]:
 
 def metrics_table(pairs: pl.DataFrame, human: np.ndarray, seed: int) -> pl.DataFrame:
     """A row for each config. `human` is [input rows, 1 or 2], with NaN where there is no rating."""
-    rows, names = [], rating_names(human.shape[1])
+    rows, names = [], RATINGS[human.shape[1]]
     for (config,), group in pairs.group_by("config", maintain_order=True):
         x, y = group.select(names).to_numpy(), human[group["row"].to_numpy()]
         is_whole = np.isfinite(np.hstack([x, y])).all(axis=1)
@@ -94,3 +98,48 @@ def _rating(x: np.ndarray, y: np.ndarray) -> Statistics:
         return [ranked, 2 * linear * ranked / (linear + ranked) if linear * ranked > 0 else np.nan]
 
     return statistics
+
+
+def draw_predictions(
+    stem: AnyPath, pairs: pl.DataFrame, human: np.ndarray, metrics: pl.DataFrame
+) -> None:
+    """For each config in `metrics`, its ratings, and below them its changes if it has any."""
+    n_levels, n_columns = human.shape[1], min(len(metrics), _COLUMNS)
+    n_rows = n_levels * -(-len(metrics) // n_columns)
+    with figure(stem, 0.6 + 2.6 * n_columns, 2.5 * n_rows) as drawing:
+        for number, row in enumerate(metrics.iter_rows(named=True)):
+            group = pairs.filter(config=row["config"])
+            y, x = group.select(RATINGS[n_levels]).to_numpy(), human[group["row"].to_numpy()]
+            panels = [
+                (x, y, "rating", "Cosine", "Spearman"),
+                (np.diff(x), np.diff(y), "change", "Change in cosine", "Pearson"),
+            ]
+            for level, (xs, ys, what, y_label, metric) in enumerate(panels[:n_levels]):
+                place = (n_levels * (number // n_columns) + level) * n_columns + number % n_columns
+                axes = drawing.add_subplot(n_rows, n_columns, place + 1)
+                scatter(axes, xs, ys, series(level)["color"])
+                value = row[f"{what}_{metric.lower()}"]
+                if what == "change":
+                    axes.axhline(0, color="0.8", linewidth=0.6, zorder=0)
+                    axes.axvline(0, color="0.8", linewidth=0.6, zorder=0)
+                score = "undefined" if value is None else f"{value:.3f}"
+                axes.set_title(f"{label(row['config'], 18)}: {metric} {score}")
+                axes.set(xlabel=f"Human {what}", ylabel=y_label)
+
+
+def draw_layers(stem: AnyPath, by_layer: pl.DataFrame) -> None:
+    """`by_layer` has the metrics of layers 0, 1, ... in order."""
+    lines = {"change_pearson": "Change (Pearson)", "rating_spearman": "Rating (Spearman)"}
+    lines["rating_pearson"] = "Rating (Pearson)"
+    lines = {metric: name for metric, name in lines.items() if metric in by_layer.columns}
+    layers = np.arange(len(by_layer))
+    with figure(stem, 5.5, 3.4) as drawing:
+        axes = drawing.subplots()
+        for number, (metric, name) in enumerate(lines.items()):
+            look = series(number)
+            value, low, high = estimates(by_layer, metric)
+            axes.plot(layers, value, label=name, markersize=4, **look)
+            axes.fill_between(layers, low, high, color=look["color"], alpha=0.15, linewidth=0)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set(xlabel="Layer (0 is the embeddings)", ylabel="Correlation with humans, 95% band")
+        legend_above(drawing, *axes.get_legend_handles_labels())

@@ -1,38 +1,29 @@
 """The similarity study from input to tables and figures."""
 
-import os
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from fastcloze.analysis import common
-from fastcloze.analysis.common import with_keywords
-from fastcloze.analysis.similarity import bert, dce, figures
-from fastcloze.analysis.similarity.design import CONTEXTS, USUAL_GOLD, Design, wanted_columns
-from fastcloze.analysis.similarity.metrics import metrics_table
+from fastcloze.analysis.similarity import bert, dce
+from fastcloze.analysis.similarity.design import USUAL_GOLD, Design, wanted_columns
+from fastcloze.analysis.similarity.metrics import draw_layers, draw_predictions, metrics_table
 from fastcloze.analysis.similarity.options import DEFAULT_SPACY_MODEL, SimilarityOptions
-from fastcloze.analysis.similarity.ratings import Ratings, pairs_table, rate
 from fastcloze.analysis.statistics import MIN_PAIRS
 from fastcloze.engine.api import ModelLike, executor_of
 from fastcloze.engine.job import Report
-from fastcloze.engine.objectives import OBJECTIVES
-from fastcloze.engine.options import EngineConfig, Layers
+from fastcloze.engine.options import EngineConfig, Writing
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import writing_to
-from fastcloze.options import DEFAULT_MODEL
-from fastcloze.paths import AnyPath, PathLike, as_path, local_path
+from fastcloze.options import DEFAULT_MODEL, as_list
+from fastcloze.paths import AnyPath, PathLike, as_path
 from fastcloze.tables.portable import for_polars
-from fastcloze.tables.read.columns import WantedColumn, require_columns
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
 from fastcloze.tables.read.options import ReadOptions
-from fastcloze.tables.read.source import Source, open_source
+from fastcloze.tables.read.source import open_source
 from fastcloze.tables.write.delimited import write_delimited
 from fastcloze.tables.write.layout import keep_names
 
@@ -48,14 +39,7 @@ class Similarity:
     reports: list[Report]
 
 
-@dataclass(frozen=True)
-class _Rated:
-    ratings: list[Ratings]
-    provenance: dict[str, Any]
-    swept: list[str] = field(default_factory=list)
-
-
-@with_keywords
+@common.with_keywords
 def similarity(
     data: Data,
     out: PathLike | None = None,
@@ -101,16 +85,20 @@ def similarity(
         >>> fastcloze.similarity("examples/pairs.tsv").metrics["config", "n"].rows()
         [('last1', 8), ('last2', 8), ('last4', 8)]
     """
-    method, layers, sweep = options.method, options.layers, options.sweep
-    stored = options.from_shards
-    specs = [layers] if isinstance(layers, str | int) else None if layers is None else list(layers)
-    of_bert = {option("layers"): specs, option("sweep", True): sweep, option("from_shards"): stored}
+    method, stored = options.method, options.from_shards
+    if not isinstance(options.layers, str | int | None):
+        options = replace(options, layers=list(options.layers))
+    of_bert = {
+        option("layers"): as_list(options.layers),
+        option("sweep", True): options.sweep,
+        option("from_shards"): stored,
+        option("model"): model != DEFAULT_MODEL and not callable(model),
+    }
     of_dce = {
         option("vectors"): options.vectors,
         option("link_prepositions", True): options.link_prepositions,
+        option("spacy_model"): options.spacy_model != DEFAULT_SPACY_MODEL,
     }
-    of_dce[option("spacy_model")] = options.spacy_model != DEFAULT_SPACY_MODEL
-    of_bert[option("model")] = model != DEFAULT_MODEL and not callable(model)
     for named, value in (of_dce if method == "bert" else of_bert).items():
         if value:
             raise FastclozeError(
@@ -119,10 +107,9 @@ def similarity(
     texts, words, named_gold = map(list, (options.text_column, options.word_column, options.gold))
     data = as_table(data, None, 'similarity([{"context1": {}, ...}])')
     source = open_source(data, wanted_columns(texts, words), read)
-    wanted_gold = [WantedColumn(name, option("gold")) for name in named_gold]
-    require_columns("The table", source.schema.names, wanted_gold)
+    common.find_columns(source.schema.names, named_gold, "gold")
     table = source.read_all()
-    design = Design.of(table, texts, words)
+    design = Design(table, texts, words)
     if options.submission and design.n_ratings != 2:
         raise FastclozeError(
             f"{option('submission', True)} needs two words in each of two contexts. Drop it."
@@ -133,30 +120,20 @@ def similarity(
     reports = []
 
     with common.given_or_temporary(out) as path:
-        folder = common.StudyFolder(path, _FILES, source, method, overwrite=overwrite)
+        folder = common.StudyFolder(path, _FILES, source, method, overwrite)
         if method == "bert" and stored is None:
             executor = executor_of(model, config, progress)
-            encoder = executor.model.encoder
-            if not OBJECTIVES[encoder.objective].sees_both_sides:
-                log.warning(
-                    "A causal model does not see the words after a word, so they have no effect "
-                    "on its vector. A masked model sees the whole text."
-                )
-            configs = bert.layer_configs(specs, sweep, encoder.sizes.n_layers)
-            embed = partial(bert.embed_context, shard_rows=shard_rows, overwrite=overwrite)
-            reports = [
-                embed(executor, source, finder, configs, folder.scores / name)
-                for name, finder in zip(CONTEXTS, design.finders, strict=False)
-            ]
+            writing = Writing(shard_rows=shard_rows, overwrite=overwrite)
+            reports = bert.embed_contexts(executor, source, design, options, folder.scores, writing)
         if method == "bert":
-            rated = _from_shards(
-                as_path(stored or folder.scores), source, table, design, specs, sweep
-            )
+            scores = as_path(stored or folder.scores)
+            pairs, provenance = bert.rate(scores, source, table, design, options)
         else:
-            rated = _by_dependencies(table, design, options)
+            pairs, provenance = dce.rate(table, design, options)
 
         given = for_polars(table if out is None else common.storable(table))
-        pairs = _with_user_columns(pairs_table(rated.ratings), given)
+        names = keep_names(given.column_names, pairs.columns, expected=[*USUAL_GOLD, "sim"])
+        pairs = pairs.hstack(pl.DataFrame(given).rename(names)[pairs["row"]])
         statuses = Counter(pairs.unique("row")["status"].to_list())
         if left_out := [f"{n:,} {status}" for status, n in statuses.items() if status != "ok"]:
             log.warning(
@@ -166,78 +143,24 @@ def similarity(
         metrics = None if human is None else metrics_table(pairs, human, options.seed)
         if out is not None:
             with writing_to(path):
-                folder.write_table(pairs.lazy(), rated.provenance)
+                folder.write_table(pairs.lazy(), provenance)
                 if options.submission:
                     _write_submission(path / "submission", pairs)
                 if metrics is not None and human is not None:
-                    _write_evaluation(path, pairs, human, metrics, rated.swept)
+                    _write_evaluation(path, pairs, human, metrics)
     return Similarity(pairs, metrics, statuses, reports)
 
 
-def _from_shards(
-    scores: AnyPath,
-    source: Source,
-    table: pa.Table,
-    design: Design,
-    specs: Sequence[Layers] | None,
-    sweep: bool,
-) -> _Rated:
-    if (scores / "scores").is_dir() and not (scores / CONTEXTS[0]).exists():
-        scores /= "scores"
-    folders = {
-        scores / name: finder for name, finder in zip(CONTEXTS, design.finders, strict=False)
-    }
-    footers = [
-        bert.stored_footer(folder, source, table, finder, is_across=design.is_across)
-        for folder, finder in folders.items()
-    ]
-    first, second = footers[0], footers[-1]
-    made = [(f["model_fingerprint"], f["precision"], f["options"]["pool"]) for f in (first, second)]
-    if made[0] != made[1]:
-        raise FastclozeError(
-            f"The two contexts in {scores} differ in model, precision or {option('pool')}. Embed "
-            "them alike."
-        )
-    top = first["model_layers"]
-    log.info(f"The vectors are {first['model']}'s, from {scores}.")
-    configs = bert.layer_configs(specs, sweep, top)
-    vectors = [bert.stored_vectors(folder, configs, design.n_words) for folder in folders]
-    ratings = rate(vectors, is_across=design.is_across)
-    swept = [bert.sweep_name(layer) for layer in range(top + 1) if sweep]
-    record = {key: first[key] for key in common.MODEL_KEYS} | {"pool": first["options"]["pool"]}
-    return _Rated(ratings, record, swept)
-
-
-def _by_dependencies(table: pa.Table, design: Design, options: SimilarityOptions) -> _Rated:
-    model, link = os.fspath(options.spacy_model), options.link_prepositions
-    file = None if options.vectors is None else local_path(options.vectors, option("vectors"))
-    if file and not file.is_file():
-        raise FastclozeError(f"{option('vectors', file)} does not exist. Check the path.")
-    nlp = dce.load_parser(model, needs_vectors=file is None)
-    provenance = {
-        "spacy_model": "{lang}_{name}-{version}".format(**nlp.meta),
-        "vectors": file and file.name,
-        "link_prepositions": link,
-    }
-    columns = [[whole] for whole in dce.dce_vectors(table, design, nlp, file, link)]
-    return _Rated(rate(columns, is_across=design.is_across), provenance)
-
-
-def _with_user_columns(pairs: pl.DataFrame, table: pa.Table) -> pl.DataFrame:
-    names = keep_names(table.column_names, pairs.columns, expected=[*USUAL_GOLD, "sim"])
-    return pairs.hstack(pl.DataFrame(table).rename(names)[pairs["row"]])
-
-
 def _write_evaluation(
-    folder: AnyPath, pairs: pl.DataFrame, human: np.ndarray, metrics: pl.DataFrame, swept: list[str]
+    folder: AnyPath, pairs: pl.DataFrame, human: np.ndarray, metrics: pl.DataFrame
 ) -> None:
     write_delimited(folder / "metrics.csv", [metrics])
     if (metrics["n"] < MIN_PAIRS).any():
         log.warning(f"The metrics are empty: they need at least {MIN_PAIRS} rated pairs.")
-    is_swept = pl.col("config").is_in(swept)
-    figures.draw_predictions(folder / "predictions", pairs, human, metrics.filter(~is_swept))
-    if swept:
-        figures.draw_layers(folder / "layers", metrics.filter(is_swept))
+    is_swept = metrics["config"].str.starts_with(bert.SWEPT)
+    draw_predictions(folder / "predictions", pairs, human, metrics.filter(~is_swept))
+    if is_swept.any():
+        draw_layers(folder / "layers", metrics.filter(is_swept))
 
 
 def _write_submission(folder: AnyPath, pairs: pl.DataFrame) -> None:

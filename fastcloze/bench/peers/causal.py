@@ -16,8 +16,7 @@ import numpy as np
 import torch
 import transformers
 
-from fastcloze.bench.peers.masked import TYPES, PlainLoop
-from fastcloze.bench.peers.torch_kernels import use_fastest_kernels
+from fastcloze.bench.peers.masked import TYPES, PlainLoop, batched, use_fastest_kernels
 
 _Ids = tuple[int, ...]
 _Read = tuple[int, int, int]  # A position, the token to look up there, and the result's number.
@@ -86,13 +85,11 @@ class SortedLoop(_CausalPeer):
 
     def hidden(self, reads: dict[Any, list[_Read]]) -> Iterator[tuple[Any, list[list[_Read]]]]:
         """Each batch's last hidden states, and what to read from each of its sequences."""
-        for batch in self.sorted_batches(list(reads)):
+        by_length = sorted(reads, key=lambda key: len(key[0]) + len(key[1]))
+        for batch in batched(by_length, self.batch_size):
             ids = self.padded([context + rest for context, rest in batch])
             states = self.encoder(ids, use_cache=False).last_hidden_state
             yield states, [reads[key] for key in batch]
-
-    def sorted_batches(self, keys: list[Any]) -> list[list[Any]]:
-        return _batched(sorted(keys, key=lambda key: len(key[0]) + len(key[1])), self.batch_size)
 
     def padded(self, sequences: Sequence[_Ids]) -> Any:
         """No token attends to padding on its right, so no attention mask is needed."""
@@ -125,7 +122,7 @@ class TunedLoop(SortedLoop):
         shared = {c: own for c, own in rests.items() if len(c) > 1 and len(own) > 1}
         yield from super().hidden({key: own for key, own in reads.items() if key[0] not in shared})
         for length, alike in groupby(sorted(shared, key=len), len):
-            for contexts in _batched(list(alike), self.batch_size):
+            for contexts in batched(list(alike), self.batch_size):
                 output = self.encoder(self.padded(contexts), use_cache=True)
                 firsts = [
                     [(0, *read[1:]) for r in shared[c] for read in reads[c, r] if read[0] < length]
@@ -140,7 +137,7 @@ class TunedLoop(SortedLoop):
     ) -> Iterator[tuple[Any, list[list[_Read]]]]:
         """Run the targets' own tokens. Each needs a copy of its context's keys and values."""
         keys.sort(key=lambda key: len(key[2]))
-        for batch in _batched(keys, max(self.batch_size * length // 8, 1)):
+        for batch in batched(keys, max(self.batch_size * length // 8, 1)):
             owners = torch.tensor([number for number, _, _ in batch], device=self.device)
             cache = transformers.DynamicCache(
                 [(layer.keys[owners], layer.values[owners]) for layer in past.layers]
@@ -151,10 +148,6 @@ class TunedLoop(SortedLoop):
                 for _, context, rest in batch
             ]
             yield self.encoder(ids, past_key_values=cache).last_hidden_state, wanted  # type: ignore[misc]
-
-
-def _batched(items: list[Any], size: int) -> list[list[Any]]:
-    return [items[first : first + size] for first in range(0, len(items), size)]
 
 
 class Minicons(_CausalPeer):
@@ -171,14 +164,14 @@ class Minicons(_CausalPeer):
     def token_nats(self, texts: Sequence[str], ids: list[list[int]]) -> list[np.ndarray]:
         """`compute_stats` is `token_score` without the cost of decoding each token."""
         found: list[np.ndarray] = []
-        for rows in self.batches(texts):
-            prepared = self.scorer.prepare_text([texts[i] for i in rows], bos_token=True)
+        for batch in batched(list(texts), self.batch_size):
+            prepared = self.scorer.prepare_text(batch, bos_token=True)
             found += map(np.array, self.scorer.compute_stats(prepared))
         return found
 
     def completions(self, contexts: Sequence[str], targets: Sequence[str]) -> np.ndarray:
         found = []
-        for rows in self.batches(contexts):
+        for rows in batched(range(len(contexts)), self.batch_size):
             pairs = [contexts[i] for i in rows], [targets[i] for i in rows]
             found += self.scorer.conditional_score(
                 *pairs, reduction=lambda nats: nats.sum().item(), bos_token=True

@@ -8,16 +8,18 @@ import copy
 import math
 import re
 import tempfile
+import timeit
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
 
-from fastcloze.bench.peers.torch_kernels import use_fastest_kernels
-
+_USUAL_TOKENS = 512  # Of a batch. oneDNN lays the weights out for that many.
 _Span = tuple[int, int]
 TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # Architectures name the parts of their heads differently. Those that a model has run in this order.
@@ -25,10 +27,49 @@ _HEAD_PARTS = ["cls", "lm_head", "predictions", "head", "decoder"]
 _HEAD_PARTS += ["vocab_transform", "activation", "vocab_layer_norm", "vocab_projector"]
 
 
+def use_fastest_kernels(model: Any) -> Any:
+    """Give a model the fastest kernels that leave its numbers as they are. Call this last.
+
+    PyTorch multiplies fp32 matrices with MKL, which on AMD's CPUs can have half the rate of the
+    oneDNN that it also ships. GPT-2's GELU is written as eight passes, where one gives the same.
+    """
+    first = next(model.parameters())
+    is_eligible = first.is_cpu and first.dtype == torch.float32
+    wants_onednn = is_eligible and torch.backends.mkldnn.is_available() and _onednn_is_faster()
+    for layer in model.modules():
+        if isinstance(layer, NewGELUActivation):
+            layer.forward = partial(torch.nn.functional.gelu, approximate="tanh")
+        elif wants_onednn and isinstance(layer, torch.nn.Linear | Conv1D):
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            layer.forward = _onednn_matmul(weight, layer.bias)
+    return model
+
+
+def _onednn_matmul(weight: Any, bias: Any) -> Any:
+    """These are the operators that `torch.compile` uses for frozen weights."""
+    laid_out = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _USUAL_TOKENS)
+    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, laid_out, bias, "none", [], "")
+
+
+@cache
+@torch.inference_mode()
+def _onednn_is_faster() -> bool:
+    layer, rows = torch.nn.Linear(768, 3072), torch.randn(_USUAL_TOKENS, 768)
+    default, onednn = (
+        min(timeit.repeat(partial(matmul, rows), number=1, repeat=5))
+        for matmul in (layer, _onednn_matmul(layer.weight, layer.bias))
+    )
+    return onednn < default
+
+
 def prepare(n_threads: int) -> None:
     """Every peer takes its threads from PyTorch. A pipeline would print a warning for each row."""
     torch.set_num_threads(n_threads)
     transformers.logging.set_verbosity_error()
+
+
+def batched(items: Any, size: int) -> list[Any]:
+    return [items[first : first + size] for first in range(0, len(items), size)]
 
 
 def _untagged(texts: Sequence[str]) -> tuple[list[str], list[_Span]]:
@@ -73,22 +114,19 @@ class PlainLoop:
     def can_take(self, *row: str) -> bool:
         return True
 
-    def batches(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return np.split(np.arange(len(texts)), range(self.batch_size, len(texts), self.batch_size))
-
-    def encoded(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, Any]]:
+    def encoded(self, texts: Sequence[str]) -> Iterator[tuple[Sequence[int], Any]]:
         if self.by_length:
             yield from self._encoded_by_length(texts)
             return
-        for rows in self.batches(texts):
+        for rows in batched(range(len(texts)), self.batch_size):
             batch = [texts[i] for i in rows]
             yield rows, self.tokenizer(batch, padding=True, return_tensors="pt").to(self.device)
 
-    def _encoded_by_length(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, Any]]:
+    def _encoded_by_length(self, texts: Sequence[str]) -> Iterator[tuple[Sequence[int], Any]]:
         """Each text is tokenized once, and only padded when its batch is due."""
         whole = self.tokenizer(list(texts))
         order = np.argsort(list(map(len, whole["input_ids"])))
-        for rows in (order[some] for some in self.batches(texts)):
+        for rows in batched(order, self.batch_size):
             width, tensors = len(whole["input_ids"][rows[-1]]), {}
             for name, values in whole.items():
                 filler = (self.tokenizer.pad_token_id or 0) if name == "input_ids" else 0
@@ -107,12 +145,12 @@ class PlainLoop:
         spaced = self.tokenizer([f" {target}" for target in targets], add_special_tokens=False)
         return torch.tensor(spaced["input_ids"], device=self.device)
 
-    def logits(self, contexts: Sequence[str]) -> Iterator[tuple[np.ndarray, Any]]:
+    def logits(self, contexts: Sequence[str]) -> Iterator[tuple[Sequence[int], Any]]:
         """Each batch's rows, and the logits at their masks."""
         for rows, inputs in self.encoded(contexts):
             yield rows, self.scorer(**inputs).logits[self.is_mask(inputs)]
 
-    def states(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, Any, Any]]:
+    def states(self, texts: Sequence[str]) -> Iterator[tuple[Sequence[int], Any, Any]]:
         """Each batch's rows, inputs and last hidden states."""
         for rows, inputs in self.encoded(texts):
             yield rows, inputs, self.encoder(**inputs).last_hidden_state
@@ -153,7 +191,7 @@ class TunedLoop(PlainLoop):
         self.head = use_fastest_kernels(copy.deepcopy(head_of(self.scorer)).to(self.head_type))
         use_fastest_kernels(self.scorer.base_model.to(TYPES.get(precision, torch.float32)))
 
-    def logits(self, contexts: Sequence[str]) -> Iterator[tuple[np.ndarray, Any]]:
+    def logits(self, contexts: Sequence[str]) -> Iterator[tuple[Sequence[int], Any]]:
         for rows, inputs, states in self.states(contexts):
             yield rows, self.head(states[self.is_mask(inputs)].to(self.head_type))
 
@@ -237,12 +275,11 @@ class Minicons(PlainLoop):
 
     def surprisal(self, contexts: Sequence[str], targets: Sequence[str]) -> np.ndarray:
         queries = [(c.replace("[MASK]", t), t) for c, t in zip(contexts, targets, strict=True)]
-        batches = (self.log_probs([queries[i] for i in rows]) for rows in self.batches(contexts))
-        return np.concatenate(list(batches)) / -math.log(2)
+        batches = batched(queries, self.batch_size)
+        return np.concatenate(list(map(self.log_probs, batches))) / -math.log(2)
 
     def vectors(self, tagged: Sequence[str]) -> np.ndarray:
-        queries = list(zip(*_untagged(tagged), strict=True))
-        batches = ([queries[i] for i in rows] for rows in self.batches(tagged))
+        batches = batched(list(zip(*_untagged(tagged), strict=True)), self.batch_size)
         return torch.cat(list(map(self.encoder.extract_representation, batches))).cpu().numpy()
 
 

@@ -93,11 +93,9 @@ def comparable(engine: Engine, workload: Workload, table: pa.Table) -> pa.Table:
 
 def rows_for_peers(workload: Workload, table: pa.Table) -> list[Row]:
     """Peers know one form of blank, and add the start and end tokens themselves."""
-    names = (
-        ["text"]
-        if workload.peer_method == "vectors"
-        else [column.name for column in workload.task.columns()]
-    )
+    names = [column.name for column in workload.task.columns()]
+    if workload.peer_method == "vectors":
+        names = ["text"]
     texts, *others = (text_column(table, name).to_arrow().to_pylist() for name in names)
     texts = [_BLANK.sub("[MASK]", _MARKERS.sub("", text)) for text in texts]
     if workload.peer_method == "completions":
@@ -145,9 +143,11 @@ class TunedPeer:
         self.seconds.append(taken)
 
     def record(self, reference: np.ndarray | None) -> Record:
-        shared = [] if reference is None else [at for at in self._offsets if at < len(reference)]
-        if self._has_words and reference is not None:
-            shared = list(range(len(reference)))
+        error = None
+        if reference is not None:
+            offsets = range(len(reference)) if self._has_words else self._offsets
+            if shared := [at for at in offsets if at < len(reference)]:
+                error = error_against(reference[shared], self._found)
         return {
             "peer": self.peer.name,
             "precision": self.peer.precision,
@@ -155,11 +155,7 @@ class TunedPeer:
             "batch_size": self._tool.batch_size,
             "streams": self._tool.n_streams,
             "rows_per_second": spread([len(self._found) / taken for taken in self.seconds]),
-            "error_against_fp32": (
-                error_against(reference[shared], self._found)
-                if reference is not None and shared
-                else None
-            ),
+            "error_against_fp32": error,
         }
 
     def _run(self, rows: Sequence[Row]) -> tuple[float, np.ndarray]:

@@ -33,7 +33,7 @@ class _OtherRuntime(TunedLoop):
     def open(self, folder: Path, n_streams: int) -> _Layers:
         raise NotImplementedError
 
-    def states(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, Any, Any]]:
+    def states(self, texts: Sequence[str]) -> Iterator[tuple[Sequence[int], Any, Any]]:
         """All batches run before any head does, or the two runtimes' threads would compete."""
         rows, inputs = zip(*self.encoded(texts), strict=True)
         with ThreadPoolExecutor(self.n_streams) as pool:

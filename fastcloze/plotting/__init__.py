@@ -1,1 +1,0 @@
-"""What the figures of the studies and of the benchmark share."""
