@@ -134,7 +134,7 @@ def similarity(
         given = for_polars(table if out is None else common.storable(table))
         names = keep_names(given.column_names, pairs.columns, expected=[*USUAL_GOLD, "sim"])
         pairs = pairs.hstack(pl.DataFrame(given).rename(names)[pairs["row"]])
-        statuses = Counter(pairs.unique("row")["status"].to_list())
+        statuses = Counter(pairs.unique("row", maintain_order=True)["status"].to_list())
         if left_out := [f"{n:,} {status}" for status, n in statuses.items() if status != "ok"]:
             log.warning(
                 f"Pairs with a null rating (see the status column): {', '.join(left_out)}. "
