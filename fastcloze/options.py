@@ -17,6 +17,7 @@ DEFAULT_MODEL = "google-bert/bert-base-uncased"
 MultiPiece = Literal["l2r", "original", "joint"]
 Combine = Literal["sum", "mean", "concat"]
 Pool = Literal["mean", "first", "last"]
+VectorAt = Literal["blank", "target"]
 SpanSource = Literal["auto", "offsets", "tags", "word"]
 Several = Sequence[str]  # A repeatable option. In Python, one name may stand for a list of them.
 Route = Literal["auto", "direct", "optimum"]

@@ -7,10 +7,11 @@ from typing import Any
 import polars as pl
 
 from fastcloze.analysis.common import with_keywords
-from fastcloze.engine.api import ModelLike, engine_of
+from fastcloze.engine.api import Engine, ModelLike, Models, engine_of
 from fastcloze.engine.options import EngineConfig, PredictOptions
+from fastcloze.engine.several_models import model_names
 from fastcloze.errors import log
-from fastcloze.options import DEFAULT_MODEL
+from fastcloze.options import DEFAULT_MODEL, as_list
 from fastcloze.paths import PathLike
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.options import ReadOptions
@@ -40,6 +41,7 @@ def predict(
     *,
     options: PredictOptions,
     model: ModelLike = DEFAULT_MODEL,
+    models: Models = (),
     read: ReadOptions | None = None,
     shard_rows: int | None = None,
     overwrite: bool = False,
@@ -52,6 +54,7 @@ def predict(
         data, top_k, context_column, context_template, bos, leading_space: As for `Engine.predict`.
         window, read, out, shard_rows, overwrite: As for `Engine.predict`, whose result it gives.
         model: A name or an Engine.
+        models: Several in its place, as for `Engine.score`.
         progress: As for `Engine`, for a model given by name.
 
     Example:
@@ -59,6 +62,14 @@ def predict(
         >>> fastcloze.predict([context], top_k=2, model="openai-community/gpt2")["word"].to_list()
         ['elephant', 'giraffe']
     """
+    if listed := as_list(models):  # The first lends the others its settings, and no more is loaded.
+        model = listed[0] if isinstance(listed[0], Engine) else model_names([str(listed[0])])[0]
     return engine_of(model, config, progress).predict(
-        data, read=read, out=out, shard_rows=shard_rows, overwrite=overwrite, **vars(options)
+        data,
+        models=models,
+        read=read,
+        out=out,
+        shard_rows=shard_rows,
+        overwrite=overwrite,
+        **vars(options),
     )

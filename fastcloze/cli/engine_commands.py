@@ -103,9 +103,11 @@ def words(
 
 @with_groups
 def predict(
+    context: Context,
     inputs: Inputs,
     *,
     model: ModelOption = DEFAULT_MODEL,
+    models: SeveralOption = None,
     options: PredictOptions,
     out: Out = None,
     writing: Writing,
@@ -113,7 +115,8 @@ def predict(
     reading: ReadOptions,
 ) -> None:
     """Give the most probable whole words for each context's blank."""
-    _run(make_task(options), inputs, model, out, writing, config, reading)
+    _require_one_way_to_name_models(context, models, config)
+    _run(make_task(options), inputs, models or model, out, writing, config, reading)
 
 
 @with_groups

@@ -29,7 +29,15 @@ from fastcloze.errors import FastclozeError, log
 from fastcloze.models.batch import Outputs
 from fastcloze.models.graph import Body
 from fastcloze.models.weights import Weights
-from fastcloze.options import DEFAULT_MODEL, Combine, MultiPiece, Pool, SpanSource, as_list
+from fastcloze.options import (
+    DEFAULT_MODEL,
+    Combine,
+    MultiPiece,
+    Pool,
+    SpanSource,
+    VectorAt,
+    as_list,
+)
 from fastcloze.paths import PathLike, as_path
 from fastcloze.runtime.device import Device
 from fastcloze.runtime.runner import Runner
@@ -150,6 +158,10 @@ class Engine:
         correct_boundaries: bool = False,
         layers: Layers | None = None,
         combine: Combine | None = None,
+        vector_at: VectorAt = "blank",
+        pool: Pool = "mean",
+        lens: Layers | None = None,
+        context_words: int | None = None,
         segments: bool = False,
         bos: bool = True,
         leading_space: bool = False,
@@ -177,7 +189,11 @@ class Engine:
             top_k: Add the lists `top_tokens` and `top_probs`, of this length.
             surprisal_only: Leave out `rank`, `top_token`, `top_prob` and `entropy_bits`.
             correct_boundaries: For a causal model, add `corrected_surprisal_bits`.
-            layers, combine: Add the vector at the blank, as for `embed`.
+            layers, combine, pool: Add vectors, as for `embed`.
+            vector_at: Whose vectors they are: the "blank"'s, or the "target"'s own, in its place.
+            lens: The logit lens. Add `surprisal_bits_layer_N` for each of these layers.
+            context_words: Let the model see only so many words before the target, and a masked
+                model so many after it.
             segments: An inner [SEP] or </s> joins a pair of texts, as the tokenizer would.
             bos, window: For a causal model: whether its start token goes first, and how many
                 tokens it sees at once.
@@ -211,6 +227,10 @@ class Engine:
             correct_boundaries=correct_boundaries,
             layers=None if layers is None else layer_spec(layers),
             combine=combine,
+            vector_at=vector_at,
+            pool=pool,
+            lens=None if lens is None else layer_spec(lens),
+            context_words=context_words,
             segments=segments,
             bos=bos,
             leading_space=leading_space,
@@ -297,6 +317,11 @@ class Engine:
         top_k: int | None = None,
         surprisal_only: bool = False,
         correct_boundaries: bool = False,
+        layers: Layers | None = None,
+        combine: Combine | None = None,
+        pool: Pool = "mean",
+        lens: Layers | None = None,
+        context_words: int | None = None,
         segments: bool = False,
         bos: bool = True,
         leading_space: bool = False,
@@ -324,7 +349,8 @@ class Engine:
                 `entropy_bits` for each token.
             stride: For a causal model, the tokens between the windows of a long text.
             multi_piece, top_k, surprisal_only, correct_boundaries, models: As for `score`.
-            segments, bos, leading_space, window: As for `score`.
+            layers, combine, pool: Add each word's, token's or text's own vectors, as for `embed`.
+            lens, context_words, segments, bos, leading_space, window: As for `score`.
             read, parse_numbers, out, shard_rows, overwrite: As for `score`.
 
         Returns:
@@ -352,6 +378,11 @@ class Engine:
             top_k=top_k,
             surprisal_only=surprisal_only,
             correct_boundaries=correct_boundaries,
+            layers=None if layers is None else layer_spec(layers),
+            combine=combine,
+            pool=pool,
+            lens=None if lens is None else layer_spec(lens),
+            context_words=context_words,
             segments=segments,
             bos=bos,
             leading_space=leading_space,
@@ -369,6 +400,7 @@ class Engine:
         top_k: int = 10,
         context_column: str = "context",
         context_template: str | None = None,
+        models: Models = (),
         bos: bool = True,
         leading_space: bool = False,
         window: int | None = None,
@@ -383,7 +415,7 @@ class Engine:
         Parameters:
             data: A list of contexts, or anything that `score` takes.
             top_k: How many words to give for each context.
-            context_column, context_template, bos, leading_space, window: As for `score`.
+            context_column, context_template, models, bos, leading_space, window: As for `score`.
             read, parse_numbers, out, shard_rows, overwrite: As for `score`.
 
         Returns:
@@ -404,7 +436,7 @@ class Engine:
         )
         data = as_table(data, context_column, "predict([{}])")
         read = reading_with(read, parse_numbers=parse_numbers)
-        return self._run(task, data, read, _output(out, shard_rows, overwrite))
+        return self._run(task, data, read, _output(out, shard_rows, overwrite), models)
 
     def _run(
         self, task: Task, data: Data, read: ReadOptions, output: Output, models: Models = ()

@@ -9,7 +9,7 @@ from typing import TypeVar
 from fastcloze import kernels
 from fastcloze.bundles.bundle import PROBES
 from fastcloze.bundles.probes import read_probes
-from fastcloze.engine.checks.accuracy import Error, measure_error
+from fastcloze.engine.checks.accuracy import Error, measure_error, measure_lens_error
 from fastcloze.engine.model import Model
 from fastcloze.engine.pipeline import Advance, Write, stream
 from fastcloze.engine.tasks.base import Task
@@ -50,6 +50,7 @@ class Executor:
         self._make_network = make_network
         self._has_run = False  # Once it has, the device and the precision no longer change.
         self._runner: Runner | None = None
+        self._lens_errors: dict[tuple[int, ...], dict[int, Error]] = {}
         self._checked: set[Outputs] = set()
         self._has_advised, self._introduction = False, ""
 
@@ -113,6 +114,10 @@ class Executor:
                     is_asked=model.config.precision is not None,
                     is_known=self.error is not None,
                 )
+            if outputs.lens and not setup.precision.is_exact:
+                self._lens_errors[outputs.lens] = measure_lens_error(
+                    model.held_out, network, outputs.lens, has_fp32=model.has_exact_weights
+                )
             self._checked.add(outputs)
         return runner
 
@@ -150,6 +155,8 @@ class Executor:
     def arithmetic(self) -> Footer:
         """Give the part of a footer that only the process which runs the model knows."""
         record: Footer = {"kernels": kernels.instruction_set()} if self.setup.uses_kernels else {}
+        if self._runner and (errors := self._lens_errors.get(self._runner.outputs.lens)):
+            record["lens_error"] = {str(layer): asdict(error) for layer, error in errors.items()}
         return record | ({"precision_error": asdict(self.error)} if self.error else {})
 
     def introduce(self, start_token: str | None) -> None:

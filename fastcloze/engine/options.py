@@ -20,6 +20,7 @@ from fastcloze.options import (
     Options,
     Pool,
     SpanSource,
+    VectorAt,
     whole,
 )
 
@@ -46,6 +47,7 @@ ContextTemplateOption = Annotated[
 _Combine = Annotated[
     Combine | None, About("Make one vector of the layers.", choices=get_args(Combine))
 ]
+_Pool = Annotated[Pool, About("How to pool a word's pieces.", choices=get_args(Pool))]
 Revision = Annotated[str | None, About("A hub model's branch, tag or commit.")]
 DeviceName = Annotated[str, _device("auto, cpu, cuda or cuda:N.")]
 Threads = Annotated[int | None, _device("CPU threads. By default, all.", minimum=1)]
@@ -127,8 +129,34 @@ class ScoringOptions(Options):
     bos: Bos = True
     leading_space: LeadingSpace = False
     window: _Window = None
-    # Set by --models. The output then leaves room for a `model` column, and is alike for any model.
-    among_models: bool = False
+    lens: Annotated[
+        str | None,
+        About(
+            f"Add the surprisal that each of these layers gives. {LAYERS_HELP}",
+            "SPEC",
+            spell=layer_spec,
+        ),
+    ] = None
+    context_words: Annotated[
+        int | None,
+        About(
+            "Let the model see only N words before a target, and a masked one N after.",
+            "N",
+            minimum=1,
+        ),
+    ] = None
+    layers: Annotated[
+        str | None,
+        About(f"Add the vectors of these layers. {LAYERS_HELP}", "SPEC", spell=layer_spec),
+    ] = None
+    combine: _Combine = None
+    pool: _Pool = "mean"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layers is None and (self.combine is not None or self.pool != "mean"):
+            named = option("combine" if self.combine else "pool")
+            raise FastclozeError(f"{named} needs {option('layers')}, to say which vectors to give.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,17 +169,9 @@ class ScoreOptions(ScoringOptions):
         About("Contexts are whole sentences, and this pattern's group is the target.", "REGEX"),
     ] = None
     target: Annotated[bool, About("Score no target: give only the blank's distribution.")] = True
-    layers: Annotated[
-        str | None, About(f"Add the vector at the blank. {LAYERS_HELP}", "SPEC", spell=layer_spec)
-    ] = None
-    combine: _Combine = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.combine is not None and self.layers is None:
-            raise FastclozeError(
-                f"{option('combine')} needs {option('layers')} to say what to combine."
-            )
+    vector_at: Annotated[
+        VectorAt, About("Whose vector --layers gives.", choices=get_args(VectorAt))
+    ] = "blank"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,7 +220,7 @@ class EmbedOptions(Options):
     ] = "auto"
     layers: Annotated[str, About(LAYERS_HELP, "SPEC", spell=layer_spec)] = "last"
     combine: _Combine = None
-    pool: Annotated[Pool, About("How to pool a word's pieces.", choices=get_args(Pool))] = "mean"
+    pool: _Pool = "mean"
     segments: _Segments = False
     bos: Bos = True
     leading_space: LeadingSpace = False
@@ -217,7 +237,7 @@ class PredictOptions(Options):
     window: _Window = None
 
 
-def parse_layers(spec: str, top: int) -> tuple[int, ...]:
+def parse_layers(spec: str, top: int, name: str = "layers") -> tuple[int, ...]:
     """The layers that a specification names, in ascending order, each once."""
     layers: set[int] = set()
     for item in spec.split(","):
@@ -229,11 +249,11 @@ def parse_layers(spec: str, top: int) -> tuple[int, ...]:
             low, high = int(match[1]), int(match[2] or match[1])
         else:
             raise FastclozeError(
-                f"{option('layers')} cannot be {spec!r}. Write last, last4, all, 9-12 or 0,8,12."
+                f"{option(name)} cannot be {spec!r}. Write last, last4, all, 9-12 or 0,8,12."
             )
         if not 0 <= low <= high <= top:
             raise FastclozeError(
-                f"{option('layers', item)} does not fit this model. Give layers from 0 (the "
+                f"{option(name, item)} does not fit this model. Give layers from 0 (the "
                 f"embeddings) to {top}, and ranges from low to high."
             )
         layers.update(range(low, high + 1))

@@ -112,6 +112,7 @@ def _check_every_model(loaders: Loaders, task: Task, source: Source, outcome: Ou
     None is kept, so that a hundred checkpoints take no more memory than one.
     """
     first_named: dict[tuple[str, str], str] = {}
+    lenses = set()
     for name, load in loaders.items():
         try:
             executor = load()
@@ -122,6 +123,12 @@ def _check_every_model(loaders: Loaders, task: Task, source: Source, outcome: Ou
             task.check(source, executor.model.encoder)
         except FastclozeError as error:
             raise FastclozeError(f"No model was run, because of {name}: {error.message}") from error
+        lenses.add(task.outputs(executor.model.encoder.sizes).lens)
+        if len(lenses) > 1:
+            raise FastclozeError(
+                f"{option('lens')} gives {name} other columns than the models before it, since it "
+                "has another number of layers. List the layers by number, or run it by itself."
+            )
         weights = executor.model.bundle.fingerprint, executor.setup.precision.name
         if (other := first_named.setdefault(weights, name)) != name:
             log.warning(

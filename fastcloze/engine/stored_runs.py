@@ -33,7 +33,7 @@ def as_begun(out: AnyPath, task: Task, source: Source, run: Footer) -> tuple[Tas
     if not stored or stored["command"] != run["command"]:
         return task, source
     options = run["options"]
-    if options.get("entropy") and not (stored["options"].get("entropy") or options["among_models"]):
+    if options.get("entropy") and not (stored["options"].get("entropy") or task.among_models):
         log.warning(
             f"This run was begun without entropy_bits. Add {option('overwrite', True)} to have "
             "that column."

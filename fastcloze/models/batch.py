@@ -27,6 +27,7 @@ class Outputs:
     combine: Combine | None = None
     boundaries: bool = False  # Also the probability of each of a batch's two `token_classes`.
     n_next: int = 0  # Also so many of the most probable tokens that a batch's `next_masks` allow.
+    lens: tuple[int, ...] = ()  # Also `lens`: the log probability that each of these layers gives.
     segments: bool = False  # The model is told which tokens are of a pair's second text.
 
     def vector_widths(self, hidden: int) -> dict[str, int]:
@@ -40,6 +41,8 @@ class Outputs:
         shapes: dict[str, tuple[int, ...]] = {name: (width,) for name, width in widths.items()}
         if self.log_prob:
             shapes["log_prob"] = ()
+        if self.lens:
+            shapes["lens"] = (len(self.lens),)
         if self.boundaries:
             shapes["class_probs"] = (2,)
         if self.n_next:

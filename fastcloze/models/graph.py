@@ -5,6 +5,7 @@ The graphs of the head follow in `head.py`. Values that pass between graphs stay
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -63,6 +64,11 @@ class Body(Graph):
         outputs = self.outputs
         return self.architecture.sizes.n_layers if outputs.log_prob else max(outputs.layers)
 
+    @property
+    def lens_layers(self) -> list[int]:
+        """The layers of the logit lens, but for the top one, whose rows the head reads anyway."""
+        return [layer for layer in self.outputs.lens if layer != self.depth]
+
     def write(self, g: Builder) -> GraphOutputs:
         model, depth = self.architecture, self.depth
         ids = g.input("input_ids", np.int32, ["batch", "length"])
@@ -75,13 +81,17 @@ class Body(Graph):
 
         states = model.hidden_states(g, ids, depth, pick)
 
+        @cache
         def rows_of(layer: int) -> Value:
             picked = g.upcast(states[layer] if layer == depth else pick(states[layer]))
             return g.with_exact_first(picked, f"state_{layer}", "first_rows")
 
         found: GraphOutputs = {}
         if self.outputs.log_prob:
-            found["features"] = rows_of(depth), np.float32
+            # The rows of the top layer come first, and then those of each of `lens_layers`.
+            inner = [model.final_norm(g, rows_of(layer)) for layer in self.lens_layers]
+            features = g.op("Concat", rows_of(depth), *inner, axis=0) if inner else rows_of(depth)
+            found["features"] = features, np.float32
         if self.outputs.layers:
             found |= self._vectors(g, list(map(rows_of, self.outputs.layers)))
         return found
@@ -105,8 +115,7 @@ class Body(Graph):
 
     def feed(self, batch: Batch) -> dict[str, np.ndarray]:
         """The graph's inputs. `token_indices` lists each token that is read once, and `pieces` says
-        which
-        of those belong to each readout."""
+        which of those belong to each readout."""
         token_indices, pieces = self._token_indices(batch)
         feed = {"input_ids": batch.ids, "token_indices": token_indices, "pieces": pieces}
         if self.outputs.layers:
@@ -121,7 +130,7 @@ class Body(Graph):
         n_sequences, length = batch.ids.shape
         n_rows, sizes = len(self._token_indices(batch)[0]), self.architecture.sizes
         n_columns = sizes.hidden * self.architecture.has_head_transform + sizes.vocabulary
-        head = n_rows * sizes.hidden * n_columns * self.outputs.log_prob
+        head = n_rows * sizes.hidden * n_columns * (self.outputs.log_prob + len(self.lens_layers))
         return 2 * (self.architecture.multiply_adds(n_sequences, length, n_rows, self.depth) + head)
 
     @staticmethod

@@ -1,5 +1,7 @@
 """Run one batch through a model: its layers, and then its head."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fastcloze.errors import option
@@ -12,6 +14,8 @@ from fastcloze.runtime.backends import Backend, OutOfMemoryError, Setup, backend
 from fastcloze.runtime.device import DeviceError
 from fastcloze.runtime.head import HeadRunner
 from fastcloze.runtime.sessions import Sessions
+
+_SCORES = Outputs(log_prob=True)
 
 
 class Network:
@@ -31,10 +35,22 @@ class Network:
 
     def run(self, batch: Batch, outputs: Outputs, max_head_rows: int = 256) -> Results:
         """Give the batch's outputs, with one row for each readout."""
-        results, rows = self._body.run(batch, self.body(outputs))
-        if outputs.log_prob:
-            features = results.pop("features")
-            results |= self._head.run(features, rows, batch, outputs, max_head_rows)
+        body = self.body(outputs)
+        results, pieces = self._body.run(batch, body)
+        if not outputs.log_prob:
+            return results
+        features, rows = results.pop("features"), pieces[:, 0]
+        results |= self._head.run(features, rows, batch, outputs, max_head_rows)
+        if outputs.lens:  # The logit lens is the head, run on the rows of further layers.
+            by_layer = {body.depth: results["log_prob"]}
+            if layers := body.lens_layers:
+                firsts = np.arange(1, len(layers) + 1)[:, None] * (pieces.max() + 1)
+                again = replace(batch, target=np.tile(batch.target, len(layers)))
+                scores = self._head.run(
+                    features, (firsts + rows).ravel(), again, _SCORES, max_head_rows
+                )
+                by_layer |= zip(layers, scores["log_prob"].reshape(len(layers), -1), strict=True)
+            results["lens"] = np.stack([by_layer[layer] for layer in outputs.lens], axis=1)
         return results
 
     def body(self, outputs: Outputs) -> Body:
@@ -75,11 +91,11 @@ class BodyRunner:
         self._first_tokens: tuple[object, Results] = None, {}  # The last ones, and their values.
 
     def run(self, batch: Batch, graph: Body) -> tuple[Results, np.ndarray]:
-        """Give the graph's outputs, and each readout's row in those that are named `features`."""
+        """Give the graph's outputs, and the rows of each readout's tokens in its `features`."""
         inputs = graph.feed(batch)
         if graph.weights.keeps_first_token_exact:
             inputs |= self._exact_first_tokens(graph, inputs)
-        return self._sessions.open(graph).run(inputs), inputs["pieces"][:, 0]
+        return self._sessions.open(graph).run(inputs), inputs["pieces"]
 
     def _exact_first_tokens(self, body: Body, inputs: Results) -> Results:
         tokens, offsets = find_first_tokens(inputs)

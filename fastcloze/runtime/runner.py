@@ -15,6 +15,8 @@ from fastcloze.runtime.batching import MAX_ELEMENTS, Limits, Schedule, batches
 from fastcloze.runtime.cores import REOPENING_TIME, thread_layouts
 from fastcloze.runtime.network import Network
 
+_LENS_COPIES = 4
+
 
 class Runner:
     def __init__(self, network: Network, outputs: Outputs, max_batch_tokens: int | None) -> None:
@@ -24,6 +26,8 @@ class Runner:
         self._hidden = sizes.hidden
         widest = max(2 * sizes.intermediate, 4 * sizes.hidden * len(outputs.layers))
         tokens = min(max_batch_tokens or device.max_batch_tokens, MAX_ELEMENTS // widest)
+        if outputs.lens:  # Each of its layers keeps a batch's rows, so more layers get fewer rows.
+            tokens = max(_LENS_COPIES * tokens // (_LENS_COPIES + len(outputs.lens) - 1), 1)
         head_rows = min(device.max_head_logits // network.architecture.n_logits, tokens)
         self.limits = Limits(tokens, max(head_rows, 1))
         # ONNX Runtime's CUDA Einsum and Softmax, which a traced graph may hold, are corrupted by

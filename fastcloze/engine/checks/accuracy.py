@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,11 +20,16 @@ from fastcloze.engine.tasks.scoring import BITS_PER_NAT
 from fastcloze.errors import log, option
 from fastcloze.files import cache_folder, keep_cached, text_checksum
 from fastcloze.kernels.build import library_name
-from fastcloze.models.weights import PrecisionError
+from fastcloze.models.batch import Outputs
+from fastcloze.models.weights import PrecisionError, Weights
 from fastcloze.runtime.device import cpu_flags
 from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
 from fastcloze.version import __version__
+
+Lens = tuple[int, ...]
+
+_MAX_HALF_BYTES = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class HeldOutText:
         self._encoder, self._exact, self.model_name = encoder, exact, bundle.model
         self._text, self._stored = HELD_OUT.read_text("utf-8"), bundle.folder / HELD_OUT_SCORES
         self.is_stored = HELD_OUT_SCORES in bundle.checksums  # If so, no fp32 weights are needed.
+        self.references: dict[Lens, list[list[float]]] = {}  # A worker is sent these.
         self._key = (
             __version__,
             bundle.fingerprint,
@@ -52,45 +57,50 @@ class HeldOutText:
             [field.name for field in fields(Error)],
         )
 
-    @cached_property
-    def reference(self) -> list[float]:
-        """The log probabilities in fp32 on the CPU."""
-        if self.is_stored:
-            return [p for _, found in read_probes(self._stored) for p in found["log_prob"].tolist()]
-        return _cached(self._key, lambda: self._log_probs(self._exact()).tolist())
+    def reference(self, lens: Lens = ()) -> list[list[float]]:
+        """Give the log probabilities in fp32 on the CPU, from the top layer or from a lens's."""
+        if lens not in self.references:
+            if self.is_stored and not lens:
+                scores = (found["log_prob"][:, None] for _, found in read_probes(self._stored))
+                self.references[lens] = np.concatenate(list(scores)).tolist()
+            else:
+                compute = lambda: self._log_probs(self._exact(), lens).tolist()  # noqa: E731
+                self.references[lens] = _cached((self._key, lens), compute)
+        return self.references[lens]
 
-    def error(self, network: Network) -> Error | None:
-        """None if the model knows none of the words."""
+    def errors(self, network: Network, lens: Lens = ()) -> list[Error]:
+        """Give the top layer's error, or each of a lens's. None has one if no word is known."""
 
-        def measure() -> dict[str, float] | None:
-            if not self.reference:
-                return None
-            bits = np.abs(self._log_probs(network) - self.reference) * BITS_PER_NAT
-            return asdict(Error(float(bits.mean()), float(bits.max()), len(bits)))
+        def measure() -> list[dict[str, Any]]:
+            if not (reference := self.reference(lens)):
+                return []
+            bits = np.abs(self._log_probs(network, lens) - reference) * BITS_PER_NAT
+            return [asdict(Error(float(b.mean()), float(b.max()), len(b))) for b in bits.T]
 
         setup = network.setup
-        if setup.device.is_reference:  # On a GPU it takes no time, and cards differ.
-            made = network.weights.checksum, setup.precision.name, sorted(cpu_flags())
-            code = library_name(), kernels.instruction_set()
-            found = _cached((self._key, made, code), measure)
-        else:
-            found = measure()
-        return Error(**found) if found else None
+        if not setup.device.is_reference:  # On a GPU it takes no time, and cards differ.
+            return [Error(**error) for error in measure()]
+        made = network.weights.checksum, setup.precision.name, sorted(cpu_flags())
+        code = library_name(), kernels.instruction_set()
+        return [Error(**error) for error in _cached((self._key, lens, made, code), measure)]
 
-    def _log_probs(self, network: Network) -> np.ndarray:
-        """Score every token for a causal model, which costs no more than scoring one word."""
+    def _log_probs(self, network: Network, lens: Lens) -> np.ndarray:
+        """Give [tokens, layers]. A causal model scores every token, which costs no more than
+        one."""
         encoder, task = self._encoder, Score(surprisal_only=True)
-        runner = Runner(network, task.outputs(encoder.sizes), None)
+        runner = Runner(network, Outputs(log_prob=True, lens=lens), None)
         if encoder.objective == "causal":
             batches = held_out_batches(encoder.tokenizer, encoder.special, encoder.sizes)
             batches = [b for b, _ in read_probes(self._stored)] if self.is_stored else batches
-            return np.concatenate([runner.run_batch(b)["log_prob"] for b in batches], dtype=float)
-        rows = [re.split(r"[\[\]]", line) for line in self._text.splitlines()]
-        contexts = [f"{before}___{after}" for before, _, after in rows]
-        table = pa.table({"context": contexts, "target": [word for _, word, _ in rows]})
-        plans = (output.bucket() for output in task.slices(table, self._encoder))
-        found = [runner.run(plan, lambda share: None)["log_prob"] for plan in plans]
-        return np.concatenate(found).astype(np.float64)
+            found = list(map(runner.run_batch, batches))
+        else:
+            rows = [re.split(r"[\[\]]", line) for line in self._text.splitlines()]
+            contexts = [f"{before}___{after}" for before, _, after in rows]
+            table = pa.table({"context": contexts, "target": [word for _, word, _ in rows]})
+            slices = task.slices(table, self._encoder)
+            found = [runner.run(output.bucket(), lambda share: None) for output in slices]
+        scores = [each["lens"] if lens else each["log_prob"][:, None] for each in found]
+        return np.concatenate(scores, dtype=np.float64)
 
 
 def measure_error(
@@ -104,8 +114,9 @@ def measure_error(
     if not (has_fp32 or text.is_stored):
         log.warning(f"The bundle has no fp32 weights to measure {precision.name}'s error by.")
         return None
-    if not (error := text.error(network)):
+    if not (errors := text.errors(network)):
         return None
+    (error,) = errors
     finding = (
         f"{precision.name} moves the scores of {text.model_name} by {error.mean_bits:.2g} bit on "
         f"average in short English test sentences, where the largest of {error.n_tokens:,} changes "
@@ -120,6 +131,43 @@ def measure_error(
     if not is_known:
         log.log(logging.WARNING if is_asked else logging.INFO, f"{finding}.")
     return error
+
+
+def measure_lens_error(
+    text: HeldOutText, network: Network, lens: Lens, *, has_fp32: bool
+) -> dict[int, Error]:
+    """Measure each layer's error, since the head sees other values there than it was tuned for."""
+    precision = network.setup.precision
+    if not (lens in text.references or can_measure_lens(network.weights, has_fp32=has_fp32)):
+        log.warning(
+            f"The error of {option('lens')} in {precision.name} is not measured for this model, "
+            "because fp32 weights are lacking or too large. It may be well above the top layer's. "
+            f"Compare some rows with {option('precision', 'fp32')}."
+        )
+        return {}
+    errors = dict(zip(lens, text.errors(network, lens), strict=False))
+    limit = precision.max_mean_error_bits
+    if poor := [layer for layer, error in errors.items() if not error.mean_bits <= limit]:
+        found = ", ".join(f"layer {layer} by {errors[layer].mean_bits:.2g}" for layer in poor)
+        raise PrecisionError(
+            f"In short English test sentences, {precision.name} moves the lens's scores of "
+            f"{text.model_name} by more than the limit of {limit} bit on average: {found}. Leave "
+            f"those layers out of {option('lens')}, or use {option('precision', 'fp32')}."
+        )
+    if errors:
+        worst = max(errors, key=lambda layer: errors[layer].mean_bits)
+        log.info(
+            f"{precision.name} moves the lens's scores by up to {errors[worst].mean_bits:.2g} bit "
+            f"on average, at layer {worst}."
+        )
+    return errors
+
+
+def can_measure_lens(weights: Weights, *, has_fp32: bool) -> bool:
+    """A large model that runs in fp16 would first have to be converted to fp32, and run on the
+    CPU."""
+    is_large = weights.float_type != np.float32 and weights.path.stat().st_size > _MAX_HALF_BYTES
+    return has_fp32 and not is_large
 
 
 def _cached(key: object, compute: Callable[[], Any]) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
+from fastcloze.engine.checks.accuracy import can_measure_lens
 from fastcloze.engine.cluster.connect import connect, require_ray
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.model import Model
@@ -44,18 +45,20 @@ class RayExecutor(Executor):
         super().__init__(model, shows_progress=shows_progress)
         self._n_workers = int(model.config.workers or 1)
         self._fleet: Fleet | None = None
+        self._lens: tuple[int, ...] = ()
 
     @property
     def place(self) -> str:
         return f"{self._n_workers} x {self.setup.device.kind}"
 
     def prepare(self, task: Task, source: Source) -> None:
-        if self._fleet and self._fleet.is_open:
+        lens = task.outputs(self.model.encoder.sizes).lens  # The workers need its fp32 scores.
+        if self._fleet and self._fleet.is_open and lens in {(), self._lens}:
             self._fleet.wait_for_one(task)
             return
         if RayExecutor._latest:
             RayExecutor._latest.close()
-        RayExecutor._latest = self
+        RayExecutor._latest, self._lens = self, lens
         is_local = self._connect()
         first = self.setup if self._has_run else self.model.setup_on(self._first_device(is_local))
         self.with_fallback(first, partial(self._start, task=task, is_local=is_local))
@@ -92,10 +95,11 @@ class RayExecutor(Executor):
 
         model = self.model
         is_measured = model.config.self_check and not setup.precision.is_exact
-        reference = model.held_out.reference if is_measured and model.has_exact_weights else None
-        shipment = Shipment.pack(
-            model.bundle, model.weights_for(setup), reference, is_local=is_local
-        )
+        weights, reference = model.weights_for(setup), {}
+        if is_measured and model.has_exact_weights:
+            lenses = {(), self._lens} if can_measure_lens(weights, has_fp32=True) else {()}
+            reference = {lens: model.held_out.reference(lens) for lens in lenses}
+        shipment = Shipment.pack(model.bundle, weights, reference, is_local=is_local)
         config = replace(
             model.config,
             revision=None,

@@ -13,6 +13,7 @@ import pyarrow as pa
 import ray
 
 from fastcloze.bundles.bundle import MANIFEST, Bundle
+from fastcloze.engine.checks.accuracy import Lens
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.model import load_model
 from fastcloze.engine.options import EngineConfig
@@ -42,11 +43,18 @@ class Shipment:
     bundle_folder: Path
     weights_folder: Path
     files: dict[str, tuple[str, list[Any]]]  # Checksum and chunks, by name. None on one machine.
-    reference: list[float] | None  # fp32 scores, which a worker has no weights to compute.
+    reference: dict[
+        Lens, list[list[float]]
+    ]  # fp32 scores, which a worker has no weights to compute.
 
     @classmethod
     def pack(
-        cls, bundle: Bundle, weights: Weights, reference: list[float] | None, *, is_local: bool
+        cls,
+        bundle: Bundle,
+        weights: Weights,
+        reference: dict[Lens, list[list[float]]],
+        *,
+        is_local: bool,
     ) -> "Shipment":
         paths = [bundle.folder / name for name in (*bundle.checksums, MANIFEST)]
         paths += weight_files(weights.path.parent, weights.precision)
@@ -151,7 +159,7 @@ class Worker:
                 model = load_model(str(bundle), self._config)
                 name = PRECISIONS[self._config.precision or EXACT.name].weights
                 model.weights[name] = open_weights(weights, name)
-                model.held_out.reference = self._shipment.reference or []
+                model.held_out.references |= self._shipment.reference
                 self._executor = Executor(model)
             outputs = task.outputs(self._executor.model.encoder.sizes)
             return self._executor, self._executor.runner(outputs)

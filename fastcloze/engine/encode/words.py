@@ -27,6 +27,17 @@ def at_white_space(texts: Strings) -> Spans:
     return Spans(texts.row_of(start), start, end, all_ok(len(start)))
 
 
+def at_every_space(texts: Strings) -> Spans:
+    """Split at white space alone, so that a word keeps its punctuation."""
+    is_solid = ~classify(texts.code_points, str.isspace)
+    is_break = np.append(True, ~is_solid[1:] | ~is_solid[:-1])[: len(is_solid)]
+    is_break = np.append(is_break, True)
+    is_break[np.searchsorted(texts.character_starts, texts.offsets)] = True
+    start = texts.character_starts[:-1][is_break[:-1] & is_solid]
+    end = texts.character_starts[1:][is_break[1:] & is_solid]
+    return Spans(texts.row_of(start), start, end, all_ok(len(start)))
+
+
 def _is_core(character: str) -> bool:
     category = unicodedata.category(character)
     return not (character.isspace() or category[0] == "P" or category == "Cf")

@@ -31,6 +31,9 @@ class ScoreReadouts:
     at_blank: np.ndarray  # For each span, the readout that gives its distribution and its vector.
     # With --correct-boundaries: what to add to each span's log probability, or NaN for nothing.
     correction: Callable[[Results], np.ndarray] | None = None
+    own_tokens: slice | None = (
+        None  # With `View.reads_own_vectors`, a readout of each token itself.
+    )
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,10 @@ class Located:
     span_tokens: SpanTokens
     status: np.ndarray
     notes: np.ndarray
+
+    def __getitem__(self, some: slice) -> "Located":
+        by_span = self.spans[some], self.span_tokens[some], self.status[some], self.notes[some]
+        return Located(self.tokens, *by_span)
 
 
 class Objective(ABC):
@@ -161,5 +168,8 @@ class Objective(ABC):
     def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScoreReadouts: ...
 
     @abstractmethod
-    def embed(self, tokens: Tokens, located: SpanTokens, pool: Pool) -> Schedule:
-        """One readout for each span, in its text as it stands."""
+    def embed(
+        self, tokens: Tokens, located: SpanTokens, pool: Pool
+    ) -> tuple[Callable[[], Schedule], np.ndarray]:
+        """Read each span in its text as it stands. Also give how many readouts each one has, whose
+        vectors are still to be pooled."""

@@ -3,6 +3,7 @@
 docs/methods.md states the conventions for the start token, windows and word boundaries.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -10,7 +11,6 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fastcloze.engine.encode.blanks import Spans, fill
-from fastcloze.engine.encode.buckets import Windows, bucket
 from fastcloze.engine.encode.prefix_trees import pack_trees
 from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
@@ -24,6 +24,7 @@ from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.ragged import Strings, expand, offsets_of, past_previous_true, ranges
 
 _DEFAULT_WINDOW_TOKENS = 2048  # On the CPU, attention's memory grows with the square of this.
+_SPAN_TOKENS = 2048
 _PACKING_COST = 4  # Packing a token takes this many times the memory of writing it out.
 
 
@@ -119,15 +120,22 @@ class Causal(Objective):
             n_tokens = located.count * -(-self.capacity // self.stride)
         else:
             n_tokens = np.minimum(self.seen_to(located) - located.text_start, self.capacity)
-        return located.count + 1, _PACKING_COST * n_tokens
+        return located.count * (1 + self.view.reads_own_vectors) + 1, _PACKING_COST * n_tokens
 
     def word_tokens(self, tokens: Tokens) -> np.ndarray:
-        """A whole text is one span, which without a start token begins at its second token."""
+        """A whole text is one span, which without a start token begins at its second token.
+
+        With vectors it is several, so that a long text's vectors need not be in memory together.
+        """
         begins, first = (
             np.zeros(len(tokens.ids), bool),
             self.text_starts(tokens) + (not self.prefix),
         )
-        begins[first[first < tokens.offsets[1:]]] = True
+        n_scored = np.maximum(tokens.offsets[1:] - first, 0)
+        is_cut = self.view.reads_own_vectors and not self.view.correct_boundaries
+        size = _SPAN_TOKENS if is_cut else len(tokens.ids) + 1
+        text, step = expand(-(-n_scored // size))
+        begins[first[text] + step * size] = True
         return begins
 
     def text_starts(self, tokens: Tokens) -> np.ndarray:
@@ -152,19 +160,23 @@ class Causal(Objective):
             correction = partial(
                 _correction, bounds, is_spaced, located.first == located.text_start
             )
-        return ScoreReadouts(
-            partial(self._pack, tokens, start, read, target), bounds[:-1], correction
-        )
+        own_tokens = None
+        if self.view.reads_own_vectors:  # Where it predicts the next token, the readout is shared.
+            own_tokens = slice(len(read), len(read) + len(token))
+            start, read = np.append(start, start[: len(token)]), np.append(read, token)
+            target = np.append(target, tokens.ids.take(token + 1, mode="clip"))
+        pack = partial(self._pack, tokens, start, read, target)
+        return ScoreReadouts(pack, bounds[:-1], correction, own_tokens)
 
-    def embed(self, tokens: Tokens, located: SpanTokens, pool: Pool) -> Schedule:
-        """The spans of one window share a pass, which ends with the last of them."""
-        end = self.seen_to(located)
-        start = np.maximum(located.text_start, end - self.capacity)
-        _, window, ends = _windows(start, end)
-        position = (end - 1 if pool == "last" else located.first) - start
-        width, none = located.count if pool == "mean" else np.ones_like(end), np.zeros_like(end)
-        windows = Windows(start, ends[window] - start, none, none, none, position, width)
-        return bucket(tokens.ids, windows, replace(self.encoder.special, before=self.prefix))
+    def embed(
+        self, tokens: Tokens, located: SpanTokens, pool: Pool
+    ) -> tuple[Callable[[], Schedule], np.ndarray]:
+        """Texts that begin alike share a tree, where a span's tokens need not be neighbours."""
+        counts = located.count if pool == "mean" else np.ones_like(located.count)
+        span, step = expand(counts)
+        token = (self.seen_to(located) - 1 if pool == "last" else located.first)[span] + step
+        start = self._window_starts(located[span], token)
+        return partial(self._pack, tokens, start, token, np.zeros_like(token)), counts
 
     def _window_starts(self, located: SpanTokens, token: np.ndarray) -> np.ndarray:
         """In running text, a token is scored in the first window that holds it."""

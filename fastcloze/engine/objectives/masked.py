@@ -1,5 +1,7 @@
 """Masked language models, such as BERT: a token is predicted from the text on both sides."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -117,7 +119,7 @@ class Masked(Objective):
         return located.text_end - located.text_start > self.encoder.capacity
 
     def cost(self, located: SpanTokens) -> tuple[np.ndarray, np.ndarray]:
-        n_passes = located.count + (located.count > 1)
+        n_passes = located.count * (1 + self.view.reads_own_vectors) + (located.count > 1)
         length = np.minimum(located.text_end - located.text_start, self.encoder.capacity)
         return n_passes, n_passes * length
 
@@ -128,14 +130,25 @@ class Masked(Objective):
         capacity = self.encoder.capacity
         windows = _per_piece(located, self.view.multi_piece, capacity)
         at_blank = offsets_of(located.count)[:-1]
-        if outputs.top_k or outputs.layers:  # These are defined under a single mask.
+        has_own = self.view.reads_own_vectors
+        if outputs.top_k or (outputs.layers and not has_own):  # These are defined under one mask.
             several = np.flatnonzero(located.count > 1)
             at_blank[several] = len(windows) + np.arange(len(several))
             windows = windows.joined(_one_mask(located[several], capacity))
-        return ScoreReadouts(partial(self._bucket, tokens, windows), at_blank)
+        own_tokens = None
+        if has_own:  # They are read in the unmasked text, as `embed` reads them.
+            span, step = expand(located.count)
+            unmasked = _unmasked(located, "first", capacity)[span]
+            own_tokens = slice(len(windows), len(windows) + len(span))
+            windows = windows.joined(replace(unmasked, position=unmasked.position + step))
+        return ScoreReadouts(partial(self._bucket, tokens, windows), at_blank, None, own_tokens)
 
-    def embed(self, tokens: Tokens, located: SpanTokens, pool: Pool) -> Schedule:
-        return self._bucket(tokens, _unmasked(located, pool, self.encoder.capacity))
+    def embed(
+        self, tokens: Tokens, located: SpanTokens, pool: Pool
+    ) -> tuple[Callable[[], Schedule], np.ndarray]:
+        """The graph pools a span's tokens, so each span has one readout."""
+        windows = _unmasked(located, pool, self.encoder.capacity)
+        return partial(self._bucket, tokens, windows), np.ones_like(located.count)
 
     def _bucket(self, tokens: Tokens, windows: Windows) -> Schedule:
         special, form = self.encoder.special, self.encoder.pair_form

@@ -16,6 +16,7 @@ class View:
     leading_space: bool = False
     window: int | None = None
     has_stand_ins: bool = False  # The targets only hold the places of blanks.
+    reads_own_vectors: bool = False  # Vectors are of a span's own tokens, and not of its blank.
     # Running text has its windows at fixed places, `stride` apart. A target has one of its own.
     is_running_text: bool = False
     stride: int | None = None

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Self
 
 import numpy as np
@@ -16,8 +16,10 @@ from fastcloze.engine.objectives.view import View
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
+from fastcloze.options import Pool
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.ragged import Strings, expand, split_by_cost
+from fastcloze.tables.footer import MODEL
+from fastcloze.tables.ragged import Strings, expand, offsets_of, split_by_cost
 from fastcloze.tables.read.columns import WantedColumn, find_column, text_column
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source
@@ -49,6 +51,9 @@ class OutputSlice:
 @dataclass(frozen=True)
 class Task(ABC):
     """A task's fields are its options, and so decide whether a run may be resumed."""
+
+    # Set by --models. The output then leaves room for a `model` column, and is alike for any model.
+    among_models: bool = field(default=False, kw_only=True)
 
     @property
     def rows_per_input_row(self) -> int:
@@ -109,11 +114,11 @@ class Task(ABC):
 
     def for_several_models(self) -> Self:
         """Give the task as it runs among other models, into one table with a `model` column."""
-        raise FastclozeError(f"{self.command} takes one {option('model')}.")
+        return replace(self, among_models=True)
 
     def reserved_columns(self) -> list[str]:
         """List the names of columns that are added to the output later."""
-        return []
+        return [MODEL] if self.among_models else []
 
     @staticmethod
     def refuse(other: str, **given: object) -> None:
@@ -134,13 +139,13 @@ class Task(ABC):
     def options(self) -> dict[str, object]:
         """One that is true by default is stored as its opposite, as `no_bos` is."""
         stored = asdict(self)
-        for name in (field.name for field in fields(self) if field.default is True):
+        for name in (each.name for each in fields(self) if each.default is True):
             stored[f"no_{name}"] = not stored.pop(name)
         return stored
 
 
 def result_bytes(outputs: Outputs, sizes: Sizes) -> int:
-    return 4 * sum(outputs.vector_widths(sizes.hidden).values()) + 24 * (
+    return 4 * (sum(outputs.vector_widths(sizes.hidden).values()) + len(outputs.lens)) + 24 * (
         outputs.top_k + outputs.n_next
     )
 
@@ -167,6 +172,18 @@ def result_columns(
         index = pa.array(np.cumsum(was_run) - 1, mask=status != Status.OK)
         values = {name: array.take(index) for name, array in values.items()}
     return verdict_columns(status, notes) | values
+
+
+def pooled(vectors: np.ndarray, counts: np.ndarray, pool: Pool) -> np.ndarray:
+    """Make one vector of each run of `counts` tokens' vectors."""
+    bounds = offsets_of(counts)
+    result = vectors[bounds[1:] - 1 if pool == "last" else bounds[:-1]]
+    if pool == "mean":  # Most words have one token, and need no sum.
+        for step in range(1, int(counts.max(initial=0))):
+            longer = np.flatnonzero(counts > step)
+            result[longer] += vectors[bounds[longer] + step]
+        result[counts > 1] /= counts[counts > 1, None]
+    return result
 
 
 def vector_columns(vectors: Results) -> dict[str, pa.Array]:

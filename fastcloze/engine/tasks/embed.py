@@ -21,6 +21,7 @@ from fastcloze.engine.tasks.base import (
     Columns,
     OutputSlice,
     Task,
+    pooled,
     result_columns,
     slice_ranges,
     span_columns,
@@ -74,11 +75,12 @@ class Embed(EmbedOptions, Task):
         placed = objective.locate(texts, spans)
         tokens, located, status = placed.tokens, placed.span_tokens, placed.status
         n_tokens = np.minimum(located.text_end - located.text_start, encoder.capacity)
+        n_readouts = np.ones_like(n_tokens) if objective.sees_both_sides else located.count
         outputs = self.outputs(encoder.sizes)
-        for some in slice_ranges(np.ones_like(n_tokens), n_tokens, outputs, encoder):
+        for some in slice_ranges(n_readouts, n_tokens, outputs, encoder):
             found = located[some][status[some] == Status.OK]
-            bucket = partial(objective.embed, tokens, found, self.pool)
-            finish = partial(_columns, found, status[some], placed.notes[some])
+            bucket, counts = objective.embed(tokens, found, self.pool)
+            finish = partial(_columns, found, counts, status[some], placed.notes[some])
             yield OutputSlice(spans.row[some], bucket, finish).labelled(labels, some)
 
     def places(self, table: pa.Table) -> tuple[pa.Array, pa.Table]:
@@ -157,7 +159,9 @@ def _disagreements(
 
 
 def _columns(
-    located: SpanTokens, status: np.ndarray, notes: np.ndarray, results: Results
+    located: SpanTokens, counts: np.ndarray, status: np.ndarray, notes: np.ndarray, results: Results
 ) -> Columns:
+    if (counts > 1).any():
+        results = {name: pooled(vectors, counts, "mean") for name, vectors in results.items()}
     values = {"n_pieces": pa.array(located.count, pa.int32())} | vector_columns(results)
     return result_columns(status, notes, values, list(results.values()))

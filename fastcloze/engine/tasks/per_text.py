@@ -5,23 +5,24 @@ For a masked model the sum is the pseudo-log-likelihood (Salazar et al., 2020; K
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.spans import text_status
-from fastcloze.engine.encode.status import Note, Status, flag, verdict_columns, warnings_for
+from fastcloze.engine.encode.status import Note, Status, flag, warnings_for
 from fastcloze.engine.encode.tokens import Encoder, Tokens
 from fastcloze.engine.objectives import OBJECTIVES, objective_of
 from fastcloze.engine.objectives.base import ScoreReadouts
-from fastcloze.engine.tasks.base import Columns, OutputSlice
+from fastcloze.engine.tasks.base import Columns, OutputSlice, pooled, result_columns, vector_columns
 from fastcloze.engine.tasks.running_text import Covering, RunningText, cover, whole
-from fastcloze.engine.tasks.scoring import BITS_PER_NAT, score_spans
+from fastcloze.engine.tasks.scoring import BITS_PER_NAT, score_spans, surprisals
 from fastcloze.errors import option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
+from fastcloze.options import Pool
 from fastcloze.tables.ragged import Strings
 from fastcloze.tables.read.columns import text_column
 
@@ -40,7 +41,7 @@ class PerText(RunningText):
         return []
 
     def outputs(self, sizes: Sizes) -> Outputs:
-        return Outputs(log_prob=True, boundaries=self.correct_boundaries)
+        return replace(super().outputs(sizes), top_k=0)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         return self.score_texts(text_column(table, self.text_column), encoder)
@@ -69,8 +70,8 @@ class PerText(RunningText):
         n_tokens = np.bincount(row, spans.count, len(texts)).astype(np.int32)
         kinds = OBJECTIVES if self.among_models else [encoder.objective]
         names = {OBJECTIVES[kind].total_name: kind == encoder.objective for kind in kinds}
-        totals = _Totals(np.zeros(len(texts)), status, n_tokens, notes, names)
         done, outputs, every = 0, self.outputs(encoder.sizes), np.ones(len(row), bool)
+        totals = _Totals(outputs, self.pool, status, n_tokens, notes, names)
         for some, readouts in score_spans(objective, tokens, spans, every, outputs):
             ended = np.arange(done, row[some.stop] if some.stop < len(row) else len(texts))
             finish = partial(totals.add, row[some], spans.count[some], readouts, ended)
@@ -84,11 +85,15 @@ class PerText(RunningText):
 
 @dataclass(frozen=True)
 class _Totals:
-    log_probs: np.ndarray
+    """The sums over each text's tokens. Slices come in order, so at most one text is under way."""
+
+    outputs: Outputs
+    pool: Pool
     status: np.ndarray
     n_tokens: np.ndarray
     notes: np.ndarray
     names: dict[str, bool]  # The columns of log probabilities, and whether each is this model's.
+    under_way: dict[str, np.ndarray] = field(default_factory=dict)  # With its `row`.
 
     def add(
         self,
@@ -98,19 +103,42 @@ class _Totals:
         ended: np.ndarray,
         results: Results,
     ) -> Columns:
-        """Add some spans' scores to their texts, and give the columns of the `ended` texts."""
-        log_probs = results["log_prob"][: count.sum()].astype(np.float64)
-        np.add.at(self.log_probs, np.repeat(row, count), log_probs)
-        nats = self.log_probs[ended]
-        status = flag(self.status[ended], ~np.isfinite(nats), Status.NON_FINITE)
-        is_null = status != Status.OK
-        columns = verdict_columns(status, self.notes[ended])
-        columns["surprisal_bits"] = pa.array(0.0 - nats * BITS_PER_NAT, mask=is_null)
-        if readouts.correction:  # A causal model's text is one span.
-            corrected = nats.copy()
-            corrected[np.searchsorted(ended, row)] += readouts.correction(results)
-            is_undefined = is_null | ~np.isfinite(corrected)
-            bits = -corrected * BITS_PER_NAT
-            columns["corrected_surprisal_bits"] = pa.array(bits, mask=is_undefined)
-        columns |= {n: pa.array(nats, mask=is_null | (not own)) for n, own in self.names.items()}
-        return columns | {"n_pieces": pa.array(self.n_tokens[ended], mask=is_null)}
+        """Add some spans' tokens to their texts, and give the columns of the `ended` texts."""
+        by_token = {"row": np.repeat(row, count)} | surprisals(results, self.outputs, count.sum())
+        vector_names = list(self.outputs.vector_widths(1))
+        shares = (
+            1 / self.n_tokens[by_token["row"], None].astype(np.float32)
+            if self.pool == "mean"
+            else 1
+        )
+        by_token |= {name: results[name][readouts.own_tokens] * shares for name in vector_names}
+        if self.under_way:
+            by_token = {
+                n: np.concatenate([self.under_way[n], each]) for n, each in by_token.items()
+            }
+        texts, firsts, counts = np.unique(
+            by_token.pop("row"), return_index=True, return_counts=True
+        )
+        totals = {"row": texts}
+        for name, each in by_token.items():
+            is_picked = name in vector_names and self.pool != "mean"
+            totals[name] = (
+                pooled(each, counts, self.pool) if is_picked else np.add.reduceat(each, firsts)
+            )
+        n_ended = np.count_nonzero(self.status[ended] == Status.OK)
+        self.under_way.update({name: each[n_ended:].copy() for name, each in totals.items()})
+        totals = {name: each[:n_ended] for name, each in totals.items() if name != "row"}
+
+        bits = totals["surprisal_bits"]
+        values = {"surprisal_bits": pa.array(bits)}
+        if readouts.correction:  # A causal model's text is then one span.
+            corrected = bits - readouts.correction(results) * BITS_PER_NAT
+            values["corrected_surprisal_bits"] = pa.array(corrected, mask=~np.isfinite(corrected))
+        for name, is_ours in self.names.items():
+            values[name] = pa.array(-bits / BITS_PER_NAT, mask=np.full(n_ended, not is_ours))
+        values["n_pieces"] = pa.array(self.n_tokens[texts[:n_ended]])
+        values |= {
+            n: pa.array(each) for n, each in totals.items() if each.ndim == 1 and n not in values
+        }
+        values |= vector_columns({name: totals[name] for name in vector_names})
+        return result_columns(self.status[ended], self.notes[ended], values, [*totals.values()])

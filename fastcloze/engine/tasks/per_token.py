@@ -1,7 +1,7 @@
 """A row for each token: of whole texts, or of the cells that `--by` joins into texts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -9,29 +9,37 @@ import pyarrow as pa
 
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.spans import text_status
-from fastcloze.engine.encode.status import Status, flag, verdict_columns, warnings_for
+from fastcloze.engine.encode.status import Status, flag, warnings_for
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.encode.words import by_pattern
+from fastcloze.engine.encode.words import at_every_space
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.objectives.base import Objective
+from fastcloze.engine.objectives.base import Objective, ScoreReadouts
 from fastcloze.engine.tasks import regions
-from fastcloze.engine.tasks.base import Columns, OutputSlice, span_columns
+from fastcloze.engine.tasks.base import (
+    Columns,
+    OutputSlice,
+    result_columns,
+    span_columns,
+    vector_columns,
+)
 from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.running_text import RunningText, cover
-from fastcloze.engine.tasks.scoring import BITS_PER_NAT, score_spans
+from fastcloze.engine.tasks.scoring import BITS_PER_NAT, score_spans, surprisals
 from fastcloze.errors import option
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.tables.ragged import Strings, expand, ranges
 from fastcloze.tables.read.columns import text_column
-
-_SCORES = Outputs(log_prob=True)  # So that no readouts are added for the distribution at a blank.
 
 
 @dataclass(frozen=True, kw_only=True)
 class PerToken(RunningText):
     def __post_init__(self) -> None:
         self.refuse_options_of_words("per_token")
-        self.refuse(option("per_token", True), correct_boundaries=self.correct_boundaries)
+        self.refuse(
+            option("per_token", True),
+            correct_boundaries=self.correct_boundaries,
+            pool=self.pool != "mean" and self.pool,
+        )
         super().__post_init__()
 
     @property
@@ -52,17 +60,21 @@ class PerToken(RunningText):
     def _of_cells(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         """The tokens of a cell are scored as that cell is, so they add up to its score."""
         objective = objective_of(encoder, self.view)
-        found = self.find_targets(objective, *self.regions.spans_of_cells(table, objective))
-        tokens, is_ok = found.tokens, found.status == Status.OK
-        notices = objective.notices + warnings_for(found.notes[is_ok])
-        for some, readouts in score_spans(objective, tokens, found.span_tokens, is_ok, _SCORES):
-            spans, located = found.spans[some], found.span_tokens[some]
-            cell, step = expand(np.where(is_ok[some], located.count, 1))
-            status, notes = found.status[some][cell], found.notes[some][cell]
-            cells = tokens.texts.gather(spans.start, np.where(is_ok[some], spans.end, spans.start))
-            token, shift = located.first[cell] + step, (cells.starts - spans.start)[cell]
+        texts, spans, notes = self.regions.spans_of_cells(table, objective)
+        outputs = self.outputs(encoder.sizes)
+        for some, found, readouts in self.read_targets(
+            objective, texts, spans, notes, _for_tokens(outputs)
+        ):
+            tokens, spans, is_ok = found.tokens, found.spans, found.status == Status.OK
+            cell, step = expand(np.where(is_ok, found.span_tokens.count, 1))
+            status, notes = found.status[cell], found.notes[cell]
+            cells = tokens.texts.gather(spans.start, np.where(is_ok, spans.end, spans.start))
+            token, shift = found.span_tokens.first[cell] + step, (cells.starts - spans.start)[cell]
             labels = _labels(encoder, tokens, token, cells, cell, shift, status)
-            finish = partial(_token_columns, np.flatnonzero(status == Status.OK), status, notes)
+            finish = partial(
+                _token_columns, outputs, readouts, np.flatnonzero(is_ok[cell]), status, notes
+            )
+            notices = objective.notices + warnings_for(found.notes[is_ok])
             output = OutputSlice(some.start + cell, readouts.bucket, finish, notices)
             yield output.labelled(labels, slice(None))
 
@@ -92,33 +104,48 @@ class PerToken(RunningText):
         notes[scored] |= np.repeat(objective.whole_text_notes(tokens, spans), spans.count)
         notices = warnings_for(notes[status == Status.OK])
 
+        outputs = self.outputs(encoder.sizes)
         done, n_scored, every = 0, 0, np.ones(len(spans.first), bool)
-        for some, readouts in score_spans(objective, tokens, spans, every, _SCORES):
+        for some, readouts in score_spans(objective, tokens, spans, every, _for_tokens(outputs)):
             own = scored[n_scored : (n_scored := n_scored + spans.count[some].sum())]
             rows = slice(done, scored[n_scored] if n_scored < len(scored) else len(row))
-            finish = partial(_token_columns, own - done, status[rows], notes[rows])
+            finish = partial(
+                _token_columns, outputs, readouts, own - done, status[rows], notes[rows]
+            )
             yield OutputSlice(row[rows], readouts.bucket, finish, notices).labelled(labels, rows)
             done = rows.stop
 
 
 def _typo_notes(objective: Objective, tokens: Tokens) -> np.ndarray:
     """Give each token the notes of the word that it begins in, with words split at white space."""
-    words = by_pattern(tokens.texts, r"\S+")
+    words = at_every_space(tokens.texts)
     notes = np.append(objective.typo_notes(tokens.texts, words), np.int32(0))
     return notes[np.searchsorted(words.end, objective.encoder.places(tokens)[0], "right")]
 
 
+def _for_tokens(outputs: Outputs) -> Outputs:
+    """A token's entropy is that of its own readout, so none is added for the blank of its word."""
+    return replace(outputs, top_k=0)
+
+
 def _token_columns(
-    scored: np.ndarray, status: np.ndarray, notes: np.ndarray, results: Results
+    outputs: Outputs,
+    readouts: ScoreReadouts,
+    scored: np.ndarray,
+    status: np.ndarray,
+    notes: np.ndarray,
+    results: Results,
 ) -> Columns:
     """The first readouts are those of the `scored` rows, in order."""
-    values = {"surprisal_bits": -results["log_prob"]}
-    values |= {"entropy_bits": results["entropy"]} if "entropy" in results else {}
-    bits = np.zeros((len(values), len(status)))
-    bits[:, scored] += np.array(list(values.values()), float)[:, : len(scored)] * BITS_PER_NAT
-    status = flag(status, ~np.isfinite(bits.sum(axis=0)), Status.NON_FINITE)
-    columns = (pa.array(column, mask=status != Status.OK) for column in bits)
-    return verdict_columns(status, notes) | dict(zip(values, columns, strict=True))
+    was_run = np.flatnonzero(status[scored] == Status.OK)  # An unknown token's score is dropped.
+    bits = surprisals(results, outputs, len(scored))
+    if "entropy" in results:
+        entropy = results["entropy"][: len(scored)].astype(np.float64) * BITS_PER_NAT + 0.0
+        bits = {"surprisal_bits": bits["surprisal_bits"], "entropy_bits": entropy} | bits
+    bits = {name: each[was_run] for name, each in bits.items()}
+    vectors = {n: results[n][readouts.own_tokens][was_run] for n in outputs.vector_widths(1)}
+    values = {name: pa.array(each) for name, each in bits.items()} | vector_columns(vectors)
+    return result_columns(status, notes, values, [*bits.values(), *vectors.values()])
 
 
 def _labels(

@@ -20,6 +20,7 @@ from fastcloze.tables.ragged import Strings
 from fastcloze.tables.read.columns import WantedColumn, text_column
 from fastcloze.tables.read.source import Source
 
+_WITH_PUNCTUATION = r"\S+"
 # The spans that cover the texts that can be scored, the text of each span, and each text's status.
 Covering = tuple[SpanTokens, np.ndarray, np.ndarray]
 
@@ -43,6 +44,8 @@ class RunningText(WordsOptions, Scoring):
             self.refuse(
                 option("by"), words_column=self.words_column, word_pattern=self.word_pattern
             )
+        if self.context_words:  # Each word then has a window of its own.
+            self.refuse(option("context_words"), stride=self.stride)
         try:
             re.compile(self.word_pattern or "")
         except re.error as error:
@@ -58,10 +61,16 @@ class RunningText(WordsOptions, Scoring):
             top_k=self.top_k,
             segments=self.segments,
         )
+        if self.context_words and not self.by:
+            raise FastclozeError(
+                f"{option('context_words')} cuts the text around each word, and "
+                f"{option(mode, True)} has no words. Drop it, and give "
+                f"{option('word_pattern', _WITH_PUNCTUATION)} for words that cover the whole text."
+            )
 
     @property
     def view(self) -> View:
-        return replace(super().view, is_running_text=True, stride=self.stride)
+        return replace(super().view, is_running_text=not self.context_words, stride=self.stride)
 
     @property
     def regions(self) -> Regions:

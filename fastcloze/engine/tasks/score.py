@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,15 +11,13 @@ from fastcloze.engine.encode.templates import context_columns, contexts_of, requ
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.objectives.view import View
-from fastcloze.engine.options import ScoreOptions, parse_layers
+from fastcloze.engine.options import ScoreOptions
 from fastcloze.engine.tasks.base import (
     Columns,
     OutputSlice,
 )
 from fastcloze.engine.tasks.scoring import Scoring
 from fastcloze.errors import FastclozeError, option
-from fastcloze.models.architectures.base import Sizes
-from fastcloze.models.batch import Outputs
 from fastcloze.tables.ragged import Strings
 from fastcloze.tables.read.columns import WantedColumn, text_column
 
@@ -53,6 +50,17 @@ class Score(ScoreOptions, Scoring):
                 target_column=self.target_column != "target" and self.target_column,
                 surprisal_only=self.surprisal_only,
                 correct_boundaries=self.correct_boundaries,
+                lens=self.lens,
+                vector_at=self.reads_own_vectors and self.vector_at,
+            )
+        at_target = option("vector_at", "target")
+        if self.reads_own_vectors and self.layers is None:
+            raise FastclozeError(
+                f"{at_target} needs {option('layers')}, to say which vectors to give."
+            )
+        if self.pool != "mean" and not self.reads_own_vectors:
+            raise FastclozeError(
+                f"{option('pool')} needs {at_target}, since a blank has one token."
             )
         is_one = self.context_template is None and self.context_column == self.target_column
         if self.target and self.target_pattern is None and is_one:
@@ -64,13 +72,13 @@ class Score(ScoreOptions, Scoring):
     def view(self) -> View:
         return replace(super().view, has_stand_ins=not self.target)
 
-    def for_several_models(self) -> Self:
-        if self.layers:
-            raise FastclozeError(
-                f"{option('layers')} gives each model other columns, so it needs one "
-                f"{option('model')}."
-            )
-        return super().for_several_models()
+    @property
+    def reads_own_vectors(self) -> bool:
+        return self.vector_at == "target"
+
+    def options(self) -> dict[str, object]:
+        """Earlier releases stored no `vector_at`, so the usual one is stored as none."""
+        return super().options() | {"vector_at": None if self.vector_at == "blank" else "target"}
 
     def columns(self) -> list[WantedColumn]:
         wanted = context_columns(self.context_column, self.context_template)
@@ -82,10 +90,6 @@ class Score(ScoreOptions, Scoring):
         is_given = self.target and self.target_pattern is None
         target = {"word": text_column(table, self.target_column)} if is_given else {}
         return {"text": self._contexts(table)} | target
-
-    def outputs(self, sizes: Sizes) -> Outputs:
-        layers = () if self.layers is None else parse_layers(self.layers, sizes.n_layers)
-        return replace(super().outputs(sizes), layers=layers, combine=self.combine)
 
     def sample_of_shared_rows(self, table: pa.Table, count: int) -> pa.Table:
         coded = self._contexts(table).to_arrow().dictionary_encode()

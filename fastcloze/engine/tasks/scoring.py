@@ -2,7 +2,7 @@
 how they add up the tokens' log probabilities."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, Self
@@ -11,16 +11,18 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.blanks import Spans
+from fastcloze.engine.encode.limited_contexts import limited_contexts
 from fastcloze.engine.encode.status import Note, Status, flag, warnings_for
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.objectives.base import Located, Objective, ScoreReadouts
 from fastcloze.engine.objectives.view import View
-from fastcloze.engine.options import ScoringOptions
+from fastcloze.engine.options import ScoringOptions, parse_layers
 from fastcloze.engine.tasks.base import (
     Columns,
     OutputSlice,
     Task,
+    pooled,
     result_columns,
     slice_ranges,
     vector_columns,
@@ -28,7 +30,6 @@ from fastcloze.engine.tasks.base import (
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
-from fastcloze.tables.footer import MODEL
 from fastcloze.tables.ragged import Strings, offsets_of
 
 BITS_PER_NAT = 1 / math.log(2)
@@ -41,6 +42,14 @@ def score_spans(
     n_readouts, n_tokens = (cost * is_ok for cost in objective.cost(spans))
     for some in slice_ranges(n_readouts, n_tokens, outputs, objective.encoder):
         yield some, objective.score(tokens, spans[some][is_ok[some]], outputs)
+
+
+def surprisals(results: Results, outputs: Outputs, n_tokens: int) -> dict[str, np.ndarray]:
+    """Give each scored token's `surprisal_bits`, and the same for each layer of the logit lens."""
+    log_probs = {"surprisal_bits": results["log_prob"]}
+    for at, layer in enumerate(outputs.lens):
+        log_probs[f"surprisal_bits_layer_{layer}"] = results["lens"][:, at]
+    return {n: 0.0 - p[:n_tokens].astype(np.float64) * BITS_PER_NAT for n, p in log_probs.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +65,8 @@ class Scoring(ScoringOptions, Task):
                 f"{option('surprisal_only', True)} skips what {option('top_k')} asks for. Drop one "
                 "of them."
             )
+        if self.context_words:
+            self.refuse(option("context_words"), segments=self.segments)
 
     @property
     def view(self) -> View:
@@ -66,25 +77,41 @@ class Scoring(ScoringOptions, Task):
             bos=self.bos,
             leading_space=self.leading_space,
             window=self.window,
+            reads_own_vectors=self.reads_own_vectors,
         )
 
-    def for_several_models(self) -> Self:
-        return replace(self, among_models=True)
+    @property
+    def reads_own_vectors(self) -> bool:
+        return self.layers is not None
 
-    def reserved_columns(self) -> list[str]:
-        return [MODEL] if self.among_models else []
+    def for_several_models(self) -> Self:
+        if self.layers is not None:
+            raise FastclozeError(
+                f"{option('layers')} gives each model other columns, so it needs one "
+                f"{option('model')}."
+            )
+        return super().for_several_models()
+
+    def options(self) -> dict[str, object]:
+        """Earlier releases stored no `pool`, so the usual one is stored as none."""
+        return super().options() | {"pool": None if self.pool == "mean" else self.pool}
 
     def outputs(self, sizes: Sizes) -> Outputs:
         if self.top_k and self.top_k > sizes.vocabulary:
             raise FastclozeError(
                 f"{option('top_k')} is at most this model's {sizes.vocabulary:,} tokens."
             )
-        top_k = 0 if self.surprisal_only else self.top_k or 1
         return Outputs(
-            log_prob=True, top_k=top_k, segments=self.segments, boundaries=self.correct_boundaries
+            log_prob=True,
+            top_k=0 if self.surprisal_only else self.top_k or 1,
+            layers=() if self.layers is None else parse_layers(self.layers, sizes.n_layers),
+            combine=self.combine,
+            boundaries=self.correct_boundaries,
+            lens=() if self.lens is None else parse_layers(self.lens, sizes.n_layers, "lens"),
+            segments=self.segments,
         )
 
-    def find_targets(
+    def _find_targets(
         self, objective: Objective, texts: Strings, spans: Spans, notes: np.ndarray | int = 0
     ) -> Located:
         """Find each span's tokens, and give it the status and the notes of a target."""
@@ -100,45 +127,67 @@ class Scoring(ScoringOptions, Task):
         notes |= Note.TARGET_LINE_BREAK.where(texts.has_at(spans.end - 1, b"\n", spans.end))
         return replace(found, status=status, notes=notes)
 
+    def read_targets(
+        self,
+        objective: Objective,
+        texts: Strings,
+        spans: Spans,
+        notes: np.ndarray | int,
+        outputs: Outputs,
+    ) -> Iterator[tuple[slice, Located, ScoreReadouts]]:
+        """Yield some of the spans at a time: which they are, where they are, and their readouts."""
+        parts: Iterable[tuple[slice, Strings, Spans]] = [(slice(0, len(spans.row)), texts, spans)]
+        if n_words := self.context_words:
+            n_after, max_bytes = (
+                n_words * objective.sees_both_sides,
+                objective.encoder.limits.block_bytes,
+            )
+            parts = limited_contexts(texts, spans, n_words, n_after, max_bytes // 8)
+        notes = np.broadcast_to(notes, len(spans.row))
+        for part, own_texts, own_spans in parts:
+            found = self._find_targets(objective, own_texts, own_spans, notes[part])
+            is_ok = found.status == Status.OK
+            for some, readouts in score_spans(
+                objective, found.tokens, found.span_tokens, is_ok, outputs
+            ):
+                yield slice(part.start + some.start, part.start + some.stop), found[some], readouts
+
     def score_targets(
         self, texts: Strings, spans: Spans, encoder: Encoder, notes: np.ndarray | int = 0
     ) -> Iterator[tuple[slice, OutputSlice]]:
         """Yield some of the spans at a time, with an output row for each."""
         objective, outputs = objective_of(encoder, self.view), self.outputs(encoder.sizes)
-        found = self.find_targets(objective, texts, spans, notes)
-        is_ok = found.status == Status.OK
-        notices = objective.notices + warnings_for(found.notes[is_ok])
-        for some, readouts in score_spans(
-            objective, found.tokens, found.span_tokens, is_ok, outputs
-        ):
-            finish = partial(self._columns, encoder, found, some, readouts)
+        for some, found, readouts in self.read_targets(objective, texts, spans, notes, outputs):
+            notices = objective.notices + warnings_for(found.notes[found.status == Status.OK])
+            finish = partial(self._columns, encoder, found, readouts)
             yield some, OutputSlice(spans.row[some], readouts.bucket, finish, notices)
 
     def _columns(
-        self,
-        encoder: Encoder,
-        found: Located,
-        some: slice,
-        readouts: ScoreReadouts,
-        results: Results,
+        self, encoder: Encoder, found: Located, readouts: ScoreReadouts, results: Results
     ) -> Columns:
         """Add up each target's tokens, and describe the distribution at its first one."""
-        status = found.status[some]
-        n_pieces = found.span_tokens.count[some][status == Status.OK]
+        outputs = self.outputs(encoder.sizes)
+        n_pieces = found.span_tokens.count[found.status == Status.OK]
         bounds = offsets_of(n_pieces)
-        log_probs = results.pop("log_prob")[: bounds[-1]].astype(np.float64)
-        surprisal = 0.0 - np.add.reduceat(log_probs, bounds[:-1]) * BITS_PER_NAT
-        values = {"surprisal_bits": pa.array(surprisal)}
+        by_token = surprisals(results, outputs, int(bounds[-1]))
+        bits = {name: np.add.reduceat(each, bounds[:-1]) for name, each in by_token.items()}
+        values = {"surprisal_bits": pa.array(bits["surprisal_bits"])}
         if readouts.correction:
-            corrected = surprisal - readouts.correction(results) * BITS_PER_NAT
+            corrected = bits["surprisal_bits"] - readouts.correction(results) * BITS_PER_NAT
             values["corrected_surprisal_bits"] = pa.array(corrected, mask=~np.isfinite(corrected))
         values["n_pieces"] = pa.array(n_pieces, "i4")
+        vectors = {
+            name: results.pop(name)[readouts.at_blank]
+            if readouts.own_tokens is None
+            else pooled(results.pop(name)[readouts.own_tokens], n_pieces, self.pool)
+            for name in outputs.vector_widths(encoder.sizes.hidden)
+        }
         at_blank = {name: array[readouts.at_blank] for name, array in results.items()}
         if not self.surprisal_only:
             values |= self._distribution(at_blank, n_pieces > 1, encoder)
-        vector_names = self.outputs(encoder.sizes).vector_widths(encoder.sizes.hidden)
-        values |= vector_columns({name: at_blank[name] for name in vector_names})
-        return result_columns(status, found.notes[some], values, [surprisal, *at_blank.values()])
+        values |= {name: pa.array(each) for name, each in bits.items() if name not in values}
+        checked = [*bits.values(), *at_blank.values(), *vectors.values()]
+        return result_columns(found.status, found.notes, values | vector_columns(vectors), checked)
 
     def _distribution(self, at_blank: Results, is_several: np.ndarray, encoder: Encoder) -> Columns:
         top_ids = at_blank["top_ids"].clip(0, encoder.sizes.vocabulary - 1)  # NaN rows are nulled.

@@ -89,6 +89,10 @@ class Architecture(ABC):
     def hidden_states(self, g: Builder, ids: Value, depth: int, pick: Pick) -> list[Value]:
         """Layers 0 to `depth`, as transformers defines them. Only the last has been picked."""
 
+    def final_norm(self, g: Builder, rows: Value) -> Value:
+        """Apply the norm that only the top layer has been through, if the model has one."""
+        return rows
+
     @abstractmethod
     def logits(self, g: Builder, rows: Value) -> Value:
         """From rows of the top layer to [rows, n_logits], both in fp32."""

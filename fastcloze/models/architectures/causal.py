@@ -103,7 +103,10 @@ class CausalLM(CausalWeights):
         normed = self.norm(g, x if self.is_parallel else residual, f"{n}.feed_norm")
         mlp_output = self.norm(g, self.feed_forward(g, g.downcast(normed), n), f"{n}.down_norm")
         x = self.norm(g, g.op("Add", residual, mlp_output), f"{n}.fed_sum_norm")
-        return self.norm(g, x, "final_norm") if n == self.sizes.n_layers - 1 else x
+        return self.final_norm(g, x) if n == self.sizes.n_layers - 1 else x
+
+    def final_norm(self, g: Builder, rows: Value) -> Value:
+        return self.norm(g, rows, "final_norm")
 
     def norm(self, g: Builder, x: Value, name: str) -> Value:
         """Apply a norm, if the family has this one."""

@@ -92,6 +92,10 @@ class ModernBert(Direct):
             return long_attention.local(g, query, key, value, self.sizes)
         return long_attention.full(g, query, key, value, self.sizes)
 
+    def final_norm(self, g: Builder, rows: Value) -> Value:
+        scale = g.weight(f"fp32.{self.sizes.n_layers - 1}.down_norm")
+        return g.op("LayerNormalization", rows, scale, epsilon=float(self.config["norm_eps"]))
+
     def head(self, g: Builder, x: Value) -> Value:
         x = g.activated(x, "head", "gelu")
         epsilon = float(self.config["norm_eps"])

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fastcloze.errors import FastclozeError, option
 from fastcloze.models.architectures.base import Architecture, Config, Pick, Sizes
 from fastcloze.models.batch import Batch
 from fastcloze.models.builder import Builder, Value
@@ -46,6 +47,12 @@ class Traced(Architecture):
     def hidden_states(self, g: Builder, ids: Value, depth: int, pick: Pick) -> list[Value]:
         _, *states = self._splice(g, ids)
         return [*states[:depth], pick(states[depth])]
+
+    def final_norm(self, g: Builder, rows: Value) -> Value:
+        raise FastclozeError(
+            f"{option('lens')} needs the direct route, and this model is traced with optimum, "
+            "which hides its last norm. Drop it."
+        )
 
     def logits(self, g: Builder, rows: Value) -> Value:
         """The head is made to read `rows`. The layers below it are then unused, and are pruned."""
