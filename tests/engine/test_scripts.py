@@ -36,7 +36,8 @@ def cells(*texts):
 @pytest.mark.parametrize(
     "before",
     ["一杯", "食べる", "コーヒー", "ฉันดื่ม", "ខ្ញុំ", "好。", "well-", "and/", "de l’", "dell'",
-     'said "', "sagte „", "rief: »", "dijo ¿", "a (", "他说：「"],
+     'said "', "sagte „", "rief: »", "dijo ¿", "a (", "他说：「", "Il s'", "de lʼ", "de l´",
+     "他说：“", "他说：“你好。”", "我有3"],
 )  # fmt: skip
 def test_a_word_runs_on(before):
     assert spacing.runs_on(before, "a")
@@ -45,7 +46,7 @@ def test_a_word_runs_on(before):
 @pytest.mark.parametrize(
     "before",
     ["the", "나는 커피를", "the cats'", "was goin'", 'said "no"', "said 'no'", "sagte „nein“",
-     "rief: »nein«", "so -", "the end.", "it (yes)", "«oui»"],
+     "rief: »nein«", "so -", "the end.", "it (yes)", "«oui»", "Good ol'", "He was 6'", "I have 3"],
 )  # fmt: skip
 def test_a_word_follows_after_a_space(before):
     assert not spacing.runs_on(before, "a")
@@ -65,6 +66,37 @@ def test_punctuation_in_cells_of_its_own_is_attached_as_it_was_written(written):
     for cell in rest:
         text += cell if spacing.attaches(text, cell) else f" {cell}"
     assert text == written
+
+
+@pytest.mark.parametrize("written", ["James' book", "the dogs' bowl", "He says 'no' twice"])
+def test_a_possessive_is_told_from_an_opening_quote_mark(written):
+    text, *rest = regex.findall(r"\w+|\S", written)
+    for at, cell in enumerate(rest):
+        text += cell if spacing.attaches(text, cell, rest[at + 1 :]) else f" {cell}"
+    assert text == written
+
+
+def test_a_number_follows_its_currency_sign():
+    assert spacing.runs_on("It costs $", "5") and not spacing.runs_on("It costs 5$", "5")
+
+
+def test_predict_says_where_it_guessed_that_no_space_follows(pythia):
+    found = pythia.predict(["Il s'", "Il s'___", "Good ol'", "他说：“", "我有3"], top_k=1)
+    assert found["note"].to_list() == ["no_space_added", None, None, None, None]
+    assert found["status"].to_list() == ["ok"] * 3 + ["no_word_boundaries"] * 2
+    assert found[0, "word"] == found[1, "word"]
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        ({"item": 1, "word": ["the", " NA"]}, BY),
+        ({"text": ["the NA"], "words": [["the", "NA"]]}, {"words_column": "words"}),
+    ],
+)
+def test_a_missing_value_is_seen_with_padding_or_in_a_list(tiny, data, options, caplog):
+    tiny.words(data, **options)
+    assert "hold NA" in caplog.text
 
 
 def test_a_space_that_is_added_keeps_its_number_and_gets_a_note(pythia, caplog):

@@ -4,7 +4,7 @@ This is the one place that knows. It goes by Unicode's properties: the general c
 of line breaking (UAX 14) and those of word breaking (UAX 29).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import numpy as np
@@ -22,7 +22,10 @@ def _test(character_class: str) -> Callable[[str], bool]:
 
 is_letter = _test(r"\p{L}\p{M}")
 is_in_a_word = _test(r"\p{L}\p{M}\p{N}")
-is_apostrophe = _test(r"[\p{wb=Single_Quote}\p{wb=MidNumLet}]&&\p{Quotation_Mark}")
+_APOSTROPHE = r"[[\p{wb=Single_Quote}\p{wb=MidNumLet}]&&\p{Quotation_Mark}]"
+is_apostrophe = _test(_APOSTROPHE)
+_marks_an_elision = _test(_APOSTROPHE + r"\u02bc\u00b4`")  # People type these in its place.
+_is_currency = _test(r"\p{Sc}")
 # It is invisible, and does not end a word. Persian and Hindi spell with such joiners.
 is_joiner = _test(r"[\p{wb=Extend}\p{wb=ZWJ}\p{wb=Format}]&&\p{Cf}")
 # A letter of a script that is written without spaces: Han, kana, Thai, Lao, Khmer, Burmese,
@@ -45,6 +48,9 @@ _is_hangul = _test(r"\p{Hangul}")
 _is_space = _test(
     r"\p{Zs}\p{lb=ZW}\p{lb=WJ}"
 )  # Line breaks and tabs are layout, and not among them.
+_SHARED = r"\p{Quotation_Mark}\d"
+_is_shared = _test(_SHARED)
+_SHARED_END = regex.compile(rf"(?r)[[{_SHARED}]--[\p{{ea=W}}\p{{ea=F}}]]+$", regex.V1)
 _QUOTE = regex.compile(r"\p{Quotation_Mark}")
 # Han characters in a long run, or on both sides of a particle. Words in the other scripts can be
 # long.
@@ -53,7 +59,7 @@ _PHRASE = regex.compile(
     regex.V1,
 )
 _CLITIC = regex.compile(r"(?i)(['’](s|re|ve|ll|d|m)|n['’]t)\b")  # English corpora split these off.
-_NOT_ELIDED = regex.compile(r"(?i)(s|in)\S$")  # As in `cats'` and `goin'`.
+_NOT_ELIDED = regex.compile(r"(?i)(\p{L}s|in|\bol|\d)\S$")  # As in `cats'`, `goin'` and `6'`.
 
 
 @cache
@@ -74,7 +80,7 @@ def _quote_opens(text: str, at: int, open_quotes: set[bool]) -> bool:
         return _is_opening(mark)
     if is_in_a_word(after) and not is_in_a_word(before):
         return True
-    if is_in_a_word(before) or is_closing(after) or (is_closing(before) and before != ":"):
+    if is_in_a_word(before) or is_closing(after) or (is_closing(before) and before not in ":："):
         return False
     return not _never_opens_alone(mark) and _is_single_quote(mark) not in open_quotes
 
@@ -96,10 +102,13 @@ def _opens(text: str, at: int) -> bool:
     return _quote_opens(text, at, _open_quotes(text, at))
 
 
-def attaches(before: str, after: str) -> bool:
+def attaches(before: str, after: str, later: Iterable[str] = ()) -> bool:
     """Whether punctuation leaves no space between two texts: one ends in an opening mark, or the
-    other begins with a closing one."""
+    other begins with a closing one. `later` has the cells that follow them."""
     if _opens(before, len(before) - 1) or _CLITIC.match(after):
+        return True
+    is_possessive = before[-1] in "sS" and len(after) == 1 and is_apostrophe(after)
+    if is_possessive and not any(is_apostrophe(cell[-1:]) for cell in later):
         return True
     if _is_quote(after[0]):
         return not _opens(f"{before} {after}", len(before) + 1)
@@ -111,18 +120,39 @@ def is_in_unspaced_text(character: str) -> bool:
     return is_unspaced(character) or _is_wide_mark(character)
 
 
+def _last_of_script(text: str) -> str:
+    """Give the last character but for the digits and quote marks that every script shares."""
+    return (_SHARED_END.sub("", text) or text)[-1]
+
+
+def ends_in_unspaced_text(texts: Strings, ends: np.ndarray) -> np.ndarray:
+    last = character_before(texts, ends)
+    found = classify(last, is_in_unspaced_text)
+    for at in np.flatnonzero(classify(last, _is_shared)):
+        found[at] = is_in_unspaced_text(_last_of_script(_text_before(texts, ends[at])))
+    return found
+
+
+def _text_before(texts: Strings, end: int) -> str:
+    start = max(texts.starts[texts.row_of(np.array([end - 1]))[0]], end - LOOK_BACK)
+    return texts.data[start:end].tobytes().decode(errors="ignore")
+
+
 def runs_on(before: str, after: str) -> bool:
     """Whether a writer would put a word after a text with no space between them.
 
-    That is so in a script without spaces, and after a hyphen, an elision or an opening mark.
+    That is so in a script without spaces, and after a hyphen, an elision or an opening mark. A
+    number also follows its currency sign so.
     """
     last, first = before[-1], after[:1]
-    if is_in_unspaced_text(last) or is_unspaced(first):
+    if is_in_unspaced_text(_last_of_script(before)) or is_unspaced(first):
         return not (_is_hangul(last) or _is_hangul(first))  # Korean has spaces around its Hanja.
     follows_a_word = is_in_a_word(before[-2:-1])
     if _is_connecting(last):
         return follows_a_word
-    if is_apostrophe(last) and follows_a_word:
+    if _is_currency(last):
+        return first.isdigit() and not follows_a_word
+    if _marks_an_elision(last) and follows_a_word:
         closes_a_quotation = True in _open_quotes(before, len(before) - 1)
         return is_letter(first) and not (closes_a_quotation or _NOT_ELIDED.search(before))
     return _opens(before, len(before) - 1)
@@ -131,19 +161,17 @@ def runs_on(before: str, after: str) -> bool:
 def where_text_runs_on(texts: Strings, ends: np.ndarray, starts: np.ndarray | None) -> np.ndarray:
     """Apply `runs_on` to the text before each of `ends`, and the word at each of `starts` if
     known."""
-    first_bytes = texts.starts[texts.row_of(ends - 1)]
     last = character_before(texts, ends)
     first = np.full_like(last, ord("a")) if starts is None else character_at(texts, starts)
     found = classify(last, _may_run_on) | classify(first, is_unspaced)
     for at in np.flatnonzero(found):
-        start = max(first_bytes[at], ends[at] - LOOK_BACK)
-        before = texts.data[start : ends[at]].tobytes().decode(errors="ignore")
-        found[at] = runs_on(before, chr(first[at]))
+        found[at] = runs_on(_text_before(texts, ends[at]), chr(first[at]))
     return found
 
 
 def _may_run_on(last: str) -> bool:
-    return any(test(last) for test in (is_in_unspaced_text, _is_connecting, _is_quote, _is_opening))
+    tests = is_in_unspaced_text, _is_connecting, _is_shared, _is_opening, _marks_an_elision
+    return any(test(last) for test in (*tests, _is_currency))
 
 
 def character_before(texts: Strings, ends: np.ndarray) -> np.ndarray:

@@ -45,6 +45,7 @@ class Note(IntFlag):
     UNSPACED_BLANK = auto()
     CONTEXT_RETOKENIZED = auto()
     UNSEGMENTED = auto()
+    NO_SPACE_ADDED = auto()
 
     def where(self, applies: np.ndarray) -> np.ndarray:
         return applies * np.int32(self)
@@ -73,6 +74,10 @@ _WARNINGS = {
         f"context, write a blank (___) where the word goes. With {option('by')}, give "
         f"{option('join', '')} and write any spaces in the cells, or for opening marks add "
         f"{option('attach_punctuation', True)}."
+    ),
+    Note.NO_SPACE_ADDED: (
+        "Some contexts end in a hyphen, an apostrophe or an opening mark, so their words follow "
+        "with no space (note no_space_added). To choose, write a blank (___) where the word goes."
     ),
     Note.ODD_SPACE: (
         "Some words follow a double space, a no-break space or the like, which changes their "

@@ -87,10 +87,14 @@ def has_needless_space(texts: Strings, starts: np.ndarray, encoder: Encoder) -> 
 
 def missing_value_in(column: pa.ChunkedArray) -> str | None:
     """Give a cell that is how R, pandas or Excel writes a missing value, if there is one."""
-    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-    if not (pa.types.is_string(kind) or pa.types.is_large_string(kind)):
+    if pa.types.is_dictionary(column.type):
+        column = column.unique().cast(column.type.value_type)
+    elif pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+        column = pc.list_flatten(column)
+    if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
         return None
-    cells = column.filter(pc.is_in(column, pa.array(_MISSING_VALUES, kind)))
+    column = pc.utf8_trim_whitespace(column)
+    cells = column.filter(pc.is_in(column, pa.array(_MISSING_VALUES, column.type)))
     return cells[0].as_py() if len(cells) else None
 
 

@@ -104,7 +104,7 @@ class Task(ABC):
 
     def warn_of_missing_values(self, table: pa.Table) -> None:
         """A text file cannot tell a missing value from the word that stands for one."""
-        for name in (column.name for column in self.columns() if column.kind == "text"):
+        for name in (column.name for column in self.columns() if column.kind != "key"):
             if cell := missing_value_in(table[find_column(table.column_names, name)]):
                 log.warning(
                     f"The column {name!r} has cells that hold {cell}, which are scored as that "

@@ -172,7 +172,8 @@ def _is_attached(cells: list[str], bounds: np.ndarray, separator: str) -> np.nda
     for first, end in pairwise(bounds.tolist()):
         text = ""
         for at in (at for at in range(first, end) if cells[at]):
-            is_attached[at] = bool(text) and spacing.attaches(text, cells[at])
+            later = map(cells.__getitem__, range(at + 1, end))
+            is_attached[at] = bool(text) and spacing.attaches(text, cells[at], later)
             between = separator if text and not is_attached[at] else ""
             text = text[-spacing.LOOK_BACK :] + between + cells[at]
     return is_attached

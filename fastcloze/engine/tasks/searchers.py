@@ -22,7 +22,7 @@ from fastcloze.engine.tasks.word_search import MAX_PIECES, Prefixes, WordSearch
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.ragged import Strings, classify, join, offsets_of, ranges
+from fastcloze.tables.ragged import Strings, join, offsets_of, ranges
 
 Run = Callable[[Schedule], Results]
 
@@ -134,8 +134,8 @@ class CausalSearcher(Searcher):
 
         rows = np.flatnonzero((spans.status == Status.OK) & (spans.start > texts.starts))
         is_unspaced = np.zeros(len(contexts), bool)
-        last = spacing.character_before(texts, spans.start[rows])
-        is_unspaced[rows] = classify(last, spacing.is_in_unspaced_text)
+        is_unspaced[rows] = spacing.ends_in_unspaced_text(texts, spans.start[rows])
+        notes |= Note.NO_SPACE_ADDED.where(runs_on)
         return texts, spans.flagged(is_unspaced, Status.NO_WORD_BOUNDARIES), notes
 
     def notes(self, blanks: SpanTokens) -> np.ndarray:
