@@ -7,11 +7,13 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import numpy as np
 import polars as pl
 import psutil
 import pytest
 
 from fastcloze import Engine, choose, predict, prime, provenance, scan
+from tests.support import layers
 from tests.support.dry_run import dry_run, needs_dry_run
 from tests.support.helpers import (
     EXAMPLES,
@@ -21,6 +23,7 @@ from tests.support.helpers import (
     fastcloze,
     largest_difference,
     n_shards,
+    reference,
     wait_for,
 )
 
@@ -148,3 +151,18 @@ def test_a_search_and_several_models_run_on_workers(cluster, checkpoint, tmp_pat
     expected = pl.concat(Engine(model).score(file)["surprisal_bits"] for model in models)
     assert largest_difference(scan(tmp_path / "b").collect()["surprisal_bits"], expected) < 0.1
     assert all(footer["precision_error"]["mean_bits"] > 0 for footer in provenance(tmp_path / "b"))
+
+
+def test_layers_and_the_lens_run_on_workers(cluster, checkpoint, tmp_path):
+    model, file = checkpoint("llama"), tmp_path / "rows.csv"
+    pl.DataFrame({"text": [layers.SHORT] * 3}).write_csv(file)
+    options = [cluster.option, "--workers=1", "--shard-rows=2", "--precision=fp16"]
+    options += ["--layers=all", "--lens=all", "-o", tmp_path / "out"]
+    fastcloze("words", file, "-m", model, *options, env=cluster.env)
+    found, expected = scan(tmp_path / "out").collect(), reference("layers")["llama"]["short"] * 3
+    assert (
+        largest_difference(found["surprisal_bits_layer_1"], [w["lens"][1] for w in expected]) < 0.1
+    )
+    vectors = [np.mean(word["tokens"], 0)[1] for word in expected]
+    assert largest_difference(found["layer_1"].to_numpy()[:, layers.STORED_COLUMNS], vectors) < 0.05
+    assert all(each["lens_error"]["1"]["mean_bits"] > 0 for each in provenance(tmp_path / "out"))
