@@ -41,6 +41,14 @@ def test_the_oldest_versions_that_are_tested_are_the_floors():
     assert all(floors[name] == f">={version}" for name, version in tested.items())
 
 
+def test_a_tokenizers_without_encode_is_kept_out():
+    (tokenizers,) = (r for r in map(Requirement, PROJECT["dependencies"]) if r.name == "tokenizers")
+    assert list(tokenizers.specifier.filter(["0.22.0", "0.23.3", "1.0.0", "1.0.1"])) == [
+        "0.22.0",
+        "0.23.3",
+    ]
+
+
 def test_the_gpu_tests_are_collected_without_the_packages_that_a_gpu_machine_may_lack():
     absent = ["polars", "hypothesis", "pandas", "duckdb", "openpyxl", "spacy", "ray"]
     script = (

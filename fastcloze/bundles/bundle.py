@@ -7,9 +7,10 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from fastcloze.bundles.special_tokens import SpecialTokens
+from fastcloze.bundles.text_warnings import STEPS_KEY, Steps, is_about_some_texts
 from fastcloze.bundles.tokenizer import switch_off_training
 from fastcloze.models.architectures import ARCHITECTURES, traced
-from fastcloze.models.architectures.base import Architecture, Config, Sizes
+from fastcloze.models.architectures.base import EXTRAS, Architecture, Config, Sizes
 
 MANIFEST = "bundle.json"
 TOKENIZER = "tokenizer.json"
@@ -38,6 +39,21 @@ class Bundle:
         if self.model_type == traced.MODEL_TYPE:
             return traced.Traced(self.config, self.folder)
         return ARCHITECTURES[self.model_type](self.config)
+
+    @property
+    def configured_steps(self) -> Steps | None:
+        """The steps by which tokenizer_config.json differs from the tokenizer.json that is used."""
+        return self.config.get(EXTRAS, {}).get(STEPS_KEY)
+
+    @property
+    def text_warnings(self) -> list[str]:
+        """The warnings that concern only some texts."""
+        return [w for w in self.warnings if is_about_some_texts(w, self.configured_steps)]
+
+    @property
+    def model_warnings(self) -> list[str]:
+        """The warnings that concern every run."""
+        return [warning for warning in self.warnings if warning not in self.text_warnings]
 
     def vocabulary(self) -> Vocabulary:
         return self.load_tokenizer(), self.special, self.architecture.sizes

@@ -36,7 +36,7 @@ from fastcloze.models.weights import (
 from fastcloze.options import Route
 from fastcloze.paths import local_path
 from fastcloze.runtime.backends import Setup
-from fastcloze.runtime.device import Gpu
+from fastcloze.runtime.device import Gpu, count_cores
 
 _CACHE_VERSION = 1  # Of the cache's entries. Raising it has every model exported again.
 
@@ -82,7 +82,7 @@ class ModelSource:
             return cached
         if cached and not os.access(folder.parent, os.W_OK):
             return legacy.with_warning(cached, "the cache is read-only")
-        with _locked(folder), writing_to_cache():
+        with _locked(folder, f"exporting {self.name}"), writing_to_cache():
             # Another process may have made it meanwhile.
             cached = None if refresh else _open_if_sound(folder)
             if cached and legacy.is_current(cached):
@@ -97,7 +97,7 @@ class ModelSource:
                     raise
                 return legacy.with_warning(cached, "the hub cannot be reached")
             self._remove_outdated(folder)
-            return open_bundle(folder)
+            return _open_exported(folder)
 
     def vocabulary(self) -> Vocabulary:
         """Give all that encoding needs of the model. No weight is downloaded or read for this."""
@@ -112,12 +112,12 @@ class ModelSource:
             log.warning(warning)
         return validated.tokenizer, validated.special, sizes
 
-    def weights(self, bundle: Bundle, precision: str) -> Weights:
+    def weights(self, bundle: Bundle, precision: str, threads: int | None = None) -> Weights:
         """Precisions that a bundle lacks are made from its fp32 weights, in the cache."""
         name, precision = precision, _stored_as(precision)
         require_precisions(self.name, [name], bundle.architecture)
         if precision in bundle.precisions:
-            return self._stored_weights(bundle, precision)
+            return self._stored_weights(bundle, precision, threads)
         if not self.can_give_fp32(bundle):
             raise FastclozeError(
                 f"The bundle {self.name} holds only {', '.join(bundle.precisions)} weights. Use "
@@ -128,14 +128,17 @@ class ModelSource:
         folder = cache_folder() / f"{precision}-v{version}-{bundle.fingerprint}"
         with suppress(DamagedError):
             return open_weights(folder, precision)
-        with _locked(folder), writing_to_cache():
+        with _locked(folder, f"converting {self.name} to {precision}"), writing_to_cache():
             with suppress(DamagedError):
                 return open_weights(folder, precision)
             _empty(folder)
             if precision == EXACT.name:
                 return self._exact_weights(bundle, folder)
-            fp32 = self.weights(bundle, EXACT.name)
-            return derive_weights(bundle.architecture, fp32, bundle.vocabulary(), folder, precision)
+            fp32 = self.weights(bundle, EXACT.name, threads)
+            vocabulary, n_threads = bundle.vocabulary(), threads or count_cores()
+            return derive_weights(
+                bundle.architecture, fp32, vocabulary, folder, precision, n_threads
+            )
 
     def can_give_fp32(self, bundle: Bundle) -> bool:
         return EXACT.name in bundle.precisions or not is_bundle(Path(self.name))
@@ -150,18 +153,18 @@ class ModelSource:
         out = out.resolve()
         _require_replaceable(out, overwrite)
         out.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(cache_folder() / f"export-{text_checksum(str(out))}"):
+        with _locked(cache_folder() / f"export-{text_checksum(str(out))}", f"writing {out}"):
             self._export(out, list(dict.fromkeys(precisions)))
-        return open_bundle(out)
+        return _open_exported(out)
 
-    def _stored_weights(self, bundle: Bundle, precision: str) -> Weights:
+    def _stored_weights(self, bundle: Bundle, precision: str, threads: int | None) -> Weights:
         try:
             return open_weights(bundle.folder, precision)
         except DamagedError:
             if is_bundle(Path(self.name)):
                 raise
         log.warning(f"The cached copy of {self.name} is damaged.")
-        made = self.bundle(Setup(Gpu(), PRECISIONS[precision]), refresh=True)
+        made = self.bundle(Setup(Gpu(), PRECISIONS[precision], threads), refresh=True)
         if made.fingerprint != bundle.fingerprint:
             raise self._changed()
         return open_weights(bundle.folder, precision)
@@ -234,6 +237,14 @@ class ModelSource:
                     shutil.rmtree(other, ignore_errors=True)
 
 
+def _open_exported(folder: Path) -> Bundle:
+    """Open a new bundle, and give the warnings that a run keeps for the texts that they concern."""
+    bundle = open_bundle(folder)
+    for warning in bundle.text_warnings:
+        log.warning(warning)
+    return bundle
+
+
 def _open_if_sound(folder: Path) -> Bundle | None:
     with suppress(DamagedError):
         return open_bundle(folder)
@@ -274,14 +285,17 @@ def _empty(folder: Path) -> None:
 
 
 @contextmanager
-def _locked(entry: Path) -> Iterator[None]:
-    """The system frees this lock if its process dies."""
+def _locked(entry: Path, work: str) -> Iterator[None]:
+    """Hold an entry's lock for some work. On a shared disk, a lock may outlive its process."""
     lock = FileLock(entry.with_name(f"{entry.name}.lock"))
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except Timeout:
-        log.info("Waiting for another process that is exporting this model.")
+        log.warning(
+            f"Waiting for another process that is {work}. If none is running, on this machine or "
+            f"on another, remove {lock.lock_file}."
+        )
         lock.acquire()
     except OSError as error:
         raise FastclozeError(

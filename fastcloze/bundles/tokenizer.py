@@ -2,6 +2,8 @@
 
 from tokenizers import Tokenizer
 
+from fastcloze.bundles.text_warnings import REWRITES
+
 _N_SAMPLED_TOKENS = 2000
 _MOST_UNREACHABLE = 0.02  # Of a vocabulary's words. Real ones have a few that no text gives.
 
@@ -26,7 +28,7 @@ def vocabulary_warnings(tokenizer: Tokenizer) -> list[str]:
         return []
     word = changed[len(changed) // 2]
     return [
-        f"The tokenizer rewrites {len(changed) / len(words):.0%} of its own vocabulary, such as "
+        f"{REWRITES} {len(changed) / len(words):.0%} of its own vocabulary, such as "
         f"{word!r} to {tokenizer.normalizer.normalize_str(word).strip()!r}, so the model never "
         'sees those words. If it is cased, or keeps accents, set "do_lower_case" or '
         '"strip_accents" to false in its tokenizer files.'

@@ -150,6 +150,8 @@ def export(
     else:
         with writing_to(out):
             bundle = source.export(local_path(out, "A bundle"), precisions, overwrite=overwrite)
+    for warning in bundle.model_warnings:
+        log.warning(warning)
     say(f"The bundle of {bundle.model} is ready ({', '.join(precisions)}).")
     print(bundle.folder)
 

@@ -1,11 +1,13 @@
 """A model as it is loaded from its bundle. `executor.py` puts it on a device and runs it."""
 
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from fastcloze.bundles.bundle import Bundle
 from fastcloze.bundles.cache import ModelSource
+from fastcloze.bundles.text_warnings import TextWarnings
 from fastcloze.engine.checks.accuracy import HeldOutText
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.options import EngineConfig
@@ -39,7 +41,9 @@ class Model:
 
     def weights_for(self, setup: Setup) -> Weights:
         if (name := setup.precision.weights) not in self.weights:
-            self.weights[name] = self.source.weights(self.bundle, setup.precision.name)
+            self.weights[name] = self.source.weights(
+                self.bundle, setup.precision.name, setup.threads
+            )
         return self.weights[name]
 
     def body(self, setup: Setup, outputs: Outputs) -> Body:
@@ -51,16 +55,22 @@ def load_model(name: str, config: EngineConfig, limits: SizeLimits = USUAL_LIMIT
     device = parse_device(config.device)
     source = ModelSource(name, config.revision, trust_remote_code=config.trust_remote_code)
     bundle = source.bundle(_setup(config, device, device.precision))
-    for warning in bundle.warnings:
+    for warning in bundle.model_warnings:
         log.warning(warning)
     encoder = Encoder(*bundle.vocabulary(), limits)
+    held_out_encoder = copy(encoder)  # That text is not the user's, and draws no warning.
+    encoder.text_warnings = TextWarnings(
+        bundle.text_warnings, encoder.tokenizer, bundle.configured_steps
+    )
     return Model(
         name=str(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name,
         config=config,
         source=source,
         bundle=bundle,
         encoder=encoder,
-        held_out=HeldOutText(encoder, bundle, partial(_in_fp32, source, bundle, config.threads)),
+        held_out=HeldOutText(
+            held_out_encoder, bundle, partial(_in_fp32, source, bundle, config.threads)
+        ),
         has_exact_weights=source.can_give_fp32(bundle),
     )
 
@@ -80,4 +90,4 @@ def _setup(config: EngineConfig, device: Device, usual_precision: str) -> Setup:
 
 def _in_fp32(source: ModelSource, bundle: Bundle, threads: int | None) -> Network:
     setup = Setup(Device(), EXACT, threads, skips_prepacking=True)
-    return Network(bundle.architecture, source.weights(bundle, EXACT.weights), setup)
+    return Network(bundle.architecture, source.weights(bundle, EXACT.weights, threads), setup)

@@ -13,6 +13,7 @@ import psutil
 from fastcloze import kernels
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.precisions import PRECISIONS
+from fastcloze.runtime.cgroups import cpu_quota
 
 
 class DeviceError(FastclozeError):
@@ -83,8 +84,15 @@ def parse_device(name: str) -> Device:
 def count_cores() -> int:
     """Count the cores that a scheduler gave this process, or else the machine's physical cores."""
     if hasattr(os, "sched_getaffinity") and len(cores := os.sched_getaffinity(0)) != os.cpu_count():
-        return len(cores)
-    return psutil.cpu_count(logical=False) or 1
+        return within_allotment(len(cores))
+    return within_allotment(psutil.cpu_count(logical=False) or 1)
+
+
+def within_allotment(n_cores: int) -> int:
+    """Cut a count of cores down to a cgroup's CPU quota, and to what Slurm gave this task."""
+    by_slurm = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    limits = cpu_quota(), int(by_slurm) if by_slurm.isdecimal() else None
+    return min([n_cores, *filter(None, limits)])
 
 
 @cache

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import psutil
-
 from fastcloze.errors import RESUME, FastclozeError, first_line, log, option
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.runtime.backends import OutOfMemoryError
 from fastcloze.runtime.batching import MAX_ELEMENTS, Limits, Schedule, batches
+from fastcloze.runtime.cgroups import free_memory
 from fastcloze.runtime.cores import REOPENING_TIME, thread_layouts
 from fastcloze.runtime.network import Network
 
@@ -57,7 +56,7 @@ class Runner:
             [bucket.ids.shape for bucket in schedule.buckets],
             network.setup.n_threads,
             network.architecture.sizes,
-            psutil.virtual_memory().available,
+            free_memory(),
             self.limits.tokens,
             is_asked=self._is_size_asked,
         )

@@ -4,10 +4,9 @@ import ctypes
 import platform
 import threading
 
-import psutil
-
 from fastcloze.models.graph import Body, Graph
 from fastcloze.runtime.backends import Backend, Session
+from fastcloze.runtime.cgroups import free_memory
 
 
 class Sessions:
@@ -36,7 +35,7 @@ class Sessions:
             ctypes.CDLL("libc.so.6").malloc_trim(0)
 
     def _close_old_bodies(self, weight_bytes: int) -> None:
-        has_free_memory = psutil.virtual_memory().available > 3 * weight_bytes
+        has_free_memory = free_memory() > 3 * weight_bytes
         n_kept = self._max_open_bodies - 1 if has_free_memory else 0
         bodies = [graph for graph in self.by_graph if type(graph) is Body]
         for graph in bodies[::-1][n_kept:]:

@@ -96,7 +96,11 @@ def test_calibrating_takes_no_longer_than_1500_rows_in_fp32(lines, record):
     engine = Engine(BASE, device="cpu")
     bundle, fp32 = engine.bundle, engine.graph(Outputs(log_prob=True)).weights
     started = time.perf_counter()
-    dict(int8_tensors(bundle.architecture, fp32, bundle.load_tokenizer(), bundle.special))
+    dict(
+        int8_tensors(
+            bundle.architecture, fp32, bundle.load_tokenizer(), bundle.special, count_cores()
+        )
+    )
     n_rows = (time.perf_counter() - started) * rate(lines["fastcloze, fp32"])
     record({"as_long_as_rows": n_rows})
     assert n_rows <= 1500

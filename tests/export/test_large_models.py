@@ -22,6 +22,11 @@ ROWS = cloze_rows(6)
 SEVENTY_BILLION = {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80}
 
 
+def own_code(kind, name):
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": f"own.{name}"}
+    return {"model_type": kind, "auto_map": classes, "pad_token_id": 0}
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTCLOZE_CACHE", str(tmp_path / "cache"))
@@ -113,6 +118,10 @@ def test_two_revisions_never_share_a_cache_entry(hub, precision):
         ("llama", {"model_type": "unheard_of"}, {}, "does not know"),
         ("llama", {"model_type": "rwkv"}, {}, "recurrent layers"),
         ("llama", {"model_type": "bloom"}, {}, "causal model of type 'bloom'.*optimum"),
+        ("llama", own_code("phi3", "Phi3ForCausalLM"), {}, "of type 'phi3'.*needs optimum"),
+        ("llama", own_code("falcon", "FalconForCausalLM"), {}, "of type 'falcon'.*needs optimum"),
+        ("llama", own_code("phi3", "Phi3VForCausalLM"), {}, "trust_remote_code=True"),
+        ("llama", own_code("llama", "LlamaForCausalLM"), {}, "trust_remote_code=True"),
         ("llama", {"hidden_act": "gelu_10"}, {}, "hidden_act='gelu_10'.*optimum"),
         ("llama", {"quantization_config": {"bits": 4}}, {}, "quantization_config"),
         ("gpt_neo", {}, {"precision": "bf16"}, "attention needs fp32"),

@@ -12,9 +12,10 @@ from fastcloze.bundles import bundle
 from fastcloze.bundles.export import routes, tokenizer_checks, write
 from fastcloze.bundles.export.checkpoint import Checkpoint
 from fastcloze.bundles.export.tokenizer import validate_tokenizer
+from fastcloze.bundles.text_warnings import TWO_SPACES, TextWarnings
 from fastcloze.files import text_checksum
 from tests.support.checkpoints import VOCABULARY, write_checkpoint
-from tests.support.helpers import ROOT, largest_difference
+from tests.support.helpers import ROOT, fastcloze, largest_difference
 
 SPECIAL = VOCABULARY[:5]
 ROLES = ["cls_token", "pad_token", "sep_token", "unk_token", "mask_token"]
@@ -84,6 +85,40 @@ def test_accents_are_kept_and_an_earlier_run_is_not_resumed(tmp_path, caplog, mo
     assert "tokenizer.json is followed" in caplog.text
     with pytest.raises(FastclozeError, match="differs in: model"):
         engine.score(rows, out=tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("strips_accents", "message"), [(False, "tokenizer.json is followed"), (True, "rewrites")]
+)
+def test_a_warning_shows_at_export_and_then_only_for_affected_text(
+    tmp_path, caplog, strips_accents, message
+):
+    saved = wordpiece(
+        ["süt", "sut", "the", "dog"], normalizers.BertNormalizer(strip_accents=strips_accents)
+    )
+    folder = with_tokenizer(tmp_path / "m", saved, "BertTokenizer", do_lower_case=True)
+    assert fastcloze("export", folder).stderr.count(message) == 1
+    caplog.clear()
+    engine = Engine(folder, device="cpu", precision="fp16")  # Its check runs our own text.
+    engine.score({"context": "the ___ sut", "target": "dog"})
+    assert message not in caplog.text
+    for context in ("the ___ sut", "dog ___ the"):
+        engine.score({"context": context, "target": "süt"})
+    assert caplog.text.count(message) == 1
+    assert "affects your text, such as ' süt'" in caplog.text
+
+
+def test_the_warning_about_spaces_waits_for_two_in_a_row(caplog):
+    warnings = TextWarnings([f"Beware. {TWO_SPACES}"], wordpiece(["a"], None), None)
+    warnings.check(["a", " b"])
+    assert not caplog.text
+    warnings.check(["a", "  b"])
+    assert "such as '  b'" in caplog.text
+
+
+def test_an_export_gives_the_warnings_about_the_model_too(tmp_path):
+    folder = write_checkpoint(tmp_path / "m", "gpt2", architectures=["GPT2Model"])
+    assert fastcloze("export", folder).stderr.count("without a language-model head") == 1
 
 
 def mark_as_released(folder):

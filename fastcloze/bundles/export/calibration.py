@@ -22,7 +22,11 @@ _TOKENS_PER_MASK = 7
 
 
 def int8_tensors(
-    architecture: Architecture, fp32: Weights, tokenizer: Tokenizer, special: SpecialTokens
+    architecture: Architecture,
+    fp32: Weights,
+    tokenizer: Tokenizer,
+    special: SpecialTokens,
+    n_threads: int,
 ) -> NamedTensors:
     """Yield the weights, in int8 for the layers' matrices and for a causal model's decoder."""
     log.info("Calibrating int8 for this model. That is done once.")
@@ -34,7 +38,8 @@ def int8_tensors(
     batches = [_batch(sequences, special.mask) for sequences in by_length.values()]
 
     replaced = set()
-    for readers, statistics in _activation_statistics(architecture, fp32, batches).items():
+    measured = _activation_statistics(architecture, fp32, batches, n_threads)
+    for readers, statistics in measured.items():
         matrices = {name: _matrix(architecture, fp32, name) for name in readers.split()}
         parameters = choose_quantization(statistics, list(matrices.values()))
         for name, matrix in matrices.items():
@@ -62,11 +67,11 @@ def _batch(sequences: list[list[int]], mask: int | None) -> Batch:
 
 
 def _activation_statistics(
-    architecture: Architecture, fp32: Weights, batches: list[Batch]
+    architecture: Architecture, fp32: Weights, batches: list[Batch], n_threads: int
 ) -> dict[str, ActivationStatistics]:
     """Measure each matmul's input. A causal model's first token runs in fp32, and is left out."""
     graph = MatmulInputs(architecture, fp32, Outputs(log_prob=True))
-    session = backend_for(Setup(Device(), EXACT)).open(graph)
+    session = backend_for(Setup(Device(), EXACT, n_threads)).open(graph)
     n_exact = int(architecture.objective == "causal")
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((3, 1)))  # Of 1, x and x squared.
     for batch in batches:

@@ -22,7 +22,22 @@ if TYPE_CHECKING:
 
 _Place = tuple[Path, str, tuple[int, ...]]  # A tensor's file, its key there, and its shape.
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.model"]
+# transformers caches each of these that a repository has. To go without one would change the
+# tokens.
+_TOKENIZER_SETTINGS = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+]
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
+# These models still ship the code that transformers has since taken in. A class's name alone does
+# not show that: MosaicBERT's own BertForMaskedLM, for one, is another model than transformers'.
+_ADOPTED_CLASSES = {
+    "falcon": "FalconForCausalLM",
+    "phi": "PhiForCausalLM",
+    "phi3": "Phi3ForCausalLM",
+}
 _ADAPTER = "adapter_config.json"
 _ADAPTER_TENSOR = re.compile(r"\.(lora_\w+|base_layer|ia3_l)\b")
 _WEIGHT = re.compile(r"\.(weight|qweight|weight_packed)$")
@@ -34,6 +49,10 @@ _WRAPPERS = re.compile(r"\b_orig_mod\.|^(_orig_mod\.)?module\.")
 
 class FetchError(FastclozeError):
     """A model's files could not be had from the hub."""
+
+
+class _NotCachedError(FetchError):
+    """The hub cannot be reached, and its cache lacks a file that was asked for."""
 
 
 def import_transformers() -> Any:
@@ -69,8 +88,34 @@ class Checkpoint:
         return self.folder
 
     def tokenizer_folder(self) -> Path:
+        return self._tokenizer_folder
+
+    @cached_property
+    def _tokenizer_folder(self) -> Path:
         code = ["*.py"] if self.trust_remote_code else []
-        return self.fetch([*_TOKENIZER_FILES, *code])
+        try:
+            return self.fetch([*_TOKENIZER_FILES, *code])
+        except _NotCachedError:  # The patterns also match files such as LICENSE.txt.
+            return self.fetch(["config.json", *_TOKENIZER_SETTINGS])
+
+    def _fetch_weights(self, patterns: list[str]) -> Path:
+        """Fetch weights. Offline, the one set that transformers has cached is enough."""
+        try:
+            return self.fetch(patterns)
+        except _NotCachedError:
+            if any(self.folder.glob("model*.safetensors")) or any(
+                self.folder.glob("pytorch_model*.bin")
+            ):
+                return self.folder
+            raise
+
+    @property
+    def needs_own_code(self) -> bool:
+        """Whether the model comes with code that transformers has no counterpart of."""
+        if not (classes := self.stated_config.get("auto_map")):
+            return False
+        own_class = str(classes.get("AutoModelForCausalLM")).rpartition(".")[2]
+        return own_class != _ADOPTED_CLASSES.get(self.stated_config["model_type"])
 
     def whole_folder(self) -> Path:
         """With all that transformers needs to load the model."""
@@ -82,13 +127,13 @@ class Checkpoint:
 
     def is_sentence_encoder(self) -> bool:
         """Return whether sentence-transformers saved it with a step that pools its vectors."""
-        if not (path := self.tokenizer_folder() / "modules.json").is_file():
+        if not (path := self.fetch(["config.json", "modules.json"]) / "modules.json").is_file():
             return False
         with self._reading(path):
             return any(step["type"].endswith("Pooling") for step in json.loads(path.read_bytes()))
 
     def has_safetensors(self) -> bool:
-        return any(self.fetch(_WEIGHT_FILES).glob("model.safetensors*"))
+        return any(self._fetch_weights(_WEIGHT_FILES).glob("model.safetensors*"))
 
     @cached_property
     def stated_config(self) -> Config:
@@ -116,9 +161,10 @@ class Checkpoint:
                 f"{self.name} is of type {kind!r}, which transformers {transformers.__version__} "
                 "does not know. docs/models.md lists the models that run."
             )
-        with self._reading(self.folder / "config.json"):
+        folder = self.tokenizer_folder()
+        with self._reading(folder / "config.json"):
             full = transformers.AutoConfig.from_pretrained(
-                self.tokenizer_folder(), trust_remote_code=self.trust_remote_code
+                folder, trust_remote_code=self.trust_remote_code
             )
         config, stated = json.loads(full.to_json_string(use_diff=False)), self.stated_config
         if text := config.get("text_config"):  # Of a model that also sees, we run the text half.
@@ -253,7 +299,7 @@ class Checkpoint:
                     'the fastcloze checkout, run: pip install ".[optimum]". It is needed only for '
                     "the export."
                 )
-            self.fetch(["pytorch_model*.bin", f"{first}.index.json"])
+            self._fetch_weights(["pytorch_model*.bin", f"{first}.index.json"])
         if (self.folder / first).is_file():
             return [self.folder / first]
         if not (index := self.folder / f"{first}.index.json").is_file():
@@ -262,7 +308,10 @@ class Checkpoint:
             )
         with self._reading(index):
             names = json.loads(index.read_bytes())["weight_map"].values()
-        return sorted({self.folder / name for name in names})
+        shards = sorted({self.folder / name for name in names})
+        if missing := [shard.name for shard in shards if not shard.is_file()]:
+            self.fetch(missing)  # Offline, this says that the cache lacks them.
+        return shards
 
     @contextmanager
     def _reading(self, path: Path) -> Iterator[None]:
@@ -277,7 +326,7 @@ class Checkpoint:
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
     from huggingface_hub.utils import tqdm as hub_progress_bar
 
     # The hub's own switch for its bars is global, so it would change the caller's settings too.
@@ -301,7 +350,8 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             "with `hf auth login`, or set HF_TOKEN."
         ) from error
     except Exception as error:
-        raise FetchError(
+        kind = _NotCachedError if isinstance(error, LocalEntryNotFoundError) else FetchError
+        raise kind(
             f"{name} is not a folder, and it could not be fetched from the Hugging Face hub "
             f"({first_line(error)}). Check the name, the revision and the connection. For an "
             "offline machine, run `fastcloze export MODEL --out DIR` elsewhere and copy DIR."

@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
-
 from fastcloze.bundles.export.accounting import WEIGHT_SUFFIXES
 from fastcloze.bundles.export.checkpoint import Checkpoint
 from fastcloze.errors import FastclozeError
 from fastcloze.models.architectures.causal import CausalLM
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.runtime.backends import Setup
+from fastcloze.runtime.cgroups import total_memory
 
 _GB = 1e9
 _OTHER_BYTES = _GB  # Python, the tokenizer and a batch.
@@ -55,13 +54,14 @@ def require_free_space(
         by_disk[place.stat().st_dev] += n_bytes
     place = min(needs, key=lambda p: shutil.disk_usage(p).free - by_disk[p.stat().st_dev])
     disk, free = by_disk[place.stat().st_dev], shutil.disk_usage(place).free
-    if memory + _OTHER_BYTES > (total := psutil.virtual_memory().total) or disk > free:
+    if memory + _OTHER_BYTES > (total := total_memory()) or disk > free:
         hint = "Tracing needs that on any device: export it on a larger machine."
         if direct:
             hint = "A GPU run needs the least of both, and int8 the least memory on a CPU."
         raise FastclozeError(
             f"{checkpoint.name} has about {n_weights / _GB:.1f} billion weights, and needs about "
             f"{(memory + _OTHER_BYTES) / _GB:,.1f} GB of memory and {disk / _GB:,.1f} GB of disk. "
-            f"This machine has {total / _GB:,.1f} GB of memory, and {free / _GB:,.1f} GB are free "
-            f"in {place.parent}. {hint} FASTCLOZE_CACHE and HF_HOME move the files to another disk."
+            f"This machine or job has {total / _GB:,.1f} GB of memory, and {free / _GB:,.1f} GB "
+            f"are free in {place.parent}. {hint} FASTCLOZE_CACHE and HF_HOME move the files to "
+            "another disk."
         )

@@ -37,7 +37,7 @@ _INLINE_ELEMENTS = 256
 
 
 def export_traced(
-    checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer, mask: int | None
+    checkpoint: Checkpoint, folder: Path, tokenizer: Tokenizer, mask: int | None, n_threads: int
 ) -> tuple[Traced, Weights]:
     tokens = np.array(tokenizer.encode(LONG_SENTENCE * 10).ids, np.int32)
     with _explained(checkpoint), tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -53,7 +53,7 @@ def export_traced(
         architecture = Traced(config | {"graph_checksum": checksum(folder / GRAPH)}, folder)
         # A fresh one: BigBird, for one, changes its attention for good on seeing a short row.
         del model
-        _compare(checkpoint.name, _load(checkpoint), architecture, weights, tokens, mask)
+        _compare(checkpoint.name, _load(checkpoint), architecture, weights, tokens, mask, n_threads)
     return architecture, weights
 
 
@@ -251,10 +251,11 @@ def _compare(
     weights: Weights,
     tokens: np.ndarray,
     mask: int | None,
+    n_threads: int,
 ) -> None:
     """Tracing fixes whatever depended on the sample's length, so other lengths must be tried."""
     sizes = architecture.sizes
-    run, largest = exact_model(architecture, weights), 0.0
+    run, largest = exact_model(architecture, weights, n_threads), 0.0
     lengths = {min(n, sizes.max_tokens) for n in (*_CHECKED_LENGTHS, MAX_TRACED_TOKENS)}
     for length in sorted(lengths, reverse=True):
         batch = _probe(tokens, length, mask)

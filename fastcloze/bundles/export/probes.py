@@ -77,8 +77,12 @@ def probes(tokenizer: Tokenizer, special: SpecialTokens, sizes: Sizes) -> list[B
     return batches
 
 
-def exact_model(architecture: Architecture, weights: Weights) -> Callable[[Batch], Results]:
+def exact_model(
+    architecture: Architecture, weights: Weights, n_threads: int
+) -> Callable[[Batch], Results]:
     """The model in fp32 on the CPU, with its scores and every layer."""
     layers = tuple(range(architecture.sizes.n_layers + 1))
-    network = Network(architecture, weights, Setup(Device(), EXACT, skips_prepacking=True))
+    network = Network(
+        architecture, weights, Setup(Device(), EXACT, n_threads, skips_prepacking=True)
+    )
     return partial(network.run, outputs=Outputs(log_prob=True, top_k=1, layers=layers))

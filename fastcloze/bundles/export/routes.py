@@ -49,7 +49,7 @@ def stated_sizes(checkpoint: Checkpoint) -> Sizes:
 def _obstacle(checkpoint: Checkpoint) -> str | None:
     """Say what keeps a checkpoint off the direct route, which never approximates."""
     kind, objective = checkpoint.stated_config["model_type"], checkpoint.objective
-    if checkpoint.stated_config.get("auto_map"):
+    if checkpoint.needs_own_code:
         return "comes with its own code"
     if kind not in ARCHITECTURES or ARCHITECTURES[kind].objective != objective:
         return (
@@ -84,7 +84,7 @@ def refuse_for_any_route(checkpoint: Checkpoint) -> None:
         raise FastclozeError(f"{name} is an encoder-decoder of type {kind!r}. {hint}")
     if stated.get("quantization_config"):
         raise FastclozeError(f"{name} has a quantization_config. Use its unquantized weights.")
-    if stated.get("auto_map") and not checkpoint.trust_remote_code:
+    if checkpoint.needs_own_code and not checkpoint.trust_remote_code:
         raise FastclozeError(
             f"{name} comes with its own code (auto_map), which would run on this machine. Read it, "
             f"pin it with {option('revision')}, and add {option('trust_remote_code', True)}."

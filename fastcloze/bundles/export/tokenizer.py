@@ -15,6 +15,7 @@ from fastcloze.bundles import legacy
 from fastcloze.bundles.export import tokenizer_checks as checks
 from fastcloze.bundles.export.checkpoint import Checkpoint, import_transformers
 from fastcloze.bundles.special_tokens import Named, SpecialTokens, start_and_ends
+from fastcloze.bundles.text_warnings import FILES_DIFFER, Steps, differing_steps
 from fastcloze.bundles.tokenizer import switch_off_training, vocabulary_warnings
 from fastcloze.errors import FastclozeError, first_line
 
@@ -32,6 +33,7 @@ class ValidatedTokenizer:
     # into the model's fingerprint, so that no run is resumed across the correction.
     correction: list[list[int]] | None
     former_start_and_ends: legacy.StartAndEnds
+    configured_steps: Steps | None = None  # Those of tokenizer_config.json, if they differ.
 
 
 def validate_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ValidatedTokenizer:
@@ -56,13 +58,17 @@ def validate_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ValidatedToke
         checks.require_agreement_with_files(checkpoint.name, folder, tokenizer, probes)
         warnings += checks.spacing_warnings(checkpoint.name, folder, tokenizer)
     differing = checks.differing_texts(rebuilt, probes, ours)
+    steps = None
     if plain := [text for text in differing if text.isprintable() and "  " not in text]:
         warnings.append(
             f"The tokenizer.json of {checkpoint.name} and its tokenizer_config.json give other "
-            f"tokens for {min(plain, key=len)[:60]!r}. tokenizer.json is followed."
+            f"tokens for {min(plain, key=len)[:60]!r}. {FILES_DIFFER}"
         )
+        steps = differing_steps(tokenizer, rebuilt, probes)
     correction = ours if differing or had_dropout else None
-    return ValidatedTokenizer(tokenizer, special, warnings, correction, former_start_and_ends)
+    return ValidatedTokenizer(
+        tokenizer, special, warnings, correction, former_start_and_ends, steps
+    )
 
 
 def _without_specials_past(tokenizer: Tokenizer, vocab_size: int) -> Tokenizer:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models
 
+from fastcloze.bundles.text_warnings import TWO_SPACES
 from fastcloze.bundles.tokenizer import sampled_words
 from fastcloze.errors import FastclozeError
 
@@ -72,7 +73,7 @@ def spacing_warnings(name: str, folder: Path, tokenizer: Tokenizer) -> list[str]
     return [
         f"The tokenizer that transformers builds for {name} and its {file.name} treat two spaces "
         "in a row differently, so a text that has them gets tokens that the model was not trained "
-        "on. Keep to single spaces."
+        f"on. {TWO_SPACES}"
     ]
 
 

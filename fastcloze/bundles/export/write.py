@@ -26,6 +26,7 @@ from fastcloze.bundles.export.tokenizer import ValidatedTokenizer, validate_toke
 from fastcloze.bundles.heads import head_warnings
 from fastcloze.bundles.manifest import write_manifest
 from fastcloze.bundles.probes import held_out_batches, write_probes
+from fastcloze.bundles.text_warnings import STEPS_KEY
 from fastcloze.files import checksum, sync, text_checksum
 from fastcloze.models.architectures import traced
 from fastcloze.models.architectures.base import EXTRAS, Architecture
@@ -35,6 +36,7 @@ from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import Weights, weight_files, write_weights, write_with_exact_checksum
 from fastcloze.options import Route
 from fastcloze.runtime.backends import Setup
+from fastcloze.runtime.device import count_cores
 
 
 def write_bundle(
@@ -61,14 +63,17 @@ def write_bundle(
         to_store = {*precisions, *(PRECISIONS[name].weights for name in wanted)}
         require_free_space(checkpoint, causal, folder, list(to_store), run)
     tokenizer.save(str(folder / TOKENIZER), pretty=False)
+    n_threads = run.n_threads if run else count_cores()
     architecture: Architecture
     if causal and EXACT.name not in precisions:
         (precision,), architecture = precisions, causal
-        exact_checksum = _write_without_fp32(checkpoint, causal, validated, folder, precision)
+        exact_checksum = _write_without_fp32(
+            checkpoint, causal, validated, folder, precision, n_threads
+        )
     else:
         precisions = [EXACT.name] if run else precisions
         architecture, exact_checksum = _write_by_fp32(
-            checkpoint, direct, validated, folder, precisions
+            checkpoint, direct, validated, folder, precisions, n_threads
         )
     names = sorted(path.name for path in folder.iterdir() if path.suffix != ".bin")
     for name in names:
@@ -82,6 +87,8 @@ def write_bundle(
     former = validated.former_start_and_ends if architecture.objective == "causal" else None
     extras = legacy.version_extras(former)
     extras |= direct.extras(checkpoint) if direct else {}
+    if validated.configured_steps:
+        extras[STEPS_KEY] = validated.configured_steps
     warnings = validated.warnings + weight_warnings(checkpoint)
     if former:
         warnings += head_warnings(checkpoint.name, checkpoint.config)
@@ -109,6 +116,7 @@ def _write_without_fp32(
     validated: ValidatedTokenizer,
     folder: Path,
     precision: str,
+    n_threads: int,
 ) -> str:
     """Convert straight to a lower precision, and give the checksum that fp32 would have."""
     from fastcloze.bundles.export.layer_by_layer import exact_results
@@ -117,7 +125,7 @@ def _write_without_fp32(
     _, exact_checksum = write_with_exact_checksum(folder, precision, tensors)
     vocabulary = validated.tokenizer, validated.special, model.sizes
     checked, held_out = probes.probes(*vocabulary), held_out_batches(*vocabulary)
-    results = exact_results(model, checkpoint, checked + held_out, len(checked))
+    results = exact_results(model, checkpoint, checked + held_out, len(checked), n_threads)
     write_probes(folder / PROBES, checked, results[: len(checked)])
     scores = ({"log_prob": found["log_prob"]} for found in results[len(checked) :])
     write_probes(folder / HELD_OUT_SCORES, held_out, scores)
@@ -130,6 +138,7 @@ def _write_by_fp32(
     validated: ValidatedTokenizer,
     folder: Path,
     precisions: Sequence[str],
+    n_threads: int,
 ) -> tuple[Architecture, str]:
     """Write the fp32 weights, make the others from them, and give the first ones' checksum."""
     tokenizer, special = validated.tokenizer, validated.special
@@ -140,11 +149,11 @@ def _write_by_fp32(
     else:
         from fastcloze.bundles.export.optimum_route import export_traced
 
-        model, fp32 = export_traced(checkpoint, folder, tokenizer, special.mask)
+        model, fp32 = export_traced(checkpoint, folder, tokenizer, special.mask, n_threads)
     batches = probes.probes(tokenizer, special, model.sizes)
-    write_probes(folder / PROBES, batches, map(probes.exact_model(model, fp32), batches))
+    write_probes(folder / PROBES, batches, map(probes.exact_model(model, fp32, n_threads), batches))
     for precision in set(precisions) - {EXACT.name}:
-        derive_weights(model, fp32, (tokenizer, special, model.sizes), folder, precision)
+        derive_weights(model, fp32, (tokenizer, special, model.sizes), folder, precision, n_threads)
     if EXACT.name not in precisions:
         for path in weight_files(folder, EXACT.name):
             path.unlink()
@@ -152,9 +161,16 @@ def _write_by_fp32(
 
 
 def derive_weights(
-    model: Architecture, fp32: Weights, vocabulary: Vocabulary, folder: Path, precision: str
+    model: Architecture,
+    fp32: Weights,
+    vocabulary: Vocabulary,
+    folder: Path,
+    precision: str,
+    n_threads: int,
 ) -> Weights:
     """Write a precision's weights from those in fp32."""
-    is_calibrated = PRECISIONS[precision].is_calibrated
-    tensors = int8_tensors(model, fp32, *vocabulary[:2]) if is_calibrated else fp32.tensors()
+    if PRECISIONS[precision].is_calibrated:
+        tensors = int8_tensors(model, fp32, *vocabulary[:2], n_threads)
+    else:
+        tensors = fp32.tensors()
     return write_weights(folder, precision, with_progress(tensors, model.sizes.n_layers))

@@ -13,7 +13,7 @@ from fastcloze.engine.pipeline import Advance
 from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError, option
 from fastcloze.runtime.backends import Setup
-from fastcloze.runtime.device import Device, Gpu, count_gpus
+from fastcloze.runtime.device import Device, Gpu, count_gpus, within_allotment
 from fastcloze.tables.read.source import Source
 from fastcloze.tables.write.shards import ShardWriter
 
@@ -75,7 +75,7 @@ class RayExecutor(Executor):
     def _connect(self) -> bool:
         config = self.model.config
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        n_cpus = max(cores or 1, self._n_workers * (config.threads or 1))
+        n_cpus = max(within_allotment(cores or 1), self._n_workers * (config.threads or 1))
         n_gpus = 0 if config.ray_address or config.device == "cpu" else count_gpus()
         return connect(config.ray_address, n_cpus, n_gpus)
 

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from tokenizers import Tokenizer
 
 from fastcloze.bundles.special_tokens import SpecialTokens
+from fastcloze.bundles.text_warnings import TextWarnings
 from fastcloze.engine.encode.alignment import Alignment, space_mark, token_texts
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.pre_tokens import can_cut, cut
@@ -57,6 +58,7 @@ class Encoder:
         self.objective = "causal" if special.mask is None else "masked"
         self.tokenizer, self.special, self.sizes = tokenizer, special, sizes
         self.limits = limits
+        self.text_warnings = TextWarnings([], tokenizer, None)
         known = special.unscorable
         self.pair_form = PairForm.of(tokenizer, known[0]) if known else None
         # We add the start and end tokens, and want offsets that have not been trimmed.
@@ -79,6 +81,9 @@ class Encoder:
             token_cache, entries = self.token_cache.covering(
                 coded.dictionary, self.tokenizer, self._alignment
             )
+            if self.text_warnings.waiting:
+                new = token_cache.pre_tokens[len(self.token_cache.pre_tokens) :]
+                self.text_warnings.check(new.to_pylist())
             is_full = token_cache.nbytes > self.limits.token_cache_bytes
             self.token_cache = TokenCache.empty() if is_full else token_cache
         entries = entries.take(coded.indices.to_numpy())

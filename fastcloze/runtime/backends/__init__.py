@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from typing import Any, Protocol
 
@@ -36,7 +37,7 @@ class Setup:
     # For a model that runs so little that its weights are best left mapped from their file.
     skips_prepacking: bool = False
 
-    @property
+    @cached_property
     def n_threads(self) -> int:
         return self.threads or count_cores()
 

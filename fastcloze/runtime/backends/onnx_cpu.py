@@ -76,6 +76,22 @@ def session_options(graph: Graph, threads: int) -> ort.SessionOptions:
     return options
 
 
+def input_types(session: ort.InferenceSession) -> dict[str, str]:
+    return {given.name: given.type for given in session.get_inputs()}
+
+
+def typed_feed(types: Mapping[str, str], feed: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick a graph's inputs from a feed, as int64 where the graph takes that.
+
+    On Windows, NumPy 1 makes int32 by default, and ONNX Runtime converts nothing.
+    """
+    inputs = {name: feed[name] for name in types}
+    for name, value in inputs.items():
+        if types[name] == "tensor(int64)" and isinstance(value, np.ndarray):
+            inputs[name] = value.astype(np.int64, copy=False)
+    return inputs
+
+
 class Session:
     def __init__(
         self, graph: Graph, options: ort.SessionOptions, provider: Any, uses_kernels: bool = False
@@ -85,13 +101,14 @@ class Session:
         self.session = ort.InferenceSession(
             serialized(graph, uses_kernels), options, providers=[provider], enable_fallback=False
         )
-        self.input_names = [given.name for given in self.session.get_inputs()]
+        self.input_types = input_types(self.session)
+        self.input_names = list(self.input_types)
         self.output_names = [output.name for output in self.session.get_outputs()]
         self.run_options = ort.RunOptions()
         self.run_options.log_severity_level = LOG_ONLY_FATAL
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        needed = {name: feed[name] for name in self.input_names}
+        needed = typed_feed(self.input_types, feed)
         with typed_out_of_memory():
             arrays = self.session.run(self.output_names, needed, self.run_options)
         return dict(zip(self.output_names, arrays, strict=True))

@@ -51,6 +51,7 @@ class Session(onnx_cpu.Session):
             self._require_matmuls_on_the_gpu()
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        feed = onnx_cpu.typed_feed(self.input_types, feed)
         with typed_out_of_memory():
             binding = self.session.io_binding()
             for name in self.input_names:
