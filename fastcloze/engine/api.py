@@ -65,7 +65,7 @@ class Engine:
         revision: A hub model's branch, tag or commit.
         trust_remote_code: Let the export run code that comes with the model.
         max_batch_tokens: The size of a batch.
-        threads: CPU threads. By default, all.
+        threads: CPU threads. By default, all that are allotted.
         gpu_tuning: Other GPU settings to try, such as "flash,spin". See docs/gpu.md.
         self_check: Test a GPU or a reduced precision against stored fp32 results first.
         workers: Run on Ray with this many workers. The methods then need `out`.

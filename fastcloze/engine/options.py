@@ -50,7 +50,9 @@ _Combine = Annotated[
 _Pool = Annotated[Pool, About("How to pool a word's pieces.", choices=get_args(Pool))]
 Revision = Annotated[str | None, About("A hub model's branch, tag or commit.")]
 DeviceName = Annotated[str, _device("auto, cpu, cuda or cuda:N.")]
-Threads = Annotated[int | None, _device("CPU threads. By default, all.", minimum=1)]
+Threads = Annotated[
+    int | None, _device("CPU threads. By default, all that are allotted.", minimum=1)
+]
 SelfCheck = Annotated[bool, _device("Do not test the model against stored fp32 CPU results.")]
 Layers = str | int | Iterable[int]
 
