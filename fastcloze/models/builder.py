@@ -58,6 +58,7 @@ class Builder:
         self.is_half = self.float_type != np.float32
         self.graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name="fastcloze")
         self._root = self._tape = ir.tape.Tape(self.graph)
+        self.conditions: dict[str, bool] = {}  # Those of `branch` that are known beforehand.
         self._depth = 0  # Of branches within branches.
         self._inputs: dict[str, Value] = {}
         self._stored: dict[str, Value] = {}
@@ -92,8 +93,13 @@ class Builder:
     def fused(self, kind: str, *inputs: Value | None, **attributes: Any) -> Value:
         return self._tape.op(kind, inputs, attributes, domain=_CONTRIB)
 
-    def branch(self, condition: Value, if_true: _Branch, if_false: _Branch) -> Value:
-        """Each side is written with a builder of its own, and may use any earlier value."""
+    def branch(self, condition: str, if_true: _Branch, if_false: _Branch) -> Value:
+        """Choose by the input of that name, or write only one side if it is among `conditions`.
+
+        Each side is written with a builder of its own, and may use any earlier value.
+        """
+        if condition in self.conditions:
+            return if_true(self) if self.conditions[condition] else if_false(self)
         sides = {}
         for name, write in {"then_branch": if_true, "else_branch": if_false}.items():
             inner, sides[name] = copy(self), ir.Graph([], [], nodes=[], name=name)
@@ -102,7 +108,7 @@ class Builder:
             sides[name].outputs.append(write(inner))
             for value in (value for node in sides[name] for value in node.outputs):
                 value.name = f"{name}_{self._depth}_{len(self.graph)}_{value.name}"
-        return self.op("If", condition, **sides)
+        return self.op("If", self.input(condition, bool, []), **sides)
 
     def splice(self, path: Path, supply: Callable[[str], Value]) -> list[Value]:
         """Take in a stored graph, with a value supplied for each input, and return its outputs."""

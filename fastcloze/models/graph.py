@@ -144,6 +144,21 @@ class Body(Graph):
 
 
 @dataclass(frozen=True)
+class UnbranchedBody(Body):
+    """The body for batches of one kind, with no `If`.
+
+    On CUDA, each `If` that runs holds a stream and cuBLAS handles of its own.
+    """
+
+    true_conditions: tuple[str, ...]
+
+    def write(self, g: Builder) -> GraphOutputs:
+        names = self.architecture.conditions(is_half=g.is_half)
+        g.conditions = {name: name in self.true_conditions for name in names}
+        return super().write(g)
+
+
+@dataclass(frozen=True)
 class Trial(Graph):
     """One kernel and no weights, to find out whether a device works at all."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fastcloze.models.blocked_head import padding_bias
 from fastcloze.models.builder import Builder, Value
 from fastcloze.models.graph import Graph, GraphOutputs
 
@@ -31,8 +32,22 @@ class Head(Graph):
 class _Reduction(Graph):
     holds_the_model = False
 
-    def log_probs(self, g: Builder) -> Value:
-        return g.input("log_probs", np.float32, ["rows", self.architecture.n_logits])
+    is_blocked: bool = False  # It follows `BlockedHead`, which leaves logits and normalizers.
+
+    def log_probs(self, g: Builder, rows: Value | None = None) -> Value:
+        """Give the log probabilities in fp32, of all rows or of some."""
+
+        def read(name: str, dtype: type, width: int) -> Value:
+            x = g.input(name, dtype, ["rows", width])
+            return g.op("Gather", x, rows) if rows else x
+
+        size = self.architecture.n_logits
+        if not self.is_blocked:
+            return read("log_probs", np.float32, size)
+        logits = g.op(
+            "Add", read("logits", np.float16, size), padding_bias(g, self.architecture, -1)
+        )
+        return g.op("Sub", g.upcast(logits), read("normalizers", np.float32, 1))
 
     def count_above(self, g: Builder, log_probs: Value) -> tuple[Value, type]:
         """In each row, how many tokens are more probable than that row's threshold."""
@@ -44,16 +59,10 @@ class _Reduction(Graph):
 class Distribution(_Reduction):
     """Each row's entropy and most probable tokens, and the rank of its first target."""
 
-    by_matmul: bool = False  # One batched matmul spares a GPU two passes over the tensor.
-
     def write(self, g: Builder) -> GraphOutputs:
-        log_probs, size = self.log_probs(g), self.architecture.n_logits
-        probs = g.op("Exp", log_probs)
-        if self.by_matmul:
-            sides = g.reshape(probs, -1, 1, size), g.reshape(log_probs, -1, size, 1)
-            total = g.reshape(g.op("MatMul", *sides), -1)
-        else:
-            total = g.op("ReduceSum", g.op("Mul", probs, log_probs), g.constant([1]), keepdims=0)
+        log_probs = self.log_probs(g)
+        terms = g.op("Mul", g.op("Exp", log_probs), log_probs)
+        total = g.op("ReduceSum", terms, g.constant([1]), keepdims=0)
         top, top_ids = g.ops("TopK", 2, log_probs, g.input("top_k", np.int64, [1]))
         return {
             "n_above": self.count_above(g, log_probs),
@@ -68,7 +77,7 @@ class RanksByComparing(_Reduction):
     """The ranks of further targets, at the cost of one pass over the vocabulary for each."""
 
     def write(self, g: Builder) -> GraphOutputs:
-        rows = g.op("Gather", self.log_probs(g), g.input("target_rows", np.int64, ["thresholds"]))
+        rows = self.log_probs(g, g.input("target_rows", np.int64, ["thresholds"]))
         return {"n_above": self.count_above(g, rows)}
 
 
@@ -78,7 +87,7 @@ class RanksBySorting(_Reduction):
 
     def write(self, g: Builder) -> GraphOutputs:
         size = self.architecture.n_logits
-        rows = g.op("Gather", self.log_probs(g), g.input("sorted_rows", np.int64, ["sorted"]))
+        rows = self.log_probs(g, g.input("sorted_rows", np.int64, ["sorted"]))
         descending = g.reshape(g.ops("TopK", 2, rows, g.constant([size]))[0], -1)
         thresholds = g.input("thresholds", np.float32, ["targets"])
         # A binary search for the first place in its row that is not above the threshold.
@@ -108,7 +117,7 @@ class NextTokens(_Reduction):
     """For each readout, the most probable of those tokens that one of two masks leaves."""
 
     def write(self, g: Builder) -> GraphOutputs:
-        rows = g.op("Gather", self.log_probs(g), g.input("target_rows", np.int64, ["readouts"]))
+        rows = self.log_probs(g, g.input("target_rows", np.int64, ["readouts"]))
         masks = g.input("masks", np.float32, [2, self.architecture.n_logits])
         allowed = g.op("Add", rows, g.op("Gather", masks, g.input("mask", np.int64, ["readouts"])))
         top, ids = g.ops("TopK", 2, allowed, g.input("n_next", np.int64, [1]))

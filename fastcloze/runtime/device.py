@@ -34,7 +34,7 @@ class Device:
     shard_rows = 4096
     batches_in_flight: ClassVar[int | None] = None  # The CPU's is chosen for the work at hand.
     is_reference = True  # A bundle's stored results were computed on such a device.
-    sums_by_matmul = False  # Whether the entropy is one batched matmul, and not two passes.
+    reduces_in_blocks = False  # Whether fp16 takes the head of `models.blocked_head`.
     hints: ClassVar[tuple[str, ...]] = ()  # What to try if the self-check fails here.
     # Models that stay open with different outputs. On the CPU each has its own copy of the weights.
     max_open_bodies = 3
@@ -58,7 +58,7 @@ class Gpu(Device):
         2  # Two threads on one session get a stream each, so copies overlap kernels.
     )
     is_reference = False
-    sums_by_matmul = True
+    reduces_in_blocks = True
     hints = "another driver or onnxruntime-gpu version", option("device", "cpu")
     max_open_bodies = 1  # Opening one is quick, since the weights stay, but each holds a workspace.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastcloze.models import head
+from fastcloze.models import blocked_head, head
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, NextTokenMasks, Outputs, Results
 from fastcloze.models.graph import Graph
@@ -14,6 +14,7 @@ from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.sessions import Sessions
 
 Tensor = Any  # One graph's output for another, which may lie on the device.
+Scored = dict[str, Tensor]  # What the head leaves there of its rows, for the graphs that follow.
 
 _MIN_COMPARED_TARGETS = 64  # At once.
 
@@ -24,7 +25,9 @@ class HeadRunner:
     ) -> None:
         self._model, self._n_logits = (architecture, weights), architecture.n_logits
         self._setup, self._sessions = setup, sessions
-        self.graph = head.Head(architecture, weights)
+        is_wanted = setup.device.reduces_in_blocks and "summed-entropy" not in setup.tunings
+        self._is_blocked = is_wanted and blocked_head.is_possible(*self._model)
+        self.graph = (blocked_head.BlockedHead if self._is_blocked else head.Head)(*self._model)
 
     def run(
         self, features: Tensor, rows: np.ndarray, batch: Batch, outputs: Outputs, max_rows: int
@@ -45,32 +48,34 @@ class HeadRunner:
     def _run_slice(
         self, features: Tensor, rows: np.ndarray, target: np.ndarray, batch: Batch, outputs: Outputs
     ) -> Results:
-        # From here on, `row` is each readout's row in `log_probs`.
+        # From here on, `row` is each readout's row in `scored`.
         distinct, first, row = np.unique(rows, return_index=True, return_inverse=True)
         targets = row * self._n_logits + target
         results = self._run(self.graph, features=features, rows=distinct, targets=targets)
-        log_probs = results.pop("log_probs")
+        scored = {name: results.pop(name) for name in self.graph.kept_on_device}
         if outputs.boundaries:
-            results["class_probs"] = self._class_probs(log_probs, batch.token_classes)[row]
+            results["class_probs"] = self._class_probs(scored, batch.token_classes)[row]
         if outputs.n_next:
-            results |= self._next_tokens(log_probs, row, target, batch.next_masks, outputs.n_next)
+            results |= self._next_tokens(scored, row, target, batch.next_masks, outputs.n_next)
         if outputs.top_k:
-            results |= self._distribution(log_probs, row, first, results["log_prob"], outputs.top_k)
+            results |= self._distribution(
+                scored, row, first, targets, results["log_prob"], outputs.top_k
+            )
         return results
 
     def _run(self, graph: Graph, **inputs: Tensor) -> dict[str, Tensor]:
         return self._sessions.open(graph).run(inputs)
 
-    def _class_probs(self, log_probs: Tensor, token_classes: np.ndarray | None) -> np.ndarray:
+    def _class_probs(self, scored: Scored, token_classes: np.ndarray | None) -> np.ndarray:
         classes = np.ones((self._n_logits, 2), np.float32)
         if token_classes is not None:  # The self-check gives none, and expects a total of 1.
             classes[: len(token_classes)] = token_classes
-        graph = head.ClassProbabilities(*self._model)
-        return self._run(graph, log_probs=log_probs, token_classes=classes)["class_probs"]
+        graph = head.ClassProbabilities(*self._model, self._is_blocked)
+        return self._run(graph, **scored, token_classes=classes)["class_probs"]
 
     def _next_tokens(
         self,
-        log_probs: Tensor,
+        scored: Scored,
         row: np.ndarray,
         target: np.ndarray,
         masks: NextTokenMasks | None,
@@ -80,8 +85,8 @@ class HeadRunner:
         if masks:
             added, chosen = masks.padded(self._n_logits), masks.by_target[target]
         return self._run(
-            head.NextTokens(*self._model),
-            log_probs=log_probs,
+            head.NextTokens(*self._model, self._is_blocked),
+            **scored,
             target_rows=row,
             masks=added,
             mask=chosen,
@@ -89,29 +94,37 @@ class HeadRunner:
         )
 
     def _distribution(
-        self, log_probs: Tensor, row: np.ndarray, first: np.ndarray, scores: np.ndarray, top_k: int
+        self,
+        scored: Scored,
+        row: np.ndarray,
+        first: np.ndarray,
+        targets: np.ndarray,
+        scores: np.ndarray,
+        top_k: int,
     ) -> Results:
         """Give ranks, entropies and top tokens. `first` has the first readout of each row."""
-        setup = self._setup
-        by_matmul = setup.device.sums_by_matmul and "summed-entropy" not in setup.tunings
-        by_row = self._run(
-            head.Distribution(*self._model, by_matmul),
-            log_probs=log_probs,
-            thresholds=scores[first, None],
-            top_k=np.array([top_k]),
-        )
+        if self._is_blocked:
+            graph = blocked_head.BlockedDistribution(*self._model)
+            by_row = self._run(graph, **scored, **graph.feed(targets[first], top_k))
+        else:
+            by_row = self._run(
+                head.Distribution(*self._model),
+                **scored,
+                thresholds=scores[first, None],
+                top_k=np.array([top_k]),
+            )
         results = {name: values[row] for name, values in by_row.items()}
         if len(further := np.delete(np.arange(len(row)), first)):
-            ranks = self._count_above(log_probs, len(first), row[further], scores[further])
+            ranks = self._count_above(scored, len(first), row[further], scores[further])
             results["n_above"][further] = ranks
         return results
 
     def _count_above(
-        self, log_probs: Tensor, n_rows: int, row: np.ndarray, scores: np.ndarray
+        self, scored: Scored, n_rows: int, row: np.ndarray, scores: np.ndarray
     ) -> np.ndarray:
         """Count the tokens that are more probable than each target.
 
-        Whatever the number of targets, no step takes much more memory than `log_probs` does.
+        Whatever the number of targets, no step takes much more memory than the head did.
         """
         n_above = np.empty(len(row), np.float32)
         is_crowded = np.bincount(row)[row] > self._setup.device.max_compared_targets
@@ -119,8 +132,8 @@ class HeadRunner:
         if is_crowded.any():
             sorted_rows, which = np.unique(row[is_crowded], return_inverse=True)
             n_above[is_crowded] = self._run(
-                head.RanksBySorting(*self._model),
-                log_probs=log_probs,
+                head.RanksBySorting(*self._model, self._is_blocked),
+                **scored,
                 sorted_rows=sorted_rows,
                 row_starts=(which * self._n_logits).astype(np.int32),
                 thresholds=scores[is_crowded],
@@ -128,8 +141,8 @@ class HeadRunner:
         others, size = np.flatnonzero(~is_crowded), max(n_rows, _MIN_COMPARED_TARGETS)
         for some in (others[at : at + size] for at in range(0, len(others), size)):
             n_above[some] = self._run(
-                head.RanksByComparing(*self._model),
-                log_probs=log_probs,
+                head.RanksByComparing(*self._model, self._is_blocked),
+                **scored,
                 target_rows=row[some],
                 thresholds=scores[some, None],
             )["n_above"]

@@ -95,6 +95,21 @@ def settings(model, tuning):
     }
 
 
+def handles(model, texts):
+    """Count the streams and the cuBLAS handles that are made for texts of several kinds."""
+    start, engine = LOG.stat().st_size, unchecked(model)
+    for rows in texts:
+        engine.score(rows)
+    log = events(LOG, start)
+    return [log.count("create stream"), log.count("create cublas")]
+
+
+def tensor_float_in_the_layers(model, precision):
+    runner = unchecked(model, precision=precision).runner(Outputs(log_prob=True))
+    (body,) = runner.network.sessions.open(runner.graph)._sessions.values()
+    return body.session.get_provider_options()["CUDAExecutionProvider"]["use_tf32"]
+
+
 def tensor_float(model, precision):
     logging.basicConfig(stream=(notices := io.StringIO()), force=True)
     engine = unchecked(model, precision=precision)

@@ -72,7 +72,5 @@ def test_attention_is_fused_and_only_the_scores_come_back(traces, sm, kind, prec
             may_flash and layer not in LOCAL_LAYERS.get(kind, ()) for layer in range(LAYERS)
         ]
         assert ["flash" in event for event in filter(is_attention, log)] == is_flash
-        # A long model in fp32 has a branch within a branch, whose condition is read back.
-        n_flags = LAYERS * (precision == "fp32")
-        assert copied_back_bytes(log) == 4 * n_readouts + n_flags
+        assert copied_back_bytes(log) == 4 * n_readouts
         assert not [event for event in log if event.startswith("call cudnn")]

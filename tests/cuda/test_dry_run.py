@@ -1,5 +1,7 @@
 """What the real CUDA provider does with our graphs. No number and no speed is checked here."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -96,12 +98,11 @@ def test_one_run_gives_long_rows_flash_attention_and_short_rows_the_other_kernel
         assert sorted(found) == sorted([long and sm >= 80, short and sm >= 80] * LAYERS)
 
 
-def test_entropy_as_a_product_saves_kernels(traces):
-    lean, summed = (
-        sum(event.startswith("kernel") for event in traces[f"tuning {tuning}"])
-        for tuning in (None, "summed-entropy")
-    )
-    assert lean <= summed - 2 * 2  # A product and a sum, in each of two batches.
+def test_the_head_reduces_in_blocks_unless_it_is_told_not_to(traces):
+    for tuning, is_blocked in {None: True, "summed-entropy": False}.items():
+        log = traces[f"tuning {tuning}"]
+        assert any("MaxPoolWithIndex" in event for event in log) == is_blocked
+        assert not [event for event in log if re.match("gemm m=1 n=1 .*f32", event)]
 
 
 def test_a_contexts_targets_share_one_pass_and_are_ranked_on_the_gpu(traces):
@@ -149,7 +150,7 @@ def test_a_full_layer_is_six_gemms_and_five_kernels(traces, kind):
 def test_only_reductions_come_back_and_only_at_the_end(traces, kind, precision):
     log = traces[f"{kind} {precision}"]
     assert copied_back_bytes(log) == 20 * (3 * 4 + 2 * (4 + 8))
-    gemms = [event for event in log if event.startswith("gemm") and number(event, "batch") == 1]
+    gemms = [event for event in log if event.startswith("gemm") and number(event, "n") > 1]
     assert not copied_back_bytes(log[: log.index(gemms[-1])])
     assert not [event for event in log if event.startswith("call cudnn")]
     assert number(gemms[-1], "m") == 20

@@ -14,6 +14,8 @@ from tests.support.helpers import BASE, ROOT
 pytestmark = needs_dry_run
 
 TRACED = ROOT / "tests" / "stored" / "v1" / "traced"
+USES_TF32 = {("gpt_neox", "fp16"): "1", ("gpt_neo", "fp16"): "1"}
+USES_TF32 |= {("gpt_neox", "fp32"): "0", ("gpt2", "fp16"): "0"}
 
 
 def run_cases(cases, folder, *options):
@@ -26,7 +28,7 @@ def run_cases(cases, folder, *options):
 
 
 @pytest.fixture(scope="module")
-def found(tiny_model, tmp_path_factory):
+def found(tiny_model, checkpoint, tmp_path_factory):
     def huge(tensors):
         tensors["bert.encoder.layer.0.output.dense.weight"][0, 0] = 1e6
 
@@ -44,6 +46,8 @@ def found(tiny_model, tmp_path_factory):
         "overflow": ["tensor_float", write_checkpoint(folder / "huge", edit=huge), None],
         "cpu node": ["with_a_cpu_node", tiny_model],
     }
+    for kind, precision in USES_TF32:
+        cases[f"{kind} {precision}"] = ["tensor_float_in_the_layers", checkpoint(kind), precision]
     return run_cases(cases, folder, "--devices", 2)
 
 
@@ -99,6 +103,10 @@ def test_waiting_threads_sleep_norms_are_strict_and_traced_graphs_run_alone(
     # In cuda.h, CU_CTX_SCHED_BLOCKING_SYNC is 4 and CU_CTX_SCHED_AUTO is 0.
     contexts = [f"context device=1 flags={flags}"]
     assert found[name] == {"batches_in_flight": in_flight, "strict": "1", "contexts": contexts}
+
+
+def test_fp32_queries_and_keys_take_tensor_cores_in_fp16_but_not_in_fp32(found):
+    assert {key: found[" ".join(key)] for key in USES_TF32} == USES_TF32
 
 
 def test_tf32_is_used_when_asked_for_and_when_a_model_overflows_fp16(found):

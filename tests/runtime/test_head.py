@@ -33,13 +33,13 @@ def test_ranks_are_right_for_any_number_of_targets_and_any_slices(tiny, counts, 
     assert found["n_above"].tolist() == expected
 
 
-@pytest.mark.parametrize("by_matmul", [False, True])
-def test_both_forms_of_the_entropy(tiny, by_matmul):
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_the_entropy_in_numpy_and_in_the_graph(tiny, top_k):
     network = tiny.runner(RANKED).network
     probs = np.random.default_rng(0).dirichlet(np.ones(network.architecture.n_logits), 3)
-    graph = Distribution(network.architecture, network.weights, by_matmul)
+    graph = Distribution(network.architecture, network.weights)
     feed = {"log_probs": np.log(probs, dtype="f4"), "thresholds": np.zeros((3, 1), "f4")}
-    found = onnx_cpu.Backend(network.setup).open(graph).run(feed | {"top_k": np.array([1])})
+    found = onnx_cpu.Backend(network.setup).open(graph).run(feed | {"top_k": np.array([top_k])})
     assert found["entropy"] == pytest.approx(-(probs * np.log(probs)).sum(axis=1), abs=1e-5)
 
 

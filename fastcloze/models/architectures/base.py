@@ -104,6 +104,10 @@ class Architecture(ABC):
         The host makes them, because ONNX's Shape operator would run on the CPU.
         """
 
+    def conditions(self, *, is_half: bool) -> tuple[str, ...]:
+        """Name the inputs in `feed` on which the layers branch."""
+        return ()
+
     def second_segment(self) -> list[float] | None:
         """What the second token type adds to an embedding. None if the model has only one type."""
         stored = self.config.get(EXTRAS, {}).get("second_segment")

@@ -60,6 +60,9 @@ class CausalLM(CausalWeights):
     def feed(self, batch: Batch) -> dict[str, np.ndarray]:
         return causal_attention.feed(batch, self.heads.window)
 
+    def conditions(self, *, is_half: bool) -> tuple[str, ...]:
+        return ("is_tree", "is_cut") if is_half else ("is_tree", "is_cut", "is_long")
+
     def n_keys(self, layer: int, length: int) -> int:
         return (length + 1) // 2
 

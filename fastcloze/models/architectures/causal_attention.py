@@ -158,7 +158,7 @@ class CausalAttention:
             if self._is_in_steps:
                 return masked(g, query, key, value, self._masks[is_local])
             return g.branch(
-                g.input("is_cut" if is_local else "is_tree", bool, []),
+                "is_cut" if is_local else "is_tree",
                 lambda g: masked(g, query, key, value, self._masks[is_local]),
                 lambda g: g.op("Attention", query, key, value, is_causal=1, **settings),
             )
@@ -170,7 +170,7 @@ class CausalAttention:
             return g.op("Concat", *(masked(g, *tile) for tile in tiles), axis=1)
 
         if self._tile_masks:
-            return g.branch(g.input("is_long", bool, []), tiled, whole)
+            return g.branch("is_long", tiled, whole)
         return g.downcast(whole(g)) if self._in_fp32 else whole(g)
 
     def _in_any_order(

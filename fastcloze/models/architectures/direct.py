@@ -12,7 +12,7 @@ from fastcloze.models.builder import Builder, Value
 Tensors = Iterator[tuple[str, np.ndarray]]
 
 # Tensor cores need aligned matrix sizes, and BERT's 30,522 is not even a multiple of 8.
-_VOCABULARY_MULTIPLE = 64
+VOCABULARY_MULTIPLE = 64
 _IMPOSSIBLE_LOGIT = -1e9  # Finite, so that its term in the entropy is 0 and not NaN.
 
 
@@ -35,7 +35,7 @@ class Direct(Architecture):
 
     @property
     def n_logits(self) -> int:
-        return self.sizes.vocabulary + -self.sizes.vocabulary % _VOCABULARY_MULTIPLE
+        return self.sizes.vocabulary + -self.sizes.vocabulary % VOCABULARY_MULTIPLE
 
     def logits(self, g: Builder, rows: Value) -> Value:
         return g.decode(self.head(g, g.downcast(rows)))

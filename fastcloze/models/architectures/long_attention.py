@@ -21,8 +21,7 @@ def full(g: Builder, query: Value, key: Value, value: Value, sizes: Sizes) -> Va
         tiles = g.ops("Split", _N_TILES, query, axis=1, num_outputs=_N_TILES)
         return g.op("Concat", *(g.attention(q, key, value, sizes.n_heads) for q in tiles), axis=1)
 
-    is_long = g.input("is_long", bool, [])
-    return g.branch(is_long, tiled, lambda g: g.attention(query, key, value, sizes.n_heads))
+    return g.branch("is_long", tiled, lambda g: g.attention(query, key, value, sizes.n_heads))
 
 
 def local(g: Builder, query: Value, key: Value, value: Value, sizes: Sizes) -> Value:
@@ -39,8 +38,9 @@ def local(g: Builder, query: Value, key: Value, value: Value, sizes: Sizes) -> V
         blocks = take(query, queries), take(key, keys), take(value, keys)
         return take(g.attention(*blocks, sizes.n_heads, mask), back)
 
-    is_cut = g.input("is_beyond_reach", bool, [])
-    return g.branch(is_cut, in_blocks, lambda g: g.attention(query, key, value, sizes.n_heads))
+    return g.branch(
+        "is_beyond_reach", in_blocks, lambda g: g.attention(query, key, value, sizes.n_heads)
+    )
 
 
 def feed(n_sequences: int, length: int, reach: int) -> dict[str, np.ndarray]:

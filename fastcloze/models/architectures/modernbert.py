@@ -55,6 +55,9 @@ class ModernBert(Direct):
         positions = np.tile(np.arange(length), (n_sequences, 1))
         return {"position_ids": positions} | long_attention.feed(n_sequences, length, self.reach)
 
+    def conditions(self, *, is_half: bool) -> tuple[str, ...]:
+        return "is_long", "is_beyond_reach"
+
     def n_keys(self, layer: int, length: int) -> int:
         return min(length, 2 * self.reach + 1) if self.kinds[layer] == _LOCAL else length
 

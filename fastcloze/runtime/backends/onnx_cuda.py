@@ -6,14 +6,14 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from fastcloze.errors import first_line, option
-from fastcloze.models.graph import Body, Copy, Graph, Trial
+from fastcloze.models.graph import Body, Copy, Graph, Trial, UnbranchedBody
 from fastcloze.runtime.backends import OutOfMemoryError, Setup, onnx_cpu
 from fastcloze.runtime.backends.onnx_cpu import LOG_ONLY_FATAL, session_options, typed_out_of_memory
 from fastcloze.runtime.device import DeviceError, nvidia_driver
@@ -76,20 +76,40 @@ class Session(onnx_cpu.Session):
                     raise RuntimeError(f"the model's {node.op_type} would run on the CPU")
 
 
-class _SessionsByLength:
-    """A session has one attention kernel, so short and long rows each get a session."""
+class _SessionsByKind:
+    """A body's sessions, one for each kind of batch that has come. They share the weights.
 
-    def __init__(self, open_session: Callable[[bool], Session], short_tokens: int) -> None:
-        self._open, self._short_tokens = open_session, short_tokens
-        self._sessions = {short_tokens > 0: open_session(short_tokens > 0)}
+    A session has one attention kernel and no branches. So the host tells short rows from long
+    ones, and decides the architecture's conditions, such as whether a batch holds prefix trees.
+    """
+
+    def __init__(
+        self, body: Body, open_session: Callable[[Graph, bool], Session], tunings: frozenset[str]
+    ) -> None:
+        self._body, self._open = body, open_session
+        self._is_half = body.weights.float_type == np.float16
+        self._short_tokens = (
+            0 if "flash" in tunings else 2**31 if "efficient" in tunings else _SHORT_TOKENS
+        )
+        self._sessions: dict[tuple[tuple[str, ...], bool], Session] = {}
         self._opening = threading.Lock()
+        self._session((), length=1)  # What is wrong with the device shows at once.
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        is_short = feed["input_ids"].shape[1] <= self._short_tokens
+        names = self._body.architecture.conditions(is_half=self._is_half)
+        true_conditions = tuple(name for name in names if feed[name])
+        return self._session(true_conditions, feed["input_ids"].shape[1]).run(feed)
+
+    def _session(self, true_conditions: tuple[str, ...], length: int) -> Session:
+        # Flash attention has no fp32 form and takes no tree's mask, so those leave no choice.
+        has_choice = self._is_half and "is_tree" not in true_conditions
+        kind = true_conditions, has_choice and length <= self._short_tokens
         with self._opening:
-            if is_short not in self._sessions:
-                self._sessions[is_short] = self._open(is_short)
-        return self._sessions[is_short].run(feed)
+            if kind not in self._sessions:
+                body = self._body
+                graph = UnbranchedBody(body.architecture, body.weights, body.outputs, kind[0])
+                self._sessions[kind] = self._open(graph, kind[1])
+        return self._sessions[kind]
 
 
 class _SharedWeights:
@@ -134,16 +154,10 @@ class Backend:
         self._version_options: dict[str, str] = {}
         _choose_how_to_wait(self._gpu, spin="spin" in setup.tunings)
 
-    def open(self, graph: Graph, concurrent_batches: int = 1) -> "Session | _SessionsByLength":
-        if (
-            isinstance(graph, Body)
-            and graph.is_hand_built
-            and graph.weights.float_type == np.float16
-        ):
-            tunings = self._setup.tunings
-            short = 0 if "flash" in tunings else 2**31 if "efficient" in tunings else _SHORT_TOKENS
-            return _SessionsByLength(partial(self._open, graph), short)
-        return self._open(graph)  # Flash attention has no fp32 form, so there is no choice to make.
+    def open(self, graph: Graph, concurrent_batches: int = 1) -> Session | _SessionsByKind:
+        if isinstance(graph, Body) and graph.is_hand_built:
+            return _SessionsByKind(graph, self._open, self._setup.tunings)
+        return self._open(graph)
 
     def _open(self, graph: Graph, is_short: bool = False) -> Session:
         try:
@@ -171,10 +185,11 @@ class Backend:
             self._version_options[_STRICT_NORMS] = "1"
 
     def _provider_options(self, graph: Graph) -> dict[str, str]:
-        options = {
-            "device_id": str(self._gpu),
-            "use_tf32": str(int(self._setup.precision.uses_tf32)),
-        }
+        # Queries and keys that are kept in fp32 bear the rounding of their matmuls' inputs.
+        is_half = graph.weights.float_type == np.float16
+        has_fp32_matmuls = isinstance(graph, Body) and graph.architecture.attends_in_fp32
+        uses_tf32 = self._setup.precision.uses_tf32 or (is_half and has_fp32_matmuls)
+        options = {"device_id": str(self._gpu), "use_tf32": str(int(uses_tf32))}
         if graph.is_hand_built and tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32):
             options["enable_cudnn"] = "0"  # No node needs it.
         return options | self._version_options
