@@ -1,6 +1,7 @@
 """Word vectors, the logit lens and limited contexts, against plain transformers."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -96,6 +97,24 @@ def test_limited_contexts_by_every_route(engine, set_limits):
         assert largest_difference(found["surprisal_bits"], expected["limited"]) < 0.001
     texts = ["", given.SHORT, "a ___", f"[CLS] {given.SHORT} [SEP]"]
     assert_same_rows(engine.words(texts, context_words=99), engine.words(texts))
+
+
+@with_models("gpt2")
+@pytest.mark.parametrize("more", [{}, {"per_text": True}, {"context_words": 2}])
+def test_corrected_boundaries_and_vectors_leave_each_other_alone(engine, more):
+    run = partial(engine[0].words, [given.SHORT], **more)
+    both = run(correct_boundaries=True, layers="all")
+    for alone in run(correct_boundaries=True), run(layers="all"):
+        assert_same_rows(both.select(alone.columns), alone)
+
+
+@with_models("gpt2")
+def test_words_that_white_space_cannot_count_get_a_note(engine, caplog):
+    cells = {"item": 1, "word": ["私", "は", "本"]}
+    spaced, joined = (engine[0].words(cells, join=j, context_words=1, **BY) for j in (" ", ""))
+    assert not spaced["note"].str.contains("uncounted").any()
+    assert joined["note"].to_list() == [None, "uncounted_words", "uncounted_words"]
+    assert "more words than you asked for" in caplog.text
 
 
 @with_models("llama")

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fastcloze.engine.encode import spacing
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.status import Status
+from fastcloze.engine.encode.status import Note, Status
 from fastcloze.engine.encode.words import at_every_space
 from fastcloze.tables.ragged import Strings, split_by_cost
 
@@ -36,3 +37,14 @@ def limited_contexts(
         within = (np.array([spans.start[some], spans.end[some]]) - start[some]) * is_ok[some]
         moved = within + cut.starts
         yield some, cut, Spans(np.arange(len(cut)), moved[0], moved[1], spans.status[some])
+
+
+def uncounted_notes(texts: Strings, spans: Spans) -> np.ndarray:
+    """Note each cut text in which white space does not part the words."""
+    found = spacing.count_unspaced(texts, texts.starts, texts.ends) > 0
+    for at in np.flatnonzero(found):
+        sides = (texts.starts[at], spans.start[at]), (spans.end[at], texts.ends[at])
+        before, after = (texts.data[start:end].tobytes().decode() for start, end in sides)
+        touches = any(map(spacing.is_in_unspaced_text, before[-1:] + after[:1]))
+        found[at] = touches or any(map(spacing.looks_like_a_phrase, f"{before} {after}".split()))
+    return Note.UNCOUNTED_WORDS.where(found)

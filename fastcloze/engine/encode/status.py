@@ -46,6 +46,7 @@ class Note(IntFlag):
     CONTEXT_RETOKENIZED = auto()
     UNSEGMENTED = auto()
     NO_SPACE_ADDED = auto()
+    UNCOUNTED_WORDS = auto()
 
     def where(self, applies: np.ndarray) -> np.ndarray:
         return applies * np.int32(self)
@@ -78,6 +79,11 @@ _WARNINGS = {
     Note.NO_SPACE_ADDED: (
         "Some contexts end in a hyphen, an apostrophe or an opening mark, so their words follow "
         "with no space (note no_space_added). To choose, write a blank (___) where the word goes."
+    ),
+    Note.UNCOUNTED_WORDS: (
+        f"{option('context_words')} counts words at white space, and some texts are in a script "
+        "without spaces, so the model sees more words than you asked for (note uncounted_words). "
+        "Cut those contexts yourself, and give them to score."
     ),
     Note.ODD_SPACE: (
         "Some words follow a double space, a no-break space or the like, which changes their "

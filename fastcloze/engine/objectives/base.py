@@ -31,9 +31,8 @@ class ScoreReadouts:
     at_blank: np.ndarray  # For each span, the readout that gives its distribution and its vector.
     # With --correct-boundaries: what to add to each span's log probability, or NaN for nothing.
     correction: Callable[[Results], np.ndarray] | None = None
-    own_tokens: slice | None = (
-        None  # With `View.reads_own_vectors`, a readout of each token itself.
-    )
+    # With `View.reads_own_vectors`: a readout of each token itself.
+    own_tokens: slice | None = None
 
 
 @dataclass(frozen=True)

@@ -226,5 +226,6 @@ def _correction(
     with np.errstate(divide="ignore"):
         log_probs = np.log(results["class_probs"].astype(np.float64))
     before = np.where(is_spaced, log_probs[bounds[:-1], 0], log_probs[bounds[:-1], 1])
+    after = log_probs[bounds[-1] : bounds[-1] + len(before), 0]
     with np.errstate(invalid="ignore"):
-        return np.where(is_spaced | is_first, log_probs[bounds[-1] :, 0] - before, np.nan)
+        return np.where(is_spaced | is_first, after - before, np.nan)

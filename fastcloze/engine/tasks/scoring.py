@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.limited_contexts import limited_contexts
+from fastcloze.engine.encode.limited_contexts import limited_contexts, uncounted_notes
 from fastcloze.engine.encode.status import Note, Status, flag, warnings_for
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives import objective_of
@@ -145,7 +145,8 @@ class Scoring(ScoringOptions, Task):
             parts = limited_contexts(texts, spans, n_words, n_after, max_bytes // 8)
         notes = np.broadcast_to(notes, len(spans.row))
         for part, own_texts, own_spans in parts:
-            found = self._find_targets(objective, own_texts, own_spans, notes[part])
+            own_notes = notes[part] | (uncounted_notes(own_texts, own_spans) if n_words else 0)
+            found = self._find_targets(objective, own_texts, own_spans, own_notes)
             is_ok = found.status == Status.OK
             for some, readouts in score_spans(
                 objective, found.tokens, found.span_tokens, is_ok, outputs
