@@ -16,14 +16,22 @@ from fastcloze.models.builder import Builder, Value
 from fastcloze.models.graph import Graph, GraphOutputs
 from fastcloze.models.weights import Weights
 
+_LARGEST_BIAS = 16.0
 _OPSET = 21  # CUDA has no MaxPool for later ones.
 _IMPOSSIBLE_LOGIT = -20_000.0  # Twice this, less another logit, is still finite in fp16.
 
 
 def is_possible(architecture: Architecture, weights: Weights) -> bool:
-    """Say whether a model's logits come straight from an fp16 matmul, in whole blocks."""
+    """Say whether a model's logits come straight from an fp16 matmul, in whole blocks.
+
+    A large bias would be rounded coarsely in fp16. One that suppresses tokens would also make
+    CUDA's MaxPool, which starts from a block's first logit less 1, find no maximum.
+    """
     is_half = weights.float_type == np.float16
-    return is_half and isinstance(architecture, Direct) and not architecture.logit_cap
+    if not (is_half and isinstance(architecture, Direct)) or architecture.logit_cap:
+        return False
+    bias = weights.read("decoder.bias")[: architecture.sizes.vocabulary]
+    return bool(np.abs(bias).max() <= _LARGEST_BIAS)
 
 
 def padding_bias(g: Builder, architecture: Architecture, *shape: int) -> Value:

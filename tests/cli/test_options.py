@@ -69,7 +69,7 @@ def test_check_follows_the_options_of_its_command(check, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("option", ["--pool=mean", "--per-text", "--word-pattern=x"])
+@pytest.mark.parametrize("option", ["--spans=word", "--per-text", "--word-pattern=x"])
 def test_check_refuses_an_option_that_its_command_lacks(check, option):
     with pytest.raises(FastclozeError) as caught:
         check(CLOZE, option)

@@ -1,9 +1,16 @@
 """What a run holds on the GPU, how it is padded, and what it copies."""
 
+from weakref import WeakSet
+
+import numpy as np
 import pytest
 
+from fastcloze.models.batch import Outputs
+from fastcloze.runtime.backends import OutOfMemoryError
+from fastcloze.runtime.backends.onnx_cuda import _SessionsByKind
 from tests.cuda.test_engine_dry_run import run_cases
 from tests.support import checkpoints
+from tests.support.causal_variants import open_network
 from tests.support.checkpoints import HIDDEN, LAYERS, WINDOW, long_context, write_checkpoint
 from tests.support.dry_run import copied_back_bytes, is_attention, needs_dry_run, number
 
@@ -61,3 +68,20 @@ def test_the_logits_are_not_copied_within_the_gpu_either(traces):
     n_logits = len(checkpoints.CAUSAL_VOCABULARY) + -len(checkpoints.CAUSAL_VOCABULARY) % 64
     assert any(e.startswith(f"gemm m={N_WORDS} n={n_logits} ") for e in log)
     assert not {2 * N_WORDS * n_logits, 2 * N_WORDS * n_logits * LAYERS} & set(copies)
+
+
+def test_idle_sessions_are_closed_before_a_batch_is_given_up(checkpoint):
+    class Session:
+        def run(self, feed):
+            if len(opened) > 1:  # The memory holds only one workspace.
+                raise OutOfMemoryError
+            return {"length": feed["input_ids"].shape[1]}
+
+    def open_session(graph, is_short):
+        opened.add(session := Session())
+        return session
+
+    opened, body = WeakSet(), open_network(checkpoint("bert"), "fp16").body(Outputs(log_prob=True))
+    sessions = _SessionsByKind(body, open_session, frozenset())
+    for length in 8, 100, 8:
+        assert sessions.run({"input_ids": np.zeros((1, length))}) == {"length": length}

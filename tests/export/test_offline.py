@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 from fastcloze import Engine, FastclozeError
 from fastcloze.bundles.cache import ModelSource
+from fastcloze.bundles.export.checkpoint import Checkpoint
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import assert_same_rows, cloze_rows, wait_for
 
@@ -92,6 +93,12 @@ def download_and_go_offline(folder, names, monkeypatch):
         finally:
             server.shutdown()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+def test_the_modules_of_sentence_transformers_need_not_be_cached(repository, monkeypatch):
+    (repository / "modules.json").write_text("[]")
+    download_and_go_offline(repository, LOADED, monkeypatch)
+    assert not Checkpoint(NAME).is_sentence_encoder()
 
 
 def test_what_transformers_has_cached_is_enough(repository, monkeypatch):

@@ -136,3 +136,12 @@ def test_the_bytes_that_the_head_moves_for_a_logit(network, kind, limits):
         blocked, plain = per_logit(outputs), per_logit(outputs, "summed-entropy")
         print(f"{kind}, top_k={outputs.top_k}: {blocked:.1f} bytes a logit, against {plain:.1f}")
         assert blocked < min(limit, plain / 2)
+
+
+def test_a_large_bias_is_added_in_fp32(tmp_path):
+    def suppressed(tensors):
+        tensors["cls.predictions.bias"][:64] = -1e4
+
+    network = open_network(write_checkpoint(tmp_path / "bert", "bert", edit=suppressed), "fp16")
+    _, sessions = run_head(network, np.arange(2), np.arange(2), SURPRISAL)
+    assert sessions.values["log_probs"].dtype == np.float32

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
@@ -127,7 +127,9 @@ class Checkpoint:
 
     def is_sentence_encoder(self) -> bool:
         """Return whether sentence-transformers saved it with a step that pools its vectors."""
-        if not (path := self.fetch(["config.json", "modules.json"]) / "modules.json").is_file():
+        with suppress(_NotCachedError):  # transformers never fetches this file.
+            self.fetch(["config.json", "modules.json"])
+        if not (path := self.folder / "modules.json").is_file():
             return False
         with self._reading(path):
             return any(step["type"].endswith("Pooling") for step in json.loads(path.read_bytes()))

@@ -93,7 +93,7 @@ def missing_value_in(column: pa.ChunkedArray) -> str | None:
         column = pc.list_flatten(column)
     if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
         return None
-    column = pc.utf8_trim_whitespace(column)
+    column = pc.ascii_trim_whitespace(column)
     cells = column.filter(pc.is_in(column, pa.array(_MISSING_VALUES, column.type)))
     return cells[0].as_py() if len(cells) else None
 

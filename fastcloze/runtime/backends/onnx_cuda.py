@@ -5,7 +5,7 @@ import io
 import re
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from functools import cache
 from typing import Any
 
@@ -99,7 +99,13 @@ class _SessionsByKind:
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         names = self._body.architecture.conditions(is_half=self._is_half)
         true_conditions = tuple(name for name in names if feed[name])
-        return self._session(true_conditions, feed["input_ids"].shape[1]).run(feed)
+        session = self._session(true_conditions, feed["input_ids"].shape[1])
+        if len(self._sessions) > 1:
+            with suppress(OutOfMemoryError):
+                return session.run(feed)
+            with self._opening:  # The idle sessions' workspaces go before the batch is halved.
+                self._sessions = {k: s for k, s in self._sessions.items() if s is session}
+        return session.run(feed)
 
     def _session(self, true_conditions: tuple[str, ...], length: int) -> Session:
         # Flash attention has no fp32 form and takes no tree's mask, so those leave no choice.
@@ -110,7 +116,7 @@ class _SessionsByKind:
                 body = self._body
                 graph = UnbranchedBody(body.architecture, body.weights, body.outputs, kind[0])
                 self._sessions[kind] = self._open(graph, kind[1])
-        return self._sessions[kind]
+            return self._sessions[kind]
 
 
 class _SharedWeights:
