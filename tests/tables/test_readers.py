@@ -97,7 +97,7 @@ def test_every_output_opens_in_r(outputs):
         for path, column in outputs.items()
     ]
     lines.append(documented("input-output.md", "scores <- ") + '; cat(nrow(scores), "")')
-    lines.append(documented("upgrading.md", "spans <- ") + "; cat(dim(matrix), anyNA(matrix))")
+    lines.append(documented("vectors.md", "spans <- ") + "; cat(dim(matrix), anyNA(matrix))")
     code = "\n".join(lines).replace("layer_12", "layer_3")  # The small model has three layers.
     folder = next(iter(outputs)).parent
     width = scan(folder / "vectors").collect_schema()["layer_3"].size
