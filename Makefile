@@ -32,11 +32,13 @@ bench-full: MARKS := -m ""
 bench bench-full: $(VENV)-peers/.peers $(KERNELS)
 	$(VENV)-peers/bin/pytest $(MARKS) -k "$(ONLY)" tests/benchmarks/test_*.py
 
-$(VENV)-optimum/.optimum: CONSTRAINTS := --constraint tests/floors.txt
+# The oldest ONNX Runtime is built for CUDA 12, whose headers the dry run needs.
+$(VENV)-optimum/.optimum: OLDEST := --constraint tests/floors.txt \
+	"nvidia-cuda-runtime-cu12; sys_platform == 'linux' and platform_machine == 'x86_64'"
 $(VENV)-optimum/.optimum $(VENV)-peers/.peers: pyproject.toml tests/floors.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile "$(TORCH)"
-	$(@D)/bin/pip install --quiet --no-compile $(CONSTRAINTS) -e ".[test,$(subst .,,$(@F))]"
+	$(@D)/bin/pip install --quiet --no-compile $(OLDEST) -e ".[test,$(subst .,,$(@F))]"
 	touch $@
 
 # transformers 5.40 is to rename the argument by which the tuned loop passes keys and values.
