@@ -161,6 +161,7 @@ def test_start_up(benchmark, record, monkeypatch, tmp_path, arguments, limit_sec
     # An installed package has its bytecode. Here the warm-up writes it.
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
-    benchmark.pedantic(fastcloze, arguments, rounds=5, warmup_rounds=1)
+    in_a_new_process = {"env": dict(os.environ)}
+    benchmark.pedantic(fastcloze, arguments, in_a_new_process, rounds=5, warmup_rounds=1)
     record({"seconds": benchmark.stats["median"]})
     assert benchmark.stats["median"] <= limit_seconds

@@ -184,8 +184,11 @@ def character_before(texts: Strings, ends: np.ndarray) -> np.ndarray:
 
 def character_at(texts: Strings, starts: np.ndarray) -> np.ndarray:
     """Give the code point that begins at each position."""
-    n_bytes = 1 + np.searchsorted([0xC0, 0xE0, 0xF0], texts.data[starts], "right")
-    return character_before(texts, starts + n_bytes)
+    return character_before(texts, _character_ends(texts, starts))
+
+
+def _character_ends(texts: Strings, starts: np.ndarray) -> np.ndarray:
+    return starts + 1 + np.searchsorted([0xC0, 0xE0, 0xF0], texts.data[starts], "right")
 
 
 @cache
@@ -210,14 +213,10 @@ def looks_like_a_phrase(word: str) -> bool:
 def odd_spaces(texts: Strings) -> np.ndarray:
     """Give the position after each space that is not a plain one, or that follows another."""
     data = texts.data
-    if data.max(initial=0) < 0x80:
-        is_space, is_plain, ends = data == ord(" "), True, None
-    else:
-        is_space, is_plain = classify(texts.code_points, _is_space), texts.code_points == ord(" ")
-        ends = texts.character_starts
-    is_odd = is_space & ~np.asarray(is_plain)
-    is_odd[1:] |= is_space[1:] & is_space[:-1]
-    after = np.flatnonzero(is_odd) + 1
-    after = after if ends is None else ends[after]
+    starts = np.flatnonzero(data >= 0xC0)  # Only the characters beyond ASCII are decoded.
+    ends = _character_ends(texts, starts[classify(character_at(texts, starts), _is_space)])
+    is_plain = np.append(data == ord(" "), False)
+    doubled = np.flatnonzero(is_plain[1:] & is_plain[:-1]) + 2
+    after = np.sort(np.concatenate([ends, ends[is_plain[ends]] + 1, doubled]))
     is_first_plain = np.isin(after - 1, texts.starts) & (data[after - 1] == ord(" "))
     return after[~is_first_plain]  # The space before that one ends another text.

@@ -56,20 +56,18 @@ def has_odd_space(texts: Strings, spans: Spans, encoder: Encoder) -> np.ndarray:
 
 def has_decomposed_accents(texts: Strings, encoder: Encoder) -> np.ndarray:
     """Find the texts that are shorter in Unicode's composed form, and have other tokens in it."""
-    if texts.data.max(initial=0) < _FIRST_BYTE_OF_MARKS:
-        return np.zeros(len(texts), bool)
+    found = np.zeros(len(texts), bool)
+    found[texts.row_of(np.flatnonzero(texts.data >= _FIRST_BYTE_OF_MARKS))] = True
 
     def is_decomposed(word: str) -> bool:
         composed = unicodedata.normalize("NFC", word)
         return len(composed) < len(word) and encoder.tells_apart(word, composed)
 
-    return np.array(
-        [
-            not unicodedata.is_normalized("NFC", text) and any(map(is_decomposed, text.split()))
-            for text in texts.to_arrow().to_pylist()
-        ],
-        bool,
-    )
+    found[found] = [
+        not unicodedata.is_normalized("NFC", text) and any(map(is_decomposed, text.split()))
+        for text in texts.to_arrow().filter(found).to_pylist()
+    ]
+    return found
 
 
 def has_needless_space(texts: Strings, starts: np.ndarray, encoder: Encoder) -> np.ndarray:
