@@ -60,6 +60,10 @@ def find_blanks(texts: Strings) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(starts), np.concatenate(ends)
 
 
+def has_blank(texts: Strings) -> np.ndarray:
+    return np.bincount(texts.row_of(find_blanks(texts)[0]), minlength=len(texts)) > 0
+
+
 @dataclass(frozen=True)
 class Filled:
     """Contexts with their targets put in."""

@@ -49,8 +49,7 @@ def count_separators(texts: Strings) -> np.ndarray:
 
 
 def joined_as_pairs(texts: Strings, spans: Spans, separator: bytes) -> tuple[Strings, Spans]:
-    """The texts with the model's own separator for each separator, and the spans' places in
-    them."""
+    """Put the model's own separator in place of each written one, and move the spans to match."""
     start, end = find_separators(texts)
     removed = offsets_of(end - start)
     kept = np.delete(texts.data, ranges(start, end - start))

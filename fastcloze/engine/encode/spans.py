@@ -6,7 +6,7 @@ import unicodedata
 import numpy as np
 
 from fastcloze.engine.encode import spacing
-from fastcloze.engine.encode.blanks import Spans, find_blanks, without_markers
+from fastcloze.engine.encode.blanks import Spans, has_blank, without_markers
 from fastcloze.engine.encode.status import Status, all_ok, flag
 from fastcloze.tables.ragged import Strings, expand, offsets_of, ranges
 
@@ -87,8 +87,7 @@ def _joins(neighbour: str, edge: str) -> bool:
 def text_status(texts: Strings) -> np.ndarray:
     """Of running text. A blank in it would be one too many beside the word being scored."""
     status = flag(all_ok(len(texts)), np.greater_equal(*texts.trimmed()), Status.MISSING_VALUE)
-    n_blanks = np.bincount(texts.row_of(find_blanks(texts)[0]), minlength=len(texts))
-    return flag(status, n_blanks > 0, Status.MULTIPLE_BLANKS)
+    return flag(status, has_blank(texts), Status.MULTIPLE_BLANKS)
 
 
 def failed(rows: np.ndarray, reason: Status | np.ndarray) -> Spans:

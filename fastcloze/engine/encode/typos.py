@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.engine.encode import spacing
-from fastcloze.engine.encode.blanks import Spans, find_blanks
+from fastcloze.engine.encode.blanks import Spans, has_blank
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.tables.ragged import Strings
 
@@ -22,7 +22,7 @@ _MISSING_VALUES = ["NA", "<NA>", "NaN", "#N/A"]
 
 def has_mistyped_blank(contexts: Strings, targets: Strings) -> np.ndarray:
     """Find the contexts with no blank that hold something like one, or that end in their target."""
-    found = np.bincount(contexts.row_of(find_blanks(contexts)[0]), minlength=len(contexts)) == 0
+    found = ~has_blank(contexts)
     coded = contexts.to_arrow().filter(found).dictionary_encode()  # Many rows share a context.
     is_like = pc.match_substring_regex(coded.dictionary, _LIKE_A_BLANK).take(coded.indices)
     last = pc.extract_regex(coded.dictionary, r"(?P<word>\pL+)[.!?]\s*$").field("word")

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.engine.encode import spacing
-from fastcloze.engine.encode.blanks import Spans, find_blanks
+from fastcloze.engine.encode.blanks import Spans, has_blank
 from fastcloze.engine.encode.prefix_trees import pack_trees
 from fastcloze.engine.encode.status import Note, Status
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
@@ -122,10 +122,7 @@ class CausalSearcher(Searcher):
 
         In a script without spaces, nothing tells where a word ends.
         """
-        has_blank = (
-            np.bincount(contexts.row_of(find_blanks(contexts)[0]), minlength=len(contexts)) > 0
-        )
-        rows = np.flatnonzero(~has_blank & (contexts.ends > contexts.starts))
+        rows = np.flatnonzero(~has_blank(contexts) & (contexts.ends > contexts.starts))
         runs_on = np.zeros(len(contexts), bool)
         runs_on[rows] = spacing.where_text_runs_on(contexts, contexts.ends[rows], None)
         contexts = join(contexts.to_arrow(), pc.if_else(runs_on, "___", "").cast(pa.large_string()))
