@@ -48,8 +48,8 @@ def with_keywords(message: str) -> str:
     return _OPTION.sub(r"\g<keyword>", message)
 
 
-RESUME = "Finished shards are kept: to resume, run the same command without "
-RESUME += f"{option('overwrite', True)}."
+OUT, OVERWRITE = option("out"), option("overwrite", True)
+RESUME = f"Finished shards are kept: to resume, run the same command without {OVERWRITE}."
 
 
 def _notices_name_keywords(record: logging.LogRecord) -> bool:

@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -36,6 +36,18 @@ def keep_cached(path: Path, content: bytes, most_files: int = 1000) -> None:
             old.unlink()
         with atomic(path) as temporary:
             temporary.write_bytes(content)
+
+
+def cached(kind: str, key: object, compute: Callable[[], bytes], most_files: int = 1000) -> bytes:
+    """A file begins with the checksum of its key and content, so nothing else can pass for it."""
+    path = cache_folder() / kind / text_checksum(key)
+    with suppress(OSError):
+        seal, _, content = path.read_bytes().partition(b"\n")
+        if seal == text_checksum(path.name, content).encode():
+            return content
+    content = compute()
+    keep_cached(path, text_checksum(path.name, content).encode() + b"\n" + content, most_files)
+    return content
 
 
 def checksum(path: AnyPath) -> str:

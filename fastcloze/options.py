@@ -3,10 +3,13 @@
 The command line imports this module, so it stays light.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, fields
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from functools import partial, wraps
+from inspect import Parameter
 from numbers import Integral
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from fastcloze.errors import FastclozeError, option, require_choice
 
@@ -59,19 +62,51 @@ class Options:
                     f"{option(name)} must be a whole number from {about.minimum} up, not {value!r}."
                 )
 
-    def keywords(self) -> dict[str, Any]:
-        """Give the options as the arguments of a Python function."""
-        described = described_fields(self).items()
-        return {about.keyword or name: getattr(self, name) for name, (_, about, _) in described}
+
+Fields = dict[str, tuple[Any, About, Any]]
 
 
-def described_fields(options: Any) -> dict[str, tuple[Any, About, Any]]:
+def described_fields(options: Any) -> Fields:
     """Give the type, description and default of each field that has an `About`."""
     return {
         field.name: (field.type.__origin__, field.type.__metadata__[0], field.default)  # type: ignore[union-attr]
         for field in fields(options)
         if hasattr(field.type, "__metadata__")
     }
+
+
+def with_fields(
+    function: Callable[..., T], as_parameter: Callable[..., Parameter], **further: Fields
+) -> Callable[..., T]:
+    """Show callers each dataclass parameter as its fields, and hand `function` the dataclass.
+
+    This is how commands get their flags, and studies their keywords. `Annotated[Writing, "escape"]`
+    shows only the named fields, and `further` gives the fields of a parameter that is a dict. A
+    caller that has the dataclass already may pass it under the parameter's own name.
+    """
+    signature, shown, groups = inspect.signature(function), [], []
+    for name, parameter in signature.parameters.items():
+        stated = parameter.annotation
+        kind, *only = get_args(stated) if get_origin(stated) is Annotated else [stated]
+        if not (is_dataclass(kind) or name in further):
+            shown.append(parameter)
+            continue
+        described = further.get(name) or described_fields(kind)
+        group = {field: as_parameter(field, *described[field]) for field in only or described}
+        groups.append((name, kind, group))
+        shown += group.values()
+
+    @wraps(function)
+    def gathering(*arguments: Any, **keywords: Any) -> T:
+        for name, kind, group in groups:
+            if name not in keywords:
+                given = {f: keywords.pop(p.name) for f, p in group.items() if p.name in keywords}
+                keywords[name] = kind(**given)
+        return function(*arguments, **keywords)
+
+    vars(gathering)["__signature__"] = signature.replace(parameters=shown)
+    gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
+    return gathering
 
 
 def whole(value: Any) -> Any:
@@ -86,7 +121,30 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
 
 
-def options_from(kind: type[T], arguments: Mapping[str, Any]) -> T:
-    """Fill a dataclass from those of a function's arguments that are among its options."""
-    keys = {name: about.keyword or name for name, (_, about, _) in described_fields(kind).items()}
-    return kind(**{name: arguments[key] for name, key in keys.items() if key in arguments})
+@dataclass(frozen=True)
+class SizeLimits:
+    """The sizes that bound a run's memory. Tests pass small ones, which small inputs cross."""
+
+    block_bytes: int = 16 << 20  # Of input rows that are in memory together.
+    slice_bytes: int = 64 << 20  # Of an output slice's sequences and results.
+    token_cache_bytes: int = 96 << 20
+    long_run_seconds: float = 60  # After this, an fp32 run names a faster precision.
+
+
+USUAL_LIMITS = SizeLimits()
+
+
+_output = partial(About, panel="Output")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Writing(Options):
+    """How a run's output is written."""
+
+    shard_rows: Annotated[
+        int | None, _output("By default 131,072 on CUDA, and from 4,096 on the CPU.", minimum=1)
+    ] = None
+    overwrite: Annotated[bool, _output("Replace an earlier run instead of resuming it.")] = False
+    escape: Annotated[
+        bool, _output("In CSV and TSV, do not escape cells that look like formulas.")
+    ] = True

@@ -19,7 +19,7 @@ from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
 from typing import Any
 
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import OUT, FastclozeError
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,9 @@ class S3Path:
                 raise
             stream.close()
 
-    def unlink(self) -> None:
-        self.file_system.delete_file(self.key)
+    def unlink(self, missing_ok: bool = False) -> None:
+        if not missing_ok or self.exists():
+            self.file_system.delete_file(self.key)
 
     def mkdir(self, *, parents: bool = False, exist_ok: bool = False) -> None:
         """Do nothing: a folder on S3 is only the beginning of its objects' keys."""
@@ -138,7 +139,7 @@ def as_path(given: PathLike) -> AnyPath:
     if os.fspath(given) == "-":
         raise FastclozeError(
             "fastcloze cannot use - for standard input or output, because it reads and writes "
-            f"whole files. Give a file's name. Without {option('out')}, a small result is printed."
+            f"whole files. Give a file's name. Without {OUT}, a small result is printed."
         )
     address = re.fullmatch(r"([a-z][a-z0-9]+):[/\\]+(.*)", os.fspath(given))
     if not address or (address[1] != "s3" and Path(f"{address[1]}:").exists()):

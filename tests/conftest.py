@@ -5,7 +5,7 @@ import pytest
 
 from fastcloze import Engine
 from fastcloze.engine.executor import Executor
-from fastcloze.limits import SizeLimits
+from fastcloze.options import SizeLimits
 from fastcloze.runtime.network import Network
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import BASE, SMALL

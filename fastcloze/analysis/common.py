@@ -3,15 +3,13 @@
 A study's tables and figures are remade on each run, but only over its own.
 """
 
-import functools
-import inspect
 import json
 import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import is_dataclass
+from inspect import Parameter
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,12 +22,12 @@ import pyarrow.parquet as pq
 from fastcloze.engine.api import ModelLike, executor_of
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.job import Output, Report, run
-from fastcloze.engine.options import EngineConfig, Writing
+from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.several_models import in_turn
 from fastcloze.engine.tasks.base import Task
-from fastcloze.errors import FastclozeError, log, option
+from fastcloze.errors import OUT, OVERWRITE, FastclozeError, log, option
 from fastcloze.files import atomic, remove_temporary_files
-from fastcloze.options import as_list, described_fields, options_from
+from fastcloze.options import About, Writing, as_list, described_fields, with_fields
 from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file
 from fastcloze.tables.footer import read_metadata, scan_files
 from fastcloze.tables.portable import with_portable_types, without_null_vectors
@@ -41,7 +39,6 @@ from fastcloze.tables.read.columns import (
     number_column,
     require_columns,
 )
-from fastcloze.tables.read.options import reading_with
 from fastcloze.tables.read.source import Source
 from fastcloze.version import __version__
 
@@ -51,37 +48,18 @@ MODEL_KEYS = "model", "revision", "model_fingerprint", "precision"  # As a shard
 
 
 def with_keywords(study: Callable[..., T]) -> Callable[..., T]:
-    """Show callers each dataclass parameter as its keywords, and hand the study the dataclass.
+    """Give a study a keyword for each field of its dataclass parameters.
 
     In the docstring, the engine's keywords are put before `progress:`, and share its description.
     """
-    signature = inspect.signature(study)
-    groups: dict[str, Any] = {
-        n: p.annotation for n, p in signature.parameters.items() if is_dataclass(p.annotation)
-    }
-    shown = [each for each in signature.parameters.values() if each.name not in groups]
-    for group in groups.values():
-        for name, (kind, about, default) in described_fields(group).items():
-            keyword = inspect.Parameter(about.keyword or name, inspect.Parameter.KEYWORD_ONLY)
-            shown.append(keyword.replace(annotation=kind, default=default))
 
-    if "read" in signature.parameters:
-        shown.append(shown[-1].replace(name="parse_numbers", annotation=bool, default=False))
+    def as_keyword(name: str, kind: Any, about: About, default: Any) -> Parameter:
+        name = about.keyword or name
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind)
 
-    @functools.wraps(study)
-    def gathering(*arguments: Any, **keywords: Any) -> T:
-        given = inspect.signature(gathering).bind(*arguments, **keywords).arguments
-        passed = {name: value for name, value in given.items() if name in signature.parameters}
-        if "read" in signature.parameters:
-            parse_numbers = given.get("parse_numbers", False)
-            passed["read"] = reading_with(given.get("read"), parse_numbers=parse_numbers)
-        return study(**passed, **{name: options_from(kind, given) for name, kind in groups.items()})
-
-    vars(gathering)["__signature__"] = signature.replace(parameters=shown)
     of_the_engine = ", ".join([*described_fields(EngineConfig), "progress:"])
-    of_the_engine = f"parse_numbers: As for `Engine.score`.\n        {of_the_engine}"
-    gathering.__doc__ = (study.__doc__ or "").replace("progress:", of_the_engine)
-    return gathering
+    study.__doc__ = (study.__doc__ or "").replace("progress:", of_the_engine)
+    return with_fields(study, as_keyword)
 
 
 class Models:
@@ -113,19 +91,17 @@ class Models:
 
         A task's name is its subfolder there, or "" for none. `say` is logged before each run.
         """
-
-        def run_tasks(model: str, executor: Executor) -> AnyPath:
+        folders = {}
+        for model, executor in in_turn(self._executors.items()):
             bundle = executor.model.bundle
             stem = re.sub(r"[^\w.-]", "_", Path(bundle.model).name)[:60]
-            folder = out / f"{stem}-{bundle.fingerprint[:8]}"
+            folders[model] = folder = out / f"{stem}-{bundle.fingerprint[:8]}"
             for name, task in tasks.items():
                 if say:
                     log.info(say.format(model=model, source=bundle.model, task=name))
                 output = Output(folder / name if name else folder, writing)
                 self.reports.append(run(executor, task, source, output)[1])
-            return folder
-
-        return in_turn(self._executors.items(), run_tasks)
+        return folders
 
     def records(self) -> dict[str, dict[str, Any]]:
         return {name: model_record(executor) for name, executor in self._executors.items()}
@@ -141,7 +117,7 @@ def find_columns(
 
 def refuse_to_replace(file: AnyPath, source: Source) -> None:
     if any(is_same_file(file, given) for given in source.paths):
-        raise FastclozeError(f"The results would replace {file}. Choose another {option('out')}.")
+        raise FastclozeError(f"The results would replace {file}. Choose another {OUT}.")
 
 
 class StudyFolder:
@@ -168,7 +144,7 @@ class StudyFolder:
         if present and not overwrite and not self._holds_this_study():
             raise FastclozeError(
                 f"{present[0]} is from another input, method or program. Choose another "
-                f"{option('out')}, or add {option('overwrite', True)} to replace it."
+                f"{OUT}, or add {OVERWRITE} to replace it."
             )
 
     def write_table(

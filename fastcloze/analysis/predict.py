@@ -43,16 +43,17 @@ def predict(
     model: ModelLike = DEFAULT_MODEL,
     models: Models = (),
     read: ReadOptions | None = None,
+    parse_numbers: bool = False,
     shard_rows: int | None = None,
     overwrite: bool = False,
     config: EngineConfig,
     progress: bool = False,
 ) -> pl.DataFrame | pl.LazyFrame:
-    """The most probable whole words for each context's blank. A masked model's have one token.
+    """The most probable whole words for each context's blank, as `Engine.predict` gives them.
 
     Parameters:
         data, top_k, context_column, context_template, bos, leading_space: As for `Engine.predict`.
-        window, read, out, shard_rows, overwrite: As for `Engine.predict`, whose result it gives.
+        window, read, parse_numbers, out, shard_rows, overwrite: As for `Engine.predict`.
         model: A name or an Engine.
         models: Several in its place, as for `Engine.score`.
         progress: As for `Engine`, for a model given by name.
@@ -68,6 +69,7 @@ def predict(
         data,
         models=models,
         read=read,
+        parse_numbers=parse_numbers,
         out=out,
         shard_rows=shard_rows,
         overwrite=overwrite,

@@ -78,7 +78,7 @@ class _Run:
         self.first = next(iter(self.engines.values()))
 
     def _engine(self, setting: EngineConfig, device: str) -> Engine:
-        return Engine(self.model, **replace(setting, device=device).keywords())
+        return Engine(self.model, **vars(replace(setting, device=device)))
 
     def _load_engines(self) -> None:
         """A setting that cannot run here is left out, unless none can."""

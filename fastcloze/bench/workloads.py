@@ -49,7 +49,7 @@ class Sentences:
         decoded = encoder.decode(np.arange(encoder.tokenizer.get_vocab_size())).unique()
         words = decoded.filter(pc.match_substring_regex(decoded, r"^\pL{2,}$"))
         words = words.cast(pa.large_string())
-        tokens = encoder.tokenize(join(pa.scalar(" ", pa.large_string()), words))
+        tokens = encoder.tokenize(join(" ", words))
         self.words = words.filter((np.diff(tokens.offsets) == 1) & ~encoder.is_unscorable(tokens))
         self.max_tokens = min(encoder.sizes.max_tokens, 512)
         self._cumulative = np.cumsum(1 / np.arange(10, len(self.words) + 10))
@@ -77,7 +77,7 @@ class Sentences:
         targets = self._draw(count, random)
         if name == "vectors":
             lengths = random.integers(60, 201, count)
-            marked = join(_scalar("<strong>"), targets, _scalar("</strong>")).to_arrow()
+            marked = join("<strong>", targets, "</strong>").to_arrow()
             return pa.table({"text": self._around(marked, lengths, random)})
         if name == "mixed":
             lengths = np.exp(random.uniform(np.log(8), np.log(513), count)).astype(int)
@@ -86,7 +86,7 @@ class Sentences:
         if self.is_causal:  # It would not read the words after a blank.
             contexts = self._phrases(np.minimum(lengths, self.max_tokens - _AROUND) - 2, random)
         else:
-            contexts = self._around(_scalar("[MASK]"), lengths, random)
+            contexts = self._around("[MASK]", lengths, random)
         if name == "targets":
             contexts = contexts.take(np.arange(count) // TARGETS_PER_CONTEXT)
         return pa.table({"context": contexts, "target": targets})
@@ -97,7 +97,7 @@ class Sentences:
         n_words = np.minimum(lengths, self.max_tokens) - _AROUND
         before = random.integers(1, n_words)
         left, right = (self._phrases(n, random) for n in (before, n_words - before))
-        texts = join(left, _scalar(" "), middle, _scalar(" "), right, _scalar("."))
+        texts = join(left, " ", middle, " ", right, ".")
         return texts.to_arrow().cast(pa.string())
 
     def _texts(self, count: int, random: np.random.Generator) -> pa.Array:
@@ -105,7 +105,7 @@ class Sentences:
         lengths = np.minimum(random.integers(200, 401, count), self.max_tokens * 4 // 5)
         words = self._draw(lengths.sum(), random)
         is_last = random.random(len(words)) < 1 / _WORDS_PER_SENTENCE
-        return _spaced(pc.if_else(is_last, join(words, _scalar(".")).to_arrow(), words), lengths)
+        return _spaced(pc.if_else(is_last, join(words, ".").to_arrow(), words), lengths)
 
     def _phrases(self, lengths: np.ndarray, random: np.random.Generator) -> pa.Array:
         return _spaced(self._draw(lengths.sum(), random), lengths)
@@ -118,11 +118,8 @@ class Sentences:
 
 
 def _spaced(words: pa.Array, lengths: np.ndarray) -> pa.Array:
-    return pc.binary_join(pa.LargeListArray.from_arrays(offsets_of(lengths), words), _scalar(" "))
-
-
-def _scalar(text: str) -> pa.Scalar:
-    return pa.scalar(text, pa.large_string())
+    lists = pa.LargeListArray.from_arrays(offsets_of(lengths), words)
+    return pc.binary_join(lists, pa.scalar(" ", pa.large_string()))
 
 
 def built_in(name: str, sentences: Sentences, n_layers: int) -> Workload:

@@ -15,12 +15,11 @@ from fastcloze.bundles.bundle import FILES, MANIFEST, TOKENIZER, Bundle, Vocabul
 from fastcloze.bundles.export.accounting import WEIGHT_SUFFIXES
 from fastcloze.bundles.export.checkpoint import Checkpoint, FetchError
 from fastcloze.bundles.export.free_space import require_free_space
-from fastcloze.bundles.export.pacing import with_progress
 from fastcloze.bundles.export.routes import require_precisions, stated_sizes
 from fastcloze.bundles.export.tokenizer import validate_tokenizer
 from fastcloze.bundles.export.write import derive_weights, write_bundle
 from fastcloze.bundles.manifest import is_bundle, open_bundle
-from fastcloze.errors import FastclozeError, log, option, require_choice
+from fastcloze.errors import OUT, OVERWRITE, FastclozeError, log, option, require_choice
 from fastcloze.files import TEMPORARY_SUFFIX, cache_folder, text_checksum, writing_to_cache
 from fastcloze.models.architectures.base import EXTRAS
 from fastcloze.models.architectures.causal import CausalLM
@@ -35,6 +34,7 @@ from fastcloze.models.weights import (
 )
 from fastcloze.options import Route
 from fastcloze.paths import local_path
+from fastcloze.progress import with_progress
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Gpu, count_cores
 
@@ -118,7 +118,7 @@ class ModelSource:
         require_precisions(self.name, [name], bundle.architecture)
         if precision in bundle.precisions:
             return self._stored_weights(bundle, precision, threads)
-        if not self.can_give_fp32(bundle):
+        if not self.has_fp32(bundle):
             raise FastclozeError(
                 f"The bundle {self.name} holds only {', '.join(bundle.precisions)} weights. Use "
                 f"that {option('precision')}, or export it again with "
@@ -140,7 +140,7 @@ class ModelSource:
                 bundle.architecture, fp32, vocabulary, folder, precision, n_threads
             )
 
-    def can_give_fp32(self, bundle: Bundle) -> bool:
+    def has_fp32(self, bundle: Bundle) -> bool:
         return EXACT.name in bundle.precisions or not is_bundle(Path(self.name))
 
     def export(self, out: Path, precisions: Sequence[str], *, overwrite: bool = False) -> Bundle:
@@ -264,19 +264,13 @@ def _is_model_file(path: Path) -> bool:
 
 def _require_replaceable(out: Path, overwrite: bool) -> None:
     if out.is_file():
-        raise FastclozeError(
-            f"{out} is a file, but a bundle is a folder. Choose another {option('out')}."
-        )
+        raise FastclozeError(f"{out} is a file, but a bundle is a folder. Choose another {OUT}.")
     present = {path.name for path in out.glob("*")}
     weights = {path.name for p in PRECISIONS for path in weight_files(out, p)}
     if present - weights - FILES or present == {TOKENIZER}:
-        raise FastclozeError(
-            f"{out} holds files that are not a bundle's. Choose a new {option('out')}."
-        )
+        raise FastclozeError(f"{out} holds files that are not a bundle's. Choose a new {OUT}.")
     if present and not overwrite:
-        raise FastclozeError(
-            f"{out} already holds a bundle. Add {option('overwrite', True)} to replace it."
-        )
+        raise FastclozeError(f"{out} already holds a bundle. Add {OVERWRITE} to replace it.")
 
 
 def _empty(folder: Path) -> None:

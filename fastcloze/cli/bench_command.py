@@ -9,9 +9,12 @@ from typer import Argument, Option
 
 from fastcloze.bench.plan import Plan
 from fastcloze.cli.display import print_table, say, visible
-from fastcloze.cli.options import ContextColumn, ModelOption, TargetColumn, with_groups
+from fastcloze.cli.engine_commands import make_task
+from fastcloze.cli.options import ModelOption, with_groups
+from fastcloze.engine.options import ScoreOptions
 from fastcloze.errors import FastclozeError
 from fastcloze.options import DEFAULT_MODEL
+from fastcloze.paths import local_path
 from fastcloze.tables.read.options import ReadOptions
 
 
@@ -29,19 +32,16 @@ def bench(
     plot: Annotated[
         Path | None, Option(help="A .png, written also as .svg. By default, beside the JSON.")
     ] = None,
-    context_column: ContextColumn = "context",
-    target_column: TargetColumn = "target",
+    columns: Annotated[ScoreOptions, "context_column", "target_column"],
     reading: ReadOptions,
 ) -> None:
     """Measure throughput on this GPU or CPU, and find what limits it."""
     from fastcloze.bench import report, run
-    from fastcloze.engine.tasks.score import Score
     from fastcloze.files import atomic
-    from fastcloze.paths import local_path
     from fastcloze.tables.read.source import open_source
 
     plan = replace(plan, model=model)
-    task = Score(context_column=context_column, target_column=target_column)
+    task = make_task(columns)
     source = open_source(inputs, task.columns(), reading) if inputs else None
     if (plot and plot.suffix != ".png") or (json_file and json_file.suffix in {".png", ".svg"}):
         raise FastclozeError("Give --plot a .png file, and --json a .json file.")

@@ -1,11 +1,12 @@
 """The command that looks at an input before a long run."""
 
-from dataclasses import make_dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Context, Option
 
-from fastcloze.analysis.choice.options import ChoiceOptions
+from fastcloze.analysis.options import ChoiceOptions
 from fastcloze.cli.display import print_table, visible
 from fastcloze.cli.engine_commands import make_task
 from fastcloze.cli.options import Inputs, ModelOption, Out, SeveralOption, is_given, with_groups
@@ -15,10 +16,9 @@ from fastcloze.engine.options import (
     PredictOptions,
     ScoreOptions,
     WordsCommandOptions,
-    Writing,
 )
 from fastcloze.errors import FastclozeError, flag_of, log
-from fastcloze.options import DEFAULT_MODEL, Options, described_fields
+from fastcloze.options import DEFAULT_MODEL, Fields, Writing, described_fields
 from fastcloze.tables.read.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -27,36 +27,29 @@ if TYPE_CHECKING:
 
 _SHOWN_TARGETS, _SHOWN_CHARACTERS = 15, 60
 
-_COMMANDS: dict[str, type[Options]] = {
-    "score": ScoreOptions,
-    "embed": EmbedOptions,
-    "words": WordsCommandOptions,
-}
-_COMMANDS |= {"predict": PredictOptions, "choose": ChoiceOptions}
+_COMMANDS: dict[str, Any] = {"score": ScoreOptions, "embed": EmbedOptions}
+_COMMANDS |= {"words": WordsCommandOptions, "predict": PredictOptions, "choose": ChoiceOptions}
 _FIELDS = {name: described_fields(options) for name, options in _COMMANDS.items()}
 # Version 0.1 took these with any --for, so with the wrong one they only draw a warning.
 _ALWAYS_TAKEN = {"context_column", "target_column", "text_column"}
+_Name: Any = Literal[tuple(_COMMANDS)]
 
 
 def _commands_with(name: str) -> list[str]:
     return [c for c in _FIELDS if name in _FIELDS[c]]
 
 
-def _every_task_option() -> type:
-    """One dataclass with the fields of all the commands that can be checked."""
-    fields: dict[str, Any] = {}
-    for own in _FIELDS.values():
-        for name, (kind, about, default) in own.items():
-            about = replace(about, panel=f"--for {' or '.join(_commands_with(name))}")
-            fields.setdefault(name, (name, Annotated[kind, about], default))
-    return make_dataclass("TaskOptions", fields.values(), frozen=True)
+def _every_task_option() -> Fields:
+    """Give the fields of all the commands that can be checked, each in a panel of its commands."""
+    fields: Fields = {}
+    for of_command in _FIELDS.values():
+        for name, (kind, about, default) in of_command.items():
+            panel = f"--for {' or '.join(_commands_with(name))}"
+            fields.setdefault(name, (kind, replace(about, panel=panel), default))
+    return fields
 
 
-TaskOptions: Any = _every_task_option()
-_Name: Any = Literal[tuple(_COMMANDS)]
-
-
-@with_groups
+@partial(with_groups, options=_every_task_option())
 def check(
     context: Context,
     inputs: Inputs,
@@ -64,7 +57,7 @@ def check(
     model: ModelOption = DEFAULT_MODEL,
     models: SeveralOption = None,
     command: Annotated[_Name, Option("--for", help="The command to check it for.")] = "score",
-    options: TaskOptions,
+    options: dict[str, Any],
     out: Out = None,
     writing: Writing,
     config: EngineConfig,
@@ -80,8 +73,7 @@ def check(
     from fastcloze.engine.several_models import model_names
     from fastcloze.tables.read.source import open_source
 
-    values = vars(options)
-    task = _task(command, {name: values[name] for name in values if is_given(context, name)})
+    task = _task(command, {name: options[name] for name in options if is_given(context, name)})
     task = task.with_own_files(reading)
     source = open_source(inputs, task.columns(), reading)
     n_unusable = 0
@@ -100,21 +92,19 @@ def check(
 
 def _task(command: str, given: dict[str, Any]) -> "Task":
     """The command's task, with its own defaults for the options that are not given."""
-    for name, value in given.items():
+    for name, value in list(given.items()):
         if command not in (owners := _commands_with(name)):
             flag = flag_of(f"no_{name}" if value is False else name)
             problem = f"{command} has no option {flag}. Drop it, or give --for {owners[0]}."
             if name not in _ALWAYS_TAKEN:
                 raise FastclozeError(problem)
             log.warning(problem)
-    options = _COMMANDS[command](
-        **{n: value for n, value in given.items() if n in _FIELDS[command]}
-    )
+            del given[name]
     if command != "choose":
-        return make_task(options)
+        return make_task(_COMMANDS[command](**given))
     from fastcloze.analysis.choice.task import Alternatives
 
-    return Alternatives(**vars(options))
+    return Alternatives(**given)
 
 
 def _print(findings: "Findings", max_tokens: int | None) -> None:

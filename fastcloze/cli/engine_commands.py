@@ -1,5 +1,6 @@
 """The commands that stream rows through a model, and `export`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,9 +12,7 @@ from fastcloze.cli.options import (
     Inputs,
     ModelOption,
     Out,
-    Revision,
     SeveralOption,
-    TrustRemoteCode,
     is_given,
     with_groups,
 )
@@ -23,11 +22,11 @@ from fastcloze.engine.options import (
     PredictOptions,
     ScoreOptions,
     WordsCommandOptions,
-    Writing,
 )
 from fastcloze.errors import FastclozeError, log, require_choice
 from fastcloze.models.precisions import EXACT, PRECISIONS
-from fastcloze.options import DEFAULT_MODEL, Options, Route
+from fastcloze.options import DEFAULT_MODEL, Options, Route, Writing
+from fastcloze.paths import as_path, local_path
 from fastcloze.tables.read.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -50,22 +49,36 @@ def make_task(options: Options) -> "Task":
     return tasks[type(options)](**vars(options))
 
 
-@with_groups
-def score(
-    context: Context,
-    inputs: Inputs,
-    *,
-    model: ModelOption = DEFAULT_MODEL,
-    models: SeveralOption = None,
-    options: ScoreOptions,
-    out: Out = None,
-    writing: Writing,
-    config: EngineConfig,
-    reading: ReadOptions,
-) -> None:
-    """Score each row's target in its context's blank (___, [MASK] or <mask>)."""
-    _require_one_way_to_name_models(context, models, config)
-    _run(make_task(options), inputs, models or model, out, writing, config, reading)
+def _command(name: str, kind: Any, description: str) -> Callable[..., None]:
+    """Make `score`, `words` or `predict`, which differ only in their `kind` of options."""
+
+    def command(
+        context: Context,
+        inputs: Inputs,
+        *,
+        model: ModelOption = DEFAULT_MODEL,
+        models: SeveralOption = None,
+        options: kind,
+        out: Out = None,
+        writing: Writing,
+        config: EngineConfig,
+        reading: ReadOptions,
+    ) -> None:
+        if models and (is_given(context, "model") or config.revision):
+            raise FastclozeError("Give --models A,B@REVISION without --model and --revision.")
+        _run(make_task(options), inputs, models or model, out, writing, config, reading)
+
+    command.__name__, command.__doc__ = name, description
+    return with_groups(command)
+
+
+score = _command(
+    "score", ScoreOptions, "Score each row's target in its context's blank (___, [MASK] or <mask>)."
+)
+words = _command("words", WordsCommandOptions, "Score each word of each text, as score would.")
+predict = _command(
+    "predict", PredictOptions, "Give the most probable whole words for each context's blank."
+)
 
 
 @with_groups
@@ -84,44 +97,9 @@ def embed(
 
 
 @with_groups
-def words(
-    context: Context,
-    inputs: Inputs,
-    *,
-    model: ModelOption = DEFAULT_MODEL,
-    models: SeveralOption = None,
-    options: WordsCommandOptions,
-    out: Out = None,
-    writing: Writing,
-    config: EngineConfig,
-    reading: ReadOptions,
-) -> None:
-    """Score each word of each text, as score would."""
-    _require_one_way_to_name_models(context, models, config)
-    _run(make_task(options), inputs, models or model, out, writing, config, reading)
-
-
-@with_groups
-def predict(
-    context: Context,
-    inputs: Inputs,
-    *,
-    model: ModelOption = DEFAULT_MODEL,
-    models: SeveralOption = None,
-    options: PredictOptions,
-    out: Out = None,
-    writing: Writing,
-    config: EngineConfig,
-    reading: ReadOptions,
-) -> None:
-    """Give the most probable whole words for each context's blank."""
-    _require_one_way_to_name_models(context, models, config)
-    _run(make_task(options), inputs, models or model, out, writing, config, reading)
-
-
-@with_groups
 def export(
     model: Annotated[str, Argument(help=MODEL_HELP)],
+    *,
     out: Annotated[
         Path | None, Option("--out", "-o", help="The bundle's folder. By default, the cache.")
     ] = None,
@@ -129,9 +107,8 @@ def export(
         list[str] | None,
         Option(metavar="NAME", help="fp32 (the default), fp16, or int8 with fp32. Repeatable."),
     ] = None,
-    revision: Revision = None,
+    config: Annotated[EngineConfig, "revision", "trust_remote_code"],
     route: Annotated[Route, Option(help="auto takes the direct route where it can.")] = "auto",
-    trust_remote_code: TrustRemoteCode = False,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a bundle, or refresh the cache from the hub.")
     ] = False,
@@ -139,11 +116,10 @@ def export(
     """Turn a checkpoint into a bundle, which runs without the hub and without PyTorch."""
     from fastcloze.bundles.cache import ModelSource
     from fastcloze.files import writing_to
-    from fastcloze.paths import local_path
     from fastcloze.runtime.backends import Setup
     from fastcloze.runtime.device import Gpu
 
-    source = ModelSource(model, revision, route, trust_remote_code)
+    source = ModelSource(model, config.revision, route, config.trust_remote_code)
     precisions = precision or [EXACT.name]
     if out is None:
         require_choice("--precision", precisions[0], PRECISIONS)
@@ -159,13 +135,6 @@ def export(
     print(bundle.folder)
 
 
-def _require_one_way_to_name_models(
-    context: Context, models: list[str] | None, config: EngineConfig
-) -> None:
-    if models and (is_given(context, "model") or config.revision):
-        raise FastclozeError("Give --models A,B@REVISION without --model and --revision.")
-
-
 def _run(
     task: "Task",
     inputs: list[Path],
@@ -178,7 +147,6 @@ def _run(
     from fastcloze.engine.job import Output, run
     from fastcloze.engine.loading import load_executor
     from fastcloze.engine.several_models import loaders_by_name, run_several
-    from fastcloze.paths import as_path
     from fastcloze.tables.read.source import open_source
 
     source = open_source(inputs, task.columns(), reading)

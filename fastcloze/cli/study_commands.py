@@ -6,32 +6,30 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import fastcloze
-from fastcloze.analysis.choice.options import ChoiceOptions
-from fastcloze.analysis.priming.options import PrimeOptions, StimuliOptions
-from fastcloze.analysis.similarity.options import SimilarityOptions
-from fastcloze.cli.display import counts, print_rate, print_table, say
-from fastcloze.cli.options import (
-    Inputs,
-    ModelOption,
-    Models,
-    NoEscape,
-    Overwrite,
-    ShardRows,
-    StudyOut,
-    with_groups,
+from fastcloze.analysis.options import (
+    ChoiceOptions,
+    PrimeOptions,
+    SimilarityOptions,
+    StimuliOptions,
 )
-from fastcloze.engine.options import EngineConfig, Writing
+from fastcloze.cli.display import counts, print_rate, print_table, say
+from fastcloze.cli.options import Inputs, ModelOption, Models, StudyOut, with_groups
+from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import FastclozeError
-from fastcloze.options import DEFAULT_MODEL, Options
+from fastcloze.options import DEFAULT_MODEL, Writing
 from fastcloze.tables.read.options import ReadOptions
 
 _MAX_PRINTED_ROWS = 200
 
 
-def _arguments(reading: ReadOptions, *groups: Options, **others: object) -> dict[str, Any]:
-    """Give the groups' options as a study's keywords."""
-    given = {name: value for group in groups for name, value in group.keywords().items()}
-    return given | others | {"read": reading, "progress": True}
+def _arguments(options: Any, writing: Writing, config: EngineConfig, read: Any) -> dict[str, Any]:
+    return {
+        "options": options,
+        "writing": writing,
+        "config": config,
+        "read": read,
+        "progress": True,
+    }
 
 
 @with_groups
@@ -48,7 +46,7 @@ def choose(
     """Ask which of each row's options a model prefers, and how often that is the right one."""
     from fastcloze.analysis.choice.task import Alternatives
 
-    arguments = _arguments(reading, options, writing, config)
+    arguments = _arguments(options, writing, config, reading)
     result = fastcloze.choose(inputs, out, models=models or DEFAULT_MODEL, **arguments)
     print_rate(result.reports)
     if not result.statuses["ok"]:
@@ -76,7 +74,7 @@ def prime(
 
     from fastcloze.analysis.priming.conditions import Condition
 
-    arguments = _arguments(reading, options, writing, config)
+    arguments = _arguments(options, writing, config, reading)
     result = fastcloze.prime(inputs, out, models=models or DEFAULT_MODEL, **arguments)
     print_rate(result.reports, "contexts")
     if not result.statuses["ok"]:
@@ -102,13 +100,12 @@ def stimuli(
     out: Annotated[Path, Option("--out", "-o", help="A .csv, .tsv or .parquet file.")],
     models: Models = None,
     options: StimuliOptions,
-    overwrite: Overwrite = False,
-    no_escape: NoEscape = False,
+    writing: Annotated[Writing, "overwrite", "escape"],
     config: EngineConfig,
     reading: ReadOptions,
 ) -> None:
     """Build the input of prime: for each target, a corpus sentence in each bin of constraint."""
-    arguments = _arguments(reading, options, config, escape=not no_escape, overwrite=overwrite)
+    arguments = _arguments(options, writing, config, reading)
     result = fastcloze.stimuli(triples, corpus, out, models=models or DEFAULT_MODEL, **arguments)
     print_rate(result.reports, "contexts")
     if len(unfilled := result.unfilled):
@@ -127,16 +124,15 @@ def similarity(
     out: StudyOut,
     model: ModelOption = DEFAULT_MODEL,
     options: SimilarityOptions,
-    shard_rows: ShardRows = None,
-    overwrite: Overwrite = False,
+    writing: Annotated[Writing, "shard_rows", "overwrite"],
     config: EngineConfig,
     reading: ReadOptions,
 ) -> None:
     """Rate how similar two words are in a context (CoSimLex), or one word in two (RAW-C)."""
     if model != DEFAULT_MODEL and (options.method == "dce" or options.from_shards):
         raise FastclozeError("--model has no meaning with --method dce or --from-shards. Drop it.")
-    arguments = _arguments(reading, options, config, shard_rows=shard_rows)
-    result = fastcloze.similarity(inputs, out, model=model, overwrite=overwrite, **arguments)
+    arguments = _arguments(options, writing, config, reading)
+    result = fastcloze.similarity(inputs, out, model=model, **arguments)
     if result.reports:
         print_rate(result.reports, "contexts")
     if result.metrics is not None:

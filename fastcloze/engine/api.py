@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
@@ -18,14 +18,21 @@ from fastcloze.engine.executor import Executor
 from fastcloze.engine.job import Job, Output, Report, default_shard_rows, plan_job, run
 from fastcloze.engine.loading import Setting, load_executor
 from fastcloze.engine.model import Model
-from fastcloze.engine.options import EngineConfig, Layers, WordsCommandOptions, Writing, layer_spec
-from fastcloze.engine.several_models import Loaders, loaders_by_name, require_distinct, run_several
+from fastcloze.engine.options import EngineConfig, Layers, WordsCommandOptions, layer_spec
+from fastcloze.engine.several_models import (
+    Load,
+    Loaders,
+    loaders_by_name,
+    require_distinct,
+    run_several,
+)
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.predict import Predict
 from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.tasks.words import words_task
 from fastcloze.errors import FastclozeError, log
+from fastcloze.lazy import pl
 from fastcloze.models.batch import Outputs
 from fastcloze.models.graph import Body
 from fastcloze.models.weights import Weights
@@ -36,6 +43,7 @@ from fastcloze.options import (
     Pool,
     SpanSource,
     VectorAt,
+    Writing,
     as_list,
 )
 from fastcloze.paths import PathLike, as_path
@@ -47,9 +55,6 @@ from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
 from fastcloze.tables.read.options import ReadOptions, reading_with
 from fastcloze.tables.read.source import Source, open_source
-
-if TYPE_CHECKING:
-    import polars as pl
 
 Out = PathLike | None
 
@@ -442,8 +447,6 @@ class Engine:
         self, task: Task, data: Data, read: ReadOptions, output: Output, models: Models = ()
     ) -> pl.DataFrame | pl.LazyFrame:
         """Open the input, run the task on it, and give the result as a polars frame."""
-        import polars as pl  # Not at the top, so that the engine runs where polars is absent.
-
         claim_thread_pools()
         source = open_source(data, task.columns(), read)
         if output.is_parquet:
@@ -464,11 +467,9 @@ class Engine:
 
     def _loaders(self, models: list[Any]) -> Loaders:
         """A model that is given by name gets this engine's settings."""
-        config, progress = (
-            replace(self.executor.model.config, revision=None),
-            self.executor.shows_progress,
-        )
-        named: list[tuple[str, Callable[[], Executor]]] = []
+        config = replace(self.executor.model.config, revision=None)
+        progress = self.executor.shows_progress
+        named: list[tuple[str, Load]] = []
         for model in models:
             if isinstance(model, Engine):
                 named.append((model._full_name, partial(executor_of, model)))
@@ -524,7 +525,8 @@ class Engine:
         return self.executor.runner(wanted)
 
     def graph(self, wanted: Outputs) -> Body:
-        return self.executor.model.body(self.executor.setup, wanted)
+        weights = self.executor.model.weights_for(self.executor.setup)
+        return Body(self.bundle.architecture, weights, wanted)
 
     def shard_rows(self, wanted: Outputs) -> int:
         return default_shard_rows(self.device, wanted, self.encoder.sizes)

@@ -1,7 +1,8 @@
 """An executor puts a model on a device, and computes a job's shards. This one works in the calling
 process, and `cluster/executor.py` has the one for Ray."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TypeVar
@@ -9,7 +10,7 @@ from typing import TypeVar
 from fastcloze import kernels
 from fastcloze.bundles.bundle import PROBES
 from fastcloze.bundles.probes import read_probes
-from fastcloze.engine.checks.accuracy import Error, measure_error, measure_lens_error
+from fastcloze.engine.checks.accuracy import Error
 from fastcloze.engine.model import Model
 from fastcloze.engine.pipeline import Advance, Write, stream
 from fastcloze.engine.tasks.base import Task
@@ -25,7 +26,7 @@ from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
 from fastcloze.runtime.self_check import needs_self_check, self_check
 from fastcloze.tables.footer import Footer
-from fastcloze.tables.read.blocks import blocks
+from fastcloze.tables.read.blocks import Block, blocks
 from fastcloze.tables.read.source import Source
 from fastcloze.tables.write.shards import ShardWriter
 
@@ -68,19 +69,16 @@ class Executor:
         self, writer: ShardWriter, task: Task, source: Source, advance: Advance
     ) -> dict[str, float]:
         """Add every missing shard to `writer.finished`, and give the stages' seconds if known."""
-        encoder = self.model.encoder
-        missing = blocks(source, writer.shard_rows, set(writer.finished), limits=encoder.limits)
-        runner = self.runner(task.outputs(encoder.sizes))
-        return stream(missing, task, encoder, runner, writer.write, advance)
+        limits, finished = self.model.encoder.limits, set(writer.finished)
+        missing = blocks(source, writer.shard_rows, finished, limits=limits)
+        return self.compute(missing, task, writer.write, advance)
 
     def compute(
-        self, sink: Write, task: Task, source: Source, shard_rows: int, advance: Advance
-    ) -> None:
-        """Hand every output row to `sink`, for a job that writes no shards."""
+        self, rows: Iterable[Block], task: Task, sink: Write, advance: Advance
+    ) -> dict[str, float]:
+        """Hand the output of some blocks to `sink`."""
         encoder = self.model.encoder
-        runner = self.runner(task.outputs(encoder.sizes))
-        every = blocks(source, shard_rows, limits=encoder.limits)
-        stream(every, task, encoder, runner, sink, advance)
+        return stream(rows, task, encoder, self.runner(task.outputs(encoder.sizes)), sink, advance)
 
     def close(self) -> None:
         self._runner = None
@@ -107,17 +105,10 @@ class Executor:
         if model.config.self_check and needs_self_check(setup) and outputs not in self._checked:
             self_check(read_probes(model.bundle.folder / PROBES), setup, outputs, runner.run_batch)
             if not self._checked and not setup.precision.is_exact:
-                self.error = measure_error(
-                    model.held_out,
-                    network,
-                    has_fp32=model.has_exact_weights,
-                    is_asked=model.config.precision is not None,
-                    is_known=self.error is not None,
-                )
+                level = logging.WARNING if model.config.precision else logging.INFO
+                self.error = model.held_out.measure(network, logging.DEBUG if self.error else level)
             if outputs.lens and not setup.precision.is_exact:
-                self._lens_errors[outputs.lens] = measure_lens_error(
-                    model.held_out, network, outputs.lens, has_fp32=model.has_exact_weights
-                )
+                self._lens_errors[outputs.lens] = model.held_out.measure_lens(network, outputs.lens)
             self._checked.add(outputs)
         return runner
 

@@ -1,5 +1,4 @@
-"""`run` is the one way to run a task. It resumes what is there, and records how results were
-made."""
+"""`run` is the one way to run a task. It resumes what is there, and records how it was made."""
 
 import json
 import time
@@ -15,15 +14,15 @@ import pyarrow as pa
 from fastcloze.engine import stored_runs
 from fastcloze.engine.checks.forks import claim_thread_pools
 from fastcloze.engine.executor import Executor
-from fastcloze.engine.options import Writing
 from fastcloze.engine.pipeline import Advance
-from fastcloze.engine.progress import progress_bar
 from fastcloze.engine.tasks.base import Task, result_bytes
-from fastcloze.errors import RESUME, FastclozeError, first_line, log, option
+from fastcloze.errors import OUT, RESUME, FastclozeError, first_line, log, option
 from fastcloze.files import system_problem
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs
+from fastcloze.options import Writing
 from fastcloze.paths import AnyPath, is_same_file
+from fastcloze.progress import progress_bar
 from fastcloze.runtime.device import Device, Gpu
 from fastcloze.runtime.self_check import needs_self_check
 from fastcloze.tables.footer import FORMAT_VERSION, Footer, shard_name
@@ -48,8 +47,7 @@ class Output:
 
     @property
     def is_parquet(self) -> bool:
-        """Whether the rows go to shards or a parquet file, where a number that was read as text
-        stays text."""
+        """Whether the rows go to shards or a parquet file, where numbers in text stay text."""
         return self.path is not None and self.path.suffix.lower() not in {".csv", ".tsv"}
 
 
@@ -95,16 +93,13 @@ class Job:
     def collect(self) -> tuple[pa.Table, Report]:
         """Run in this process, and keep the output in memory."""
         if self.executor.model.config.workers:
-            raise FastclozeError(
-                f"{option('workers')} write their own shards, so they need {option('out')}."
-            )
+            raise FastclozeError(f"{option('workers')} write their own shards, so they need {OUT}.")
         self.executor.prepare(self.task, self.source)
         started, tables = time.perf_counter(), list[pa.Table]()
         with explained(None), self._progress(0) as advance:
             shard_rows = self.shard_rows(self.executor.setup.device)
-            self.executor.compute(
-                lambda table, _: tables.append(table), self.task, self.source, shard_rows, advance
-            )
+            every = blocks(self.source, shard_rows, limits=self.executor.model.encoder.limits)
+            self.executor.compute(every, self.task, lambda table, _: tables.append(table), advance)
         table = periods_as_text(pa.concat_tables(tables))
         counts = {"statuses": count_values(table["status"]), "notes": count_values(table["note"])}
         return table, self.report([counts], 0, started)
@@ -129,14 +124,12 @@ class Job:
     def _write_file(self, out: AnyPath, writing: Writing) -> Report:
         """Write shards beside the file, so that it too can resume, and then merge them."""
         started, provenance = time.perf_counter(), self.provenance()
-        if footer := single.finished_already(
-            out, provenance, overwrite=writing.overwrite, escape=writing.escape
-        ):
+        if footer := single.finished_already(out, provenance, writing):
             self.require_same_rules(out, [footer], provenance)
             single.remove_leftovers(out, provenance)
             return self.report([footer], self.source.n_rows, started)
         shards, report = self._write_shards(out, single.staging_folder(out), writing)
-        single.merge(out, shards.finished, escape=writing.escape)
+        single.merge(out, shards.finished, writing)
         return replace(report, seconds=time.perf_counter() - started)
 
     def _write_shards(
@@ -152,18 +145,16 @@ class Job:
             weights = self.executor.model.weights_for(setup)
             stored_runs.warn_of_other_arithmetic(out, stored, provenance, weights)
         if not shards.is_complete:
+            n_rows = self.source.n_rows
             with shards.writing() as writer, self._progress(n_done) as advance:
                 if n_done:
-                    log.info(
-                        f"Resuming: {n_done:,} of {self.source.n_rows:,} rows are already done."
-                    )
+                    log.info(f"Resuming: {n_done:,} of {n_rows:,} rows are already done.")
                 stages = self.executor.fill(writer, self.task, self.source, advance)
         return shards, self.report(list(shards.finished.values()), n_done, started, stages)
 
     def require_same_rules(self, out: AnyPath, stored: list[Footer], provenance: Footer) -> None:
-        stored_runs.require_same_rules(
-            out, stored, provenance, self.executor.model, self.task, self.source
-        )
+        model = self.executor.model
+        stored_runs.require_same_rules(out, stored, provenance, model, self.task, self.source)
 
     @contextmanager
     def _progress(self, done: int) -> Iterator[Advance]:
@@ -247,9 +238,8 @@ class Job:
         self, out: AnyPath, *, shard_rows: int | None, overwrite: bool, escape: bool
     ) -> Report:
         """This is the released form of `write_to`, which `Engine.job` leads to."""
-        return self.write_to(
-            out, Writing(shard_rows=shard_rows, overwrite=overwrite, escape=escape)
-        )
+        writing = Writing(shard_rows=shard_rows, overwrite=overwrite, escape=escape)
+        return self.write_to(out, writing)
 
 
 def describe_work(task: Task, source: Source) -> Footer:
@@ -265,16 +255,13 @@ def default_shard_rows(device: Device, outputs: Outputs, sizes: Sizes) -> int:
 
 
 def refuse_to_replace_input(out: AnyPath, source: Source) -> None:
+    named = option("out", out)
     for path in source.paths:
         if out.resolve() == path.resolve().parent or is_same_file(out, path):
-            raise FastclozeError(
-                f"{option('out', out)} is, or holds, the input {path}. Choose another."
-            )
+            raise FastclozeError(f"{named} is, or holds, the input {path}. Choose another.")
     for given in source.given:
         if would_list(given, out) or would_list(given, out / shard_name(0)):
-            raise FastclozeError(
-                f"{option('out', out)} would become part of {given}. Choose another."
-            )
+            raise FastclozeError(f"{named} would become part of {given}. Choose another.")
 
 
 @contextmanager

@@ -12,11 +12,9 @@ from fastcloze.engine.checks.accuracy import HeldOutText
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import FastclozeError, log, option
-from fastcloze.limits import USUAL_LIMITS, SizeLimits
-from fastcloze.models.batch import Outputs
-from fastcloze.models.graph import Body
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import Weights
+from fastcloze.options import USUAL_LIMITS, SizeLimits
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Device, parse_device
 from fastcloze.runtime.network import Network
@@ -34,20 +32,15 @@ class Model:
     weights: dict[str, Weights] = field(default_factory=dict)  # Those opened so far, by precision.
 
     def setup_on(self, device: Device) -> Setup:
-        """Give the setup for a device. A bundle without fp32 weights runs in the one that it
-        has."""
+        """Give a device's setup. A bundle without fp32 weights runs in those that it has."""
         usual = device.precision if self.has_exact_weights else self.bundle.precisions[0]
         return _setup(self.config, device, usual)
 
     def weights_for(self, setup: Setup) -> Weights:
-        if (name := setup.precision.weights) not in self.weights:
-            self.weights[name] = self.source.weights(
-                self.bundle, setup.precision.name, setup.threads
-            )
-        return self.weights[name]
-
-    def body(self, setup: Setup, outputs: Outputs) -> Body:
-        return Body(self.bundle.architecture, self.weights_for(setup), outputs)
+        name, stored_as = setup.precision.name, setup.precision.weights
+        if stored_as not in self.weights:
+            self.weights[stored_as] = self.source.weights(self.bundle, name, setup.threads)
+        return self.weights[stored_as]
 
 
 def load_model(name: str, config: EngineConfig, limits: SizeLimits = USUAL_LIMITS) -> Model:
@@ -62,17 +55,10 @@ def load_model(name: str, config: EngineConfig, limits: SizeLimits = USUAL_LIMIT
     encoder.text_warnings = TextWarnings(
         bundle.text_warnings, encoder.tokenizer, bundle.configured_steps
     )
-    return Model(
-        name=str(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name,
-        config=config,
-        source=source,
-        bundle=bundle,
-        encoder=encoder,
-        held_out=HeldOutText(
-            held_out_encoder, bundle, partial(_in_fp32, source, bundle, config.threads)
-        ),
-        has_exact_weights=source.can_give_fp32(bundle),
-    )
+    in_fp32 = partial(_in_fp32, source, bundle, config.threads)
+    held_out = HeldOutText(held_out_encoder, bundle, in_fp32 if source.has_fp32(bundle) else None)
+    name = str(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name
+    return Model(name, config, source, bundle, encoder, held_out, source.has_fp32(bundle))
 
 
 def _setup(config: EngineConfig, device: Device, usual_precision: str) -> Setup:

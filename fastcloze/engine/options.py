@@ -26,7 +26,7 @@ from fastcloze.options import (
 
 LAYERS_HELP = "last, lastN, all, 9-12 or 0,8,12. Layer 0 is the embeddings."
 
-_device, _causal, _output = (partial(About, panel=p) for p in ("Device", "Causal models", "Output"))
+_device, _causal = (partial(About, panel=panel) for panel in ("Device", "Causal models"))
 _TextColumn = Annotated[str, About("The column with the text.")]
 _Segments = Annotated[
     bool, About("An inner [SEP] or </s> joins a pair of texts, as the tokenizer would.")
@@ -61,6 +61,10 @@ def layer_spec(layers: Layers) -> str:
     """Spell a number or a list of them, which Python users may give, as the command line does."""
     listed = layers if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
     return ",".join(str(whole(layer)) for layer in listed).replace(" ", "").lower()
+
+
+def _layers(purpose: str) -> About:
+    return About(f"{purpose} {LAYERS_HELP}".strip(), "SPEC", spell=layer_spec)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,17 +109,6 @@ class EngineConfig(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Writing(Options):
-    shard_rows: Annotated[
-        int | None, _output("By default 131,072 on CUDA, and from 4,096 on the CPU.", minimum=1)
-    ] = None
-    overwrite: Annotated[bool, _output("Replace an earlier run instead of resuming it.")] = False
-    escape: Annotated[
-        bool, _output("In CSV and TSV, do not escape cells that look like formulas.")
-    ] = True
-
-
-@dataclass(frozen=True, kw_only=True)
 class ScoringOptions(Options):
     multi_piece: MultiPieceOption = "l2r"
     top_k: Annotated[
@@ -131,14 +124,7 @@ class ScoringOptions(Options):
     bos: Bos = True
     leading_space: LeadingSpace = False
     window: _Window = None
-    lens: Annotated[
-        str | None,
-        About(
-            f"Add the surprisal that each of these layers gives. {LAYERS_HELP}",
-            "SPEC",
-            spell=layer_spec,
-        ),
-    ] = None
+    lens: Annotated[str | None, _layers("Add the surprisal that these layers each give.")] = None
     context_words: Annotated[
         int | None,
         About(
@@ -147,10 +133,7 @@ class ScoringOptions(Options):
             minimum=1,
         ),
     ] = None
-    layers: Annotated[
-        str | None,
-        About(f"Add the vectors of these layers. {LAYERS_HELP}", "SPEC", spell=layer_spec),
-    ] = None
+    layers: Annotated[str | None, _layers("Add the vectors of these layers.")] = None
     combine: _Combine = None
     pool: _Pool = "mean"
 
@@ -192,9 +175,7 @@ class WordsOptions(ScoringOptions):
             metavar="COLUMN",
         ),
     ] = None
-    join: Annotated[str | None, About("With --by, what joins the words. By default a space.")] = (
-        None
-    )
+    join: Annotated[str | None, About("With --by, what joins words. By default a space.")] = None
     attach_punctuation: Annotated[
         bool, About("With --by, put no space before closing punctuation, or after opening.")
     ] = False
@@ -220,7 +201,7 @@ class EmbedOptions(Options):
         SpanSource,
         About("What gives the word. auto tries each in this order.", choices=get_args(SpanSource)),
     ] = "auto"
-    layers: Annotated[str, About(LAYERS_HELP, "SPEC", spell=layer_spec)] = "last"
+    layers: Annotated[str, _layers("")] = "last"
     combine: _Combine = None
     pool: _Pool = "mean"
     segments: _Segments = False

@@ -1,99 +1,75 @@
 """Let one stage of the pipeline work ahead of the next in a thread of its own, and time them."""
 
-import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
-from types import TracebackType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
-_END = object()
-
-
-class _StoppedError(Exception):
-    pass
+_ITEMS_AHEAD = 2  # One waits while the next is made, which bounds the memory.
 
 
 class Overlap:
     """Leaving the block, for any reason, stops every stage and waits for it."""
 
     def __init__(self) -> None:
-        self._stopping = threading.Event()
-        self._starting = threading.Lock()
-        self._threads: list[threading.Thread] = []
+        self._is_stopping, self._lock = False, threading.Lock()
+        self._threads: set[ThreadPoolExecutor] = set()
         self.seconds: dict[str, float] = {}
 
     def __enter__(self) -> "Overlap":
         return self
 
-    def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
-        with self._starting:
-            self._stopping.set()
-        for thread in self._threads:
-            thread.join()
+    def __exit__(self, *failure: object) -> None:
+        with self._lock:
+            self._is_stopping = True
+        for thread in list(self._threads):
+            thread.shutdown(cancel_futures=True)
 
     def check(self) -> None:
         """A stage calls this during long work. It raises if the pipeline is stopping."""
-        if self._stopping.is_set():
-            raise _StoppedError
+        if self._is_stopping:
+            raise CancelledError
 
     def ahead(self, items: Iterable[T]) -> Iterator[T]:
-        """Make the items in another thread. Only one waits at a time, which bounds the memory."""
-        channel: queue.Queue[Any] = queue.Queue(1)
-        thread = threading.Thread(target=self._produce, args=(items, channel), daemon=True)
-        with self._starting:  # A stage may start another.
+        """Start to make the items, none of which may be None, in another thread."""
+        thread = ThreadPoolExecutor(1, "fastcloze-stage")
+        ask = partial(thread.submit, next, iter(items), None)
+        with self._lock:  # A stage may start another.
             self.check()
-            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-            thread.start()
-        return self._consume(channel)
+            self._threads.add(thread)
+            asked = deque(ask() for _ in range(_ITEMS_AHEAD))
+
+        def consume() -> Iterator[T]:
+            while (item := self._result(asked.popleft())) is not None:
+                asked.append(ask())
+                yield item
+            self._threads.remove(thread)
+
+        return consume()
 
     def each_ahead(self, groups: Iterable[Iterable[T]]) -> Iterator[T]:
         """Make each group's items in a thread of its own, for up to three groups at once."""
         return chain.from_iterable(self.ahead(map(self.ahead, groups)))
 
-    def _produce(self, items: Iterable[T], channel: queue.Queue[Any]) -> None:
-        try:
-            try:
-                for item in items:
-                    self._put(channel, item)
-                self._put(channel, _END)
-            except BaseException as error:
-                self._put(channel, error)
-        except _StoppedError:
-            pass
-
-    def _put(self, channel: queue.Queue[Any], item: object) -> None:
-        while True:
+    def _result(self, future: Future[Any]) -> Any:
+        while not wait([future], _POLL_SECONDS).done:
             self.check()
-            try:
-                return channel.put(item, timeout=_POLL_SECONDS)
-            except queue.Full:
-                continue
-
-    def _consume(self, channel: queue.Queue[Any]) -> Iterator[Any]:
-        while True:
-            self.check()
-            try:
-                item = channel.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                continue
-            if item is _END:
-                return
-            if isinstance(item, BaseException):
-                raise item
-            yield item
+        return future.result()
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
         """Add the block's time to that of a stage, which is summed over all of its threads."""
         started = time.perf_counter()
         yield
-        with self._starting:
+        with self._lock:
             self.seconds[stage] = self.seconds.get(stage, 0) + time.perf_counter() - started
 
     def timed(self, stage: str, items: Iterable[T]) -> Iterator[T]:

@@ -13,6 +13,7 @@ from fastcloze.errors import each_notice_once, log
 from fastcloze.models.batch import Results
 from fastcloze.runtime.batching import Schedule
 from fastcloze.runtime.runner import Runner
+from fastcloze.tables.footer import MODEL
 from fastcloze.tables.read.blocks import Block
 from fastcloze.tables.write.layout import beside_the_input
 
@@ -99,10 +100,9 @@ def write(placed: _PlacedSlice, results: Results, task: Task, sink: Write) -> No
     """Turn a slice's results into columns, and give them to `sink` beside the user's own."""
     for notice in placed.output.notices:
         log.warning(notice)
-    names = placed.block.table.column_names
-    columns, left_out = placed.output.finish(results), task.unrepeated_columns(names)
-    table = beside_the_input(
-        placed.block, placed.output.rows, columns, left_out, task.command, task.reserved_columns()
-    )
+    block, columns = placed.block, placed.output.finish(results)
+    left_out = task.unrepeated_columns(block.table.column_names)
+    reserved = [MODEL] if task.among_models else []
+    table = beside_the_input(block, placed.output.rows, columns, left_out, task.command, reserved)
     if len(table) or placed.ends_shard:
         sink(table, placed.ends_shard)

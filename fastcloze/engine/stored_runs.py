@@ -10,15 +10,14 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.bundles.bundle import Bundle
 from fastcloze.bundles.legacy import former_start_and_ends
 from fastcloze.engine.model import Model
 from fastcloze.engine.tasks.base import Task
-from fastcloze.errors import FastclozeError, log, option
+from fastcloze.errors import OUT, OVERWRITE, FastclozeError, log
 from fastcloze.models.weights import Weights
 from fastcloze.paths import AnyPath
-from fastcloze.tables.footer import Footer, differences, read_footer, shard_paths
-from fastcloze.tables.read.columns import find_column
+from fastcloze.tables.footer import Footer, differences, holds_another_run, read_footer, shard_paths
+from fastcloze.tables.read.columns import column_of
 from fastcloze.tables.read.source import Source
 from fastcloze.tables.write import single
 
@@ -35,23 +34,17 @@ def as_begun(out: AnyPath, task: Task, source: Source, run: Footer) -> tuple[Tas
     options = run["options"]
     if options.get("entropy") and not (stored["options"].get("entropy") or task.among_models):
         log.warning(
-            f"This run was begun without entropy_bits. Add {option('overwrite', True)} to have "
-            "that column."
+            f"This run was begun without entropy_bits. Add {OVERWRITE} to have that column."
         )
         task = replace(task, surprisal_only=True)  # type: ignore[call-arg]
         run = run | {"options": options | {"entropy": False}}
     if differences(stored, run) or stored.get("input_columns") == source.columns_fingerprint:
         return task, source
     if "input_columns" in stored or not source.as_first_released:
-        raise FastclozeError(
-            f"{out} holds a run that differs in: the input's partition keys or index. Match it to "
-            f"resume, choose another {option('out')}, or add {option('overwrite', True)} to "
-            "replace it."
-        )
+        raise holds_another_run(out, "the input's partition keys or index")
     log.warning(
         f"{out} was begun without some of the input's columns or types, such as partition keys, "
-        f"and keeps the columns that it began with. Add {option('overwrite', True)} to have them "
-        "all."
+        f"and keeps the columns that it began with. Add {OVERWRITE} to have them all."
     )
     return task, source.as_first_released()
 
@@ -60,7 +53,7 @@ def require_same_rules(
     out: AnyPath, stored: list[Footer], run: Footer, model: Model, task: Task, source: Source
 ) -> None:
     """Refuse shards whose scores would differ if they were computed now."""
-    reason = _other_start(stored, run, model.bundle)
+    reason = _other_start(stored, run, model)
     if any(footer.get("rules", 1) < 3 for footer in stored):
         reason = reason or _corrected_in_rules_3(run, model, task, source)
     if any(footer.get("rules", 1) < 4 for footer in stored):
@@ -68,13 +61,13 @@ def require_same_rules(
     if reason:
         raise FastclozeError(
             f"{out} holds scores that cannot stand beside new ones: {reason}. Choose another "
-            f"{option('out')}, or add {option('overwrite', True)} to compute them all again."
+            f"{OUT}, or add {OVERWRITE} to compute them all again."
         )
     if any("rules" not in footer for footer in stored):
         log.warning(
             f"{out} has shards from the first release, which are kept. They lack the newer notes, "
             "such as unknown_context, and join a target that begins with a space to a letter "
-            f"before the blank. Add {option('overwrite', True)} to compute all rows alike."
+            f"before the blank. Add {OVERWRITE} to compute all rows alike."
         )
 
 
@@ -88,23 +81,20 @@ def warn_of_other_arithmetic(
         log.warning(
             f"{out} was begun with other int8 weights, from another calibration. Both are close to "
             "fp32, but each has its own small errors, so equal rows may differ between the old "
-            f"shards and the new. Add {option('overwrite', True)} to compute all rows alike."
+            f"shards and the new. Add {OVERWRITE} to compute all rows alike."
         )
     elif any(("kernels" in footer) != ("kernels" in run) for footer in stored):
         log.warning(
             f"{out} was begun {'without' if 'kernels' in run else 'with'} the compiled kernels, "
             "which round int8 in another way. Both ways are close to fp32, but equal rows may "
-            f"differ between the old shards and the new. Add {option('overwrite', True)} to "
-            "compute all rows alike."
+            f"differ between the old shards and the new. Add {OVERWRITE} to compute all rows alike."
         )
 
 
-def _other_start(stored: list[Footer], run: Footer, bundle: Bundle) -> str | None:
+def _other_start(stored: list[Footer], run: Footer, model: Model) -> str | None:
     if run["model_kind"] != "causal" or run["start_token"] is None:
         return None
-    former = "".join(
-        str(bundle.load_tokenizer().id_to_token(i)) for i in former_start_and_ends(bundle)[0]
-    )
+    former = model.encoder.written(former_start_and_ends(model.bundle)[0])
     others = {footer.get("start_token", former) for footer in stored} - {run["start_token"]}
     if not others:
         return None
@@ -134,7 +124,9 @@ def _corrected_in_rules_3(run: Footer, model: Model, task: Task, source: Source)
 def _corrected_in_rules_4(run: Footer, model: Model, task: Task, source: Source) -> str | None:
     options, blank = run["options"], r"(___|\[MASK\]|<mask>)"
     columns = [column.name for column in task.columns() if column.kind == "text"]
-    if run["command"] == "predict" and _holds(source, columns, rf"[^\s_]{blank}|[^\x00-\x7f]|'$"):
+    if run["command"] == "predict" and _holds(
+        source, columns, rf"[^\s_]{blank}|[^\x00-\x7f]|['`]$"
+    ):
         return "they put a space before a blank that touches its text, or ended some words wrongly"
     touching = rf"[\pL\pN]{blank}|{blank}[\pL\pN]"
     is_masked_blank = run["model_kind"] == "masked" and (
@@ -156,7 +148,7 @@ def _corrected_in_rules_4(run: Footer, model: Model, task: Task, source: Source)
 def _holds(source: Source, columns: list[str], pattern: str) -> bool:
     """Whether any text in these columns matches the pattern."""
     for table in source.tables() if columns else ():
-        for cells in (table[find_column(table.column_names, name)] for name in columns):
+        for cells in (column_of(table, name) for name in columns):
             texts = pc.list_flatten(cells) if pa.types.is_nested(cells.type) else cells
             if pc.any(pc.match_substring_regex(texts.cast(pa.large_string()), pattern)).as_py():
                 return True

@@ -8,22 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fastcloze.lazy import ir
 from fastcloze.models.weights import Weights
 
-
-class _Lazy:
-    """Import onnx_ir on first use. That is slow, and most runs find their graphs in the cache."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(import_module("onnx_ir"), name)
-
-
 if TYPE_CHECKING:
-    import onnx_ir as ir
-
     Value = ir.Value
 else:
-    ir, Value = _Lazy(), Any
+    Value = Any
 _Branch = Callable[["Builder"], Value]
 
 # From transformers' names for the activations to ours.

@@ -49,6 +49,10 @@ class Weights:
         return np.dtype(PRECISIONS[self.precision].float_type)
 
     @property
+    def n_bytes(self) -> int:
+        return self.path.stat().st_size
+
+    @property
     def is_int8(self) -> bool:
         return any(name.endswith(".bytes") for name in self.slots)
 

@@ -1,11 +1,11 @@
 """Cut buckets into batches that fit the device."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastcloze.models.batch import Batch
+from fastcloze.models.batch import Batch, NextTokenMasks
 
 MAX_SEQUENCES = 65_535  # CUDA's limit on a grid dimension that attention uses for the batch.
 MAX_ELEMENTS = 2**31 - 1  # CUDA kernels index with 32 bits.
@@ -18,6 +18,10 @@ class Schedule:
     buckets: list[Batch]
     order: np.ndarray  # For each requested readout, its place among those of all the buckets.
     most_next: int | None = None  # It needs no more next tokens than this, of `Outputs.n_next`.
+
+    def with_classes(self, classes: np.ndarray, masks: NextTokenMasks | None = None) -> "Schedule":
+        buckets = [replace(each, token_classes=classes, next_masks=masks) for each in self.buckets]
+        return replace(self, buckets=buckets)
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import OUT, OVERWRITE, FastclozeError
+from fastcloze.lazy import pl
 from fastcloze.paths import AnyPath, PathLike, S3Path, as_path, for_arrow
 from fastcloze.tables.portable import (
     as_stored,
@@ -19,9 +20,6 @@ from fastcloze.tables.portable import (
     is_ordered_text,
     period_expressions,
 )
-
-if TYPE_CHECKING:
-    import polars as pl
 
 Footer = dict[str, Any]
 
@@ -123,6 +121,13 @@ def differences(stored: Footer, run: Footer) -> list[str]:
     return faults
 
 
+def holds_another_run(folder: AnyPath, faults: str) -> FastclozeError:
+    return FastclozeError(
+        f"{folder} holds a run that differs in: {faults}. Match it to resume, choose another "
+        f"{OUT}, or add {OVERWRITE} to replace it."
+    )
+
+
 def finished_shards(path: PathLike) -> dict[AnyPath, Footer]:
     """The shards of a run, once it is sure that they hold every row exactly once."""
     path = as_path(path)
@@ -130,8 +135,7 @@ def finished_shards(path: PathLike) -> dict[AnyPath, Footer]:
     if path.suffix.lower() in {".csv", ".tsv"} and path.is_file():
         raise FastclozeError(
             f"{path} is a text file, which has no record of how it was made. Read it with "
-            f"polars.read_csv, or give {option('out')} a folder or a .parquet file to have that "
-            "record."
+            f"polars.read_csv, or give {OUT} a folder or a .parquet file to have that record."
         )
     if not path.is_file() and (path / INCOMPLETE).exists():
         raise FastclozeError(f"{path} holds an unfinished run. {hint}")
@@ -147,9 +151,7 @@ def finished_shards(path: PathLike) -> dict[AnyPath, Footer]:
             raise FastclozeError(f"{path} is incomplete: row {row:,} is not where due. {hint}")
         shards[shard], row = footer, footer["end_row"]
     if not shards:
-        raise FastclozeError(
-            f"{path} holds no fastcloze output. Give the {option('out')} of a run."
-        )
+        raise FastclozeError(f"{path} holds no fastcloze output. Give the {OUT} of a run.")
     if row != next(iter(shards.values()))["input_rows"]:
         raise FastclozeError(f"{path} is incomplete: rows from {row:,} are missing. {hint}")
     return shards
@@ -169,8 +171,6 @@ def scan(folder: PathLike) -> "pl.LazyFrame":
         >>> fastcloze.scan("scores").filter(status="ok").collect().height
         9
     """
-    import polars as pl
-
     if partitions := _finished_partitions(folder):
         frames = [
             scan(path).with_columns(pl.lit(name).alias(MODEL)) for name, path in partitions.items()
@@ -184,8 +184,6 @@ def scan(folder: PathLike) -> "pl.LazyFrame":
 
 def _null_vectors(shards: dict[AnyPath, Footer], schema: "pl.Schema") -> list["pl.Expr"]:
     """Expressions that turn a vector that is stored as a list of nulls back into a null."""
-    import polars as pl
-
     has_unscored_rows = any(footer["statuses"].keys() - {"ok"} for footer in shards.values())
     expressions: list[pl.Expr] = []
     for index, kind in enumerate(schema.dtypes()):
@@ -201,8 +199,6 @@ def _null_vectors(shards: dict[AnyPath, Footer], schema: "pl.Schema") -> list["p
 
 
 def scan_files(paths: Sequence[AnyPath]) -> "pl.LazyFrame":
-    import polars as pl
-
     names = [for_arrow(path)[0] for path in paths]
     file_system = for_arrow(paths[0])[1]
     schema = pq.read_schema(names[0], filesystem=file_system)

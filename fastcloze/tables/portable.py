@@ -9,13 +9,11 @@ import re
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
-if TYPE_CHECKING:
-    import polars as pl
+from fastcloze.lazy import pl
 
 _WEEK_ENDS = ["SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT"]
 # pandas' names of frequencies, old and new, where NumPy's differ.
@@ -56,7 +54,6 @@ def periods_as_text(table: pa.Table) -> pa.Table:
 
 def period_expressions(schema: pa.Schema) -> list["pl.Expr"]:
     """Do the same in a polars query on a file with this schema."""
-    import polars as pl
 
     def as_text(frequency: str, counts: pl.Series) -> pl.Series:
         return pl.Series(counts.name, _text(pa.chunked_array([counts.to_arrow()]), frequency))
@@ -103,8 +100,6 @@ def without_null_vectors(table: pa.Table) -> pa.Table:
 
 def for_polars(table: pa.Table) -> pa.Table:
     """Return a table for `pl.DataFrame`, in which each ordered category becomes an Enum."""
-    import polars as pl
-
     table = with_portable_types(table)
     for index, field in enumerate(table.schema):
         if is_ordered_text(field.type):
@@ -121,8 +116,6 @@ def is_ordered_text(kind: pa.DataType) -> bool:
 
 def enum_of(columns: Iterable[pa.ChunkedArray]) -> "pl.Enum":
     """Return the Enum that has the categories of the parts of one column, in their order."""
-    import polars as pl
-
     lists = (chunk.dictionary.drop_null() for column in columns for chunk in column.chunks)
     return pl.Enum(list(dict.fromkeys(name for names in lists for name in names.to_pylist())))
 
@@ -142,8 +135,6 @@ def with_portable_types(table: pa.Table) -> pa.Table:
 def _as_text(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     kind = column.type
     if pa.types.is_timestamp(kind) and (offset := _OFFSET.fullmatch(kind.tz)):
-        import polars as pl
-
         sign, hours, minutes = offset.groups()
         shift = timedelta(hours=int(sign + hours), minutes=int(sign + minutes))
         local = pl.Series(column.cast(pa.timestamp(kind.unit))) + shift

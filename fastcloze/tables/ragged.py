@@ -1,6 +1,5 @@
 """Ragged data as flat arrays with offsets, and text as a ragged array of UTF-8 bytes."""
 
-import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,6 +42,9 @@ def split_by_cost(costs: np.ndarray, budget: int) -> Iterator[slice]:
 
 class Records:
     """A base for dataclasses whose fields are arrays of one length, with an entry for each item."""
+
+    def __len__(self) -> int:
+        return len(next(iter(vars(self).values())))
 
     def __getitem__(self, index: np.ndarray | slice) -> Self:
         return type(self)(*(array[index] for array in vars(self).values()))
@@ -99,6 +101,9 @@ class Strings:
     def row_of(self, positions: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.offsets, positions, "right") - 1
 
+    def text(self, start: int, end: int) -> str:
+        return self.data[start:end].tobytes().decode(errors="ignore")
+
     def between(self, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
         """Substrings that are in order and do not overlap."""
         bounds = np.append(np.stack([starts, ends], axis=1).ravel(), len(self.data))
@@ -130,14 +135,54 @@ class Strings:
         ends[rows] = self.starts[rows] + _sizes(pc.utf8_rtrim_whitespace(doubtful))
         return starts, ends
 
+    def is_blank(self) -> np.ndarray:
+        return np.greater_equal(*self.trimmed())
+
+    def character_before(self, ends: np.ndarray) -> np.ndarray:
+        """Give the code point that ends at each position."""
+        codes = self.data[ends - 1].astype(np.int64)
+        unfinished = np.flatnonzero(codes >= 0x80)
+        codes[unfinished] &= 0x3F
+        for size in 2, 3, 4:
+            byte = self.data[ends[unfinished] - size].astype(np.int64)
+            leads = byte >= 0xC0
+            codes[unfinished] |= (byte & np.where(leads, 0x7F >> size, 0x3F)) << 6 * (size - 1)
+            unfinished = unfinished[~leads]
+        return codes
+
+    def character_at(self, starts: np.ndarray) -> np.ndarray:
+        """Give the code point that begins at each position."""
+        return self.character_before(self.character_ends(starts))
+
+    def character_ends(self, starts: np.ndarray) -> np.ndarray:
+        return starts + 1 + np.searchsorted([0xC0, 0xE0, 0xF0], self.data[starts], "right")
+
 
 def _sizes(strings: pa.Array) -> np.ndarray:
     return pc.binary_length(strings).to_numpy()
 
 
-def join(*columns: pa.Array) -> Strings:
-    nothing = pa.scalar("", pa.large_string())
-    return Strings.from_arrow(pc.binary_join_element_wise(*columns, nothing))
+def join(*parts: pa.Array | str) -> Strings:
+    """Concatenate the parts for each row. A `str` stands in every row."""
+    arrays = (pa.scalar(part) if isinstance(part, str) else part for part in (*parts, ""))
+    joined = pc.binary_join_element_wise(*(array.cast(pa.large_string()) for array in arrays))
+    return Strings.from_arrow(joined)
+
+
+def matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+
+
+def as_bytes(ids: np.ndarray, offsets: np.ndarray) -> pa.Array:
+    """View runs of int32 token ids as an array that Arrow can compare and sort."""
+    buffers = [None, pa.py_buffer(4 * offsets.astype(np.int64)), pa.py_buffer(ids)]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+
+
+def any_between(where: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Say of each range of indices whether `where` is true at one of them."""
+    indices = np.flatnonzero(where)
+    return np.searchsorted(indices, ends) > np.searchsorted(indices, starts)
 
 
 def classify(code_points: np.ndarray, test: Callable[[str], bool]) -> np.ndarray:
@@ -147,25 +192,6 @@ def classify(code_points: np.ndarray, test: Callable[[str], bool]) -> np.ndarray
     present = np.flatnonzero(answers)
     answers[present] = [test(chr(code)) for code in present.tolist()]
     return answers[code_points]
-
-
-def code_point_before(data: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Decode the non-ASCII character that ends at each position of UTF-8 data."""
-    code = data[positions - 1].astype(np.int32) & 0x3F
-    unfinished = np.ones(len(positions), bool)
-    for size in 2, 3, 4:
-        byte = data[np.maximum(positions - size, 0)].astype(np.int32)
-        leads = byte >= 0xC0
-        code |= unfinished * (byte & np.where(leads, 0x7F >> size, 0x3F)) << 6 * (size - 1)
-        unfinished &= ~leads
-    return code
-
-
-def is_solid(character: str) -> bool:
-    """Whether no tokenizer drops the character or makes white space of it."""
-    category = unicodedata.category(character)
-    visible = category[0] in "LNP" or category == "Mc"
-    return visible and " " not in unicodedata.normalize("NFKC", character)
 
 
 def next_true(mask: np.ndarray) -> np.ndarray:

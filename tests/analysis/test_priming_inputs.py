@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 from fastcloze import FastclozeError, prime
+from fastcloze.analysis.options import NEUTRAL_CONTEXT
 from fastcloze.analysis.priming import figures
-from fastcloze.analysis.priming.options import NEUTRAL_CONTEXT
 from tests.support.helpers import SMALL, assert_same_rows, fastcloze, research_data
 
 WORDS = ["dog", "cat", "door", "key", "her", "saw", "ran"]

@@ -14,13 +14,7 @@ from tests.support.checkpoints import (
     long_context,
     write_checkpoint,
 )
-from tests.support.dry_run import (
-    copied_back_bytes,
-    dry_run,
-    is_attention,
-    needs_dry_run,
-    number,
-)
+from tests.support.dry_run import copied_back_bytes, dry_run, is_attention, needs_dry_run, number
 from tests.support.helpers import ROOT, cloze_rows, fastcloze
 
 pytestmark = needs_dry_run

@@ -50,7 +50,7 @@ def test_the_pieces_of_an_ok_row_spell_its_target(tokenizer, rows):
     sizes = SimpleNamespace(max_tokens=99, vocabulary=99)
     encoder = Encoder(Tokenizer.from_str(tokenizer.to_str()), SpecialTokens(0, [], [], [0]), sizes)
     columns = [f"{a}___{b}" for a, _, b in rows], [target for _, target, _ in rows]
-    texts, spans = fill_blanks(*(Strings.from_arrow(pa.array(column)) for column in columns))
+    texts, spans, *_ = fill_blanks(*(Strings.from_arrow(pa.array(column)) for column in columns))
     tokens = encoder.tokenize(texts)
     found, status = encoder.locate(tokens, spans)
     for row, text in enumerate(texts.to_arrow().to_pylist()):

@@ -14,9 +14,9 @@ from fastcloze import Engine
 from fastcloze.bundles.export.checkpoint import Checkpoint
 from fastcloze.bundles.export.tokenizer import validate_tokenizer
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.pre_tokens import can_cut, cut
+from fastcloze.engine.encode.token_cache import can_cut, cut
 from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.limits import SizeLimits
+from fastcloze.options import SizeLimits
 from fastcloze.tables.ragged import Strings
 from tests.support.checkpoints import write_checkpoint
 from tests.support.comparisons import assert_scores_match

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastcloze import Engine, FastclozeError, scan
-from fastcloze.engine.encode.words import at_white_space
+from fastcloze.engine.encode.spans import at_white_space
 from fastcloze.tables.ragged import Strings
 from tests.support.helpers import (
     EXAMPLES,

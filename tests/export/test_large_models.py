@@ -9,10 +9,10 @@ import psutil
 import pytest
 from huggingface_hub.errors import GatedRepoError
 
-from fastcloze import Engine, FastclozeError, provenance
+from fastcloze import Engine, FastclozeError, progress, provenance
 from fastcloze.bundles.bundle import PROBES
 from fastcloze.bundles.cache import ModelSource
-from fastcloze.bundles.export import pacing, routes
+from fastcloze.bundles.export import routes
 from fastcloze.bundles.probes import read_probes
 from tests.support.causal_variants import write_variant
 from tests.support.checkpoints import write_checkpoint
@@ -160,7 +160,7 @@ def test_a_gated_model_says_how_to_log_in(monkeypatch):
 
 
 def test_a_long_export_says_how_far_it_is(checkpoint, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(pacing, "_EVERY_SECONDS", 0)
+    monkeypatch.setattr(progress, "_LAYERS_EVERY_SECONDS", 0)
     with caplog.at_level("INFO", "fastcloze"):
         ModelSource(str(checkpoint("llama"))).export(tmp_path / "bundle", ["fp16"])
     assert "Converting the weights: layer 2 of 3" in caplog.text

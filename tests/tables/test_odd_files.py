@@ -18,7 +18,7 @@ import pytest
 from fastcloze import FastclozeError, ReadOptions, prime
 from fastcloze.engine.tasks.score import Score
 from fastcloze.errors import option
-from fastcloze.limits import USUAL_LIMITS
+from fastcloze.options import USUAL_LIMITS
 from fastcloze.tables.portable import periods_as_text
 from fastcloze.tables.read.blocks import blocks
 from fastcloze.tables.read.columns import WantedColumn

@@ -12,18 +12,19 @@ from fastcloze.analysis import common
 from fastcloze.analysis.choice.decisions import answers_of, decide, result_columns, scored_rows
 from fastcloze.analysis.choice.summary import COLUMNS, Tally, draw_accuracy
 from fastcloze.analysis.choice.task import Alternatives
+from fastcloze.analysis.options import ChoiceOptions
 from fastcloze.engine.api import ModelLike
 from fastcloze.engine.job import Report
-from fastcloze.engine.options import EngineConfig, Writing
+from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import writing_to
-from fastcloze.options import DEFAULT_MODEL, Several
+from fastcloze.options import DEFAULT_MODEL, Several, Writing
 from fastcloze.paths import AnyPath, PathLike
 from fastcloze.tables.read.categories import decoded_bytes, without_unused_categories
 from fastcloze.tables.read.columns import find_column, fold
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
-from fastcloze.tables.read.options import ReadOptions
+from fastcloze.tables.read.options import ReadOptions, reading_with
 from fastcloze.tables.read.source import Source, open_source
 from fastcloze.tables.write.delimited import write_delimited
 from fastcloze.tables.write.layout import keep_names
@@ -46,9 +47,10 @@ def choose(
     data: Data,
     out: PathLike | None = None,
     *,
-    task: Alternatives,
+    options: ChoiceOptions,
     models: ModelLike | Sequence[ModelLike] = DEFAULT_MODEL,
     read: ReadOptions | None = None,
+    parse_numbers: bool = False,
     writing: Writing,
     config: EngineConfig,
     progress: bool = False,
@@ -69,7 +71,8 @@ def choose(
         whole_text: Score the whole context with the option in its blank.
         shared_tokens: Score only the tokens that two texts share, as CrowS-Pairs does.
         per_token_mean: Compare the options' mean surprisal for a token, and not their sums.
-        multi_piece, bos, leading_space, read, shard_rows, overwrite: As for `Engine.score`.
+        multi_piece, bos, leading_space, read, parse_numbers: As for `Engine.score`.
+        shard_rows, overwrite: As for `Engine.score`.
         escape: In summary.csv, put an apostrophe before text that looks like a formula.
         progress: As for `Engine`, for models given by name.
 
@@ -85,7 +88,8 @@ def choose(
         >>> result.choices.collect()["chosen"].to_list(), result.summary["accuracy"].item()
         ([True, False], 1.0)
     """
-    task = task.with_own_files(read)
+    read = reading_with(read, parse_numbers=parse_numbers)
+    task = Alternatives(**vars(options)).with_own_files(read)
     data = as_table(data, None, 'choose([{"a": {}, "b": ...}])')
     source = open_source(data, task.columns(), read, task.by)
     groups = _groups(source.schema, task.by)

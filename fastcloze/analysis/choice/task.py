@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.analysis.choice.options import ChoiceOptions
 from fastcloze.analysis.choice.shared_tokens import SharedTokens
+from fastcloze.analysis.options import ChoiceOptions
 from fastcloze.engine.encode.blanks import fill_blanks
+from fastcloze.engine.encode.contexts import context_columns, contexts_of, require_one_context
 from fastcloze.engine.encode.status import Status, flag
-from fastcloze.engine.encode.templates import context_columns, contexts_of
 from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.engine.objectives.view import View
+from fastcloze.engine.objectives.base import View
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task
 from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.score import Score
@@ -67,10 +67,7 @@ class Alternatives(ChoiceOptions, Task):
             raise FastclozeError(
                 f"{option('option_column')} names one column twice. Drop the repeat."
             )
-        if self.context_column is not None and self.context_template is not None:
-            raise FastclozeError(
-                f"Give {option('context_column')} or {option('context_template')}, not both."
-            )
+        require_one_context(self.context_column is not None, self.context_template)
         if self.shared_tokens and (len(named) != 2 or self.has_context):
             raise FastclozeError(
                 f"{option('shared_tokens', True)} compares two whole texts. Give two columns with "
@@ -183,7 +180,9 @@ class Alternatives(ChoiceOptions, Task):
             task = (SharedTokens if self.shared_tokens else PerText)(**how)
             return task.score_texts(Strings.from_arrow(options), encoder)
         if self.whole_text:
-            texts, spans = fill_blanks(Strings.from_arrow(contexts), Strings.from_arrow(options))
+            texts, spans, *_ = fill_blanks(
+                Strings.from_arrow(contexts), Strings.from_arrow(options)
+            )
             is_unscored = (spans.start == texts.starts) & (not self.bos)  # It would lose a token.
             status = flag(spans.status, is_unscored, Status.NO_CONTEXT)
             return PerText(**how).score_texts(texts, encoder, status)

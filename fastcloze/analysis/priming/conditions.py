@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.engine.encode.blanks import count_blanks, find_blanks
+from fastcloze.engine.encode.blanks import count_blanks, has_blank
 from fastcloze.engine.encode.status import Status
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
@@ -33,9 +33,8 @@ def templates_by_name(scenarios: Sequence[str] | None, templates: Sequence[str])
         by_name[name] = _BUILT_IN[name]
     for template in templates:
         whole = template if _CONTEXT in template else f"{template.rstrip(' ')} {_CONTEXT}"
-        has_blank = count_blanks(whole)
         has_marker = re.search(r"\[CLS]|\[SEP]|</?s>|\{(?!prime}|context})\w*}", whole)
-        if _PRIME not in whole or whole.count(_CONTEXT) > 1 or has_blank or has_marker:
+        if _PRIME not in whole or whole.count(_CONTEXT) > 1 or count_blanks(whole) or has_marker:
             raise FastclozeError(
                 f"{option('template')} {template!r} needs {_PRIME}, may have one {_CONTEXT}, and "
                 "takes no other placeholder, blank, [CLS] or [SEP]. For example: 'I thought of "
@@ -85,8 +84,7 @@ class Condition(Scoring):
             bare = contexts.between(*objective.without_markers(contexts))
             texts, spans, notes = objective.fill(_primed(self.template, primes, bare), targets)
             if not self.template.endswith(_CONTEXT):  # Then a causal model needs the blank written.
-                rows = contexts.row_of(find_blanks(contexts)[0])
-                spans = spans.flagged(np.bincount(rows, minlength=len(table)) == 0, Status.NO_BLANK)
+                spans = spans.flagged(~has_blank(contexts), Status.NO_BLANK)
             spans = spans.flagged(np.diff(primes.offsets) == 0, Status.MISSING_VALUE)
             is_unknown = encoder.is_unscorable(encoder.tokenize(primes))
             spans = spans.flagged(is_unknown, Status.UNKNOWN_PRIME)
@@ -101,4 +99,4 @@ def _primed(template: str, primes: Strings, contexts: pa.Array) -> Strings:
     values = {_PRIME: primes.to_arrow(), _CONTEXT: contexts}
     for placeholder in values:
         template = template.replace(placeholder, f"\0{placeholder}\0")
-    return join(*(values.get(p, pa.scalar(p, pa.large_string())) for p in template.split("\0")))
+    return join(*(values.get(part, part) for part in template.split("\0")))

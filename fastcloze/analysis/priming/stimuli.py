@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import polars as pl
@@ -13,17 +14,17 @@ import pyarrow as pa
 import xxhash
 
 from fastcloze.analysis import common
+from fastcloze.analysis.options import StimuliOptions
 from fastcloze.analysis.priming.conditions import TRIPLE, Condition
-from fastcloze.analysis.priming.options import StimuliOptions
 from fastcloze.analysis.priming.trials import N_BINS, bin_of
 from fastcloze.engine.api import ModelLike
 from fastcloze.engine.encode.spacing import unspaced_letters
 from fastcloze.engine.encode.spans import occurrences
 from fastcloze.engine.job import Report
-from fastcloze.engine.options import EngineConfig, Writing
-from fastcloze.errors import FastclozeError, log, option
+from fastcloze.engine.options import EngineConfig
+from fastcloze.errors import OVERWRITE, FastclozeError, log, option
 from fastcloze.files import atomic, checksum, remove_temporary_files, writing_to
-from fastcloze.options import DEFAULT_MODEL
+from fastcloze.options import DEFAULT_MODEL, Writing
 from fastcloze.paths import AnyPath, PathLike, as_path, is_same_file, local_path
 from fastcloze.tables.footer import scan
 from fastcloze.tables.portable import for_polars
@@ -31,7 +32,7 @@ from fastcloze.tables.read.columns import WantedColumn, text_column
 from fastcloze.tables.read.formats import reading
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
-from fastcloze.tables.read.options import ReadOptions
+from fastcloze.tables.read.options import ReadOptions, reading_with
 from fastcloze.tables.read.source import open_source
 from fastcloze.tables.read.text import find_encoding, read_lines
 from fastcloze.tables.write.delimited import is_formula, write_delimited
@@ -59,8 +60,8 @@ def stimuli(
     models: ModelLike | Sequence[ModelLike] = DEFAULT_MODEL,
     options: StimuliOptions,
     read: ReadOptions | None = None,
-    overwrite: bool = False,
-    escape: bool = True,
+    parse_numbers: bool = False,
+    writing: Annotated[Writing, "overwrite", "escape"],
     config: EngineConfig,
     progress: bool = False,
 ) -> Stimuli:
@@ -72,7 +73,7 @@ def stimuli(
         out: A .csv, .tsv or .parquet file to write.
         models: One model or several, each a name or an Engine. Their constraints are averaged.
         seed, max_candidates: Of the sample of sentences that is scored for each target.
-        read, corpus_encoding: How to read the triples, and the corpus.
+        read, parse_numbers, corpus_encoding: How to read the triples, and the corpus.
         overwrite: Replace `out`.
         escape: In CSV and TSV, keep out text that a spreadsheet would take for a formula.
         progress: As for `Engine`, for models given by name.
@@ -88,11 +89,12 @@ def stimuli(
         True
     """
     triples = as_table(triples, None, 'stimuli([{"target": {}, ...}], corpus)')
+    read = reading_with(read, parse_numbers=parse_numbers)
     source = open_source(triples, [WantedColumn(name) for name in TRIPLE], read)
     file = None if out is None else as_path(out)
     corpus = local_path(corpus, "The corpus")
     if file:
-        _require_writable(file, [*source.paths, corpus], overwrite)
+        _require_writable(file, [*source.paths, corpus], writing.overwrite)
     table = source.read_all()
     targets = pl.Series("target", text_column(table, "target").to_arrow()).str.strip_chars()
     distinct = targets.unique(maintain_order=True)
@@ -104,7 +106,7 @@ def stimuli(
     except FastclozeError as error:
         message = error.message.replace(option("encoding"), option("corpus_encoding"))
         raise FastclozeError(message) from error
-    if file and escape and file.suffix.lower() != ".parquet":
+    if file and writing.escape and file.suffix.lower() != ".parquet":
         sample = _safe_from_escaping(sample, table)
     if sample.is_empty():
         raise FastclozeError(
@@ -115,7 +117,7 @@ def stimuli(
 
     staging = file and staging_folder(file)
     with common.given_or_temporary(staging) as folder:
-        loaded, writing = common.Models(models, config, progress), Writing(overwrite=overwrite)
+        loaded = common.Models(models, config, progress)
         shards = loaded.run({"": Condition()}, open_source(sample), folder / "stimuli", writing)
         scored = _with_constraint(sample, list(shards.values()))
         if scored.is_empty():
@@ -133,7 +135,7 @@ def stimuli(
     )
     if file and staging:
         with writing_to(file):
-            _write(file, rows, escape=escape, overwrite=overwrite)
+            _write(file, rows, writing)
             for ours in [*(staging / "stimuli").glob("*"), staging / "stimuli"]:
                 remove_shards(ours)
             with suppress(OSError):  # Whatever is not ours stays.
@@ -152,7 +154,7 @@ def _require_writable(file: AnyPath, inputs: list[AnyPath], overwrite: bool) -> 
 
 
 def _already_exists(file: AnyPath) -> FastclozeError:
-    return FastclozeError(f"{file} already exists. Add {option('overwrite', True)} to replace it.")
+    return FastclozeError(f"{file} already exists. Add {OVERWRITE} to replace it.")
 
 
 def _safe_from_escaping(sample: pl.DataFrame, triples: pa.Table) -> pl.DataFrame:
@@ -191,14 +193,14 @@ def _unfilled(targets: pl.Series, scored: pl.DataFrame) -> pl.DataFrame:
     return pl.DataFrame(rows, schema, orient="row")
 
 
-def _write(file: AnyPath, rows: pl.DataFrame, *, escape: bool, overwrite: bool) -> None:
+def _write(file: AnyPath, rows: pl.DataFrame, writing: Writing) -> None:
     def spare_another_file(written: Path) -> None:
-        if not overwrite and file.exists() and checksum(file) != checksum(written):
+        if not writing.overwrite and file.exists() and checksum(file) != checksum(written):
             raise _already_exists(file)
 
     remove_temporary_files(file.parent, file.name)
     if file.suffix.lower() != ".parquet":
-        write_delimited(file, [rows], escape=escape, when_whole=spare_another_file)
+        write_delimited(file, [rows], escape=writing.escape, when_whole=spare_another_file)
         return
     with atomic(file) as temporary:
         common.write_parquet(rows.lazy(), temporary)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastcloze.analysis.common import refuse_to_replace, storable
-from fastcloze.errors import FastclozeError, log, option
+from fastcloze.errors import OUT, OVERWRITE, FastclozeError, log, option
 from fastcloze.files import atomic, text_checksum
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import read_metadata
@@ -98,8 +98,7 @@ class StimulusFile:
         if stored not in {None, self.identity} and not overwrite:
             raise FastclozeError(
                 f"{file.parent} holds the scores of another input, other columns or another "
-                f"neutral context. Choose another {option('out')}, or add "
-                f"{option('overwrite', True)} to replace them."
+                f"neutral context. Choose another {OUT}, or add {OVERWRITE} to replace them."
             )
         # The scores hold none of the user's columns, so the file may gain those that it once lost.
         if stored != self.identity or source.columns_fingerprint:

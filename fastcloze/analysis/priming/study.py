@@ -8,25 +8,25 @@ from itertools import product
 import polars as pl
 
 from fastcloze.analysis import common
+from fastcloze.analysis.options import NEUTRAL_CONTEXT, PrimeOptions
 from fastcloze.analysis.priming import figures
 from fastcloze.analysis.priming.conditions import PRIMES, Condition, templates_by_name
-from fastcloze.analysis.priming.options import NEUTRAL_CONTEXT, PrimeOptions
 from fastcloze.analysis.priming.stimulus_file import StimulusColumns, StimulusFile
 from fastcloze.analysis.priming.summary import correlate, effects, summarise
 from fastcloze.analysis.priming.trials import RESULTS, trials
 from fastcloze.engine.api import ModelLike
 from fastcloze.engine.encode.blanks import count_blanks
 from fastcloze.engine.job import Report
-from fastcloze.engine.options import EngineConfig, Writing
+from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import text_checksum, writing_to
-from fastcloze.options import DEFAULT_MODEL, Several, as_list
+from fastcloze.options import DEFAULT_MODEL, Several, Writing, as_list
 from fastcloze.paths import PathLike
 from fastcloze.tables.footer import scan, scan_files
 from fastcloze.tables.read.columns import WantedColumn, find_column, fold, text_column
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
-from fastcloze.tables.read.options import ReadOptions
+from fastcloze.tables.read.options import ReadOptions, reading_with
 from fastcloze.tables.read.source import Source, open_source
 from fastcloze.tables.write.delimited import write_delimited
 from fastcloze.tables.write.layout import keep_names
@@ -53,6 +53,7 @@ def prime(
     models: ModelLike | Sequence[ModelLike] = DEFAULT_MODEL,
     options: PrimeOptions,
     read: ReadOptions | None = None,
+    parse_numbers: bool = False,
     writing: Writing,
     config: EngineConfig,
     progress: bool = False,
@@ -70,7 +71,7 @@ def prime(
         templates: More scenarios, such as "I thought of {prime}."
         by: Also group the summary by "model", or by your own columns.
         neutral, add_neutral: The neutral context, and whether to add it where a triple lacks it.
-        multi_piece, read, shard_rows, overwrite: As for `Engine.score`.
+        multi_piece, read, parse_numbers, shard_rows, overwrite: As for `Engine.score`.
         escape: In summary.csv, put an apostrophe before text that looks like a formula.
         progress: As for `Engine`, for models given by name.
 
@@ -109,7 +110,7 @@ def prime(
         tasks[name] = replace(
             unprimed, template=chosen[scenario], prime_column=getattr(asked, kind)
         )
-    source = _open(data, asked, options, read)
+    source = _open(data, asked, options, reading_with(read, parse_numbers=parse_numbers))
     prepared = StimulusFile(source, asked, neutral if options.add_neutral else None)
     measures = {name: effects(source, prepared.columns, name) for name in options.human}
     names = keep_names(prepared.given.schema.names, RESULTS)
@@ -160,9 +161,7 @@ def prime(
     return result
 
 
-def _open(
-    data: Data, asked: StimulusColumns, study: PrimeOptions, read: ReadOptions | None
-) -> Source:
+def _open(data: Data, asked: StimulusColumns, study: PrimeOptions, read: ReadOptions) -> Source:
     options = {name: option(f"{role}_column") for role, name in vars(asked).items()}
     required = [*asked.triple, asked.context] if study.context_column else asked.triple
     data = as_table(data, None, 'prime([{"context": {}, ...}])')

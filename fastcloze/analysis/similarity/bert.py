@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from fastcloze.analysis import common
+from fastcloze.analysis.options import SimilarityOptions
 from fastcloze.analysis.similarity.design import (
     CONTEXTS,
     Design,
@@ -16,14 +17,13 @@ from fastcloze.analysis.similarity.design import (
     pairs_table,
     words_of_rows,
 )
-from fastcloze.analysis.similarity.options import SimilarityOptions
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.job import Output, Report, run
 from fastcloze.engine.objectives import OBJECTIVES
-from fastcloze.engine.options import Writing, layer_spec, parse_layers
+from fastcloze.engine.options import layer_spec, parse_layers
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.errors import FastclozeError, log, option
-from fastcloze.options import as_list
+from fastcloze.options import Writing, as_list
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import Footer, finished_shards, first_footers, scan_files
 from fastcloze.tables.read.columns import fold

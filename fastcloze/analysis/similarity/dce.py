@@ -15,8 +15,8 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from fastcloze.analysis.options import SimilarityOptions
 from fastcloze.analysis.similarity.design import Design, TextVectors, pairs_table, words_of_rows
-from fastcloze.analysis.similarity.options import SimilarityOptions
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.errors import FastclozeError, first_line, option
 from fastcloze.paths import local_path

@@ -2,27 +2,28 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
 import polars as pl
 
 from fastcloze.analysis import common
+from fastcloze.analysis.options import DEFAULT_SPACY_MODEL, SimilarityOptions
 from fastcloze.analysis.similarity import bert, dce
 from fastcloze.analysis.similarity.design import USUAL_GOLD, Design, wanted_columns
 from fastcloze.analysis.similarity.metrics import draw_layers, draw_predictions, metrics_table
-from fastcloze.analysis.similarity.options import DEFAULT_SPACY_MODEL, SimilarityOptions
 from fastcloze.analysis.statistics import MIN_PAIRS
 from fastcloze.engine.api import ModelLike, executor_of
 from fastcloze.engine.job import Report
-from fastcloze.engine.options import EngineConfig, Writing
+from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import writing_to
-from fastcloze.options import DEFAULT_MODEL, as_list
+from fastcloze.options import DEFAULT_MODEL, Writing, as_list
 from fastcloze.paths import AnyPath, PathLike, as_path
 from fastcloze.tables.portable import for_polars
 from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.notebook import as_table
-from fastcloze.tables.read.options import ReadOptions
+from fastcloze.tables.read.options import ReadOptions, reading_with
 from fastcloze.tables.read.source import open_source
 from fastcloze.tables.write.delimited import write_delimited
 from fastcloze.tables.write.layout import keep_names
@@ -47,8 +48,8 @@ def similarity(
     options: SimilarityOptions,
     model: ModelLike = DEFAULT_MODEL,
     read: ReadOptions | None = None,
-    shard_rows: int | None = None,
-    overwrite: bool = False,
+    parse_numbers: bool = False,
+    writing: Annotated[Writing, "shard_rows", "overwrite"],
     config: EngineConfig,
     progress: bool = False,
 ) -> Similarity:
@@ -71,7 +72,7 @@ def similarity(
             and whether words that a preposition links count as neighbours.
         submission: Also write the SemEval task's files.
         seed: Of the bootstrap.
-        read, shard_rows, overwrite: As for `Engine.score`.
+        read, parse_numbers, shard_rows, overwrite: As for `Engine.score`.
         progress: As for `Engine`, for models given by name.
 
     Returns:
@@ -106,6 +107,7 @@ def similarity(
             )
     texts, words, named_gold = map(list, (options.text_column, options.word_column, options.gold))
     data = as_table(data, None, 'similarity([{"context1": {}, ...}])')
+    read = reading_with(read, parse_numbers=parse_numbers)
     source = open_source(data, wanted_columns(texts, words), read)
     common.find_columns(source.schema.names, named_gold, "gold")
     table = source.read_all()
@@ -120,10 +122,9 @@ def similarity(
     reports = []
 
     with common.given_or_temporary(out) as path:
-        folder = common.StudyFolder(path, _FILES, source, method, overwrite)
+        folder = common.StudyFolder(path, _FILES, source, method, writing.overwrite)
         if method == "bert" and stored is None:
             executor = executor_of(model, config, progress)
-            writing = Writing(shard_rows=shard_rows, overwrite=overwrite)
             reports = bert.embed_contexts(executor, source, design, options, folder.scores, writing)
         if method == "bert":
             scores = as_path(stored or folder.scores)

@@ -13,12 +13,12 @@ import onnxruntime as ort
 from scipy.special import log_softmax
 
 from fastcloze.bundles.export.checkpoint import Checkpoint
-from fastcloze.bundles.export.pacing import with_progress
 from fastcloze.models.architectures.causal import CausalLM
 from fastcloze.models.batch import Batch, Results
 from fastcloze.models.builder import Builder, Value
 from fastcloze.models.precisions import EXACT
 from fastcloze.models.weights import NamedTensors, Weights
+from fastcloze.progress import with_progress
 from fastcloze.runtime.backends.onnx_cpu import LOG_ONLY_FATAL, input_types, typed_feed
 
 _HEAD_ROWS = 128

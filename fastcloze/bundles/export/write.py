@@ -4,19 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastcloze.bundles import legacy
-from fastcloze.bundles.bundle import (
-    HELD_OUT_SCORES,
-    PROBES,
-    TOKENIZER,
-    Bundle,
-    Vocabulary,
-)
+from fastcloze.bundles.bundle import HELD_OUT_SCORES, PROBES, TOKENIZER, Bundle, Vocabulary
 from fastcloze.bundles.export import probes
 from fastcloze.bundles.export.accounting import weight_warnings
 from fastcloze.bundles.export.calibration import int8_tensors
 from fastcloze.bundles.export.checkpoint import Checkpoint
 from fastcloze.bundles.export.free_space import require_free_space
-from fastcloze.bundles.export.pacing import with_progress
 from fastcloze.bundles.export.routes import (
     direct_architecture,
     refuse_for_any_route,
@@ -35,6 +28,7 @@ from fastcloze.models.architectures.direct import Direct
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import Weights, weight_files, write_weights, write_with_exact_checksum
 from fastcloze.options import Route
+from fastcloze.progress import with_progress
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import count_cores
 

@@ -1,10 +1,8 @@
 """Measure how far a reduced precision moves one model's scores, on text that ships with us."""
 
 import json
-import logging
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -18,7 +16,7 @@ from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.tasks.scoring import BITS_PER_NAT
 from fastcloze.errors import log, option
-from fastcloze.files import cache_folder, keep_cached, text_checksum
+from fastcloze.files import cached
 from fastcloze.kernels.build import library_name
 from fastcloze.models.batch import Outputs
 from fastcloze.models.weights import PrecisionError, Weights
@@ -28,6 +26,7 @@ from fastcloze.runtime.runner import Runner
 from fastcloze.version import __version__
 
 Lens = tuple[int, ...]
+References = dict[Lens, list[list[float]]]
 
 _MAX_HALF_BYTES = 4 << 30
 
@@ -44,11 +43,14 @@ class Error:
 class HeldOutText:
     """The held-out sentences for one model. What is measured on them is kept in the cache."""
 
-    def __init__(self, encoder: Encoder, bundle: Bundle, exact: Callable[[], Network]) -> None:
-        self._encoder, self._exact, self.model_name = encoder, exact, bundle.model
+    def __init__(
+        self, encoder: Encoder, bundle: Bundle, exact: Callable[[], Network] | None
+    ) -> None:
+        """`exact` opens the model in fp32, if its weights can be had."""
+        self._encoder, self._exact, self._model_name = encoder, exact, bundle.model
         self._text, self._stored = HELD_OUT.read_text("utf-8"), bundle.folder / HELD_OUT_SCORES
-        self.is_stored = HELD_OUT_SCORES in bundle.checksums  # If so, no fp32 weights are needed.
-        self.references: dict[Lens, list[list[float]]] = {}  # A worker is sent these.
+        self._is_stored = HELD_OUT_SCORES in bundle.checksums  # If so, no fp32 weights are needed.
+        self.references: References = {}  # A worker is sent these.
         self._key = (
             __version__,
             bundle.fingerprint,
@@ -57,18 +59,75 @@ class HeldOutText:
             [field.name for field in fields(Error)],
         )
 
+    def can_measure(self, weights: Weights, lens: Lens = ()) -> bool:
+        """For a lens, a large fp16 model would first have to be converted, and run on the CPU."""
+        if lens in self.references or (self._is_stored and not lens):
+            return True
+        is_half = weights.float_type != np.float32
+        return bool(self._exact) and not (lens and is_half and weights.n_bytes > _MAX_HALF_BYTES)
+
     def reference(self, lens: Lens = ()) -> list[list[float]]:
         """Give the log probabilities in fp32 on the CPU, from the top layer or from a lens's."""
-        if lens not in self.references:
-            if self.is_stored and not lens:
-                scores = (found["log_prob"][:, None] for _, found in read_probes(self._stored))
-                self.references[lens] = np.concatenate(list(scores)).tolist()
-            else:
-                compute = lambda: self._log_probs(self._exact(), lens).tolist()  # noqa: E731
-                self.references[lens] = _cached((self._key, lens), compute)
+        if lens not in self.references and self._is_stored and not lens:
+            scores = [found["log_prob"][:, None] for _, found in read_probes(self._stored)]
+            self.references[lens] = np.concatenate(scores).tolist()
+        if lens not in self.references and (exact := self._exact):
+            key = self._key, lens
+            self.references[lens] = _cached(key, lambda: self._log_probs(exact(), lens).tolist())
         return self.references[lens]
 
-    def errors(self, network: Network, lens: Lens = ()) -> list[Error]:
+    def measure(self, network: Network, level: int) -> Error | None:
+        """Log a reduced precision's error at that level, or refuse one that is over its limit."""
+        precision = network.setup.precision
+        if not self.can_measure(network.weights):
+            log.warning(f"The bundle has no fp32 weights to measure {precision.name}'s error by.")
+            return None
+        if not (errors := self._errors(network)):
+            return None
+        (error,) = errors
+        finding = (
+            f"{precision.name} moves the scores of {self._model_name} by {error.mean_bits:.2g} bit "
+            f"on average in short English test sentences, where the largest of {error.n_tokens:,} "
+            f"changes was {error.max_bits:.2g}"
+        )
+        if not error.mean_bits <= precision.max_mean_error_bits:  # Written so that NaN fails too.
+            raise PrecisionError(
+                f"{finding}, and so the average is over the limit of "
+                f"{precision.max_mean_error_bits}. Use {option('precision', 'fp32')}. "
+                f"{option('self_check', False)} would accept the error, as a run that was begun in "
+                "this precision needs."
+            )
+        log.log(level, f"{finding}.")
+        return error
+
+    def measure_lens(self, network: Network, lens: Lens) -> dict[int, Error]:
+        """Measure each layer's error, since the head was tuned for the top layer's values."""
+        precision = network.setup.precision
+        if not self.can_measure(network.weights, lens):
+            log.warning(
+                f"The error of {option('lens')} in {precision.name} is not measured for this "
+                "model, because fp32 weights are lacking or too large. It may be well above the "
+                f"top layer's. Compare some rows with {option('precision', 'fp32')}."
+            )
+            return {}
+        errors = dict(zip(lens, self._errors(network, lens), strict=False))
+        limit = precision.max_mean_error_bits
+        if poor := [layer for layer, error in errors.items() if not error.mean_bits <= limit]:
+            found = ", ".join(f"layer {layer} by {errors[layer].mean_bits:.2g}" for layer in poor)
+            raise PrecisionError(
+                f"In short English test sentences, {precision.name} moves the lens's scores of "
+                f"{self._model_name} by more than the limit of {limit} bit on average: {found}. "
+                f"Leave those layers out of {option('lens')}, or use {option('precision', 'fp32')}."
+            )
+        if errors:
+            worst = max(errors, key=lambda layer: errors[layer].mean_bits)
+            log.info(
+                f"{precision.name} moves the lens's scores by up to {errors[worst].mean_bits:.2g} "
+                f"bit on average, at layer {worst}."
+            )
+        return errors
+
+    def _errors(self, network: Network, lens: Lens = ()) -> list[Error]:
         """Give the top layer's error, or each of a lens's. None has one if no word is known."""
 
         def measure() -> list[dict[str, Any]]:
@@ -85,13 +144,12 @@ class HeldOutText:
         return [Error(**error) for error in _cached((self._key, lens, made, code), measure)]
 
     def _log_probs(self, network: Network, lens: Lens) -> np.ndarray:
-        """Give [tokens, layers]. A causal model scores every token, which costs no more than
-        one."""
+        """Give [tokens, layers]. A causal model scores every token, at the cost of one."""
         encoder, task = self._encoder, Score(surprisal_only=True)
         runner = Runner(network, Outputs(log_prob=True, lens=lens), None)
         if encoder.objective == "causal":
             batches = held_out_batches(encoder.tokenizer, encoder.special, encoder.sizes)
-            batches = [b for b, _ in read_probes(self._stored)] if self.is_stored else batches
+            batches = [b for b, _ in read_probes(self._stored)] if self._is_stored else batches
             found = list(map(runner.run_batch, batches))
         else:
             rows = [re.split(r"[\[\]]", line) for line in self._text.splitlines()]
@@ -103,77 +161,5 @@ class HeldOutText:
         return np.concatenate(scores, dtype=np.float64)
 
 
-def measure_error(
-    text: HeldOutText, network: Network, *, has_fp32: bool, is_asked: bool, is_known: bool
-) -> Error | None:
-    """Measure a reduced precision's error, and refuse one that is over its limit.
-
-    The error is shown unless it `is_known`, and as a warning if the precision `is_asked` for.
-    """
-    precision = network.setup.precision
-    if not (has_fp32 or text.is_stored):
-        log.warning(f"The bundle has no fp32 weights to measure {precision.name}'s error by.")
-        return None
-    if not (errors := text.errors(network)):
-        return None
-    (error,) = errors
-    finding = (
-        f"{precision.name} moves the scores of {text.model_name} by {error.mean_bits:.2g} bit on "
-        f"average in short English test sentences, where the largest of {error.n_tokens:,} changes "
-        f"was {error.max_bits:.2g}"
-    )
-    if not error.mean_bits <= precision.max_mean_error_bits:  # Written so that NaN fails too.
-        raise PrecisionError(
-            f"{finding}, and so the average is over the limit of {precision.max_mean_error_bits}. "
-            f"Use {option('precision', 'fp32')}. {option('self_check', False)} would accept the "
-            "error, as a run that was begun in this precision needs."
-        )
-    if not is_known:
-        log.log(logging.WARNING if is_asked else logging.INFO, f"{finding}.")
-    return error
-
-
-def measure_lens_error(
-    text: HeldOutText, network: Network, lens: Lens, *, has_fp32: bool
-) -> dict[int, Error]:
-    """Measure each layer's error, since the head sees other values there than it was tuned for."""
-    precision = network.setup.precision
-    if not (lens in text.references or can_measure_lens(network.weights, has_fp32=has_fp32)):
-        log.warning(
-            f"The error of {option('lens')} in {precision.name} is not measured for this model, "
-            "because fp32 weights are lacking or too large. It may be well above the top layer's. "
-            f"Compare some rows with {option('precision', 'fp32')}."
-        )
-        return {}
-    errors = dict(zip(lens, text.errors(network, lens), strict=False))
-    limit = precision.max_mean_error_bits
-    if poor := [layer for layer, error in errors.items() if not error.mean_bits <= limit]:
-        found = ", ".join(f"layer {layer} by {errors[layer].mean_bits:.2g}" for layer in poor)
-        raise PrecisionError(
-            f"In short English test sentences, {precision.name} moves the lens's scores of "
-            f"{text.model_name} by more than the limit of {limit} bit on average: {found}. Leave "
-            f"those layers out of {option('lens')}, or use {option('precision', 'fp32')}."
-        )
-    if errors:
-        worst = max(errors, key=lambda layer: errors[layer].mean_bits)
-        log.info(
-            f"{precision.name} moves the lens's scores by up to {errors[worst].mean_bits:.2g} bit "
-            f"on average, at layer {worst}."
-        )
-    return errors
-
-
-def can_measure_lens(weights: Weights, *, has_fp32: bool) -> bool:
-    """A large model that runs in fp16 would first have to be converted to fp32, and run on the
-    CPU."""
-    is_large = weights.float_type != np.float32 and weights.path.stat().st_size > _MAX_HALF_BYTES
-    return has_fp32 and not is_large
-
-
 def _cached(key: object, compute: Callable[[], Any]) -> Any:
-    path = cache_folder() / "accuracy" / f"{text_checksum(key)}.json"
-    with suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
-    value = compute()
-    keep_cached(path, json.dumps(value).encode())
-    return value
+    return json.loads(cached("accuracy", key, lambda: json.dumps(compute()).encode()))

@@ -49,10 +49,9 @@ def check(task: Task, source: Source, encoder: Encoder) -> Findings:
                 findings.lengths[bucket.ids.shape[1]] += len(bucket.ids)
             results = outputs.empty_results(len(plan.order), hidden=1)
             rows = _rows(block, output, pl.DataFrame(given), results)
-            _add(
-                findings,
-                rows.unique("row", maintain_order=True) if task.rows_per_input_row > 1 else rows,
-            )
+            if task.rows_per_input_row > 1:
+                rows = rows.unique("row", maintain_order=True)
+            _add(findings, rows)
     return findings
 
 
@@ -74,10 +73,9 @@ def _add(findings: Findings, rows: pl.DataFrame) -> None:
     findings.statuses.update(dict(rows["status"].value_counts().rows()))
     targets = rows.drop_nulls(["word", "n_pieces"])
     findings.n_pieces.update(dict(targets["n_pieces"].value_counts().rows()))
-    several = targets.filter(pl.col("n_pieces") > 1).group_by(
-        "word", "n_pieces", maintain_order=True
-    )
-    findings.several_pieces.update({(w, n): count for w, n, count in several.len().rows()})
+    several = targets.filter(pl.col("n_pieces") > 1)
+    counts = several.group_by("word", "n_pieces", maintain_order=True).len()
+    findings.several_pieces.update({(word, n): count for word, n, count in counts.rows()})
     if len(findings.several_pieces) > 2 * _TARGETS_KEPT:
         findings.several_pieces = Counter(dict(findings.several_pieces.most_common(_TARGETS_KEPT)))
     odd = rows.with_columns(why=pl.coalesce("note", "status")).filter(pl.col("why") != "ok")

@@ -11,24 +11,17 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from fastcloze.errors import FastclozeError, option
+from fastcloze.lazy import ray
 
 # Ray would otherwise look for a TPU, which means asking a cloud's metadata address.
 NO_TPU = {"TPU": 0}
 
 _TOKEN = secrets.token_hex(32)  # Ray reads it once in a process.
 _started: dict[str, Any] = {}  # What we connected to. Ray allows one connection in a process.
-
-
-def require_ray() -> None:
-    if not find_spec("ray"):
-        raise FastclozeError(
-            option("workers") + ' needs Ray. In the fastcloze checkout: pip install ".[ray]"'
-        )
 
 
 @contextmanager
@@ -69,23 +62,19 @@ def connect(address: str | None, n_cpus: int, n_gpus: int) -> bool:
     """Returns whether the Ray is our own local one. One that the program has started is used."""
     if address is None:
         with loopback_only():
-            import ray
-
-            if not ray.is_initialized() or _outgrown(ray, n_cpus, n_gpus):
+            if not ray.is_initialized() or _outgrown(n_cpus, n_gpus):
                 ray.shutdown()
                 sizes = {"num_cpus": n_cpus, "num_gpus": n_gpus, "resources": NO_TPU}
-                _init(ray, "local", include_dashboard=False, _node_ip_address="127.0.0.1", **sizes)
+                _init("local", include_dashboard=False, _node_ip_address="127.0.0.1", **sizes)
     else:
-        import ray
-
         if ray.is_initialized() and _started.get("address", address) != address:
             ray.shutdown()
         if not ray.is_initialized():
-            _init(ray, address)
+            _init(address)
     return _started == {"address": "local", "node": ray.get_runtime_context().get_node_id()}
 
 
-def _outgrown(ray: Any, n_cpus: int, n_gpus: int) -> bool:
+def _outgrown(n_cpus: int, n_gpus: int) -> bool:
     have = ray.cluster_resources()
     is_small = have.get("CPU", 0) < n_cpus or have.get("GPU", 0) < n_gpus
     return _started.get("node") == ray.get_runtime_context().get_node_id() and (
@@ -93,7 +82,7 @@ def _outgrown(ray: Any, n_cpus: int, n_gpus: int) -> bool:
     )
 
 
-def _init(ray: Any, address: str, **options: Any) -> None:
+def _init(address: str, **options: Any) -> None:
     on_term = signal.getsignal(signal.SIGTERM)
     is_terminated = False
     try:
@@ -102,9 +91,8 @@ def _init(ray: Any, address: str, **options: Any) -> None:
         is_terminated = True
         raise
     except (OSError, RuntimeError, ValueError) as error:
-        hint = (f"Check {option('ray_address')} with `ray status`.") * (address != "local") or (
-            f"Drop {option('workers')}."
-        )
+        hint = f"Check {option('ray_address')} with `ray status`."
+        hint = f"Drop {option('workers')}." if address == "local" else hint
         cause = " ".join(str(error).split())[:800].rstrip(" .")
         raise FastclozeError(f"Cannot use Ray at {address}: {cause}. {hint}") from error
     finally:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from logging.handlers import QueueHandler
@@ -10,23 +11,21 @@ from queue import SimpleQueue
 from typing import Any
 
 import pyarrow as pa
-import ray
 
 from fastcloze.bundles.bundle import MANIFEST, Bundle
-from fastcloze.engine.checks.accuracy import Lens
+from fastcloze.engine.checks.accuracy import References
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.model import load_model
 from fastcloze.engine.options import EngineConfig
-from fastcloze.engine.pipeline import stream
 from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError, log
 from fastcloze.files import atomic, cache_folder, checksum, text_checksum, writing_to_cache
+from fastcloze.lazy import ray
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import Weights, open_weights, weight_files
 from fastcloze.paths import AnyPath
-from fastcloze.runtime.runner import Runner
 from fastcloze.tables.footer import INCOMPLETE, Footer
-from fastcloze.tables.read.blocks import blocks
+from fastcloze.tables.read.blocks import Block, blocks
 from fastcloze.tables.read.formats import reading
 from fastcloze.tables.read.parquet_rows import ParquetRows
 from fastcloze.tables.read.source import Source
@@ -43,23 +42,16 @@ class Shipment:
     bundle_folder: Path
     weights_folder: Path
     files: dict[str, tuple[str, list[Any]]]  # Checksum and chunks, by name. None on one machine.
-    reference: dict[
-        Lens, list[list[float]]
-    ]  # fp32 scores, which a worker has no weights to compute.
+    references: References  # The fp32 scores, which a worker has no weights to compute.
 
     @classmethod
     def pack(
-        cls,
-        bundle: Bundle,
-        weights: Weights,
-        reference: dict[Lens, list[list[float]]],
-        *,
-        is_local: bool,
+        cls, bundle: Bundle, weights: Weights, references: References, *, is_local: bool
     ) -> "Shipment":
         paths = [bundle.folder / name for name in (*bundle.checksums, MANIFEST)]
         paths += weight_files(weights.path.parent, weights.precision)
         files = {} if is_local else {path.name: (checksum(path), _put(path)) for path in paths}
-        return cls(bundle.folder, weights.path.parent, files, reference)
+        return cls(bundle.folder, weights.path.parent, files, references)
 
     def unpack(self) -> tuple[Path, Path]:
         """The folders of the bundle and of the weights. A node keeps them in its model cache."""
@@ -69,12 +61,8 @@ class Shipment:
         folder = cache_folder() / f"shipped-{key}"
         folder.mkdir(parents=True, exist_ok=True)
         for name, (expected, chunks) in self.files.items():
-            if not (folder / name).is_file() or checksum(folder / name) != expected:
-                with (
-                    writing_to_cache(),
-                    atomic(folder / name) as temporary,
-                    temporary.open("wb") as file,
-                ):
+            if not (path := folder / name).is_file() or checksum(path) != expected:
+                with writing_to_cache(), atomic(path) as temporary, temporary.open("wb") as file:
                     file.writelines(map(ray.get, chunks))
         return folder, folder
 
@@ -93,15 +81,16 @@ class Assignment:
     first_row: int
     rows: ParquetRows | bytes  # Where to read them, or the rows themselves as an Arrow stream.
 
-    def source(self) -> Source:
-        """The rows of this shard, as an input that ends where the shard does."""
-        end = min(self.first_row + self.shard_rows, self.run["input_rows"])
+    def blocks(self) -> Iterator[Block]:
+        """Read the rows of this shard, as an input that ends where the shard does."""
+        first, end = self.first_row, min(self.first_row + self.shard_rows, self.run["input_rows"])
         if isinstance(self.rows, ParquetRows):
-            return Source(
-                self.rows.schema, end, partial(self.rows.tables, self.first_row, end), str
-            )
-        table = pa.ipc.open_stream(self.rows).read_all()
-        return Source(table.schema, end, lambda: iter([table]), str)
+            source = Source(self.rows.schema, end, partial(self.rows.tables, first, end), str)
+        else:
+            table = pa.ipc.open_stream(self.rows).read_all()
+            source = Source(table.schema, end, lambda: iter([table]), str)
+        with reading("the input"):
+            yield from blocks(source, self.shard_rows, first_row=first)
 
 
 class Worker:
@@ -119,36 +108,18 @@ class Worker:
 
     def write(self, assignment: Assignment) -> tuple[Footer, list[str]]:
         """Doing it twice is harmless, so Ray may retry it."""
-        executor, runner = self._load(assignment.task)
-        if not (assignment.folder / INCOMPLETE).exists():
-            raise FastclozeError(
-                f"A worker cannot see {assignment.folder}. Use a shared disk, or S3."
-            )
-
-        def read() -> Any:
-            with reading("the input"):
-                yield from blocks(
-                    assignment.source(), assignment.shard_rows, first_row=assignment.first_row
-                )
-
+        executor, folder = self._load(assignment.task), assignment.folder
+        if not (folder / INCOMPLETE).exists():
+            raise FastclozeError(f"A worker cannot see {folder}. Use a shared disk, or S3.")
         run = assignment.run | executor.arithmetic
-        with ShardWriter(assignment.folder, run, assignment.shard_rows, {}) as writer:
-            stream(
-                read(),
-                assignment.task,
-                executor.model.encoder,
-                runner,
-                writer.write,
-                lambda rows: None,
-            )
+        with ShardWriter(folder, run, assignment.shard_rows, {}) as writer:
+            executor.compute(assignment.blocks(), assignment.task, writer.write, lambda rows: None)
         (footer,) = writer.finished.values()
         with self._loading:
-            return footer, [
-                vars(self._notices.get())["message_with_options"]
-                for _ in range(self._notices.qsize())
-            ]
+            notices = [self._notices.get() for _ in range(self._notices.qsize())]
+        return footer, [vars(notice)["message_with_options"] for notice in notices]
 
-    def _load(self, task: Task) -> tuple[Executor, Runner]:
+    def _load(self, task: Task) -> Executor:
         if self._version != __version__:
             raise FastclozeError(
                 f"A worker has fastcloze {__version__}, not {self._version}. Install one version."
@@ -159,7 +130,7 @@ class Worker:
                 model = load_model(str(bundle), self._config)
                 name = PRECISIONS[self._config.precision or EXACT.name].weights
                 model.weights[name] = open_weights(weights, name)
-                model.held_out.references |= self._shipment.reference
+                model.held_out.references |= self._shipment.references
                 self._executor = Executor(model)
-            outputs = task.outputs(self._executor.model.encoder.sizes)
-            return self._executor, self._executor.runner(outputs)
+            self._executor.runner(task.outputs(self._executor.model.encoder.sizes))
+            return self._executor

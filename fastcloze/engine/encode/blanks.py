@@ -1,7 +1,7 @@
 """Put each target into its context's blank."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -64,8 +64,7 @@ def has_blank(texts: Strings) -> np.ndarray:
     return np.bincount(texts.row_of(find_blanks(texts)[0]), minlength=len(texts)) > 0
 
 
-@dataclass(frozen=True)
-class Filled:
+class Filled(NamedTuple):
     """Contexts with their targets put in."""
 
     texts: Strings
@@ -74,13 +73,7 @@ class Filled:
     has_added_space: np.ndarray  # It has no blank, and neither it nor its target had a space there.
 
 
-def fill_blanks(contexts: Strings, targets: Strings) -> tuple[Strings, Spans]:
-    """Give each context with its target in the blank, and the target's span."""
-    filled = fill(contexts, targets, is_continuation=False)
-    return filled.texts, filled.spans
-
-
-def fill(contexts: Strings, targets: Strings, *, is_continuation: bool) -> Filled:
+def fill_blanks(contexts: Strings, targets: Strings, *, is_continuation: bool = False) -> Filled:
     """Put each target in its blank. A continuation ends the text, and may also follow a context
     that has no blank."""
     count = len(contexts)
@@ -101,7 +94,7 @@ def fill(contexts: Strings, targets: Strings, *, is_continuation: bool) -> Fille
         if is_continuation:
             np.maximum.at(target_ends, row[is_break], at[is_break] + 1)
     sizes = np.maximum(target_ends - target_starts, 0)
-    missing = (sizes == 0) | np.greater_equal(*contexts.trimmed())
+    missing = (sizes == 0) | contexts.is_blank()
     status = flag(all_ok(count), missing, Status.MISSING_VALUE)
     status = flag(status, (n_blanks == 0) & (not is_continuation), Status.NO_BLANK)
     status = flag(status, n_blanks > 1, Status.MULTIPLE_BLANKS)
@@ -109,13 +102,14 @@ def fill(contexts: Strings, targets: Strings, *, is_continuation: bool) -> Fille
     # The target's own leading space stays if it would otherwise run into the word before it.
     has_text = blank_starts > starts
     is_spaced = (sizes > 0) & (target_starts > targets.starts) & has_text
-    is_spaced[is_spaced] = _last_character(contexts, blank_starts[is_spaced], spacing.is_in_a_word)
+    is_spaced[is_spaced] = _ends_in_a_word(contexts, blank_starts[is_spaced])
     if is_continuation:
         # Here a space is kept or added after anything but a space, and kept at the very start.
         is_spaced = ((sizes > 0) & (target_starts > targets.starts)) | (has_text & (n_blanks == 0))
         is_spaced[sizes > 0] &= targets.data[target_starts[sizes > 0]] > ord(" ")
         after_text = is_spaced & has_text
-        is_spaced[after_text] = ~_last_character(contexts, blank_starts[after_text], str.isspace)
+        last = contexts.character_before(blank_starts[after_text])
+        is_spaced[after_text] = ~classify(last, str.isspace)
     after = contexts.between(blank_ends, ends)
     filled = join(
         contexts.between(starts, blank_starts),
@@ -128,19 +122,17 @@ def fill(contexts: Strings, targets: Strings, *, is_continuation: bool) -> Fille
     return Filled(filled, spans, after, is_spaced & (target_starts == targets.starts))
 
 
-def _last_character(texts: Strings, ends: np.ndarray, test: Callable[[str], bool]) -> np.ndarray:
-    return classify(spacing.character_before(texts, ends), test)
+def _ends_in_a_word(texts: Strings, ends: np.ndarray) -> np.ndarray:
+    return classify(texts.character_before(ends), spacing.is_in_a_word)
 
 
 def touches_a_word(texts: Strings, spans: Spans) -> np.ndarray:
     """Find the spans that have a letter or a digit right beside them."""
     is_ok, touches = spans.status == Status.OK, np.zeros(len(spans.row), bool)
-    left, right = (
-        np.flatnonzero(is_ok & has_more)
-        for has_more in (spans.start > texts.starts[spans.row], spans.end < texts.ends[spans.row])
-    )
-    touches[left] = _last_character(texts, spans.start[left], spacing.is_in_a_word)
-    touches[right] |= classify(spacing.character_at(texts, spans.end[right]), spacing.is_in_a_word)
+    left = np.flatnonzero(is_ok & (spans.start > texts.starts[spans.row]))
+    right = np.flatnonzero(is_ok & (spans.end < texts.ends[spans.row]))
+    touches[left] = _ends_in_a_word(texts, spans.start[left])
+    touches[right] |= classify(texts.character_at(spans.end[right]), spacing.is_in_a_word)
     return touches
 
 

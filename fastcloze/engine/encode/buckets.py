@@ -28,9 +28,6 @@ class Windows(Records):
     position: np.ndarray
     width: np.ndarray
 
-    def __len__(self) -> int:
-        return len(self.start)
-
 
 def bucket(
     ids: np.ndarray, windows: Windows, special: SpecialTokens, hidden_as: int = 0

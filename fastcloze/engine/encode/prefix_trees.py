@@ -6,14 +6,13 @@ the tokens from itself up to its `end`, which are those that continue it.
 """
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.engine.encode.buckets import group_by_length
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Batch
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.ragged import expand, offsets_of, ranges
+from fastcloze.tables.ragged import as_bytes, expand, offsets_of, ranges
 
 _LENGTH_MULTIPLE = 8  # CUDA's fused attention takes a mask only if its rows are aligned.
 _MAX_BRANCH_TOKENS = 1536  # How many a pack may hold beyond those of its first sequence.
@@ -25,11 +24,11 @@ def pack_trees(
     readouts: tuple[np.ndarray, np.ndarray, np.ndarray],
     sizes: Sizes,
 ) -> Schedule:
-    """`ids` holds the sequences end to end. `readouts` gives each one's sequence, position and
-    target."""
+    """`ids` holds the sequences end to end. A readout has a sequence, a position and a target."""
     if not (count := len(lengths)):
         return Schedule([], np.zeros(0, np.int64))
-    order, offsets = _sorted(ids, lengths)
+    offsets = offsets_of(lengths)
+    order = pc.sort_indices(as_bytes(ids, offsets)).to_numpy().astype(np.int64)
     starts, lengths = offsets[order], lengths[order]
     shared = _shared_with_previous(ids, starts, lengths)
     firsts = _first_of_each_pack(lengths, shared, sizes)
@@ -51,13 +50,6 @@ def pack_trees(
     bounds = offsets_of(lengths - shared)[np.append(firsts, count)]
     sequence, position, target = readouts
     return _bucket(nodes, bounds, node_at(np.argsort(order)[sequence], position), target, sizes)
-
-
-def _sorted(ids: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    offsets = offsets_of(lengths)
-    buffers = [None, pa.py_buffer(4 * offsets), pa.py_buffer(ids)]
-    as_bytes = pa.Array.from_buffers(pa.large_binary(), len(lengths), buffers)
-    return pc.sort_indices(as_bytes).to_numpy().astype(np.int64), offsets
 
 
 def _shared_with_previous(ids: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 import regex
 
-from fastcloze.tables.ragged import Strings, classify, code_point_before
+from fastcloze.tables.ragged import Strings, classify
 
 LOOK_BACK = 2000  # A quotation that opens more characters back than this is not seen.
 
@@ -28,8 +28,7 @@ _marks_an_elision = _test(_APOSTROPHE + r"\u02bc\u00b4`")  # People type these i
 _is_currency = _test(r"\p{Sc}")
 # It is invisible, and does not end a word. Persian and Hindi spell with such joiners.
 is_joiner = _test(r"[\p{wb=Extend}\p{wb=ZWJ}\p{wb=Format}]&&\p{Cf}")
-# A letter of a script that is written without spaces: Han, kana, Thai, Lao, Khmer, Burmese,
-# Tibetan.
+# A letter of a script without spaces: Han, kana, Thai, Lao, Khmer, Burmese or Tibetan.
 _UNSPACED = r"[[[\p{lb=ID}\p{lb=CJ}\p{lb=NS}\p{lb=SA}\p{Tibetan}]&&[\p{L}\p{M}]]--\p{Hangul}]"
 is_unspaced = _test(_UNSPACED)
 # A stop, a comma or a closing bracket, which follows its word directly.
@@ -45,15 +44,12 @@ _is_wide_mark = _test(r"[\p{ea=W}\p{ea=F}]&&\p{P}")  # Its glyph holds its own s
 _is_connecting = _test(r"\p{Pd}\p{lb=SY}")  # A hyphen, a dash or a slash.
 _is_ellipsis = _test(r"\p{lb=IN}")
 _is_hangul = _test(r"\p{Hangul}")
-_is_space = _test(
-    r"\p{Zs}\p{lb=ZW}\p{lb=WJ}"
-)  # Line breaks and tabs are layout, and not among them.
+_is_space = _test(r"\p{Zs}\p{lb=ZW}\p{lb=WJ}")  # Not line breaks or tabs, which are layout.
 _SHARED = r"\p{Quotation_Mark}\d"
 _is_shared = _test(_SHARED)
 _SHARED_END = regex.compile(rf"(?r)[[{_SHARED}]--[\p{{ea=W}}\p{{ea=F}}]]+$", regex.V1)
 _QUOTE = regex.compile(r"\p{Quotation_Mark}")
-# Han characters in a long run, or on both sides of a particle. Words in the other scripts can be
-# long.
+# Han characters in a long run, or on both sides of a particle. Other scripts have long words.
 _PHRASE = regex.compile(
     rf"\p{{Han}}{{5}}|\p{{Han}}[がをにはでと]\p{{Han}}|{_UNSPACED}{{20}}|{_UNSPACED}[{_CLOSING}]{_UNSPACED}",
     regex.V1,
@@ -126,7 +122,7 @@ def _last_of_script(text: str) -> str:
 
 
 def ends_in_unspaced_text(texts: Strings, ends: np.ndarray) -> np.ndarray:
-    last = character_before(texts, ends)
+    last = texts.character_before(ends)
     found = classify(last, is_in_unspaced_text)
     for at in np.flatnonzero(classify(last, _is_shared)):
         found[at] = is_in_unspaced_text(_last_of_script(_text_before(texts, ends[at])))
@@ -135,7 +131,7 @@ def ends_in_unspaced_text(texts: Strings, ends: np.ndarray) -> np.ndarray:
 
 def _text_before(texts: Strings, end: int) -> str:
     start = max(texts.starts[texts.row_of(np.array([end - 1]))[0]], end - LOOK_BACK)
-    return texts.data[start:end].tobytes().decode(errors="ignore")
+    return texts.text(start, end)
 
 
 def runs_on(before: str, after: str) -> bool:
@@ -159,10 +155,9 @@ def runs_on(before: str, after: str) -> bool:
 
 
 def where_text_runs_on(texts: Strings, ends: np.ndarray, starts: np.ndarray | None) -> np.ndarray:
-    """Apply `runs_on` to the text before each of `ends`, and the word at each of `starts` if
-    known."""
-    last = character_before(texts, ends)
-    first = np.full_like(last, ord("a")) if starts is None else character_at(texts, starts)
+    """Apply `runs_on` to the text before each of `ends`, and any known word at `starts`."""
+    last = texts.character_before(ends)
+    first = np.full_like(last, ord("a")) if starts is None else texts.character_at(starts)
     found = classify(last, _may_run_on) | classify(first, is_unspaced)
     for at in np.flatnonzero(found):
         found[at] = runs_on(_text_before(texts, ends[at]), chr(first[at]))
@@ -172,23 +167,6 @@ def where_text_runs_on(texts: Strings, ends: np.ndarray, starts: np.ndarray | No
 def _may_run_on(last: str) -> bool:
     tests = is_in_unspaced_text, _is_connecting, _is_shared, _is_opening, _marks_an_elision
     return any(test(last) for test in (*tests, _is_currency))
-
-
-def character_before(texts: Strings, ends: np.ndarray) -> np.ndarray:
-    """Give the code point that ends at each position."""
-    last = texts.data[ends - 1].astype(np.int64)
-    is_long = last >= 0x80
-    last[is_long] = code_point_before(texts.data, ends[is_long])
-    return last
-
-
-def character_at(texts: Strings, starts: np.ndarray) -> np.ndarray:
-    """Give the code point that begins at each position."""
-    return character_before(texts, _character_ends(texts, starts))
-
-
-def _character_ends(texts: Strings, starts: np.ndarray) -> np.ndarray:
-    return starts + 1 + np.searchsorted([0xC0, 0xE0, 0xF0], texts.data[starts], "right")
 
 
 @cache
@@ -214,7 +192,7 @@ def odd_spaces(texts: Strings) -> np.ndarray:
     """Give the position after each space that is not a plain one, or that follows another."""
     data = texts.data
     starts = np.flatnonzero(data >= 0xC0)  # Only the characters beyond ASCII are decoded.
-    ends = _character_ends(texts, starts[classify(character_at(texts, starts), _is_space)])
+    ends = texts.character_ends(starts[classify(texts.character_at(starts), _is_space)])
     is_plain = np.append(data == ord(" "), False)
     doubled = np.flatnonzero(is_plain[1:] & is_plain[:-1]) + 2
     after = np.sort(np.concatenate([ends, ends[is_plain[ends]] + 1, doubled]))

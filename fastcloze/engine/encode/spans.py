@@ -1,17 +1,28 @@
-"""Find the words to embed: by character offsets, by <strong> tags, or by their spelling."""
+"""Find words in texts: a named one by its offsets, tags or spelling, or all of a running text's."""
 
 import re
 import unicodedata
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from fastcloze.engine.encode import spacing
-from fastcloze.engine.encode.blanks import Spans, has_blank, without_markers
+from fastcloze.engine.encode.blanks import Spans, has_blank
 from fastcloze.engine.encode.status import Status, all_ok, flag
-from fastcloze.tables.ragged import Strings, expand, offsets_of, ranges
+from fastcloze.tables.ragged import (
+    Strings,
+    classify,
+    expand,
+    next_true,
+    offsets_of,
+    past_previous_true,
+    ranges,
+)
 
 _OPEN, _CLOSE = b"<strong>", b"</strong>"
 _NEGATED = re.compile(r"n['’]t\b")  # There is no `won` in `won't`.
+
+_Places = Iterable[tuple[int, int]]
 
 
 def from_tags(tagged: Strings) -> tuple[Strings, Spans]:
@@ -86,7 +97,7 @@ def _joins(neighbour: str, edge: str) -> bool:
 
 def text_status(texts: Strings) -> np.ndarray:
     """Of running text. A blank in it would be one too many beside the word being scored."""
-    status = flag(all_ok(len(texts)), np.greater_equal(*texts.trimmed()), Status.MISSING_VALUE)
+    status = flag(all_ok(len(texts)), texts.is_blank(), Status.MISSING_VALUE)
     return flag(status, has_blank(texts), Status.MULTIPLE_BLANKS)
 
 
@@ -109,11 +120,6 @@ def tightened(texts: Strings, spans: Spans) -> Spans:
     return tight.flagged(first >= last, Status.SPAN_NOT_FOUND)
 
 
-def drop_markers(texts: Strings, spans: Spans) -> tuple[Strings, Spans]:
-    """Give the texts without a written [CLS] and [SEP], and the spans' places in them."""
-    return cut_to(texts, spans, *without_markers(texts))
-
-
 def cut_to(
     texts: Strings, spans: Spans, starts: np.ndarray, ends: np.ndarray
 ) -> tuple[Strings, Spans]:
@@ -122,6 +128,58 @@ def cut_to(
     is_outside = (spans.start < starts[spans.row]) | (spans.end > ends[spans.row])
     shift, nowhere = (kept.starts - starts)[spans.row], kept.starts[spans.row]
     start, end = np.where(is_outside, nowhere, [spans.start + shift, spans.end + shift])
-    return kept, Spans(spans.row, start, end, spans.status).flagged(
-        is_outside, Status.SPAN_NOT_FOUND
-    )
+    return kept, Spans(spans.row, start, end, flag(spans.status, is_outside, Status.SPAN_NOT_FOUND))
+
+
+def at_white_space(texts: Strings) -> Spans:
+    """Punctuation at a word's edges is not part of it, and punctuation alone is no word."""
+    is_space = classify(texts.code_points, str.isspace)
+    is_break = np.append(True, is_space)
+    is_break[np.searchsorted(texts.character_starts, texts.offsets)] = True
+    starts = np.flatnonzero(is_break[:-1])
+    is_core = classify(texts.code_points, _is_core)
+    first = next_true(is_core)[starts]
+    last = past_previous_true(is_core)[np.append(starts[1:], len(is_space))[: len(starts)]]
+    start, end = (texts.character_starts[edge[first < last]] for edge in (first, last))
+    return Spans(texts.row_of(start), start, end, all_ok(len(start)))
+
+
+def at_every_space(texts: Strings) -> Spans:
+    """Split at white space alone, so that a word keeps its punctuation."""
+    is_solid = ~classify(texts.code_points, str.isspace)
+    is_break = np.append(True, ~is_solid[1:] | ~is_solid[:-1])[: len(is_solid)]
+    is_break = np.append(is_break, True)
+    is_break[np.searchsorted(texts.character_starts, texts.offsets)] = True
+    start = texts.character_starts[:-1][is_break[:-1] & is_solid]
+    end = texts.character_starts[1:][is_break[1:] & is_solid]
+    return Spans(texts.row_of(start), start, end, all_ok(len(start)))
+
+
+def _is_core(character: str) -> bool:
+    category = unicodedata.category(character)
+    return not (character.isspace() or category[0] == "P" or category == "Cf")
+
+
+def by_pattern(texts: Strings, pattern: str) -> Spans:
+    by_text = map(re.compile(pattern).finditer, texts.to_arrow().to_pylist())
+    return _spans(texts, ([m.span() for m in found if m[0].strip()] for found in by_text))
+
+
+def as_listed(texts: Strings, lists: Sequence[Sequence[str | None] | None]) -> Spans:
+    return _spans(texts, map(_in_order, texts.to_arrow().to_pylist(), lists))
+
+
+def _in_order(text: str, words: Sequence[str | None] | None) -> _Places:
+    """The list may leave out only punctuation. If it could skip words, a place would be a guess."""
+    places, end = [], 0
+    for word in filter(None, (word.strip() for word in words or [] if word)):
+        start = text.find(word, end)
+        if start < 0 or any(map(str.isalnum, text[end:start])):
+            return []
+        places.append((start, end := start + len(word)))
+    return [] if any(map(str.isalnum, text[end:])) else places
+
+
+def _spans(texts: Strings, places: Iterable[_Places]) -> Spans:
+    found = [(row, *place) for row, own in enumerate(places) for place in own]
+    return tightened(texts, from_offsets(texts, *np.array(found, np.int64).reshape(-1, 3).T))

@@ -15,13 +15,12 @@ from fastcloze.bundles.special_tokens import SpecialTokens
 from fastcloze.bundles.text_warnings import TextWarnings
 from fastcloze.engine.encode.alignment import Alignment, space_mark, token_texts
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.pre_tokens import can_cut, cut
 from fastcloze.engine.encode.separators import PairForm
 from fastcloze.engine.encode.status import Status, flag
-from fastcloze.engine.encode.token_cache import HAS_NO_PLACES, TokenCache
-from fastcloze.limits import USUAL_LIMITS, SizeLimits
+from fastcloze.engine.encode.token_cache import HAS_NO_PLACES, TokenCache, can_cut, cut
 from fastcloze.models.architectures.base import Sizes
-from fastcloze.tables.ragged import Records, Strings, offsets_of, ranges
+from fastcloze.options import USUAL_LIMITS, SizeLimits
+from fastcloze.tables.ragged import Records, Strings, any_between, offsets_of, ranges
 
 
 @dataclass(frozen=True)
@@ -90,15 +89,8 @@ class Encoder:
         gathered = pa.LargeListArray.from_arrays(token_cache.offsets, token_cache.ids).take(entries)
         pre_token_offsets = gathered.offsets.to_numpy()
         offsets = pre_token_offsets[np.searchsorted(pre_tokens.offsets, texts.offsets)]
-        return Tokens(
-            gathered.values.to_numpy(),
-            offsets,
-            texts,
-            pre_tokens,
-            pre_token_offsets,
-            entries,
-            token_cache,
-        )
+        ids = gathered.values.to_numpy()
+        return Tokens(ids, offsets, texts, pre_tokens, pre_token_offsets, entries, token_cache)
 
     def locate(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
         """The tokens that overlap each span, and the spans' status in the light of them."""
@@ -130,13 +122,11 @@ class Encoder:
     def has_unknown_context(
         self, tokens: Tokens, row: np.ndarray, located: SpanTokens, end: np.ndarray
     ) -> np.ndarray:
-        """Whether the text around a span has an unknown token before `end`, or drops a
-        character."""
+        """Whether a span's text drops a character, or has another unknown token before `end`."""
         unknown = np.flatnonzero(tokens.ids == self._unknown_id)
         edges = located.text_start, located.first, located.first + located.count, end
         start, first, last, stop = (np.searchsorted(unknown, edge) for edge in edges)
-        found = (first > start) | (stop > last)
-        return found | self._loses_characters(tokens)[row]
+        return (first > start) | (stop > last) | self._loses_characters(tokens)[row]
 
     def _loses_characters(self, tokens: Tokens) -> np.ndarray:
         """For each text."""
@@ -162,10 +152,6 @@ class Encoder:
         pre_tokens = tokens.pre_tokens
         left, right = pre_tokens.row_of(start), pre_tokens.row_of(end - 1) + 1
 
-        def any_between(where: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-            at = np.flatnonzero(where)
-            return np.searchsorted(at, high) > np.searchsorted(at, low)
-
         has_all = count == tokens.pre_token_offsets[right] - tokens.pre_token_offsets[left]
         has_all &= (start - pre_tokens.offsets[left] <= 1) & (end == pre_tokens.offsets[right])
         is_doubtful = ~has_all
@@ -180,7 +166,7 @@ class Encoder:
 
         status, spells = status.copy(), cache(lambda i, t: self._alignment.spells(list(i), t))
         for at in np.flatnonzero((is_doubtful & (status == Status.OK)) | loses):
-            text = pre_tokens.data[start[at] : end[at]].tobytes().decode()
+            text = pre_tokens.text(start[at], end[at])
             ids = tuple(tokens.ids[first[at] : first[at] + count[at]].tolist())
             if loses[at] and self._alignment.drops_any(text):
                 status[at] = Status.UNKNOWN_TARGET
@@ -217,9 +203,7 @@ class Encoder:
 
     @cached_property
     def is_only_spaces(self) -> np.ndarray:
-        return (
-            np.array([not text.strip(b" ") for text in self.token_texts]) & self.begins_with_a_space
-        )
+        return np.array([set(text) == {ord(" ")} for text in self.token_texts])
 
     def tells_apart(self, first: str, second: str) -> bool:
         """Whether two texts get different tokens."""
@@ -277,8 +261,7 @@ def _unknown_id(tokenizer: Tokenizer) -> int:
 def _tokens_near(
     tokens: Tokens, start: np.ndarray, end: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The index and places of the tokens in the pre-tokens that spans touch, and then a
-    sentinel."""
+    """The index and places of the tokens in the pre-tokens that spans touch, then a sentinel."""
     pre_tokens, token_cache = tokens.pre_tokens, tokens.token_cache
     first = pre_tokens.row_of(start)
     is_touched = np.zeros(len(pre_tokens), bool)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from fastcloze.engine.encode import spacing
 from fastcloze.engine.encode.blanks import Spans, has_blank
 from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.tables.ragged import Strings
+from fastcloze.tables.ragged import Strings, matches
 
 _LIKE_A_BLANK = (
     r"__|＿|\s(_|\*+|-{3,}|\.{3,}|…)(\s\pL|[.,!?\"”]|$)|\b(MASK|BLANK|XXX+)\b|<extra_id_\d+>"
@@ -39,14 +39,14 @@ def is_spaced_punctuation(texts: Strings, spans: Spans) -> np.ndarray:
     found = spans.end > spans.start
     words = texts.gather(start[found], spans.end[found]).to_arrow()
     closing = rf" ([{spacing.closing_marks()}”]+(\s|$)|['’](s|re|ve|ll|d|m)\b|n['’]t\b)"
-    found[found] = pc.match_substring_regex(words, closing).to_numpy(zero_copy_only=False)
+    found[found] = matches(words, closing)
     return found
 
 
 def has_odd_space(texts: Strings, spans: Spans, encoder: Encoder) -> np.ndarray:
     """Find the spans with odd white space in them or just before them, if it changes the tokens."""
     after = spacing.odd_spaces(texts)
-    spaces, which = np.unique(spacing.character_before(texts, after), return_inverse=True)
+    spaces, which = np.unique(texts.character_before(after), return_inverse=True)
     samples = ("  " if space == ord(" ") else chr(space) for space in spaces)
     matters = [encoder.tells_apart(f"a{sample}a", "a a") for sample in samples]
     after = after[np.array(matters, bool)[which]]
@@ -75,10 +75,8 @@ def has_needless_space(texts: Strings, starts: np.ndarray, encoder: Encoder) -> 
     none there, and whether the tokenizer minds."""
     found = spacing.where_text_runs_on(texts, starts - 1, starts)
     if not encoder.keeps_spaces:  # Then it minds only between letters that it would have joined.
-        lasts = spacing.character_before(texts, starts[found] - 1).tolist()
-        pairs = zip(
-            map(chr, lasts), map(chr, spacing.character_at(texts, starts[found])), strict=True
-        )
+        lasts, firsts = texts.character_before(starts[found] - 1), texts.character_at(starts[found])
+        pairs = zip(map(chr, lasts), map(chr, firsts), strict=True)
         found[found] = [encoder.tells_apart(f"{a} {b}", a + b) for a, b in pairs]
     return found
 

@@ -68,8 +68,7 @@ def whole_words(encoder: Encoder) -> WholeWords:
 
 @lru_cache(1 << 12)
 def sequel(text: bytes) -> Sequel:
-    """Judge the bytes that follow some letters. An apostrophe or a joiner needs a letter after
-    it."""
+    """Judge the bytes that follow some letters. An apostrophe or a joiner must precede one."""
     if text[:1] and 0x80 <= text[0] < 0xC0:  # It completes a character that is under way.
         return _CONTINUES
     characters, rest = _split(text)

@@ -14,12 +14,28 @@ from fastcloze.engine.encode.blanks import Spans, without_markers
 from fastcloze.engine.encode.separators import count_separators, joined_as_pairs
 from fastcloze.engine.encode.status import Note, Status, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.objectives.view import View
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs, Results
-from fastcloze.options import Pool
+from fastcloze.options import MultiPiece, Pool
 from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.ragged import Strings
+
+
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """How a task wants the model to see its texts. An objective refuses the options it lacks."""
+
+    multi_piece: MultiPiece = "l2r"
+    segments: bool = False
+    correct_boundaries: bool = False
+    bos: bool = True
+    leading_space: bool = False
+    window: int | None = None
+    has_stand_ins: bool = False  # The targets only hold the places of blanks.
+    reads_own_vectors: bool = False  # Vectors are of a span's own tokens, and not of its blank.
+    # Running text has its windows at fixed places, `stride` apart. A target has one of its own.
+    is_running_text: bool = False
+    stride: int | None = None
 
 
 @dataclass(frozen=True)
@@ -65,8 +81,7 @@ class Objective(ABC):
         """Make a text of each context and target. Also gives the target's span, and any notes."""
 
     def stand_ins(self, contexts: Strings) -> Strings:
-        """Give a target for each context that only holds its blank's place. The model never sees
-        it."""
+        """Give each context a target that only holds its blank's place, and is never seen."""
         return Strings.from_arrow(pa.repeat(f" {self.plain_word}", len(contexts)))
 
     @cached_property
@@ -105,9 +120,8 @@ class Objective(ABC):
         if self.view.segments:  # A window might leave out the separator.
             is_pair = count_separators(texts)[spans.row] > 0
             status = flag(status, self.is_windowed(located) & is_pair, Status.TOO_LONG)
-        return Located(
-            tokens, spans, located, status, self.context_notes(tokens, spans.row, located)
-        )
+        notes = self.context_notes(tokens, spans.row, located)
+        return Located(tokens, spans, located, status, notes)
 
     def context_notes(self, tokens: Tokens, row: np.ndarray, located: SpanTokens) -> np.ndarray:
         """Give the notes on what the model sees around each span. `row` is the span's text."""
@@ -120,9 +134,8 @@ class Objective(ABC):
     def typo_notes(self, texts: Strings, spans: Spans) -> np.ndarray:
         """Give the notes on what is probably a typo in each span, or just before it."""
         encoder = self.encoder
-        notes = Note.DECOMPOSED_ACCENTS.where(
-            typos.has_decomposed_accents(texts, encoder)[spans.row]
-        )
+        is_decomposed = typos.has_decomposed_accents(texts, encoder)
+        notes = Note.DECOMPOSED_ACCENTS.where(is_decomposed[spans.row])
         if encoder.keeps_spaces:
             notes |= Note.SPACED_PUNCTUATION.where(typos.is_spaced_punctuation(texts, spans))
             notes |= Note.ODD_SPACE.where(typos.has_odd_space(texts, spans, encoder))

@@ -8,20 +8,18 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
-import pyarrow.compute as pc
 
-from fastcloze.engine.encode.blanks import Spans, fill
+from fastcloze.engine.encode.blanks import Spans, fill_blanks
 from fastcloze.engine.encode.prefix_trees import pack_trees
 from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.encode.typos import has_mistyped_blank, has_needless_space
-from fastcloze.engine.objectives.base import Objective, ScoreReadouts
-from fastcloze.engine.objectives.view import View
+from fastcloze.engine.objectives.base import Objective, ScoreReadouts, View
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.ragged import Strings, expand, offsets_of, past_previous_true, ranges
+from fastcloze.tables.ragged import Strings, expand, matches, offsets_of, past_previous_true, ranges
 
 _DEFAULT_WINDOW_TOKENS = 2048  # On the CPU, attention's memory grows with the square of this.
 _SPAN_TOKENS = 2048
@@ -42,8 +40,8 @@ class Causal(Objective):
         if view.bos and not encoder.special.before:
             raise FastclozeError(
                 "This model has no special token that could start a text. Add "
-                f"{option('bos', False)}, or if it "
-                'was trained with one, set "bos_token" in its tokenizer_config.json.'
+                f'{option("bos", False)}, or if it was trained with one, set "bos_token" in its '
+                "tokenizer_config.json."
             )
         if view.multi_piece != "l2r":
             self.notices = (f"{option('multi_piece')} does not apply to a causal model.",)
@@ -67,32 +65,30 @@ class Causal(Objective):
             )
 
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
-        filled = fill(contexts, targets, is_continuation=True)
-        has_words = pc.match_substring_regex(filled.after, r"[\pL\pN]").to_numpy(
-            zero_copy_only=False
-        )
+        texts, spans, after, has_added_space = fill_blanks(contexts, targets, is_continuation=True)
         notes = Note.MISTYPED_BLANK.where(has_mistyped_blank(contexts, targets))
-        added = np.flatnonzero(filled.has_added_space & (filled.spans.status == Status.OK))
-        is_needless = has_needless_space(filled.texts, filled.spans.start[added], self.encoder)
+        added = np.flatnonzero(has_added_space & (spans.status == Status.OK))
+        is_needless = has_needless_space(texts, spans.start[added], self.encoder)
         notes[added] |= Note.ADDED_SPACE.where(is_needless)
-        return filled.texts, filled.spans, notes | Note.RIGHT_CONTEXT_UNUSED.where(has_words)
+        return texts, spans, notes | Note.RIGHT_CONTEXT_UNUSED.where(matches(after, r"[\pL\pN]"))
 
     def without_markers(self, texts: Strings) -> tuple[np.ndarray, np.ndarray]:
         """A start token that the user has written out stands for ours."""
         starts, ends = super().without_markers(texts)
+        return self._past_start_token(texts, starts, ends), ends
+
+    def _past_start_token(self, texts: Strings, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         written = self.encoder.written(self.prefix).encode()
-        return starts + len(written) * texts.has_at(starts, written, ends), ends
+        return starts + len(written) * texts.has_at(starts, written, ends)
 
     def spaced(self, texts: Strings) -> Strings:
         """A text that begins with white space gets none, nor any whose tokenizer adds its own."""
         if not self.view.leading_space or self.encoder.marks_first_word:
             return texts
-        written = self.encoder.written(self.prefix).encode()
-        first = texts.starts + len(written) * texts.has_at(texts.starts, written, texts.ends)
+        first = self._past_start_token(texts, texts.starts, texts.ends)
         is_bare = (first < texts.ends) & (np.append(texts.data, 0)[first] > ord(" "))
-        return Strings(
-            np.insert(texts.data, first[is_bare], ord(" ")), texts.offsets + offsets_of(is_bare)
-        )
+        data = np.insert(texts.data, first[is_bare], ord(" "))
+        return Strings(data, texts.offsets + offsets_of(is_bare))
 
     def span_tokens(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
         located, status = super().span_tokens(tokens, spans)
@@ -127,10 +123,8 @@ class Causal(Objective):
 
         With vectors it is several, so that a long text's vectors need not be in memory together.
         """
-        begins, first = (
-            np.zeros(len(tokens.ids), bool),
-            self.text_starts(tokens) + (not self.prefix),
-        )
+        begins = np.zeros(len(tokens.ids), bool)
+        first = self.text_starts(tokens) + (not self.prefix)
         n_scored = np.maximum(tokens.offsets[1:] - first, 0)
         is_cut = self.view.reads_own_vectors and not self.view.correct_boundaries
         size = _SPAN_TOKENS if is_cut else len(tokens.ids) + 1
@@ -157,9 +151,8 @@ class Causal(Objective):
             start, read = np.append(start, start[last]), np.append(read, token[last])
             target = np.append(target, np.zeros_like(last))
             is_spaced = self.encoder.begins_with_a_space[tokens.ids[located.first]]
-            correction = partial(
-                _correction, bounds, is_spaced, located.first == located.text_start
-            )
+            is_first = located.first == located.text_start
+            correction = partial(_correction, bounds, is_spaced, is_first)
         own_tokens = None
         if self.view.reads_own_vectors:  # Where it predicts the next token, the readout is shared.
             own_tokens = slice(len(read), len(read) + len(token))
@@ -189,19 +182,16 @@ class Causal(Objective):
         self, tokens: Tokens, start: np.ndarray, read: np.ndarray, target: np.ndarray
     ) -> Schedule:
         n_prefix = len(self.prefix)
-        starts, sequence, ends = _windows(start, read + 1)
+        starts, sequence = np.unique(start, return_inverse=True)
+        ends = starts.copy()  # A window runs as far as the last token that is read in it.
+        np.maximum.at(ends, sequence, read + 1)
         lengths = ends - starts + n_prefix
         ids = tokens.ids[ranges(starts - n_prefix, lengths)]
         if self.prefix:
             ids[offsets_of(lengths)[:-1]] = self.prefix[0]
-        schedule = pack_trees(
-            ids, lengths, (sequence, read - start + n_prefix, target), self.encoder.sizes
-        )
-        if not self.view.correct_boundaries:
-            return schedule
-        return Schedule(
-            [replace(b, token_classes=self._classes) for b in schedule.buckets], schedule.order
-        )
+        readouts = sequence, read - start + n_prefix, target
+        schedule = pack_trees(ids, lengths, readouts, self.encoder.sizes)
+        return schedule.with_classes(self._classes) if self.view.correct_boundaries else schedule
 
     @cached_property
     def _classes(self) -> np.ndarray:
@@ -209,14 +199,6 @@ class Causal(Objective):
         ends_a_word = self.encoder.begins_with_a_space.copy()
         ends_a_word[self.encoder.special.ends] = True
         return np.stack([ends_a_word, ~self.encoder.begins_with_a_space], axis=1).astype(np.float32)
-
-
-def _windows(start: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct starts, which of them each one is, and the furthest end that each needs."""
-    starts, window = np.unique(start, return_inverse=True)
-    ends = starts.copy()
-    np.maximum.at(ends, window, end)
-    return starts, window, ends
 
 
 def _correction(

@@ -13,13 +13,12 @@ from fastcloze.engine.encode.blanks import Spans, fill_blanks, touches_a_word
 from fastcloze.engine.encode.buckets import Windows, bucket
 from fastcloze.engine.encode.status import Note, Status, all_ok, flag
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.objectives.base import Located, Objective, ScoreReadouts
-from fastcloze.engine.objectives.view import View
+from fastcloze.engine.objectives.base import Located, Objective, ScoreReadouts, View
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.batch import Outputs
 from fastcloze.options import MultiPiece, Pool
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.ragged import Strings, expand, offsets_of, ranges
+from fastcloze.tables.ragged import Strings, as_bytes, expand, offsets_of, ranges
 
 _PHRASE_TOKENS = 3
 
@@ -42,47 +41,33 @@ class Masked(Objective):
             )
 
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
-        texts, spans = fill_blanks(contexts, targets)
+        texts, spans, *_ = fill_blanks(contexts, targets)
         notes = np.zeros(len(contexts), np.int32)
-        if not self.view.has_stand_ins and len(
-            rows := np.flatnonzero(touches_a_word(texts, spans))
-        ):
-            some = (Strings.from_arrow(each.to_arrow().take(rows)) for each in (contexts, targets))
+        if not self.view.has_stand_ins and (rows := touches_a_word(texts, spans)).any():
+            some = (Strings.from_arrow(s.to_arrow().filter(rows)) for s in (contexts, targets))
             notes[rows] = Note.CONTEXT_RETOKENIZED.where(self._changes_its_context(*some))
         return texts, spans, notes
 
     def stand_ins(self, contexts: Strings) -> Strings:
-        """A word would change the tokens of letters that it touches, so there a lone token
-        serves."""
-        plain = pa.repeat(self.plain_word, len(contexts))
-        touches = touches_a_word(*fill_blanks(contexts, Strings.from_arrow(plain)))
-        return Strings.from_arrow(pc.if_else(touches, self._lone_token, plain))
+        """A word would change the tokens of letters that it touches, so there a lone token serves.
 
-    @property
-    def _lone_token(self) -> str:
-        """SentencePiece would put a space after a written mask, but not after an unknown
-        character."""
-        encoder = self.encoder
-        return (
-            "\U0010fffd"
-            if encoder.marks_first_word
-            else encoder.written([encoder.special.mask or 0])
-        )
+        SentencePiece would put a space after a written mask, but not after an unknown character.
+        """
+        encoder, plain = self.encoder, pa.repeat(self.plain_word, len(contexts))
+        mask = encoder.written([encoder.special.mask or 0])
+        touches = touches_a_word(*fill_blanks(contexts, Strings.from_arrow(plain))[:2])
+        lone = "\U0010fffd" if touches.any() and encoder.marks_first_word else mask
+        return Strings.from_arrow(pc.if_else(touches, lone, plain))
 
     def _changes_its_context(self, contexts: Strings, targets: Strings) -> np.ndarray:
         """Whether the tokens around each target differ from those around a mask."""
         around = []
         for fillers in targets, self.stand_ins(contexts):
-            texts, spans = fill_blanks(contexts, fillers)
+            texts, spans, *_ = fill_blanks(contexts, fillers)
             tokens = self.encoder.tokenize(texts)
             found = self.encoder.locate(tokens, spans)[0]
-            ids = np.delete(tokens.ids, ranges(found.first, found.count)).view(np.uint8)
-            offsets = pa.py_buffer(4 * (tokens.offsets - offsets_of(found.count)).astype(np.int64))
-            around.append(
-                pa.Array.from_buffers(
-                    pa.large_binary(), len(texts), [None, offsets, pa.py_buffer(ids)]
-                )
-            )
+            ids = np.delete(tokens.ids, ranges(found.first, found.count))
+            around.append(as_bytes(ids, tokens.offsets - offsets_of(found.count)))
         return pc.not_equal(*around).to_numpy(zero_copy_only=False)
 
     def span_tokens(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:

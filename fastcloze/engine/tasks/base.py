@@ -7,20 +7,20 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.status import Status, flag, verdict_columns
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.encode.typos import missing_value_in
-from fastcloze.engine.objectives.view import View
+from fastcloze.engine.objectives.base import View
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.footer import MODEL
 from fastcloze.tables.ragged import Strings, expand, offsets_of, split_by_cost
-from fastcloze.tables.read.columns import WantedColumn, find_column, text_column
+from fastcloze.tables.read.columns import WantedColumn, column_of, text_column
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source
 
@@ -36,8 +36,7 @@ class OutputSlice:
     bucket: Callable[[], Schedule]
     finish: Callable[[Results], Columns]
     notices: tuple[str, ...] = ()  # Each is shown once in a run.
-    # For a task that needs more passes: it takes the schedule, and runs it and others with the
-    # model.
+    # For a task that needs more passes: it runs the first schedule, and then others of its own.
     search: Callable[[Schedule, Callable[[Schedule], Results]], Results] | None = None
 
     def finished_by(self, change: Callable[[Columns], Columns]) -> "OutputSlice":
@@ -105,7 +104,7 @@ class Task(ABC):
     def warn_of_missing_values(self, table: pa.Table) -> None:
         """A text file cannot tell a missing value from the word that stands for one."""
         for name in (column.name for column in self.columns() if column.kind != "key"):
-            if cell := missing_value_in(table[find_column(table.column_names, name)]):
+            if cell := missing_value_in(column_of(table, name)):
                 log.warning(
                     f"The column {name!r} has cells that hold {cell}, which are scored as that "
                     "text, and affect any words after them. If they stand for missing values, "
@@ -115,10 +114,6 @@ class Task(ABC):
     def for_several_models(self) -> Self:
         """Give the task as it runs among other models, into one table with a `model` column."""
         return replace(self, among_models=True)
-
-    def reserved_columns(self) -> list[str]:
-        """List the names of columns that are added to the output later."""
-        return [MODEL] if self.among_models else []
 
     @staticmethod
     def refuse(other: str, **given: object) -> None:
@@ -145,9 +140,8 @@ class Task(ABC):
 
 
 def result_bytes(outputs: Outputs, sizes: Sizes) -> int:
-    return 4 * (sum(outputs.vector_widths(sizes.hidden).values()) + len(outputs.lens)) + 24 * (
-        outputs.top_k + outputs.n_next
-    )
+    n_floats = sum(outputs.vector_widths(sizes.hidden).values()) + len(outputs.lens)
+    return 4 * n_floats + 24 * (outputs.top_k + outputs.n_next)
 
 
 def slice_ranges(
@@ -201,6 +195,5 @@ def span_columns(texts: Strings, spans: Spans, index_name: str) -> dict[str, pa.
     start, end = edges - np.searchsorted(texts.character_starts, texts.starts)[spans.row]
     numbers = {index_name: index, "start": start, "end": end}
     words = texts.gather(spans.start, spans.end).to_arrow().cast(pa.string())
-    return {
-        name: pa.array(values, pa.int32(), mask=has_no_place) for name, values in numbers.items()
-    } | {"word": words.take(pa.array(np.arange(len(words)), mask=has_no_place))}
+    columns = {name: pa.array(n, pa.int32(), mask=has_no_place) for name, n in numbers.items()}
+    return columns | {"word": pc.if_else(has_no_place, None, words)}

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.engine.encode import spans as find
-from fastcloze.engine.encode.blanks import Spans
+from fastcloze.engine.encode.blanks import Spans, without_markers
 from fastcloze.engine.encode.status import Status, verdict_columns
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.objectives.view import View
+from fastcloze.engine.objectives.base import View
 from fastcloze.engine.options import EmbedOptions, parse_layers
 from fastcloze.engine.tasks.base import (
     Columns,
@@ -70,7 +70,7 @@ class Embed(EmbedOptions, Task):
         texts, spans = self.find_spans(table)
         labels = span_columns(texts, spans, "span_index")
         self._warn_of_other_words(table, spans.row, labels["word"])
-        texts, spans = find.drop_markers(texts, spans)
+        texts, spans = find.cut_to(texts, spans, *without_markers(texts))
         objective = objective_of(encoder, self.view)
         placed = objective.locate(texts, spans)
         tokens, located, status = placed.tokens, placed.span_tokens, placed.status
@@ -92,7 +92,7 @@ class Embed(EmbedOptions, Task):
     def find_spans(self, table: pa.Table) -> tuple[Strings, Spans]:
         """The texts without tags, and at least one span, if only a failed one, for each."""
         texts, tagged = find.from_tags(text_column(table, self.text_column))
-        is_open = np.less(*texts.trimmed())
+        is_open = ~texts.is_blank()
         groups = [find.failed(np.flatnonzero(~is_open), Status.MISSING_VALUE)]
 
         def keep(spans: Spans) -> None:

@@ -11,14 +11,15 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.spans import text_status
 from fastcloze.engine.encode.status import Note, Status, flag, warnings_for
 from fastcloze.engine.encode.tokens import Encoder, Tokens
 from fastcloze.engine.objectives import OBJECTIVES, objective_of
 from fastcloze.engine.objectives.base import ScoreReadouts
 from fastcloze.engine.tasks.base import Columns, OutputSlice, pooled, result_columns, vector_columns
-from fastcloze.engine.tasks.running_text import Covering, RunningText, cover, whole
-from fastcloze.engine.tasks.scoring import BITS_PER_NAT, score_spans, surprisals
+from fastcloze.engine.tasks.running_text import Covering, RunningText, cover
+from fastcloze.engine.tasks.scoring import BITS_PER_NAT, score_spans, surprisals, total_columns
 from fastcloze.errors import option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
@@ -64,7 +65,9 @@ class PerText(RunningText):
         spans, row, status = self.narrowed(encoder, tokens, (spans, row, status))
         of_spans = objective.context_notes(tokens, row, spans)
         np.bitwise_or.at(notes, row, of_spans | objective.whole_text_notes(tokens, spans))
-        notes |= objective.typo_notes(texts, whole(texts))
+        notes |= objective.typo_notes(
+            texts, Spans(np.arange(len(texts)), texts.starts, texts.ends, status)
+        )
         notices = warnings_for(notes[status == Status.OK])
 
         n_tokens = np.bincount(row, spans.count, len(texts)).astype(np.int32)
@@ -104,41 +107,32 @@ class _Totals:
         results: Results,
     ) -> Columns:
         """Add some spans' tokens to their texts, and give the columns of the `ended` texts."""
-        by_token = {"row": np.repeat(row, count)} | surprisals(results, self.outputs, count.sum())
-        vector_names = list(self.outputs.vector_widths(1))
-        shares = (
-            1 / self.n_tokens[by_token["row"], None].astype(np.float32)
-            if self.pool == "mean"
-            else 1
-        )
-        by_token |= {name: results[name][readouts.own_tokens] * shares for name in vector_names}
-        if self.under_way:
-            by_token = {
-                n: np.concatenate([self.under_way[n], each]) for n, each in by_token.items()
-            }
-        texts, firsts, counts = np.unique(
-            by_token.pop("row"), return_index=True, return_counts=True
-        )
-        totals = {"row": texts}
-        for name, each in by_token.items():
-            is_picked = name in vector_names and self.pool != "mean"
-            totals[name] = (
-                pooled(each, counts, self.pool) if is_picked else np.add.reduceat(each, firsts)
-            )
-        n_ended = np.count_nonzero(self.status[ended] == Status.OK)
-        self.under_way.update({name: each[n_ended:].copy() for name, each in totals.items()})
-        totals = {name: each[:n_ended] for name, each in totals.items() if name != "row"}
+        row = np.repeat(row, count)
+        by_token = {"row": row} | surprisals(results, self.outputs, len(row))
+        shares = 1 / self.n_tokens[row, None].astype(np.float32) if self.pool == "mean" else 1
+        for name in (vector_names := self.outputs.vector_widths(1)):
+            by_token[name] = results[name][readouts.own_tokens] * shares
+        totals = self._of_ended(by_token, int((self.status[ended] == Status.OK).sum()))
 
-        bits = totals["surprisal_bits"]
-        values = {"surprisal_bits": pa.array(bits)}
-        if readouts.correction:  # A causal model's text is then one span.
-            corrected = bits - readouts.correction(results) * BITS_PER_NAT
-            values["corrected_surprisal_bits"] = pa.array(corrected, mask=~np.isfinite(corrected))
+        texts, bits = totals.pop("row"), totals["surprisal_bits"]
+        values = total_columns(bits, readouts, results)  # A corrected text is one span.
         for name, is_ours in self.names.items():
-            values[name] = pa.array(-bits / BITS_PER_NAT, mask=np.full(n_ended, not is_ours))
-        values["n_pieces"] = pa.array(self.n_tokens[texts[:n_ended]])
-        values |= {
-            n: pa.array(each) for n, each in totals.items() if each.ndim == 1 and n not in values
-        }
+            values[name] = pa.array(-bits / BITS_PER_NAT, mask=np.full(len(bits), not is_ours))
+        values["n_pieces"] = pa.array(self.n_tokens[texts])
+        values |= {name: pa.array(each) for name, each in totals.items() if each.ndim == 1}
         values |= vector_columns({name: totals[name] for name in vector_names})
         return result_columns(self.status[ended], self.notes[ended], values, [*totals.values()])
+
+    def _of_ended(self, by_token: Results, n_ended: int) -> Results:
+        """Total each text's tokens. Give the first totals, and keep that of the text under way."""
+        for name, earlier in self.under_way.items():
+            by_token[name] = np.concatenate([earlier, by_token[name]])
+        texts, firsts, counts = np.unique(by_token["row"], return_index=True, return_counts=True)
+        totals = {}
+        for name, each in by_token.items():
+            if each.ndim > 1 and self.pool != "mean":
+                totals[name] = pooled(each, counts, self.pool)
+            else:
+                totals[name] = texts if name == "row" else np.add.reduceat(each, firsts)
+        self.under_way.update({name: each[n_ended:].copy() for name, each in totals.items()})
+        return {name: each[:n_ended] for name, each in totals.items()}

@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.spans import text_status
+from fastcloze.engine.encode.spans import at_every_space, text_status
 from fastcloze.engine.encode.status import Status, flag, warnings_for
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.encode.words import at_every_space
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.objectives.base import Objective, ScoreReadouts
 from fastcloze.engine.tasks import regions
@@ -54,6 +54,10 @@ class PerToken(RunningText):
         """Stored runs have `entropy` in place of `surprisal_only`, which they hold as false."""
         return super().options() | {"surprisal_only": False, "entropy": not self.surprisal_only}
 
+    def _of_each_token(self, encoder: Encoder) -> Outputs:
+        """A token's entropy is that of its own readout, so none is added for its word's blank."""
+        return replace(self.outputs(encoder.sizes), top_k=0)
+
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         return self._of_cells(table, encoder) if self.by else self._of_texts(table, encoder)
 
@@ -61,19 +65,16 @@ class PerToken(RunningText):
         """The tokens of a cell are scored as that cell is, so they add up to its score."""
         objective = objective_of(encoder, self.view)
         texts, spans, notes = self.regions.spans_of_cells(table, objective)
-        outputs = self.outputs(encoder.sizes)
-        for some, found, readouts in self.read_targets(
-            objective, texts, spans, notes, _for_tokens(outputs)
-        ):
+        outputs = self._of_each_token(encoder)
+        for some, found, readouts in self.read_targets(objective, texts, spans, notes, outputs):
             tokens, spans, is_ok = found.tokens, found.spans, found.status == Status.OK
             cell, step = expand(np.where(is_ok, found.span_tokens.count, 1))
             status, notes = found.status[cell], found.notes[cell]
             cells = tokens.texts.gather(spans.start, np.where(is_ok, spans.end, spans.start))
             token, shift = found.span_tokens.first[cell] + step, (cells.starts - spans.start)[cell]
             labels = _labels(encoder, tokens, token, cells, cell, shift, status)
-            finish = partial(
-                _token_columns, outputs, readouts, np.flatnonzero(is_ok[cell]), status, notes
-            )
+            scored = np.flatnonzero(is_ok[cell])
+            finish = partial(_columns, outputs, readouts, scored, status, notes)
             notices = objective.notices + warnings_for(found.notes[is_ok])
             output = OutputSlice(some.start + cell, readouts.bucket, finish, notices)
             yield output.labelled(labels, slice(None))
@@ -96,22 +97,18 @@ class PerToken(RunningText):
         scored = scored[np.searchsorted(token[scored], ranges(spans.first, spans.count))]
         status = flag(status, np.bincount(scored, minlength=len(row)) == 0, Status.NO_CONTEXT)
         status = flag(status, np.isin(ids, encoder.special.unscorable), Status.UNKNOWN_TARGET)
-        alone = SpanTokens(
-            token, np.ones_like(row), objective.text_starts(tokens)[row], tokens.offsets[row + 1]
-        )
-        notes = objective.context_notes(tokens, row, alone)
+        edges = objective.text_starts(tokens)[row], tokens.offsets[row + 1]
+        notes = objective.context_notes(tokens, row, SpanTokens(token, np.ones_like(row), *edges))
         notes[is_token] |= _typo_notes(objective, tokens)[token[is_token]]
         notes[scored] |= np.repeat(objective.whole_text_notes(tokens, spans), spans.count)
         notices = warnings_for(notes[status == Status.OK])
 
-        outputs = self.outputs(encoder.sizes)
+        outputs = self._of_each_token(encoder)
         done, n_scored, every = 0, 0, np.ones(len(spans.first), bool)
-        for some, readouts in score_spans(objective, tokens, spans, every, _for_tokens(outputs)):
+        for some, readouts in score_spans(objective, tokens, spans, every, outputs):
             own = scored[n_scored : (n_scored := n_scored + spans.count[some].sum())]
             rows = slice(done, scored[n_scored] if n_scored < len(scored) else len(row))
-            finish = partial(
-                _token_columns, outputs, readouts, own - done, status[rows], notes[rows]
-            )
+            finish = partial(_columns, outputs, readouts, own - done, status[rows], notes[rows])
             yield OutputSlice(row[rows], readouts.bucket, finish, notices).labelled(labels, rows)
             done = rows.stop
 
@@ -123,12 +120,7 @@ def _typo_notes(objective: Objective, tokens: Tokens) -> np.ndarray:
     return notes[np.searchsorted(words.end, objective.encoder.places(tokens)[0], "right")]
 
 
-def _for_tokens(outputs: Outputs) -> Outputs:
-    """A token's entropy is that of its own readout, so none is added for the blank of its word."""
-    return replace(outputs, top_k=0)
-
-
-def _token_columns(
+def _columns(
     outputs: Outputs,
     readouts: ScoreReadouts,
     scored: np.ndarray,
@@ -163,6 +155,5 @@ def _labels(
     places = (np.append(place, 0)[token] + shift for place in encoder.places(tokens))
     start, end = (place.clip(texts.starts[row], texts.ends[row]) for place in places)
     found = span_columns(texts, Spans(row, start, end, status), "token_index")
-    spelled = encoder.decode(np.append(tokens.ids, 0)[token])
-    found["token"] = spelled.take(pa.array(np.arange(len(token)), mask=~is_token))
+    found["token"] = pc.if_else(is_token, encoder.decode(np.append(tokens.ids, 0)[token]), None)
     return {name: found[name] for name in ("token_index", "token", "start", "end")}

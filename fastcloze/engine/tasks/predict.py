@@ -1,32 +1,48 @@
 """The most probable whole words for a context's blank. docs/predict.md defines them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastcloze.engine.encode import spacing
-from fastcloze.engine.encode.blanks import Spans
+from fastcloze.engine.encode.blanks import Spans, has_blank
+from fastcloze.engine.encode.contexts import context_columns, contexts_of, require_one_context
+from fastcloze.engine.encode.prefix_trees import pack_trees
 from fastcloze.engine.encode.status import Note, Status, flag, verdict_columns, warnings_for
-from fastcloze.engine.encode.templates import context_columns, contexts_of, require_one_context
-from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.engine.objectives.view import View
+from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
+from fastcloze.engine.encode.whole_words import whole_words
+from fastcloze.engine.objectives import objective_of
+from fastcloze.engine.objectives.base import Located, Objective, View
+from fastcloze.engine.objectives.causal import Causal
 from fastcloze.engine.options import PredictOptions
 from fastcloze.engine.tasks import word_search
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task
 from fastcloze.engine.tasks.scoring import BITS_PER_NAT
-from fastcloze.engine.tasks.searchers import SEARCHERS
-from fastcloze.engine.tasks.word_search import WordSearch
+from fastcloze.engine.tasks.word_search import MAX_PIECES, Prefixes, WordSearch
 from fastcloze.errors import FastclozeError, option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
-from fastcloze.tables.ragged import Strings, classify, expand, split_by_cost
+from fastcloze.runtime.batching import Schedule
+from fastcloze.tables.ragged import (
+    Strings,
+    classify,
+    expand,
+    join,
+    offsets_of,
+    ranges,
+    split_by_cost,
+)
 from fastcloze.tables.read.columns import WantedColumn
 
 MAX_WORDS = 1000
 _BYTES_PER_TOKEN = 48  # While a prefix is packed, and while a next token is weighed.
+
+Run = Callable[[Schedule], Results]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +52,7 @@ class Predict(PredictOptions, Task):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_one_context(self.context_column, self.context_template)
+        require_one_context(self.context_column != "context", self.context_template)
         if not 1 <= (self.top_k or 0) <= MAX_WORDS:
             raise FastclozeError(f"{option('top_k')} is from 1 to {MAX_WORDS:,} words.")
 
@@ -61,8 +77,8 @@ class Predict(PredictOptions, Task):
         return Outputs(log_prob=True, boundaries=True, n_next=n_next)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        searcher = SEARCHERS[encoder.objective](encoder, self.view)
-        objective = searcher.objective
+        objective = objective_of(encoder, self.view)
+        searcher = SEARCHERS[encoder.objective](objective)
         texts, spans, notes = searcher.fill(self.examples(table)["text"])
         found = objective.locate(texts, spans)
         located = found.span_tokens
@@ -92,7 +108,7 @@ def _spacing_notes(texts: Strings, spans: Spans) -> np.ndarray:
     """Note each blank that touches the text before it, where a writer would put a space."""
     notes = np.zeros(len(spans.row), np.int32)
     rows = np.flatnonzero((spans.status == Status.OK) & (spans.start > texts.starts))
-    rows = rows[~classify(spacing.character_before(texts, spans.start[rows]), str.isspace)]
+    rows = rows[~classify(texts.character_before(spans.start[rows]), str.isspace)]
     follows_a_marker = texts.has_at(spans.start[rows] - 1, b">", spans.start[rows])
     runs_on = spacing.where_text_runs_on(texts, spans.start[rows], None)
     notes[rows] = Note.UNSPACED_BLANK.where(~runs_on & ~follows_a_marker)
@@ -118,3 +134,128 @@ def _columns(
         "n_pieces": pa.array(words.n_pieces, pa.int32()),
     }
     return verdict_columns(status[row], notes[row]) | {n: v.take(taken) for n, v in values.items()}
+
+
+@dataclass(frozen=True)
+class Blanks:
+    tokens: Tokens
+    stand_ins: SpanTokens
+    targets: np.ndarray  # A readout's target chooses the tokens that may come next.
+
+
+class Searcher(ABC):
+    max_pieces = 1  # Of a word.
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self.words = objective, whole_words(objective.encoder)
+
+    def fill(self, contexts: Strings) -> tuple[Strings, Spans, np.ndarray]:
+        """Put a stand-in word in each blank, as `Objective.fill` puts a target."""
+        return self.objective.fill(contexts, self.objective.stand_ins(contexts))
+
+    def blanks(self, found: Located, chosen: np.ndarray) -> Blanks:
+        """Give some of the blanks. A written mask may have swallowed the space before it."""
+        encoder, tokens = self.objective.encoder, found.tokens
+        stand_ins, starts = found.span_tokens[chosen], found.spans.start[chosen]
+        is_spaced = tokens.texts.has_at(starts - 1, b" ", starts)
+        is_spaced &= stand_ins.first > stand_ins.text_start
+        is_spaced |= encoder.begins_with_a_space[tokens.ids[stand_ins.first]]
+        is_spaced |= not encoder.keeps_spaces
+        targets = np.where(is_spaced, self.words.beginning, self.words.continuing)
+        return Blanks(tokens, stand_ins, targets)
+
+    def notes(self, blanks: SpanTokens) -> np.ndarray | int:
+        return 0
+
+    @abstractmethod
+    def first_schedule(self, search: WordSearch, blanks: Blanks) -> Schedule:
+        """Read the model at each blank."""
+
+    @abstractmethod
+    def run(self, search: WordSearch, blanks: Blanks, first: Schedule, run: Run) -> Results:
+        """Run the first schedule and any more that the search needs. Give the first's results."""
+
+
+class MaskedSearcher(Searcher):
+    """A masked model's words are the single tokens at the blank."""
+
+    def first_schedule(self, search: WordSearch, blanks: Blanks) -> Schedule:
+        ids = blanks.tokens.ids.copy()
+        ids[blanks.stand_ins.first] = blanks.targets
+        tokens = replace(blanks.tokens, ids=ids)
+        readouts = self.objective.score(tokens, blanks.stand_ins, Outputs(log_prob=True, top_k=1))
+        schedule = readouts.bucket()
+        schedule = replace(schedule, order=schedule.order[readouts.at_blank])
+        return schedule.with_classes(self.words.classes, self.words.next_masks)
+
+    def run(self, search: WordSearch, blanks: Blanks, first: Schedule, run: Run) -> Results:
+        search.take_single_tokens(results := run(first))
+        return results
+
+
+class CausalSearcher(Searcher):
+    """A causal model's words grow a token at a time, each prefix after its context."""
+
+    objective: Causal
+
+    def __init__(self, objective: Causal) -> None:
+        if not objective.encoder.keeps_spaces:
+            raise FastclozeError(
+                "predict is for tokens that begin with a space, and this model's do not. Use score "
+                f"with {option('target', False)} and {option('top_k')} for its most probable "
+                "tokens."
+            )
+        super().__init__(objective)
+        self.max_pieces = min(MAX_PIECES, max(self.objective.capacity // 2, 1))
+        self._context_tokens = self.objective.capacity - self.max_pieces
+
+    def fill(self, contexts: Strings) -> tuple[Strings, Spans, np.ndarray]:
+        """With no blank, a word follows after a space, unless a writer would have none there.
+
+        In a script without spaces, nothing tells where a word ends.
+        """
+        rows = np.flatnonzero(~has_blank(contexts) & (contexts.ends > contexts.starts))
+        runs_on = np.zeros(len(contexts), bool)
+        runs_on[rows] = spacing.where_text_runs_on(contexts, contexts.ends[rows], None)
+        contexts = join(contexts.to_arrow(), pc.if_else(runs_on, "___", ""))
+        stand_ins = Strings.from_arrow(pa.repeat(self.objective.plain_word, len(contexts)))
+        texts, spans, notes = self.objective.fill(contexts, stand_ins)
+
+        rows = np.flatnonzero((spans.status == Status.OK) & (spans.start > texts.starts))
+        is_unspaced = np.zeros(len(contexts), bool)
+        is_unspaced[rows] = spacing.ends_in_unspaced_text(texts, spans.start[rows])
+        notes |= Note.NO_SPACE_ADDED.where(runs_on)
+        return texts, spans.flagged(is_unspaced, Status.NO_WORD_BOUNDARIES), notes
+
+    def notes(self, blanks: SpanTokens) -> np.ndarray:
+        return Note.WINDOWED.where(blanks.first - blanks.text_start > self._context_tokens)
+
+    def first_schedule(self, search: WordSearch, blanks: Blanks) -> Schedule:
+        return self._schedule(blanks, search.roots, blanks.targets)
+
+    def run(self, search: WordSearch, blanks: Blanks, first: Schedule, run: Run) -> Results:
+        def run_prefixes(prefixes: Prefixes, most_next: int | None) -> Results:
+            targets = np.full(len(prefixes.context), self.words.continuing)
+            return run(replace(self._schedule(blanks, prefixes, targets), most_next=most_next))
+
+        search.search(results := run(first), run_prefixes)
+        return results
+
+    def _schedule(self, every: Blanks, prefixes: Prefixes, targets: np.ndarray) -> Schedule:
+        """Put each prefix after its context, and read it at its last token."""
+        blanks, start = every.stand_ins[prefixes.context], self.objective.prefix
+        n_context = np.minimum(blanks.first - blanks.text_start, self._context_tokens)
+        lengths = len(start) + n_context + prefixes.n_pieces
+        ids, firsts = np.empty(lengths.sum(), np.int32), offsets_of(lengths)[:-1]
+        if start:
+            ids[firsts] = start[0]
+        context = every.tokens.ids[ranges(blanks.first - n_context, n_context)]
+        ids[ranges(firsts + len(start), n_context)] = context
+        pieces = prefixes.ids[np.arange(MAX_PIECES) < prefixes.n_pieces[:, None]]
+        ids[ranges(firsts + len(start) + n_context, prefixes.n_pieces)] = pieces
+        readouts = np.arange(len(lengths)), lengths - 1, targets
+        schedule = pack_trees(ids, lengths, readouts, self.objective.encoder.sizes)
+        return schedule.with_classes(self.words.classes, self.words.next_masks)
+
+
+SEARCHERS: dict[str, type[Searcher]] = {"masked": MaskedSearcher, "causal": CausalSearcher}

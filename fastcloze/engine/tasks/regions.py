@@ -16,7 +16,7 @@ from fastcloze.engine.encode.typos import has_needless_space, repeats_itself
 from fastcloze.engine.objectives.base import Objective
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.tables.ragged import Strings, join
-from fastcloze.tables.read.columns import MAX_CELL_BYTES, find_column, text_column
+from fastcloze.tables.read.columns import MAX_CELL_BYTES, column_of, text_column
 from fastcloze.tables.read.source import Source
 
 # Each row is given its whole text, and its place there, so that a shard may end anywhere. The
@@ -51,8 +51,7 @@ class Regions:
     def spans_of_cells(
         self, table: pa.Table, objective: Objective
     ) -> tuple[Strings, Spans, np.ndarray]:
-        """Give the distinct texts of rows from `with_whole_texts`, and each row's span and
-        notes."""
+        """Give the distinct texts of rows from `with_whole_texts`, each row's span, and notes."""
         distinct, rows, done = [pa.array([], pa.large_string())], [np.zeros(0, np.int64)], 0
         for chunk in table[_TEXT].chunks:
             coded = chunk.field("text")
@@ -66,9 +65,8 @@ class Regions:
         # A written start or end token is no part of a word. In a cell of its own it has no score.
         first, last = objective.without_markers(texts)
         if separator := self.separator.encode():  # The text's first word has none before it.
-            first += len(separator) * (
-                (first > texts.starts) & texts.has_at(first, separator, last)
-            )
+            is_separated = (first > texts.starts) & texts.has_at(first, separator, last)
+            first += len(separator) * is_separated
         is_word = (end > first[row]) & (start < last[row])
         start, end = np.where(is_word, np.clip([start, end], first[row], last[row]), [start, end])
         spans = tightened(texts, Spans(row, start, end, all_ok(len(row))))
@@ -77,16 +75,15 @@ class Regions:
 
         notes = np.zeros(len(row), np.int32)
         if self.separator == " ":
-            is_spaced = texts.has_at(spans.start - 1, b" ", spans.start) & (
-                spans.status == Status.OK
-            )
+            is_spaced = texts.has_at(spans.start - 1, b" ", spans.start)
+            is_spaced &= spans.status == Status.OK
             added = np.flatnonzero(is_spaced & (spans.start > texts.starts[row] + 1))
             is_needless = has_needless_space(texts, spans.start[added], objective.encoder)
             notes[added] = Note.ADDED_SPACE.where(is_needless)
         return texts, spans, notes
 
     def _keys(self, table: pa.Table) -> list[pa.ChunkedArray]:
-        return [table[find_column(table.column_names, name)] for name in self.by]
+        return [column_of(table, name) for name in self.by]
 
     def _whole_texts(self, source: Source) -> Iterator[tuple[pa.Table, np.ndarray]]:
         """Tables that end where a text does, each with the first row of each of its texts."""
@@ -154,16 +151,12 @@ class Regions:
         has_separator = is_filled & (before > before[starts][text])
         if self.attach_punctuation:
             has_separator &= ~_is_attached(words.to_pylist(), bounds, self.separator)
-        separators = pa.array(["", self.separator], pa.large_string()).take(
-            has_separator.view(np.int8)
-        )
-        joined = join(separators, words)
+        joined = join(pc.if_else(has_separator, self.separator, ""), words)
         texts = Strings(joined.data, joined.offsets[bounds]).to_arrow()
         start = (joined.ends - sizes - joined.starts[starts][text]) * is_filled
         coded = pa.StructArray.from_arrays([pa.DictionaryArray.from_arrays(text, texts)], ["text"])
-        return pa.table(
-            [*table.columns, coded, start, start + sizes], [*table.column_names, *ADDED.names]
-        )
+        columns = [*table.columns, coded, start, start + sizes]
+        return pa.table(columns, [*table.column_names, *ADDED.names])
 
 
 def _is_attached(cells: list[str], bounds: np.ndarray, separator: str) -> np.ndarray:

@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.status import Status, all_ok, flag
 from fastcloze.engine.encode.tokens import SpanTokens, Tokens
-from fastcloze.engine.objectives.base import Objective
-from fastcloze.engine.objectives.view import View
+from fastcloze.engine.objectives.base import Objective, View
 from fastcloze.engine.options import WordsOptions
 from fastcloze.engine.tasks import regions
 from fastcloze.engine.tasks.regions import Regions
@@ -32,18 +30,14 @@ class RunningText(WordsOptions, Scoring):
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.join is not None or self.attach_punctuation) and not self.by:
-            named = (
-                option("attach_punctuation", True) if self.attach_punctuation else option("join")
-            )
+            named = option("attach_punctuation" if self.attach_punctuation else "join")
             raise FastclozeError(f"{named} needs {option('by')}, to say which rows make a text.")
         if self.words_column and self.word_pattern:
             raise FastclozeError(
                 f"Give {option('words_column')} or {option('word_pattern')}, not both."
             )
         if self.by:
-            self.refuse(
-                option("by"), words_column=self.words_column, word_pattern=self.word_pattern
-            )
+            self._refuse_own_words(option("by"))
         if self.context_words:  # Each word then has a window of its own.
             self.refuse(option("context_words"), stride=self.stride)
         try:
@@ -53,14 +47,12 @@ class RunningText(WordsOptions, Scoring):
                 f"{option('word_pattern')} is not a regular expression ({error}). Try \\S+ or \\w+."
             ) from None
 
+    def _refuse_own_words(self, other: str) -> None:
+        self.refuse(other, words_column=self.words_column, word_pattern=self.word_pattern)
+
     def refuse_options_of_words(self, mode: str) -> None:
-        self.refuse(
-            option(mode, True),
-            words_column=self.words_column,
-            word_pattern=self.word_pattern,
-            top_k=self.top_k,
-            segments=self.segments,
-        )
+        self._refuse_own_words(option(mode, True))
+        self.refuse(option(mode, True), top_k=self.top_k, segments=self.segments)
         if self.context_words and not self.by:
             raise FastclozeError(
                 f"{option('context_words')} cuts the text around each word, and "
@@ -112,8 +104,3 @@ def cover(objective: Objective, tokens: Tokens, status: np.ndarray) -> Covering:
     status = flag(status, np.bincount(row, minlength=len(status)) == 0, Status.NO_CONTEXT)
     is_ok = status[row] == Status.OK
     return spans[is_ok], row[is_ok], status
-
-
-def whole(texts: Strings) -> Spans:
-    """Give each text as one span."""
-    return Spans(np.arange(len(texts)), texts.starts, texts.ends, all_ok(len(texts)))

@@ -6,16 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from fastcloze.engine.encode.marked_targets import require_one_group, take_out_targets
-from fastcloze.engine.encode.templates import context_columns, contexts_of, require_one_context
+from fastcloze.engine.encode.contexts import (
+    context_columns,
+    contexts_of,
+    require_one_context,
+    require_one_group,
+    take_out_targets,
+)
+from fastcloze.engine.encode.status import all_ok
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.objectives.view import View
+from fastcloze.engine.objectives.base import View
 from fastcloze.engine.options import ScoreOptions
-from fastcloze.engine.tasks.base import (
-    Columns,
-    OutputSlice,
-)
+from fastcloze.engine.tasks.base import Columns, OutputSlice
 from fastcloze.engine.tasks.scoring import Scoring
 from fastcloze.errors import FastclozeError, option
 from fastcloze.tables.ragged import Strings
@@ -32,7 +35,7 @@ class Score(ScoreOptions, Scoring):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_one_context(self.context_column, self.context_template)
+        require_one_context(self.context_column != "context", self.context_template)
         if self.target_pattern is not None:
             require_one_group(self.target_pattern)
             if self.target_column != "target" or not self.target:
@@ -97,25 +100,20 @@ class Score(ScoreOptions, Scoring):
         return table.take(np.argsort(order[coded.indices.to_numpy()], kind="stable")[:count])
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        if self.target_pattern is not None:
-            yield from self._marked(table, encoder, self.target_pattern)
-            return
         objective, contexts = objective_of(encoder, self.view), self._contexts(table)
-        targets = (
-            text_column(table, self.target_column) if self.target else objective.stand_ins(contexts)
-        )
+        labels, faults = {}, all_ok(len(contexts))
+        if self.target_pattern is not None:
+            contexts, labels["target"], faults = take_out_targets(contexts, self.target_pattern)
+            targets = Strings.from_arrow(labels["target"])
+        elif self.target:
+            targets = text_column(table, self.target_column)
+        else:
+            targets = objective.stand_ins(contexts)
         texts, spans, notes = objective.fill(contexts, targets)
-        for _, output in self.score_targets(texts, spans, encoder, notes):
-            yield output if self.target else output.finished_by(_without_target)
-
-    def _marked(self, table: pa.Table, encoder: Encoder, pattern: str) -> Iterator[OutputSlice]:
-        contexts, targets, status = take_out_targets(self._contexts(table), pattern)
-        texts, spans, notes = objective_of(encoder, self.view).fill(
-            contexts, Strings.from_arrow(targets)
-        )
-        spans = replace(spans, status=np.where(status, status, spans.status))
+        spans = replace(spans, status=np.where(faults, faults, spans.status))
         for some, output in self.score_targets(texts, spans, encoder, notes):
-            yield output.labelled({"target": targets}, some)
+            output = output.labelled(labels, some)
+            yield output if self.target else output.finished_by(_without_target)
 
     def _contexts(self, table: pa.Table) -> Strings:
         return contexts_of(table, self.context_column, self.context_template)

@@ -11,12 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.limited_contexts import limited_contexts, uncounted_notes
+from fastcloze.engine.encode.contexts import limited_contexts, uncounted_notes
 from fastcloze.engine.encode.status import Note, Status, flag, warnings_for
 from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.objectives.base import Located, Objective, ScoreReadouts
-from fastcloze.engine.objectives.view import View
+from fastcloze.engine.objectives.base import Located, Objective, ScoreReadouts, View
 from fastcloze.engine.options import ScoringOptions, parse_layers
 from fastcloze.engine.tasks.base import (
     Columns,
@@ -52,6 +51,15 @@ def surprisals(results: Results, outputs: Outputs, n_tokens: int) -> dict[str, n
     return {n: 0.0 - p[:n_tokens].astype(np.float64) * BITS_PER_NAT for n, p in log_probs.items()}
 
 
+def total_columns(bits: np.ndarray, readouts: ScoreReadouts, results: Results) -> Columns:
+    """Give the spans' `surprisal_bits`, and any `corrected_surprisal_bits`."""
+    columns = {"surprisal_bits": pa.array(bits)}
+    if readouts.correction:
+        corrected = bits - readouts.correction(results) * BITS_PER_NAT
+        columns["corrected_surprisal_bits"] = pa.array(corrected, mask=~np.isfinite(corrected))
+    return columns
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scoring(ScoringOptions, Task):
     """A task whose spans are targets, each of which gets a row."""
@@ -61,10 +69,8 @@ class Scoring(ScoringOptions, Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.top_k and self.surprisal_only:
-            raise FastclozeError(
-                f"{option('surprisal_only', True)} skips what {option('top_k')} asks for. Drop one "
-                "of them."
-            )
+            skips = f"{option('surprisal_only', True)} skips what {option('top_k')} asks for"
+            raise FastclozeError(f"{skips}. Drop one of them.")
         if self.context_words:
             self.refuse(option("context_words"), segments=self.segments)
 
@@ -121,9 +127,7 @@ class Scoring(ScoringOptions, Task):
         status = np.where(status == Status.OK, objective.score_status(found.span_tokens), status)
         notes = notes | found.notes | objective.score_notes(found)
         notes |= objective.typo_notes(texts, spans)
-        notes |= Note.VOCABULARY_PIECE.where(
-            _is_written_as_a_piece(texts, spans, objective.encoder)
-        )
+        notes |= Note.VOCABULARY_PIECE.where(_is_a_piece(texts, spans, objective.encoder))
         notes |= Note.TARGET_LINE_BREAK.where(texts.has_at(spans.end - 1, b"\n", spans.end))
         return replace(found, status=status, notes=notes)
 
@@ -138,19 +142,15 @@ class Scoring(ScoringOptions, Task):
         """Yield some of the spans at a time: which they are, where they are, and their readouts."""
         parts: Iterable[tuple[slice, Strings, Spans]] = [(slice(0, len(spans.row)), texts, spans)]
         if n_words := self.context_words:
-            n_after, max_bytes = (
-                n_words * objective.sees_both_sides,
-                objective.encoder.limits.block_bytes,
-            )
-            parts = limited_contexts(texts, spans, n_words, n_after, max_bytes // 8)
+            n_after = n_words if objective.sees_both_sides else 0
+            max_bytes = objective.encoder.limits.block_bytes // 8
+            parts = limited_contexts(texts, spans, n_words, n_after, max_bytes)
         notes = np.broadcast_to(notes, len(spans.row))
         for part, own_texts, own_spans in parts:
             own_notes = notes[part] | (uncounted_notes(own_texts, own_spans) if n_words else 0)
             found = self._find_targets(objective, own_texts, own_spans, own_notes)
-            is_ok = found.status == Status.OK
-            for some, readouts in score_spans(
-                objective, found.tokens, found.span_tokens, is_ok, outputs
-            ):
+            located, is_ok = found.span_tokens, found.status == Status.OK
+            for some, readouts in score_spans(objective, found.tokens, located, is_ok, outputs):
                 yield slice(part.start + some.start, part.start + some.stop), found[some], readouts
 
     def score_targets(
@@ -172,10 +172,7 @@ class Scoring(ScoringOptions, Task):
         bounds = offsets_of(n_pieces)
         by_token = surprisals(results, outputs, int(bounds[-1]))
         bits = {name: np.add.reduceat(each, bounds[:-1]) for name, each in by_token.items()}
-        values = {"surprisal_bits": pa.array(bits["surprisal_bits"])}
-        if readouts.correction:
-            corrected = bits["surprisal_bits"] - readouts.correction(results) * BITS_PER_NAT
-            values["corrected_surprisal_bits"] = pa.array(corrected, mask=~np.isfinite(corrected))
+        values = total_columns(bits["surprisal_bits"], readouts, results)
         values["n_pieces"] = pa.array(n_pieces, "i4")
         vectors = {
             name: results.pop(name)[readouts.at_blank]
@@ -205,12 +202,12 @@ class Scoring(ScoringOptions, Task):
         return values
 
 
-def _is_written_as_a_piece(texts: Strings, spans: Spans, encoder: Encoder) -> np.ndarray:
+def _is_a_piece(texts: Strings, spans: Spans, encoder: Encoder) -> np.ndarray:
     """Whether each span is a token as a vocabulary spells it (##bird). It is scored as text."""
     found = np.zeros(len(spans.row), bool)
     for mark in "##", "Ġ", "▁":
         for at in np.flatnonzero(texts.has_at(spans.start, mark.encode(), spans.end - 1)):
-            word = texts.data[spans.start[at] : spans.end[at]].tobytes().decode()
+            word = texts.text(spans.start[at], spans.end[at])
             found[at] = encoder.tokenizer.token_to_id(word) is not None
     return found
 

@@ -75,9 +75,7 @@ class WordSearch:
         """`first` has the results of the contexts alone."""
         self._open = self._children(self.roots, first)
         for number in range(_MAX_ROUNDS):
-            candidates, rank = self._open[
-                self._open.log_prob > self._to_beat[self._open.context]
-            ].ranked()
+            candidates, rank = self._able_to_win(self._open).ranked()
             # At first nothing is known, and most of the best tokens will turn out to be words.
             is_due = rank < (n_prefixes_per_round(self._top_k) if number else self._top_k + 2)
             due, self._open = candidates[is_due], candidates[~is_due]
@@ -91,8 +89,7 @@ class WordSearch:
 
     def _expand(self, due: Prefixes, run: RunPrefixes, most_next: int | None) -> None:
         """Run some prefixes: accept those that are words, and keep their best continuations."""
-        due = due[due.log_prob > self._to_beat[due.context]]
-        if not len(due.context):
+        if not len(due := self._able_to_win(due)):
             return
         results = run(due, most_next)
         with np.errstate(divide="ignore"):
@@ -109,12 +106,10 @@ class WordSearch:
         words, last = self._words, len(self._words.texts) - 1  # Padding may follow the last token.
         ending = results["class_probs"][:, 0].astype(np.float64)
         least = _NEGLIGIBLE * ending
-        is_word = np.array([word is not None for word in self.decode(due)], bool)
-        parent, place = np.nonzero(
-            words.is_undecided[results["next_ids"].clip(0, last)] & is_word[:, None]
-        )
+        ids = results["next_ids"].clip(0, last)
+        parent, place = np.nonzero(words.is_undecided[ids] & self._is_word(due)[:, None])
         owner, shares = parent, np.exp(results["next_log_probs"][parent, place], dtype=np.float64)
-        pending = [words.texts[token] for token in results["next_ids"][parent, place].clip(0, last)]
+        pending = [words.texts[token] for token in ids[parent, place]]
         while (
             is_asked := (shares > least[owner]) & (due.n_pieces[parent] < self._max_pieces)
         ).any():
@@ -125,9 +120,7 @@ class WordSearch:
                 [text + words.texts[i] for i in row]
                 for text, row in zip(pending, ids.tolist(), strict=True)
             ]
-            ends, is_undecided = np.array([list(map(sequel, row)) for row in texts]).transpose(
-                2, 0, 1
-            )
+            ends, is_undecided = np.array([[*map(sequel, row)] for row in texts]).transpose(2, 0, 1)
             following = np.exp(results["next_log_probs"], dtype=np.float64)
             # The model's answer replaces the guess. A listed token is judged with what it follows.
             answers = results["class_probs"][:, 0] + (following * (ends - words.ends[ids])).sum(1)
@@ -141,18 +134,22 @@ class WordSearch:
         log_probs = parents.log_prob[:, None] + results["next_log_probs"]
         self.is_broken[parents.context[~np.isfinite(results["log_prob"])]] = True
         is_full = parents.n_pieces == self._max_pieces
-        np.fmax.at(
-            self._unseen, parents.context, np.where(is_full, log_probs[:, 0], log_probs[:, -1])
-        )
+        best_unseen = np.where(is_full, log_probs[:, 0], log_probs[:, -1])
+        np.fmax.at(self._unseen, parents.context, best_unseen)
         is_candidate = (log_probs > self._to_beat[parents.context, None]) & ~is_full[:, None]
         return _extended(parents, results, *np.nonzero(is_candidate))
 
     def _accept(self, ended: Prefixes) -> None:
-        ended = ended[ended.log_prob > self._to_beat[ended.context]]
-        is_word = np.array([word is not None for word in self.decode(ended)], bool)
-        best, rank = self.found.joined(ended[is_word]).ranked()
+        ended = self._able_to_win(ended)
+        best, rank = self.found.joined(ended[self._is_word(ended)]).ranked()
         self.found, last = best[rank < self._top_k], best[rank == self._top_k - 1]
         self._to_beat[last.context] = last.log_prob
+
+    def _able_to_win(self, prefixes: Prefixes) -> Prefixes:
+        return prefixes[prefixes.log_prob > self._to_beat[prefixes.context]]
+
+    def _is_word(self, prefixes: Prefixes) -> np.ndarray:
+        return np.array([word is not None for word in self.decode(prefixes)], bool)
 
     def decode(self, prefixes: Prefixes) -> list[str | None]:
         return list(map(self._words.word, _pieces(prefixes)))

@@ -9,9 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.engine.encode import spacing
-from fastcloze.engine.encode import words as segment
 from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.spans import failed, merge, text_status
+from fastcloze.engine.encode.spans import (
+    as_listed,
+    at_white_space,
+    by_pattern,
+    failed,
+    merge,
+    text_status,
+)
 from fastcloze.engine.encode.status import Status
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.objectives import objective_of
@@ -93,11 +99,11 @@ class Words(RunningText):
     def _words(self, table: pa.Table, texts: Strings) -> Spans:
         """At least one span, if only a failed one, for each text."""
         if self.words_column:
-            found = segment.as_listed(texts, list_column(table, self.words_column))
+            found = as_listed(texts, list_column(table, self.words_column))
         elif self.word_pattern or self.correct_boundaries:  # The correction keeps punctuation.
-            found = segment.by_pattern(texts, self.word_pattern or r"\S+")
+            found = by_pattern(texts, self.word_pattern or r"\S+")
         else:
-            found = segment.at_white_space(texts)
+            found = at_white_space(texts)
         status = text_status(texts)
         found = found[status[found.row] == Status.OK]
         wordless = np.flatnonzero(np.bincount(found.row, minlength=len(texts)) == 0)

@@ -154,9 +154,8 @@ class CausalWeights(Direct):
         if not checkpoint.has(decoder) and (not is_tied or has_other_head):
             raise checkpoint.lack_of(
                 decoder,
-                f"has no trained language-model head (no weight {decoder}). Use "
-                "the pretrained model that it was made from, or one saved from "
-                "AutoModelForCausalLM.",
+                f"has no trained language-model head (no weight {decoder}). Use the pretrained "
+                "model that it was made from, or one saved from AutoModelForCausalLM.",
             )
         has_both = checkpoint.has(decoder) and checkpoint.has(embeddings)
         if is_tied and has_both and not checkpoint.are_equal(decoder, embeddings):

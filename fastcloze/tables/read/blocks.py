@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from fastcloze.errors import FastclozeError
-from fastcloze.limits import USUAL_LIMITS, SizeLimits
+from fastcloze.options import USUAL_LIMITS, SizeLimits
 from fastcloze.tables.read.categories import decoded_bytes, without_unused_categories
 from fastcloze.tables.read.source import Source
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import OVERWRITE, FastclozeError
 from fastcloze.paths import AnyPath, for_arrow
 from fastcloze.tables.read.categories import has_lengths
 from fastcloze.tables.read.columns import WantedColumn
@@ -37,9 +37,7 @@ def stamp(path: AnyPath) -> Stamp | None:
 
 def require_unchanged(path: AnyPath, before: Stamp | None) -> None:
     if stamp(path) != before:
-        raise FastclozeError(
-            f"{path} changed during the run. Run again with {option('overwrite', True)}."
-        )
+        raise FastclozeError(f"{path} changed during the run. Run again with {OVERWRITE}.")
 
 
 def open_parquet(path: AnyPath, **options: Any) -> pq.ParquetFile:

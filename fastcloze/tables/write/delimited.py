@@ -1,12 +1,13 @@
 """CSV and TSV output that a spreadsheet cannot take for formulas."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import polars as pl
-
 from fastcloze.errors import log, option
 from fastcloze.files import atomic
+from fastcloze.lazy import pl
 from fastcloze.paths import AnyPath
 from fastcloze.tables.portable import as_json
 

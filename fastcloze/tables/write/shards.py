@@ -9,13 +9,14 @@ from pathlib import Path
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
-from fastcloze.errors import RESUME, FastclozeError, log, option
+from fastcloze.errors import OUT, OVERWRITE, RESUME, FastclozeError, log
 from fastcloze.files import TEMPORARY_SUFFIX, atomic
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import (
     INCOMPLETE,
     Footer,
     differences,
+    holds_another_run,
     read_footer,
     shard_name,
     shard_paths,
@@ -110,9 +111,7 @@ class Shards:
             with ShardWriter(self.folder, self.run, self.shard_rows, self.finished) as writer:
                 yield writer
             if not self.covers_every_row:
-                raise FastclozeError(
-                    f"The input ended early. Check it, and run with {option('overwrite', True)}."
-                )
+                raise FastclozeError(f"The input ended early. Check it, and run with {OVERWRITE}.")
             for index in self.finished:  # The workers of a run that was killed may outlive it.
                 path = self.folder / shard_name(index)
                 if not (footer := read_footer(path)) or differences(footer, self.run):
@@ -136,17 +135,11 @@ class Shards:
                 unusable.append(path)
                 continue
             if faults := differences(footer, self.run):
-                raise FastclozeError(
-                    f"{self.folder} holds a run that differs in: {'; '.join(faults)}. Match it to "
-                    f"resume, choose another {option('out')}, or add {option('overwrite', True)} "
-                    "to replace it."
-                )
+                raise holds_another_run(self.folder, "; ".join(faults))
             index = footer["first_row"] // footer["shard_rows"]
             is_odd_size = self.finished and footer["shard_rows"] != self.shard_rows
             if is_odd_size or path.name != shard_name(index):
-                raise FastclozeError(
-                    f"{path} is out of place. Remove it, or add {option('overwrite', True)}."
-                )
+                raise FastclozeError(f"{path} is out of place. Remove it, or add {OVERWRITE}.")
             self.finished[index], self.shard_rows = footer, footer["shard_rows"]
         return unusable
 
@@ -157,12 +150,10 @@ class Shards:
             if path.name != INCOMPLETE and footers.get(path, {}) == {}:
                 raise FastclozeError(
                     f"{self.folder} holds {path.name}, which is not a fastcloze shard. Shards need "
-                    f"a folder to themselves: move the file, or choose another {option('out')}."
+                    f"a folder to themselves: move the file, or choose another {OUT}."
                 )
             if not is_ours:
-                raise FastclozeError(
-                    f"{path} is damaged. Add {option('overwrite', True)} to replace it."
-                )
+                raise FastclozeError(f"{path} is damaged. Add {OVERWRITE} to replace it.")
 
 
 def mark_unfinished(folder: AnyPath) -> None:
@@ -179,8 +170,7 @@ def claim(folder: AnyPath) -> Iterator[None]:
     with _locked(folder) if isinstance(folder, Path) else nullcontext():
         mark_unfinished(folder)
         yield
-    with suppress(FileNotFoundError):
-        (folder / INCOMPLETE).unlink()
+    (folder / INCOMPLETE).unlink(missing_ok=True)
 
 
 @contextmanager
@@ -191,7 +181,7 @@ def _locked(folder: Path) -> Iterator[None]:
     except Timeout:
         raise FastclozeError(
             f"Another fastcloze run is writing to {folder}. Wait for it, or use another "
-            f"{option('out')}. If none is running, remove {lock.lock_file}."
+            f"{OUT}. If none is running, remove {lock.lock_file}."
         ) from None
     except (NotImplementedError, OSError):
         pass  # Some cluster file systems have no locks. Shards are still written atomically.

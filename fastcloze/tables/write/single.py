@@ -15,8 +15,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from fastcloze import files
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import OUT, OVERWRITE, FastclozeError
 from fastcloze.files import atomic, checksum
+from fastcloze.lazy import pl
+from fastcloze.options import Writing
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import (
     Footer,
@@ -28,6 +30,7 @@ from fastcloze.tables.footer import (
 )
 from fastcloze.tables.portable import with_portable_types
 from fastcloze.tables.read.parquet_rows import open_parquet
+from fastcloze.tables.write.delimited import write_delimited
 from fastcloze.tables.write.parquet import ParquetFile
 from fastcloze.tables.write.shards import claim
 
@@ -38,7 +41,7 @@ RECEIPT = ".receipt.json"
 def is_single_file(out: AnyPath) -> bool:
     if out.suffix.lower() in _NOT_WRITTEN and not out.is_dir():
         raise FastclozeError(
-            f"fastcloze does not write {out.suffix} files. Give {option('out')} a folder, or a "
+            f"fastcloze does not write {out.suffix} files. Give {OUT} a folder, or a "
             "name that ends in .parquet, .csv or .tsv."
         )
     return out.suffix.lower() in {".parquet", ".csv", ".tsv"}
@@ -48,43 +51,39 @@ def staging_folder(out: AnyPath) -> AnyPath:
     return out.with_name(f"{out.name}.shards")
 
 
-def finished_already(out: AnyPath, run: Footer, *, overwrite: bool, escape: bool) -> Footer | None:
+def finished_already(out: AnyPath, run: Footer, writing: Writing) -> Footer | None:
     """The file's footer if it holds this very run. Any other file needs `overwrite`."""
     if out.is_dir():
         raise FastclozeError(f"{out} is a folder, but its name asks for one file. Choose another.")
-    if overwrite or not out.exists():
+    if writing.overwrite or not out.exists():
         return None
     staging = staging_folder(out)
     is_parquet = out.suffix.lower() == ".parquet"
-    footer = read_footer(out) if is_parquet else footer_by_receipt(out, staging, escape=escape)
+    footer = read_footer(out) if is_parquet else _footer_by_receipt(out, writing.escape)
     if footer and not differences(footer, run):
         has_every_row = footer["end_row"] == run["input_rows"]
         if has_every_row and footer.get("input_columns") in {None, run.get("input_columns")}:
             return footer
     resume = ", or remove it to resume the unfinished run" if shard_paths(staging) else ""
-    raise FastclozeError(
-        f"{out} already exists. Add {option('overwrite', True)} to replace it{resume}."
-    )
+    raise FastclozeError(f"{out} already exists. Add {OVERWRITE} to replace it{resume}.")
 
 
 def total(footers: list[Footer], key: str) -> Counter[str]:
     return sum((Counter(footer[key]) for footer in footers), Counter())
 
 
-def merge(out: AnyPath, shards: dict[int, Footer], *, escape: bool) -> None:
+def merge(out: AnyPath, shards: dict[int, Footer], writing: Writing) -> None:
     """Write the file and remove its shards. After a kill at any step, the next run goes on."""
     staging = staging_folder(out)
     paths = [staging / shard_name(index) for index in sorted(shards)]
     with emptied(out):
-        write_file(out, row_groups(paths), merged_footer(list(shards.values())), escape=escape)
+        write_file(out, row_groups(paths), merged_footer(list(shards.values())), writing)
 
 
-def write_file(out: AnyPath, tables: Iterator[pa.Table], footer: Footer, *, escape: bool) -> None:
+def write_file(out: AnyPath, tables: Iterator[pa.Table], footer: Footer, writing: Writing) -> None:
+    escape = writing.escape
     if out.suffix.lower() == ".parquet":
         return _write_parquet(out, tables, footer)
-    import polars as pl
-
-    from fastcloze.tables.write.delimited import write_delimited
 
     def write_receipt(whole: Path) -> None:
         record = {"bytes": whole.stat().st_size, "checksum": checksum(whole), "escape": escape}
@@ -116,8 +115,7 @@ def emptied(out: AnyPath) -> Iterator[None]:
         yield
         for folder in *model_partitions(staging).values(), staging:
             remove_shards(folder)
-    with suppress(FileNotFoundError):
-        (staging / RECEIPT).unlink()
+    (staging / RECEIPT).unlink(missing_ok=True)
     remove_shards(staging)
 
 
@@ -157,9 +155,9 @@ def row_groups(paths: list[AnyPath]) -> Iterator[pa.Table]:
             yield from map(file.read_row_group, range(file.num_row_groups))
 
 
-def footer_by_receipt(out: AnyPath, staging: AnyPath, *, escape: bool) -> Footer | None:
+def _footer_by_receipt(out: AnyPath, escape: bool) -> Footer | None:
     """The footer of the run that wrote `out`, if the file is still as that run left it."""
-    for path in staging / RECEIPT, _cached(out):
+    for path in staging_folder(out) / RECEIPT, _cached(out):
         try:
             with path.open("rb") as file:
                 record = json.loads(file.read())

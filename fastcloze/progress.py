@@ -1,15 +1,19 @@
-"""The progress bar, on standard error."""
+"""Say how far a long run or export has come, on standard error."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, Task
 from rich.text import Text
 
-_LOG_EVERY_SECONDS = 30
+from fastcloze.errors import log
+
+_Part = TypeVar("_Part")
+_ROWS_EVERY_SECONDS, _LAYERS_EVERY_SECONDS = 30, 10
 
 
 class _Pace(ProgressColumn):
@@ -40,9 +44,23 @@ def progress_bar(total: int, done: int, *, show: bool) -> Iterator[Callable[[flo
     def advance(rows: float) -> None:
         nonlocal logged
         bar.advance(task, rows)
-        if show and not is_live and time.monotonic() - logged > _LOG_EVERY_SECONDS:
+        if show and not is_live and time.monotonic() - logged > _ROWS_EVERY_SECONDS:
             logged = time.monotonic()
             console.print(pace.render(bar.tasks[0]))
 
     with bar if is_live else nullcontext():
         yield advance
+
+
+def with_progress(
+    parts: Iterable[tuple[str, _Part]], n_layers: int, doing: str = "Converting the weights"
+) -> Iterator[tuple[str, _Part]]:
+    """Pass a model's named parts on, and log the layer number with which their names begin."""
+    last = time.monotonic()
+    for name, part in parts:
+        layer = name.partition(".")[0]
+        if layer.isdigit() and time.monotonic() - last >= _LAYERS_EVERY_SECONDS:
+            last = time.monotonic()
+            log.info(f"{doing}: layer {int(layer) + 1} of {n_layers}.")
+        yield name, part
+        del part  # Before the next is read: a table can take gigabytes.
