@@ -17,6 +17,7 @@ from fastcloze.paths import AnyPath, S3Path
 
 TEMPORARY_SUFFIX = ".fastcloze-tmp"
 
+_MOST_CACHED = 1000  # Small files of one kind.
 _NO_SPACE = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 # How file systems, among them some network mounts, say that they cannot sync a folder.
 _CANNOT_SYNC_FOLDERS = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EBADF}
@@ -28,17 +29,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastcloze"
 
 
-def keep_cached(path: Path, content: bytes, most_files: int = 1000) -> None:
+def keep_cached(path: Path, content: bytes) -> None:
     """Store a small file, and drop the oldest of its kind. A read-only cache costs only time."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        for old in sorted(path.parent.iterdir(), key=lambda p: -p.stat().st_mtime)[most_files:]:
-            old.unlink()
+        if len(kept := list(path.parent.iterdir())) >= _MOST_CACHED:
+            min(kept, key=lambda old: old.stat().st_mtime).unlink()
         with atomic(path) as temporary:
             temporary.write_bytes(content)
 
 
-def cached(kind: str, key: object, compute: Callable[[], bytes], most_files: int = 1000) -> bytes:
+def cached(kind: str, key: object, compute: Callable[[], bytes]) -> bytes:
     """A file begins with the checksum of its key and content, so nothing else can pass for it."""
     path = cache_folder() / kind / text_checksum(key)
     with suppress(OSError):
@@ -46,7 +47,7 @@ def cached(kind: str, key: object, compute: Callable[[], bytes], most_files: int
         if seal == text_checksum(path.name, content).encode():
             return content
     content = compute()
-    keep_cached(path, text_checksum(path.name, content).encode() + b"\n" + content, most_files)
+    keep_cached(path, text_checksum(path.name, content).encode() + b"\n" + content)
     return content
 
 

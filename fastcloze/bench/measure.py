@@ -27,8 +27,7 @@ from fastcloze.runtime.backends import Setup, onnx_cpu
 from fastcloze.runtime.batching import Schedule
 from fastcloze.runtime.device import count_cores
 from fastcloze.runtime.network import Network
-from fastcloze.tables.read.blocks import blocks
-from fastcloze.tables.read.source import open_source
+from fastcloze.tables.read.source import blocks, open_source
 
 Record = dict[str, Any]
 

@@ -61,9 +61,8 @@ class _RandomCheckpoint(Checkpoint):
         is_scale = len(shape) == 1 and name.endswith("weight")
         drawn = 0.02 * self._random.standard_normal(shape, np.float32) + np.float32(is_scale)
         drawn = self.kept.setdefault(name, drawn) if self._keeps_tensors else drawn
-        return np.concatenate(
-            [drawn, np.zeros((max(n_rows - shape[0], 0), *shape[1:]), np.float32)]
-        )
+        n_added = max(n_rows - shape[0], 0)
+        return np.concatenate([drawn, np.zeros((n_added, *shape[1:]), np.float32)])
 
 
 def random_bundle(model: str, scratch: Path, *, for_peers: bool = False) -> Path:

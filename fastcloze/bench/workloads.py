@@ -18,8 +18,7 @@ from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.tasks.words import Words
 from fastcloze.errors import FastclozeError
 from fastcloze.tables.ragged import join, offsets_of
-from fastcloze.tables.read.blocks import blocks
-from fastcloze.tables.read.source import Source
+from fastcloze.tables.read.source import Source, blocks
 
 TARGETS_PER_CONTEXT = 100
 _AROUND = 4  # Tokens beside the drawn words: the marked word, a full stop, the start and the end.

@@ -11,14 +11,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fastcloze.bundles import legacy
-from fastcloze.bundles.bundle import FILES, MANIFEST, TOKENIZER, Bundle, Vocabulary
+from fastcloze.bundles.bundle import FILES, MANIFEST, TOKENIZER, Bundle, Vocabulary, is_bundle
 from fastcloze.bundles.export.accounting import WEIGHT_SUFFIXES
 from fastcloze.bundles.export.checkpoint import Checkpoint, FetchError
-from fastcloze.bundles.export.free_space import require_free_space
-from fastcloze.bundles.export.routes import require_precisions, stated_sizes
+from fastcloze.bundles.export.routes import require_free_space, require_precisions, stated_sizes
 from fastcloze.bundles.export.tokenizer import validate_tokenizer
 from fastcloze.bundles.export.write import derive_weights, write_bundle
-from fastcloze.bundles.manifest import is_bundle, open_bundle
+from fastcloze.bundles.legacy import open_bundle
 from fastcloze.errors import OUT, OVERWRITE, FastclozeError, log, option, require_choice
 from fastcloze.files import TEMPORARY_SUFFIX, cache_folder, text_checksum, writing_to_cache
 from fastcloze.models.architectures.base import EXTRAS
@@ -224,11 +223,8 @@ class ModelSource:
             files = {p.name: p.stat() for p in sorted(Path(source).iterdir()) if _is_model_file(p)}
             state = [f"{n} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for n, s in files.items()]
         label = re.sub(r"[^\w.-]", "_", Path(source).name)[:60]
-        keys = (
-            text_checksum(source, *{self.route} - {"auto"})[:12],
-            text_checksum(_CACHE_VERSION, state)[:12],
-        )
-        return cache_folder() / "-".join([label, *keys])
+        which = text_checksum(source, *{self.route} - {"auto"})[:12]
+        return cache_folder() / f"{label}-{which}-{text_checksum(_CACHE_VERSION, state)[:12]}"
 
     def _remove_outdated(self, entry: Path) -> None:
         if Path(self.name).is_dir():

@@ -1,13 +1,13 @@
 """What differs in the bundles of earlier releases, and how they are corrected when opened."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from fastcloze.bundles.bundle import TOKENIZER, Bundle
-from fastcloze.bundles.heads import head_warnings
+from fastcloze.bundles.bundle import TOKENIZER, Bundle, read_bundle, switch_off_training
 from fastcloze.bundles.special_tokens import Named, is_about_a_guess, start_and_ends
-from fastcloze.bundles.tokenizer import switch_off_training, vocabulary_warnings
+from fastcloze.bundles.warnings import head_warnings, vocabulary_warnings
 from fastcloze.errors import log
 from fastcloze.files import text_checksum
 from fastcloze.models.architectures.base import EXTRAS, Config
@@ -33,8 +33,7 @@ def _checks_version(bundle: Bundle) -> int:
 
 
 def version_extras(former: StartAndEnds | None) -> Config:
-    """Give what a new bundle stores, so that it can be told from an old one and compared with
-    it."""
+    """Give what a new bundle stores, to tell it from an old one and to compare it with one."""
     extras: Config = {_VALIDATED_KEY: True, "checks": _CHECKS_VERSION}
     return extras | {_FORMER_KEY: former} if former else extras
 
@@ -54,8 +53,10 @@ def former_start_and_ends(bundle: Bundle) -> StartAndEnds:
     return start, ends
 
 
-def corrected(bundle: Bundle) -> Bundle:
-    """Mend and report in an old bundle what can be seen without the checkpoint."""
+def open_bundle(folder: Path) -> Bundle:
+    """Read a bundle. In an old one, mend and report what can be seen without the checkpoint."""
+    if is_current(bundle := read_bundle(folder)):
+        return bundle
     if _checks_version(bundle) == 2:
         return _corrected_from_2(bundle)
     tokenizer, special = Tokenizer.from_file(str(bundle.folder / TOKENIZER)), bundle.special

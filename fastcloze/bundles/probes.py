@@ -1,8 +1,9 @@
-"""Batches that a bundle stores with their fp32 results, and the held-out text."""
+"""The self-check's batches and the held-out text, which a bundle stores with fp32 results."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
@@ -10,12 +11,26 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from fastcloze.bundles.special_tokens import SpecialTokens
-from fastcloze.models.architectures.base import Sizes
-from fastcloze.models.batch import Batch, Results
+from fastcloze.models.architectures.base import Architecture, Sizes
+from fastcloze.models.batch import Batch, Outputs, Results
+from fastcloze.models.precisions import EXACT
+from fastcloze.models.weights import Weights
+from fastcloze.runtime.backends import Setup
+from fastcloze.runtime.device import Device
+from fastcloze.runtime.network import Network
 
 # Model-written sentences, each with the word to score in brackets. No calibration uses them.
 HELD_OUT = files("fastcloze.bundles") / "held_out.txt"
 _STORED_FIELDS = "ids", "cell", "width", "target"  # A file's names for a Batch's first four fields.
+LONG_SENTENCE = (
+    "Rain fell on the town all week, and the river rose until it reached the old stone bridge. "
+) * 14
+_SENTENCES = [
+    "The farmer opened the gate and led the horse into the field.",
+    "Nobody knew why the last train had left so early that night, or who was on it.",
+    LONG_SENTENCE,
+]
+_TREE_TOKENS = 24
 
 
 def write_probes(path: Path, batches: list[Batch], results: Iterable[Results]) -> None:
@@ -62,3 +77,56 @@ def probe_tokens(tokenizer: Tokenizer, sentence: str, *, framed: bool = True) ->
     """A vocabulary for molecules, say, may give hardly any token for an English sentence."""
     ids = tokenizer.encode(sentence, add_special_tokens=framed).ids
     return ids if len(ids) >= 6 else [i % tokenizer.get_vocab_size() for i in range(len(sentence))]
+
+
+def probe(tokens: np.ndarray, max_tokens: int, mask: int) -> Batch:
+    """Two sequences, each read at its mask, and the second also over two tokens."""
+    tokens = np.append(tokens[:-1][: max_tokens - 1], tokens[-1])
+    length = len(tokens)
+    early, late = length // 3, 2 * length // 3
+    ids = np.stack([tokens, tokens])
+    ids[0, early] = ids[1, late] = mask
+    token_index = np.array([early, length + late - 1, length + late])
+    return Batch(ids, token_index, np.array([1, 2, 1]), tokens[token_index % length])
+
+
+def causal_probe(tokens: np.ndarray) -> Batch:
+    """One sequence, read at three positions for the token that follows, once over two tokens."""
+    token_index = np.array([1, 2, 3]) * (len(tokens) - 2) // 3
+    return Batch(tokens[None], token_index, np.array([1, 2, 1]), tokens[token_index + 1])
+
+
+def tree_probe(tokens: np.ndarray) -> Batch:
+    """Two prefix trees, in each of which two branches grow from a trunk of another length."""
+    length = min(len(tokens), _TREE_TOKENS)
+    ids, at = np.resize(tokens, _TREE_TOKENS), np.arange(_TREE_TOKENS, dtype=np.int32)
+    trunk, half = np.array([[length // 4], [length // 3]]), _TREE_TOKENS // 2
+    positions = np.where(at < half, at, at - half + trunk).clip(max=length - 1)
+    ends = np.where((trunk <= at) & (at < half), half, _TREE_TOKENS)
+    per_token = {"positions": positions.astype(np.int32), "ends": ends.astype(np.int32)}
+    token_index = np.array([half - 2, half, _TREE_TOKENS + half + 1])
+    targets = ids[token_index % _TREE_TOKENS + 1]
+    return Batch(np.stack([ids, ids]), token_index, np.ones(3, int), targets, per_token)
+
+
+def probe_batches(tokenizer: Tokenizer, special: SpecialTokens, sizes: Sizes) -> list[Batch]:
+    max_tokens = sizes.max_tokens
+    if (mask := special.mask) is not None:
+        texts = [probe_tokens(tokenizer, sentence) for sentence in _SENTENCES]
+        return [probe(np.array(ids, np.int32), max_tokens, mask) for ids in texts]
+    texts = [special.before + probe_tokens(tokenizer, s, framed=False) for s in _SENTENCES]
+    rows = [np.array(ids[:max_tokens], np.int32) for ids in texts]
+    batches = list(map(causal_probe, rows))
+    if sizes.takes_trees and max_tokens >= _TREE_TOKENS:
+        batches.append(tree_probe(rows[-1]))
+    return batches
+
+
+def exact_model(
+    architecture: Architecture, weights: Weights, n_threads: int
+) -> Callable[[Batch], Results]:
+    """The model in fp32 on the CPU, with its scores and every layer."""
+    layers = tuple(range(architecture.sizes.n_layers + 1))
+    setup = Setup(Device(), EXACT, n_threads, skips_prepacking=True)
+    network = Network(architecture, weights, setup)
+    return partial(network.run, outputs=Outputs(log_prob=True, top_k=1, layers=layers))

@@ -51,8 +51,7 @@ from fastcloze.runtime.device import Device
 from fastcloze.runtime.runner import Runner
 from fastcloze.tables.footer import scan
 from fastcloze.tables.portable import for_polars
-from fastcloze.tables.read.in_memory import Data
-from fastcloze.tables.read.notebook import as_table
+from fastcloze.tables.read.in_memory import Data, as_table
 from fastcloze.tables.read.options import ReadOptions, reading_with
 from fastcloze.tables.read.source import Source, open_source
 

@@ -20,14 +20,13 @@ from fastcloze.models.batch import Outputs
 from fastcloze.models.precisions import PRECISIONS
 from fastcloze.models.weights import PrecisionError, Weights
 from fastcloze.runtime.backends import Setup
-from fastcloze.runtime.cores import first_concurrency
+from fastcloze.runtime.batching import first_concurrency
 from fastcloze.runtime.device import Device, DeviceError, faster_precision, parse_device
 from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
 from fastcloze.runtime.self_check import needs_self_check, self_check
 from fastcloze.tables.footer import Footer
-from fastcloze.tables.read.blocks import Block, blocks
-from fastcloze.tables.read.source import Source
+from fastcloze.tables.read.source import Block, Source, blocks
 from fastcloze.tables.write.shards import ShardWriter
 
 T = TypeVar("T")

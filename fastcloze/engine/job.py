@@ -27,9 +27,8 @@ from fastcloze.runtime.device import Device, Gpu
 from fastcloze.runtime.self_check import needs_self_check
 from fastcloze.tables.footer import FORMAT_VERSION, Footer, shard_name
 from fastcloze.tables.portable import periods_as_text
-from fastcloze.tables.read.blocks import blocks
 from fastcloze.tables.read.listing import would_list
-from fastcloze.tables.read.source import Source
+from fastcloze.tables.read.source import Source, blocks
 from fastcloze.tables.write import single
 from fastcloze.tables.write.shards import Shards, count_values
 from fastcloze.version import __version__
@@ -275,9 +274,8 @@ def explained(out: AnyPath | None) -> Iterator[None]:
         if out and (problem := system_problem(error, out)):
             problem += " Mend that first."
         elif isinstance(error, MemoryError):
-            problem = (
-                f"Out of memory. Lower {option('shard_rows')} or {option('max_batch_tokens')}."
-            )
+            sizes = f"{option('shard_rows')} or {option('max_batch_tokens')}"
+            problem = f"Out of memory. Lower {sizes}."
         else:
             place = traceback.extract_tb(error.__traceback__)[-1]
             problem = (

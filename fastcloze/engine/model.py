@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fastcloze.bundles.bundle import Bundle
 from fastcloze.bundles.cache import ModelSource
-from fastcloze.bundles.text_warnings import TextWarnings
+from fastcloze.bundles.warnings import TextWarnings
 from fastcloze.engine.checks.accuracy import HeldOutText
 from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.options import EngineConfig

@@ -14,7 +14,7 @@ from fastcloze.models.batch import Results
 from fastcloze.runtime.batching import Schedule
 from fastcloze.runtime.runner import Runner
 from fastcloze.tables.footer import MODEL
-from fastcloze.tables.read.blocks import Block
+from fastcloze.tables.read.source import Block
 from fastcloze.tables.write.layout import beside_the_input
 
 Write = Callable[[pa.Table, bool], None]  # Takes output rows, and whether they end their shard.

@@ -124,14 +124,11 @@ def _corrected_in_rules_3(run: Footer, model: Model, task: Task, source: Source)
 def _corrected_in_rules_4(run: Footer, model: Model, task: Task, source: Source) -> str | None:
     options, blank = run["options"], r"(___|\[MASK\]|<mask>)"
     columns = [column.name for column in task.columns() if column.kind == "text"]
-    if run["command"] == "predict" and _holds(
-        source, columns, rf"[^\s_]{blank}|[^\x00-\x7f]|['`]$"
-    ):
+    is_predict = run["command"] == "predict"
+    if is_predict and _holds(source, columns, rf"[^\s_]{blank}|[^\x00-\x7f]|['`]$"):
         return "they put a space before a blank that touches its text, or ended some words wrongly"
     touching = rf"[\pL\pN]{blank}|{blank}[\pL\pN]"
-    is_masked_blank = run["model_kind"] == "masked" and (
-        options.get("no_target") or run["command"] == "predict"
-    )
+    is_masked_blank = run["model_kind"] == "masked" and (options.get("no_target") or is_predict)
     if is_masked_blank and _holds(source, columns, touching):
         return "a stand-in word changed the tokens beside a blank"
     start = re.escape(run["start_token"] or "<s>")

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastcloze.models.architectures.base import Architecture
-from fastcloze.models.architectures.direct import VOCABULARY_MULTIPLE as BLOCK
-from fastcloze.models.architectures.direct import Direct
+from fastcloze.models.architectures.base import VOCABULARY_MULTIPLE as BLOCK
+from fastcloze.models.architectures.base import Architecture, Direct
 from fastcloze.models.builder import Builder, Value
 from fastcloze.models.graph import Graph, GraphOutputs
 from fastcloze.models.weights import Weights

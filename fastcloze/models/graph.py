@@ -5,15 +5,19 @@ The graphs of the head follow in `head.py`. Values that pass between graphs stay
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import onnxruntime
 
+from fastcloze.files import cached, checksum, text_checksum
+from fastcloze.kernels.build import library_name
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs
 from fastcloze.models.builder import Builder, Value
-from fastcloze.models.int8_builder import Int8Builder, Int8KernelBuilder
+from fastcloze.models.int8 import Int8Builder, Int8KernelBuilder
 from fastcloze.models.kernel_builder import KernelBuilder
 from fastcloze.models.weights import Weights
 
@@ -136,9 +140,8 @@ class Body(Graph):
     @staticmethod
     def _token_indices(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         steps = np.arange(batch.width.max())
-        padded = batch.token_index[:, None] + steps * (
-            steps < batch.width[:, None]
-        )  # [readouts, widest]
+        inside = steps < batch.width[:, None]  # [readouts, widest]
+        padded = batch.token_index[:, None] + steps * inside
         token_indices, pieces = np.unique(padded, return_inverse=True)
         return token_indices, pieces.reshape(padded.shape)
 
@@ -179,3 +182,17 @@ class Copy(Trial):
     def write(self, g: Builder) -> GraphOutputs:
         flat, shape = g.input("flat", self.dtype, ["size"]), g.input("shape", np.int64, ["axes"])
         return {"copy": (g.op("Reshape", flat, shape), self.dtype)}
+
+
+def serialized(graph: Graph, uses_kernels: bool = False) -> bytes:
+    """Give a graph from the cache, since importing ONNX takes longer than a small run."""
+    made_from = graph.architecture.config, graph.weights.path.name, graph.weights.checksum
+    key = _source(), made_from, graph, uses_kernels
+    return cached("graphs", key, partial(graph.serialize, uses_kernels))
+
+
+@cache
+def _source() -> str:
+    """Graphs are built by this package alone. A change to it or to the kernels outdates them."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return text_checksum(onnxruntime.__version__, library_name(), *map(checksum, files))

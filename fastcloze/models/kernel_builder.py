@@ -12,9 +12,10 @@ import numpy as np
 
 from fastcloze import kernels
 from fastcloze.models.builder import Builder, Value
-from fastcloze.models.quantized import INT8_INPUT_PARTS
 
 PACKED = "packed."  # It begins the name of each such input.
+# The tensors that say how an int8 matrix's input is quantized.
+INT8_INPUT_PARTS = "input_mean", "input_gain", "input_rotation", "input_zero"
 _FUSED_INPUTS = {"Mul": 3, "Add": 4}  # The places of the multiplier and the residual.
 
 

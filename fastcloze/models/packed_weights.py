@@ -19,10 +19,8 @@ def pack_matrix(architecture: Architecture, weights: Weights, name: str) -> np.n
     if f"{name}.bytes" in weights.slots:
         # The stored rotation is a Hadamard matrix with a factor for each row, which its first
         # column shows. The int8 weights of version 0.1 have none.
-        matrix, factors = (
-            weights.map(f"{name}.bytes"),
-            np.atleast_2d(part("input_rotation", 1))[:, 0],
-        )
+        matrix = weights.map(f"{name}.bytes")
+        factors = np.atleast_2d(part("input_rotation", 1))[:, 0]
         return pack(
             matrix,
             bias=part("bias", 0) + part("offset", 0),

@@ -19,9 +19,7 @@ class Precision:
     fast_with: tuple[str, ...] = ()  # Any of these CPU flags makes it much faster than fp32.
     uses_kernels: bool = False  # Its matmuls run in `fastcloze.kernels`, where those are built.
     needs_kernels: bool = False  # It has no other way to run.
-    weights_version: int = (
-        1  # Raised when its weights are made in a new way, which outdates cached ones.
-    )
+    weights_version: int = 1  # Raised when they are made in a new way, which outdates cached ones.
     fallback: str | None = None  # What a run falls to, if this precision was a default and fails.
 
     @property

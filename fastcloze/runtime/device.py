@@ -55,9 +55,7 @@ class Gpu(Device):
     max_head_logits = 1 << 27
     max_compared_targets = 256  # An estimate: ONNX Runtime sorts one row at a time.
     shard_rows = 131_072
-    batches_in_flight = (
-        2  # Two threads on one session get a stream each, so copies overlap kernels.
-    )
+    batches_in_flight = 2  # Two threads get a stream each, so copies overlap kernels.
     is_reference = False
     reduces_in_blocks = True
     hints = "another driver or onnxruntime-gpu version", option("device", "cpu")

@@ -10,8 +10,7 @@ from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, NextTokenMasks, Outputs, Results
 from fastcloze.models.graph import Graph
 from fastcloze.models.weights import Weights
-from fastcloze.runtime.backends import Setup
-from fastcloze.runtime.sessions import Sessions
+from fastcloze.runtime.backends import Sessions, Setup
 
 Tensor = Any  # One graph's output for another, which may lie on the device.
 Scored = dict[str, Tensor]  # What the head leaves there of its rows, for the graphs that follow.

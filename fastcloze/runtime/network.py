@@ -7,13 +7,12 @@ import numpy as np
 from fastcloze.errors import option
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs, Results
+from fastcloze.models.body_variants import FirstTokens, find_first_tokens
 from fastcloze.models.graph import Body
-from fastcloze.models.int8_graphs import FirstTokens, find_first_tokens
 from fastcloze.models.weights import Weights
-from fastcloze.runtime.backends import Backend, OutOfMemoryError, Setup, backend_for
+from fastcloze.runtime.backends import Backend, OutOfMemoryError, Sessions, Setup, backend_for
 from fastcloze.runtime.device import DeviceError
 from fastcloze.runtime.head import HeadRunner
-from fastcloze.runtime.sessions import Sessions
 
 _SCORES = Outputs(log_prob=True)
 
@@ -30,13 +29,16 @@ class Network:
     ) -> None:
         self.architecture, self.weights, self.setup = architecture, weights, setup
         self.sessions = Sessions(backend or backend_for(setup), setup.device.max_open_bodies)
-        self._body = BodyRunner(self.sessions)
         self._head = HeadRunner(architecture, weights, setup, self.sessions)
+        self._first_tokens: tuple[object, Results] = None, {}  # The last ones, and their values.
 
     def run(self, batch: Batch, outputs: Outputs, max_head_rows: int = 256) -> Results:
         """Give the batch's outputs, with one row for each readout."""
         body = self.body(outputs)
-        results, pieces = self._body.run(batch, body)
+        inputs = body.feed(batch)
+        if self.weights.keeps_first_token_exact:
+            inputs |= self._exact_first_tokens(body, inputs)
+        results, pieces = self.sessions.open(body).run(inputs), inputs["pieces"]
         if not outputs.log_prob:
             return results
         features, rows = results.pop("features"), pieces[:, 0]
@@ -52,6 +54,15 @@ class Network:
                 by_layer |= zip(layers, scores["log_prob"].reshape(len(layers), -1), strict=True)
             results["lens"] = np.stack([by_layer[layer] for layer in outputs.lens], axis=1)
         return results
+
+    def _exact_first_tokens(self, body: Body, inputs: Results) -> Results:
+        tokens, offsets = find_first_tokens(inputs)
+        key, values = self._first_tokens
+        if key != (body, tokens.tolist()):
+            graph = FirstTokens(self.architecture, self.weights, body.outputs)
+            values = self.sessions.open(graph).run(graph.feed_of(tokens))
+            self._first_tokens = (body, tokens.tolist()), values
+        return offsets | values
 
     def body(self, outputs: Outputs) -> Body:
         return Body(self.architecture, self.weights, outputs)
@@ -83,25 +94,3 @@ class Network:
         if concurrent_batches != self.concurrent_batches:
             self.sessions.concurrent_batches = concurrent_batches
             self.close_graphs()
-
-
-class BodyRunner:
-    def __init__(self, sessions: Sessions) -> None:
-        self._sessions = sessions
-        self._first_tokens: tuple[object, Results] = None, {}  # The last ones, and their values.
-
-    def run(self, batch: Batch, graph: Body) -> tuple[Results, np.ndarray]:
-        """Give the graph's outputs, and the rows of each readout's tokens in its `features`."""
-        inputs = graph.feed(batch)
-        if graph.weights.keeps_first_token_exact:
-            inputs |= self._exact_first_tokens(graph, inputs)
-        return self._sessions.open(graph).run(inputs), inputs["pieces"]
-
-    def _exact_first_tokens(self, body: Body, inputs: Results) -> Results:
-        tokens, offsets = find_first_tokens(inputs)
-        key, values = self._first_tokens
-        if key != (body, tokens.tolist()):
-            graph = FirstTokens(body.architecture, body.weights, body.outputs)
-            values = self._sessions.open(graph).run(graph.feed_of(tokens))
-            self._first_tokens = (body, tokens.tolist()), values
-        return offsets | values

@@ -1,5 +1,4 @@
-"""Run a schedule's buckets in batches, recover from a lack of memory, and put the results in
-order."""
+"""Run a schedule's buckets in batches, recover from a lack of memory, and order the results."""
 
 import threading
 from collections.abc import Callable
@@ -9,9 +8,15 @@ from dataclasses import replace
 from fastcloze.errors import RESUME, FastclozeError, first_line, log, option
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.runtime.backends import OutOfMemoryError
-from fastcloze.runtime.batching import MAX_ELEMENTS, Limits, Schedule, batches
+from fastcloze.runtime.batching import (
+    MAX_ELEMENTS,
+    REOPENING_TIME,
+    Limits,
+    Schedule,
+    batches,
+    thread_layouts,
+)
 from fastcloze.runtime.cgroups import free_memory
-from fastcloze.runtime.cores import REOPENING_TIME, thread_layouts
 from fastcloze.runtime.network import Network
 
 _LENS_COPIES = 4
@@ -65,14 +70,8 @@ class Runner:
             is_asked=self._is_size_asked,
         )
         best = min(fitting, key=lambda layout: layout.time)
-        chosen = next(
-            (
-                layout
-                for layout in fitting
-                if layout.concurrent_batches == network.concurrent_batches
-            ),
-            best,
-        )
+        by_concurrency = {layout.concurrent_batches: layout for layout in fitting}
+        chosen = by_concurrency.get(network.concurrent_batches, best)
         self._time_lost += chosen.time - best.time
         if self._time_lost > REOPENING_TIME:
             chosen, self._time_lost = best, 0

@@ -34,7 +34,7 @@ def test_a_sentence_must_hold_the_target_exactly_once_as_a_whole_word(tmp_path):
 
 
 def test_the_sample_is_capped_seeded_and_from_the_whole_corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr(building, "_BLOCK_CHARACTERS", 5000)
+    monkeypatch.setattr("fastcloze.tables.read.reader.BATCH_BYTES", 5000)
     lines = [f"{n} dog cat ." for n in range(3000)]
     found = sample(tmp_path, lines, ["dog", "cat"])
     numbers = found.with_columns(n=pl.col("context").str.extract(r"(\d+)").cast(int))

@@ -12,7 +12,7 @@ from fastcloze import FastclozeError, scan
 from fastcloze.engine.tasks.score import Score
 from fastcloze.runtime.network import Network
 from fastcloze.tables.read import formats
-from fastcloze.tables.write.parquet import ParquetFile
+from fastcloze.tables.write.shards import ParquetFile
 from tests.support.helpers import (
     FASTCLOZE,
     SMALL,

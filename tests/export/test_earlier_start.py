@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastcloze import Engine, FastclozeError
+from fastcloze.bundles.bundle import write_manifest
 from fastcloze.bundles.cache import ModelSource
-from fastcloze.bundles.manifest import write_manifest
 from tests.support import odd_causal as odd
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import largest_difference, reference

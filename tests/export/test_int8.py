@@ -8,8 +8,12 @@ import pytest
 from fastcloze import Engine, FastclozeError
 from fastcloze.bundles.cache import ModelSource
 from fastcloze.bundles.export import calibration
-from fastcloze.models.int8_builder import Int8Builder
-from fastcloze.models.quantized import ActivationStatistics, QuantizationParameters, quantize_matrix
+from fastcloze.models.int8 import (
+    ActivationStatistics,
+    Int8Builder,
+    QuantizationParameters,
+    quantize_matrix,
+)
 from fastcloze.models.weights import write_weights
 from tests.support.causal_variants import largest_errors, open_network
 from tests.support.checkpoints import CAUSAL_KINDS

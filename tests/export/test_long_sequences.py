@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fastcloze import Engine
-from fastcloze.models.architectures.long_attention import feed
+from fastcloze.models.architectures.modernbert import feed
 from tests.support.checkpoints import long_context, write_checkpoint
 from tests.support.helpers import largest_difference, reference
 

@@ -9,10 +9,10 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 from fastcloze import Engine, FastclozeError
 from fastcloze.bundles import bundle
-from fastcloze.bundles.export import routes, tokenizer_checks, write
-from fastcloze.bundles.export.checkpoint import Checkpoint
+from fastcloze.bundles.export import routes, write
+from fastcloze.bundles.export.checkpoint import Checkpoint, import_transformers
 from fastcloze.bundles.export.tokenizer import validate_tokenizer
-from fastcloze.bundles.text_warnings import TWO_SPACES, TextWarnings
+from fastcloze.bundles.warnings import TWO_SPACES, TextWarnings
 from fastcloze.files import text_checksum
 from tests.support.checkpoints import VOCABULARY, write_checkpoint
 from tests.support.helpers import ROOT, fastcloze, largest_difference
@@ -157,17 +157,22 @@ def test_a_tokenizer_with_no_fast_form_is_refused_before_optimum(tmp_path, monke
 
 
 def test_a_sentencepiece_model_alone_names_its_package(tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenizer_checks, "find_spec", lambda name: None)
+    monkeypatch.setattr("fastcloze.bundles.export.tokenizer.find_spec", lambda name: None)
     folder = with_tokenizer(tmp_path / "m", None, "XLMRobertaTokenizer")
     (folder / "sentencepiece.bpe.model").touch()
     with pytest.raises(FastclozeError, match="pip install sentencepiece"):
         Engine(folder)
 
 
-def test_a_rebuilt_tokenizer_must_agree_with_the_vocabulary_file(tmp_path):
-    (tmp_path / "vocab.txt").write_text("\n".join([*SPECIAL, "b", "a"]))
+def test_a_rebuilt_tokenizer_must_agree_with_the_vocabulary_file(tmp_path, monkeypatch):
+    folder = with_tokenizer(tmp_path / "m", None, "BertTokenizer")
+    (folder / "vocab.txt").write_text("\n".join([*SPECIAL, "b", "a"]))
+    rebuilt = import_transformers().PreTrainedTokenizerFast(
+        tokenizer_object=wordpiece("ab", None), mask_token="[MASK]"
+    )
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", lambda *_, **__: rebuilt)
     with pytest.raises(FastclozeError, match=r"another id than in vocab\.txt"):
-        tokenizer_checks.require_agreement_with_files("m", tmp_path, wordpiece("ab", None), [])
+        Engine(folder)
 
 
 def test_a_gated_model_says_how_to_log_in(monkeypatch):

@@ -7,7 +7,7 @@ from fastcloze import Engine
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.runtime.backends import onnx_cpu
 from fastcloze.runtime.backends.onnx_cpu import CAN_FLUSH, denormals_flushed
-from fastcloze.runtime.cores import thread_layouts
+from fastcloze.runtime.batching import thread_layouts
 from tests.support.helpers import assert_same_rows, cloze_rows
 
 BERT = Sizes(12, 768, 12, 3072, 30_522, 512)

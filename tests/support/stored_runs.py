@@ -11,7 +11,7 @@ from itertools import count
 from unittest import mock
 
 from fastcloze import Engine, FastclozeError, choose, predict
-from fastcloze.tables.write.parquet import ParquetFile
+from fastcloze.tables.write.shards import ParquetFile
 
 MASKED, CAUSAL = "bert-bundle", "gpt2-bundle"
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from fastcloze import FastclozeError
 from fastcloze.tables.read.columns import MAX_CELL_BYTES
-from fastcloze.tables.read.text import MAX_LINE_CHARACTERS
+from fastcloze.tables.read.reader import MAX_LINE_CHARACTERS
 from tests.support.helpers import assert_same_rows, cloze_rows, read
 
 ROWS = cloze_rows(6)

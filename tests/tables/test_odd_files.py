@@ -20,10 +20,9 @@ from fastcloze.engine.tasks.score import Score
 from fastcloze.errors import option
 from fastcloze.options import USUAL_LIMITS
 from fastcloze.tables.portable import periods_as_text
-from fastcloze.tables.read.blocks import blocks
 from fastcloze.tables.read.columns import WantedColumn
-from fastcloze.tables.read.source import open_source
-from fastcloze.tables.write.parquet import ParquetFile
+from fastcloze.tables.read.source import blocks, open_source
+from fastcloze.tables.write.shards import ParquetFile
 from tests.support.helpers import ROOT, cloze_columns, read, research_data
 
 ROWS = pd.DataFrame(cloze_columns(4))

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from fastcloze import FastclozeError
-from fastcloze.tables.read.text import find_encoding
+from fastcloze.tables.read.reader import find_encoding
 from tests.support.helpers import read
 
 ROWS = pl.DataFrame(

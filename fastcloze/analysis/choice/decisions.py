@@ -10,7 +10,7 @@ from fastcloze.analysis.choice.task import Alternatives
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import finished_shards
 from fastcloze.tables.read.columns import text_column
-from fastcloze.tables.read.parquet_rows import open_parquet
+from fastcloze.tables.read.parquet import open_parquet
 from fastcloze.tables.read.source import Source
 
 RESULTS = ["model", "option_index", "option", "surprisal_bits", "n_pieces", "probability"]

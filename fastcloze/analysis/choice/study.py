@@ -20,11 +20,10 @@ from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import writing_to
 from fastcloze.options import DEFAULT_MODEL, Several, Writing
 from fastcloze.paths import AnyPath, PathLike
-from fastcloze.tables.read.categories import decoded_bytes, without_unused_categories
 from fastcloze.tables.read.columns import find_column, fold
-from fastcloze.tables.read.in_memory import Data
-from fastcloze.tables.read.notebook import as_table
+from fastcloze.tables.read.in_memory import Data, as_table
 from fastcloze.tables.read.options import ReadOptions, reading_with
+from fastcloze.tables.read.schemas import decoded_bytes, without_unused_categories
 from fastcloze.tables.read.source import Source, open_source
 from fastcloze.tables.write.delimited import write_delimited
 from fastcloze.tables.write.layout import keep_names

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from functools import partial
 from typing import Any, Self
 
@@ -10,15 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.analysis.choice.shared_tokens import SharedTokens
 from fastcloze.analysis.options import ChoiceOptions
 from fastcloze.engine.encode.blanks import fill_blanks
 from fastcloze.engine.encode.contexts import context_columns, contexts_of, require_one_context
 from fastcloze.engine.encode.status import Status, flag
-from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives.base import View
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task
 from fastcloze.engine.tasks.per_text import PerText
+from fastcloze.engine.tasks.running_text import Covering
 from fastcloze.engine.tasks.score import Score
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.files import text_checksum
@@ -29,13 +30,14 @@ from fastcloze.tables.ragged import Strings, expand, offsets_of, split_by_cost
 from fastcloze.tables.read.columns import WantedColumn, column_of, fold, text_column
 from fastcloze.tables.read.formats import reading
 from fastcloze.tables.read.options import ReadOptions
+from fastcloze.tables.read.reader import find_encoding, read_lines
 from fastcloze.tables.read.source import Source
-from fastcloze.tables.read.text import find_encoding, read_lines
 
 # These change no score, so a run with other values uses the same shards.
 _OF_THE_SUMMARY = {"answer_column", "by", "per_token_mean", "options_file"}
 _MOST_LISTED = 1 << 18  # The options of a file that are written out at once.
 _ANSWER_NAMES = {"answer", "answers", "correct", "correct_answer", "right_answer", "gold", "label"}
+_START, _END = -1, -2  # CrowS-Pairs aligns two texts with their start and end tokens.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -221,3 +223,36 @@ def _listed(table: pa.Table, name: str) -> tuple[np.ndarray, pa.Array]:
 def _columns(index: np.ndarray, options: pa.Array, scores: Columns) -> Columns:
     labels = {"option_index": pa.array(index, pa.int32()), "option": options.cast(pa.string())}
     return labels | {k: scores[k] for k in ("status", "note", "surprisal_bits", "n_pieces")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedTokens(PerText):
+    """Score only the tokens that two texts share, as CrowS-Pairs does (Nangia et al., 2020).
+
+    Texts 0 and 1 are a pair, and so on. Each shared token is a span, and so is masked alone.
+    """
+
+    def narrowed(self, encoder: Encoder, tokens: Tokens, covering: Covering) -> Covering:
+        spans, row, status = covering
+        status = flag(status, np.diff(tokens.offsets) > encoder.capacity, Status.TOO_LONG)
+        status = np.where(status == Status.OK, status.reshape(-1, 2)[:, ::-1].ravel(), status)
+        is_shared = np.zeros(len(tokens.ids), bool)
+        for pair in np.flatnonzero(status[::2] == Status.OK):
+            start, middle, end = tokens.offsets[2 * pair : 2 * pair + 3]
+            first, second = tokens.ids[start:middle], tokens.ids[middle:end]
+            is_shared[start:middle], is_shared[middle:end] = _matched(first, second)
+        span, step = expand(spans.count)
+        token = spans.first[span] + step
+        span, token = span[is_shared[token]], token[is_shared[token]]
+        alone = SpanTokens(token, np.ones_like(token), spans.text_start[span], spans.text_end[span])
+        has_none = np.bincount(row[span], minlength=len(status)) == 0
+        return alone, row[span], flag(status, has_none, Status.NO_SHARED_TOKENS)
+
+
+def _matched(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each token of either text, whether the alignment matches it to one of the other."""
+    a, b = ([_START, *ids.tolist(), _END] for ids in (first, second))
+    in_a, in_b = np.zeros(len(a), bool), np.zeros(len(b), bool)
+    for at_a, at_b, size in SequenceMatcher(None, a, b).get_matching_blocks():
+        in_a[at_a : at_a + size] = in_b[at_b : at_b + size] = True
+    return in_a[1:-1], in_b[1:-1]

@@ -2,7 +2,7 @@
 
 import heapq
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,16 +30,14 @@ from fastcloze.tables.footer import scan
 from fastcloze.tables.portable import for_polars
 from fastcloze.tables.read.columns import WantedColumn, text_column
 from fastcloze.tables.read.formats import reading
-from fastcloze.tables.read.in_memory import Data
-from fastcloze.tables.read.notebook import as_table
+from fastcloze.tables.read.in_memory import Data, as_table
 from fastcloze.tables.read.options import ReadOptions, reading_with
+from fastcloze.tables.read.reader import find_encoding, in_batches, read_lines
 from fastcloze.tables.read.source import open_source
-from fastcloze.tables.read.text import find_encoding, read_lines
 from fastcloze.tables.write.delimited import is_formula, write_delimited
 from fastcloze.tables.write.layout import keep_names
 from fastcloze.tables.write.single import remove_shards, staging_folder
 
-_BLOCK_CHARACTERS = 4 << 20
 _BLANK = r"\[MASK\]|<mask>|___"
 _JOINED_BEFORE, _JOINED_AFTER = re.compile(r"(\w['’.@-]|_)$"), re.compile(r"['’.@-]\w|_")
 
@@ -225,7 +223,8 @@ def candidates(
     limits = np.full(len(targets), np.iinfo(np.int64).max)
 
     with reading(corpus):
-        for lines in _blocks(read_lines(corpus, find_encoding(corpus, encoding))):
+        found = find_encoding(corpus, encoding)
+        for lines in in_batches(map(str.strip, read_lines(corpus, found)), len):
             matches = _spaced("line").str.extract_many(patterns, overlapping=True).list.unique()
             hits = (
                 pl.DataFrame({"line": lines})
@@ -245,17 +244,6 @@ def candidates(
     rows = [(t, c, -draw) for t, heap in zip(targets, heaps, strict=True) for draw, c in heap]
     schema = {"target": pl.String, "context": pl.String, "draw": pl.Int64}
     return pl.DataFrame(rows, schema, orient="row").sort("target", "draw")
-
-
-def _blocks(lines: Iterator[str]) -> Iterator[list[str]]:
-    block, size = [], 0
-    for line in lines:
-        block.append(line.strip())
-        if (size := size + len(line)) > _BLOCK_CHARACTERS:
-            yield block
-            block, size = [], 0
-    if block:
-        yield block
 
 
 def _spaced(column: str) -> pl.Expr:

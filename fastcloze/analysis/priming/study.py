@@ -24,8 +24,7 @@ from fastcloze.options import DEFAULT_MODEL, Several, Writing, as_list
 from fastcloze.paths import PathLike
 from fastcloze.tables.footer import scan, scan_files
 from fastcloze.tables.read.columns import WantedColumn, find_column, fold, text_column
-from fastcloze.tables.read.in_memory import Data
-from fastcloze.tables.read.notebook import as_table
+from fastcloze.tables.read.in_memory import Data, as_table
 from fastcloze.tables.read.options import ReadOptions, reading_with
 from fastcloze.tables.read.source import Source, open_source
 from fastcloze.tables.write.delimited import write_delimited

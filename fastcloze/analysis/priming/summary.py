@@ -45,9 +45,8 @@ def summarise(
     for relation in (relation for relation in relations if relation is not None):
         keys = [relation, *groups, pl.col("scenario"), pl.col("bin")]
         key_names = [key.meta.output_name() for key in keys]
-        sums = _cluster_sums(trials, columns.target_key().hash(), keys).sort(
-            key_names, nulls_last=True
-        )
+        sums = _cluster_sums(trials, columns.target_key().hash(), keys)
+        sums = sums.sort(key_names, nulls_last=True)
         tables.append(sums[key_names].hstack(_estimates(sums)))
     renamed = {f"\x01{name}": f"input_{name}" if name in COLUMNS else name for name in by}
     return pl.concat(tables).rename(renamed)
@@ -100,10 +99,8 @@ def effects(source: Source, columns: StimulusColumns, measure: str) -> pl.DataFr
     """Each `triple` that has a value in this column, with the mean of its rows as `effect`."""
     parts = []
     for table, ratings in human_ratings(source.tables, measure, "row"):
-        keys = pl.DataFrame(for_polars(table.select(columns.triple))).select(
-            triple=columns.triple_key()
-        )
-        rows = keys.with_columns(effect=ratings)
+        words = pl.DataFrame(for_polars(table.select(columns.triple)))
+        rows = words.select(triple=columns.triple_key(), effect=ratings)
         parts.append(rows.fill_nan(None).drop_nulls().group_by("triple", "effect").len())
     effect, count = pl.col("effect"), pl.col("len")
     by_triple = (

@@ -178,11 +178,9 @@ def _entries(file: BinaryIO, wanted: Collection[bytes]) -> Iterator[tuple[bytes,
         start = file.tell()
         is_text = _is_text_entry(file.readline(_MAX_LINE_BYTES), size)
         file.seek(start)
-        return (
-            _text(iter(file), size, wanted, count)
-            if is_text
-            else _binary(file, count, size, wanted)
-        )
+        if is_text:
+            return _text(iter(file), size, wanted, count)
+        return _binary(file, count, size, wanted)
     if not _is_text_entry(first, len(cells) - 1):
         raise ValueError("line 1 is not a word followed by numbers")
     return _text(chain([first], file), len(cells) - 1, wanted, None)

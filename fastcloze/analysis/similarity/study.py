@@ -21,8 +21,7 @@ from fastcloze.files import writing_to
 from fastcloze.options import DEFAULT_MODEL, Writing, as_list
 from fastcloze.paths import AnyPath, PathLike, as_path
 from fastcloze.tables.portable import for_polars
-from fastcloze.tables.read.in_memory import Data
-from fastcloze.tables.read.notebook import as_table
+from fastcloze.tables.read.in_memory import Data, as_table
 from fastcloze.tables.read.options import ReadOptions, reading_with
 from fastcloze.tables.read.source import open_source
 from fastcloze.tables.write.delimited import write_delimited

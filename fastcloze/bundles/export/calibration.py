@@ -10,9 +10,9 @@ from fastcloze.bundles.special_tokens import SpecialTokens
 from fastcloze.errors import log
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs
-from fastcloze.models.int8_graphs import MatmulInputs
+from fastcloze.models.body_variants import MatmulInputs
+from fastcloze.models.int8 import ActivationStatistics, choose_quantization, quantize_matrix
 from fastcloze.models.precisions import EXACT
-from fastcloze.models.quantized import ActivationStatistics, choose_quantization, quantize_matrix
 from fastcloze.models.weights import NamedTensors, Weights
 from fastcloze.runtime.backends import Setup, backend_for
 from fastcloze.runtime.device import Device
@@ -82,9 +82,8 @@ def _activation_statistics(
     found = {}
     for readers, (count, total, squares) in sums.items():
         mean = total / count
-        found[readers] = ActivationStatistics(
-            mean.astype("f4"), np.maximum(squares / count - mean**2, 0)
-        )
+        variance = np.maximum(squares / count - mean**2, 0)
+        found[readers] = ActivationStatistics(mean.astype("f4"), variance)
     return found
 
 

@@ -87,11 +87,8 @@ class Checkpoint:
             self.folder = _download(self.name, self.revision, patterns)
         return self.folder
 
-    def tokenizer_folder(self) -> Path:
-        return self._tokenizer_folder
-
     @cached_property
-    def _tokenizer_folder(self) -> Path:
+    def tokenizer_folder(self) -> Path:
         code = ["*.py"] if self.trust_remote_code else []
         try:
             return self.fetch([*_TOKENIZER_FILES, *code])
@@ -103,9 +100,7 @@ class Checkpoint:
         try:
             return self.fetch(patterns)
         except _NotCachedError:
-            if any(self.folder.glob("model*.safetensors")) or any(
-                self.folder.glob("pytorch_model*.bin")
-            ):
+            if [*self.folder.glob("model*.safetensors"), *self.folder.glob("pytorch_model*.bin")]:
                 return self.folder
             raise
 
@@ -118,12 +113,11 @@ class Checkpoint:
         return own_class != _ADOPTED_CLASSES.get(self.stated_config["model_type"])
 
     def whole_folder(self) -> Path:
-        """With all that transformers needs to load the model."""
-        self.tokenizer_folder()
-        if self.has_safetensors():  # transformers would cast FP8 to fp32 without its scales.
-            for path in self.weight_files:
-                self._require_unquantized(path)
-        return self.weight_files[0].parent
+        """Fetch all that transformers needs to load the model."""
+        for path in self.weight_files:
+            if path.suffix != ".bin":  # transformers would cast FP8 to fp32 without its scales.
+                self._shapes(path)
+        return self.tokenizer_folder
 
     def is_sentence_encoder(self) -> bool:
         """Return whether sentence-transformers saved it with a step that pools its vectors."""
@@ -163,19 +157,15 @@ class Checkpoint:
                 f"{self.name} is of type {kind!r}, which transformers {transformers.__version__} "
                 "does not know. docs/models.md lists the models that run."
             )
-        folder = self.tokenizer_folder()
+        folder = self.tokenizer_folder
         with self._reading(folder / "config.json"):
             full = transformers.AutoConfig.from_pretrained(
                 folder, trust_remote_code=self.trust_remote_code
             )
         config, stated = json.loads(full.to_json_string(use_diff=False)), self.stated_config
         if text := config.get("text_config"):  # Of a model that also sees, we run the text half.
-            stated = (
-                stated
-                | text
-                | (stated.get("text_config") or {})
-                | {"model_type": stated["model_type"]}
-            )
+            own = stated.get("text_config") or {}
+            stated = stated | text | own | {"model_type": stated["model_type"]}
         return dict(config | {k: v for k, v in stated.items() if v is not None or k not in config})
 
     @cached_property
@@ -248,16 +238,17 @@ class Checkpoint:
         with self._reading(self._tensors[name][0]):
             yield from self._files.blocks(*self._tensors[name])
 
-    def _require_unquantized(self, path: Path) -> None:
-        """Refuse quantized weights, which a config does not always declare."""
+    def _shapes(self, path: Path) -> dict[str, tuple[int, ...]]:
+        """List a file's tensors. Refuse quantized ones, which a config does not always declare."""
         with self._reading(path):
-            types = self._files.types(path)
-        for key, kind in types.items():
+            listed = self._files.listing(path)
+        for key, (kind, _) in listed.items():
             if _WEIGHT.search(key) and kind not in _FLOATS:
                 raise FastclozeError(
                     f"The weights of {self.name} are quantized: {key} is stored as {kind}. Use "
                     "its unquantized weights."
                 )
+        return {key: shape for key, (_, shape) in listed.items()}
 
     def _adapter_refusal(self) -> FastclozeError:
         return FastclozeError(
@@ -276,10 +267,7 @@ class Checkpoint:
     def _tensors(self) -> dict[str, _Place]:
         tensors: dict[str, _Place] = {}
         for path in self.weight_files:
-            self._require_unquantized(path)
-            with self._reading(path):
-                shapes = self._files.shapes(path)
-            for key, shape in shapes.items():
+            for key, shape in self._shapes(path).items():
                 name = _WRAPPERS.sub("", key).replace("Norm.gamma", "Norm.weight")
                 name = name.replace("Norm.beta", "Norm.bias")
                 if name in tensors:  # The earlier of the two is left unused.

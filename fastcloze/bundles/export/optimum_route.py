@@ -21,7 +21,7 @@ from optimum.exporters.tasks import TasksManager
 from tokenizers import Tokenizer
 
 from fastcloze.bundles.export.checkpoint import Checkpoint
-from fastcloze.bundles.export.probes import LONG_SENTENCE, exact_model, probe
+from fastcloze.bundles.probes import LONG_SENTENCE, exact_model, probe
 from fastcloze.errors import FastclozeError, first_line, log
 from fastcloze.files import checksum
 from fastcloze.models.architectures.base import Sizes
@@ -94,7 +94,7 @@ def _loader(checkpoint: Checkpoint) -> Any:
 def _config(checkpoint: Checkpoint) -> Any:
     """transformers 4, which optimum needs, would ignore the rotary settings that 5 saves."""
     config = transformers.AutoConfig.from_pretrained(
-        checkpoint.tokenizer_folder(), trust_remote_code=checkpoint.trust_remote_code
+        checkpoint.tokenizer_folder, trust_remote_code=checkpoint.trust_remote_code
     )
     config.output_hidden_states, stated = True, checkpoint.stated_config
     rotary = (stated.get("text_config") or stated).get("rope_parameters")

@@ -1,21 +1,31 @@
-"""Decide whether a checkpoint is exported directly or through optimum, or is refused."""
+"""Decide from its config whether a checkpoint is exported directly, by optimum, or not at all."""
 
 import re
-from collections.abc import Iterable
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
+from pathlib import Path
 
+from fastcloze.bundles.export.accounting import WEIGHT_SUFFIXES
 from fastcloze.bundles.export.checkpoint import Checkpoint
 from fastcloze.errors import FastclozeError, log, option
 from fastcloze.models.architectures import ARCHITECTURES
-from fastcloze.models.architectures.base import Architecture, Sizes
-from fastcloze.models.architectures.direct import Direct
+from fastcloze.models.architectures.base import Architecture, Direct, Sizes
+from fastcloze.models.architectures.causal import CausalLM
 from fastcloze.models.architectures.traced import MAX_TRACED_TOKENS, TracedSizes, stated_limit
-from fastcloze.models.precisions import PRECISIONS
+from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.options import Route
+from fastcloze.runtime.backends import Setup
+from fastcloze.runtime.cgroups import total_memory
 
 # A model's type, or a key of its config, that shows layers which loop over the tokens.
 _RECURRENT = re.compile("mamba|rwkv|xlstm|recurrent_gemma|^ssm_|^state_size$|^linear_conv_kernel")
 _EXPERTS = "num_local_experts", "num_experts", "n_routed_experts"
+_LACKING = "the direct exporter does not implement"
+_GB = 1e9
+_OTHER_BYTES = _GB  # Python, the tokenizer and a batch.
+_TRACING_COPIES = 3  # PyTorch's, the traced graph's and ONNX Runtime's.
 
 
 def direct_architecture(checkpoint: Checkpoint, route: Route) -> Direct | None:
@@ -52,11 +62,9 @@ def _obstacle(checkpoint: Checkpoint) -> str | None:
     if checkpoint.needs_own_code:
         return "comes with its own code"
     if kind not in ARCHITECTURES or ARCHITECTURES[kind].objective != objective:
-        return (
-            f"is a {objective} model of type {kind!r}, which the direct exporter does not implement"
-        )
+        return f"is a {objective} model of type {kind!r}, which {_LACKING}"
     if settings := ARCHITECTURES[kind](checkpoint.config).unsupported():
-        return f"has {', '.join(settings)}, which the direct exporter does not implement"
+        return f"has {', '.join(settings)}, which {_LACKING}"
     # Released runs took optimum for such a masked model, and the route is in its fingerprint.
     has_only_bin = objective == "masked" and not checkpoint.has_safetensors()
     return "has no model.safetensors" if has_only_bin else None
@@ -115,3 +123,50 @@ def require_precisions(model: str, names: Iterable[str], architecture: Architect
                 f"which covers the model types {', '.join(ARCHITECTURES)}. Use "
                 f"{option('precision', 'fp32')}."
             )
+
+
+def require_free_space(
+    checkpoint: Checkpoint,
+    direct: CausalLM | None,
+    folder: Path,
+    stored: Sequence[str],
+    run: Setup | None,
+) -> None:
+    """Stop before the download if the weights to be `stored`, or their `run`, cannot fit."""
+    config = checkpoint.config
+    if direct:
+        n_weights, sizes = direct.n_weights(), direct.sizes
+        memory = 4 * max(sizes.vocabulary * sizes.hidden, n_weights // sizes.n_layers)
+    else:
+        from fastcloze.bundles.export.optimum_route import count_weights
+
+        n_weights = count_weights(checkpoint)
+        memory = 4 * _TRACING_COPIES * n_weights
+    if run and run.device.gpu is None:  # The CPU has no fp16 matmuls, and upcasts such weights.
+        in_memory = EXACT if run.precision.is_for_gpus else run.precision
+        memory = max(memory, in_memory.weight_bytes * n_weights)
+    # A causal model's int8 file holds the fp32 matrices too. Tracing writes a scratch copy.
+    widths = [PRECISIONS[name].weight_bytes + 4 * PRECISIONS[name].is_calibrated for name in stored]
+    needs = {folder: n_weights * (sum(widths) + (0 if direct else 2 * EXACT.weight_bytes))}
+    if not checkpoint.is_local:
+        is_half = "16" in str(config.get("dtype") or config.get("torch_dtype"))
+        present = (p for p in checkpoint.folder.iterdir() if p.suffix in WEIGHT_SUFFIXES)
+        download = n_weights * (2 if is_half else 4) - sum(p.stat().st_size for p in present)
+        needs[checkpoint.folder] = max(download, 0)
+
+    by_disk: Counter[int] = Counter()
+    for place, n_bytes in needs.items():
+        by_disk[place.stat().st_dev] += n_bytes
+    place = min(needs, key=lambda p: shutil.disk_usage(p).free - by_disk[p.stat().st_dev])
+    disk, free = by_disk[place.stat().st_dev], shutil.disk_usage(place).free
+    if memory + _OTHER_BYTES > (total := total_memory()) or disk > free:
+        hint = "Tracing needs that on any device: export it on a larger machine."
+        if direct:
+            hint = "A GPU run needs the least of both, and int8 the least memory on a CPU."
+        raise FastclozeError(
+            f"{checkpoint.name} has about {n_weights / _GB:.1f} billion weights, and needs about "
+            f"{(memory + _OTHER_BYTES) / _GB:,.1f} GB of memory and {disk / _GB:,.1f} GB of disk. "
+            f"This machine or job has {total / _GB:,.1f} GB of memory, and {free / _GB:,.1f} GB "
+            f"are free in {place.parent}. {hint} FASTCLOZE_CACHE and HF_HOME move the files to "
+            "another disk."
+        )

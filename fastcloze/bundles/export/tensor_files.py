@@ -19,19 +19,14 @@ class TensorFiles:
     def __init__(self) -> None:
         self._pickled = lru_cache(1)(_load_pickled)
 
-    def shapes(self, path: Path) -> dict[str, tuple[int, ...]]:
-        if path.suffix == ".bin":
-            return {key: tuple(tensor.shape) for key, tensor in self._pickled(path).items()}
-        with safe_open(path, "numpy") as file:
-            return {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-
-    def types(self, path: Path) -> dict[str, str]:
-        """Name the type of each tensor, as the file's format does."""
+    def listing(self, path: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """Give each tensor's type, as the file's format names it, and its shape."""
         if path.suffix == ".bin":
             tensors = self._pickled(path).items()
-            return {key: str(tensor.dtype).removeprefix("torch.") for key, tensor in tensors}
+            return {k: (str(t.dtype).removeprefix("torch."), tuple(t.shape)) for k, t in tensors}
         with safe_open(path, "numpy") as file:
-            return {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            return {key: (s.get_dtype(), tuple(s.get_shape())) for key, s in slices.items()}
 
     def blocks(self, path: Path, key: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
         """Yield a tensor's rows in the type in which they are stored."""

@@ -6,22 +6,38 @@ differently. So a saved tokenizer.json decides, and anything rebuilt is validate
 
 import json
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, models
 
 from fastcloze.bundles import legacy
-from fastcloze.bundles.export import tokenizer_checks as checks
+from fastcloze.bundles.bundle import switch_off_training
 from fastcloze.bundles.export.checkpoint import Checkpoint, import_transformers
 from fastcloze.bundles.special_tokens import Named, SpecialTokens, start_and_ends
-from fastcloze.bundles.text_warnings import FILES_DIFFER, Steps, differing_steps
-from fastcloze.bundles.tokenizer import switch_off_training, vocabulary_warnings
+from fastcloze.bundles.warnings import (
+    FILES_DIFFER,
+    TWO_SPACES,
+    Steps,
+    differing_steps,
+    sampled_words,
+    vocabulary_warnings,
+)
 from fastcloze.errors import FastclozeError, first_line
 
 _HINT = "Save the model's own fast tokenizer into its folder with tokenizer.save_pretrained."
 # transformers has these only in Python. A tokenizer.json beside one is not what the model saw.
 _PYTHON_ONLY = {"BertJapanese", "Phobert", "Bertweet", "Esm", "XLM", "Flaubert", "Luke", "RoCBert"}
+_TEXTS = [
+    "The well-known singer didn't sing; she (and 12,345 others) left at 9:30pm!",
+    "McDonald's USA iPhone e-mail snake_case 3.14 $5 50% a+b=c #tag @name",
+    "Café naïve Über straße süt çocuk İstanbul șarpe Ångström żółć",
+    "Привет, мир. Ελλάδα. مرحبا שלום नमस्ते สวัสดี",
+    "東京は晴れです。猫が魚を食べた。 한국어 🦩",
+    "“Quoted” ‘text’ – with… ``marks'' ﬁ ½ ＡＢ cafe\u0301",
+    "  two  spaces,\ta tab,\na new line\u00a0and a\u200bjoin ",
+]
 
 
 @dataclass(frozen=True)
@@ -37,7 +53,7 @@ class ValidatedTokenizer:
 
 
 def validate_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ValidatedTokenizer:
-    folder = checkpoint.tokenizer_folder()
+    folder = checkpoint.tokenizer_folder
     wrapper = _load_through_transformers(checkpoint, folder)
     rebuilt = Tokenizer.from_str(wrapper.backend_tokenizer.to_str())
     is_saved = (folder / "tokenizer.json").is_file()
@@ -46,7 +62,9 @@ def validate_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ValidatedToke
     tokenizer = _without_specials_past(tokenizer, vocab_size)
     special = _special_tokens(checkpoint, tokenizer, wrapper, vocab_size)
 
-    probes, warnings = checks.probe_texts(tokenizer), vocabulary_warnings(tokenizer)
+    # Texts in many scripts, and the vocabulary's own words, which suit any language.
+    words, warnings = sampled_words(tokenizer), vocabulary_warnings(tokenizer)
+    probes = _TEXTS + [" ".join(words[at : at + 4]) for at in range(0, len(words), 4)]
     former_start_and_ends: legacy.StartAndEnds = [], []
     if special.mask is None:
         by_tokenizer, by_config = _named_start_and_ends(checkpoint, tokenizer, wrapper)
@@ -55,9 +73,14 @@ def validate_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ValidatedToke
         former_start_and_ends = legacy.choose_start_and_ends(by_tokenizer, by_config)
     ours = [encoding.ids for encoding in tokenizer.encode_batch(probes)]
     if not is_saved:
-        checks.require_agreement_with_files(checkpoint.name, folder, tokenizer, probes)
-        warnings += checks.spacing_warnings(checkpoint.name, folder, tokenizer)
-    differing = checks.differing_texts(rebuilt, probes, ours)
+        if fault := _disagreement(folder, tokenizer, probes):
+            raise FastclozeError(
+                f"The tokenizer that transformers builds for {checkpoint.name} does not match its "
+                f'files: {fault}. Check "tokenizer_class" in its tokenizer_config.json, or add its '
+                "tokenizer.json."
+            )
+        warnings += _spacing_warnings(checkpoint.name, folder, tokenizer)
+    differing = _differing_texts(rebuilt, probes, ours)
     steps = None
     if plain := [text for text in differing if text.isprintable() and "  " not in text]:
         warnings.append(
@@ -93,7 +116,12 @@ def _load_through_transformers(checkpoint: Checkpoint, folder: Path) -> Any:
     )
     if declared.removesuffix("Tokenizer") in _PYTHON_ONLY:
         raise no_fast_form
-    checks.require_sentencepiece_if_needed(name, folder)
+    needed = "sentencepiece", "google", "google.protobuf"
+    if _sentencepiece_file(folder) and not all(map(find_spec, needed)):
+        raise FastclozeError(
+            f"{name} has a SentencePiece model and no tokenizer.json. To convert it, run: "
+            "pip install sentencepiece protobuf"
+        )
     loader = transformers.AutoTokenizer
     if declared == "TokenizersBackend":
         loader = transformers.PreTrainedTokenizerFast  # Its name in transformers 4.
@@ -190,3 +218,74 @@ def _read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (ValueError, TypeError) as error:
         raise FastclozeError(f"Cannot read {path}: {first_line(error)}. {_HINT}") from error
+
+
+def _differing_texts(other: Tokenizer, texts: list[str], ids: list[list[int]]) -> list[str]:
+    try:
+        found = other.encode_batch(texts)
+    except Exception:  # As a rebuilt WordPiece does when it lacks its unknown token.
+        return texts
+    return [text for text, ours, its in zip(texts, ids, found, strict=True) if ours != its.ids]
+
+
+def _disagreement(folder: Path, tokenizer: Tokenizer, texts: list[str]) -> str | None:
+    if file := _sentencepiece_file(folder):
+        return _disagreement_with_sentencepiece(file, tokenizer, texts)
+    kind: type
+    if (file := folder / "vocab.json").is_file():
+        stated, kind = json.loads(file.read_bytes()), models.BPE
+    elif (file := folder / "vocab.txt").is_file():
+        stated, kind = models.WordPiece.read_file(str(file)), models.WordPiece
+    else:
+        return None
+    if not isinstance(tokenizer.model, kind):
+        return f"it is {type(tokenizer.model).__name__}, and {file.name} is for {kind.__name__}"
+    ours = tokenizer.get_vocab()
+    # Readers of vocab.txt differ on white space at the end of a line, such as U+2028.
+    trimmed = {(token.strip(), i) for token, i in ours.items()}
+    odd = (t for t, i in stated.items() if t.strip() and (t.strip(), i) not in trimmed)
+    return next((f"{token!r} has another id than in {file.name}" for token in odd), None)
+
+
+def _disagreement_with_sentencepiece(
+    file: Path, tokenizer: Tokenizer, texts: list[str]
+) -> str | None:
+    from sentencepiece import SentencePieceProcessor
+
+    original = SentencePieceProcessor(model_file=str(file))
+    for text in texts:
+        # A class may add steps of its own, such as lower-casing, so both get the normalized text.
+        plain = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
+        plain = " ".join(plain.replace("▁", " ").split())
+        if original.unk_id() in (ids := original.encode(plain)):
+            continue
+        ours = tokenizer.encode(" ".join(text.split()), add_special_tokens=False).tokens
+        theirs = original.id_to_piece(ids)
+        if sorted(ours) != sorted(theirs):  # Splits that are equally probable may be in any order.
+            return f"{text[:40]!r} gets other tokens than from {file.name}"
+    return None
+
+
+def _sentencepiece_file(folder: Path) -> Path | None:
+    has_better = any((folder / name).is_file() for name in ("tokenizer.json", "vocab.txt"))
+    return None if has_better else next(iter(sorted(folder.glob("*.model"))), None)
+
+
+def _spacing_warnings(name: str, folder: Path, tokenizer: Tokenizer) -> list[str]:
+    """A SentencePiece model may squeeze runs of spaces, which its converted form may not do."""
+    if not (file := _sentencepiece_file(folder)):
+        return []
+    from sentencepiece import SentencePieceProcessor
+
+    original = SentencePieceProcessor(model_file=str(file))
+    if all(
+        (original.encode(text) == original.encode("a b"))
+        == (tokenizer.encode(text).ids == tokenizer.encode("a b").ids)
+        for text in ("a  b", "a   b")
+    ):
+        return []
+    return [
+        f"The tokenizer that transformers builds for {name} and its {file.name} treat two spaces "
+        "in a row differently, so a text that has them gets tokens that the model was not trained "
+        f"on. {TWO_SPACES}"
+    ]

@@ -4,27 +4,30 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastcloze.bundles import legacy
-from fastcloze.bundles.bundle import HELD_OUT_SCORES, PROBES, TOKENIZER, Bundle, Vocabulary
-from fastcloze.bundles.export import probes
+from fastcloze.bundles.bundle import (
+    HELD_OUT_SCORES,
+    PROBES,
+    TOKENIZER,
+    Bundle,
+    Vocabulary,
+    write_manifest,
+)
 from fastcloze.bundles.export.accounting import weight_warnings
 from fastcloze.bundles.export.calibration import int8_tensors
 from fastcloze.bundles.export.checkpoint import Checkpoint
-from fastcloze.bundles.export.free_space import require_free_space
 from fastcloze.bundles.export.routes import (
     direct_architecture,
     refuse_for_any_route,
+    require_free_space,
     require_precisions,
 )
 from fastcloze.bundles.export.tokenizer import ValidatedTokenizer, validate_tokenizer
-from fastcloze.bundles.heads import head_warnings
-from fastcloze.bundles.manifest import write_manifest
-from fastcloze.bundles.probes import held_out_batches, write_probes
-from fastcloze.bundles.text_warnings import STEPS_KEY
+from fastcloze.bundles.probes import exact_model, held_out_batches, probe_batches, write_probes
+from fastcloze.bundles.warnings import STEPS_KEY, head_warnings
 from fastcloze.files import checksum, sync, text_checksum
 from fastcloze.models.architectures import traced
-from fastcloze.models.architectures.base import EXTRAS, Architecture
+from fastcloze.models.architectures.base import EXTRAS, Architecture, Direct
 from fastcloze.models.architectures.causal import CausalLM
-from fastcloze.models.architectures.direct import Direct
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import Weights, weight_files, write_weights, write_with_exact_checksum
 from fastcloze.options import Route
@@ -118,7 +121,7 @@ def _write_without_fp32(
     tensors = with_progress(model.convert(checkpoint), model.sizes.n_layers)
     _, exact_checksum = write_with_exact_checksum(folder, precision, tensors)
     vocabulary = validated.tokenizer, validated.special, model.sizes
-    checked, held_out = probes.probes(*vocabulary), held_out_batches(*vocabulary)
+    checked, held_out = probe_batches(*vocabulary), held_out_batches(*vocabulary)
     results = exact_results(model, checkpoint, checked + held_out, len(checked), n_threads)
     write_probes(folder / PROBES, checked, results[: len(checked)])
     scores = ({"log_prob": found["log_prob"]} for found in results[len(checked) :])
@@ -144,8 +147,8 @@ def _write_by_fp32(
         from fastcloze.bundles.export.optimum_route import export_traced
 
         model, fp32 = export_traced(checkpoint, folder, tokenizer, special.mask, n_threads)
-    batches = probes.probes(tokenizer, special, model.sizes)
-    write_probes(folder / PROBES, batches, map(probes.exact_model(model, fp32, n_threads), batches))
+    batches = probe_batches(tokenizer, special, model.sizes)
+    write_probes(folder / PROBES, batches, map(exact_model(model, fp32, n_threads), batches))
     for precision in set(precisions) - {EXACT.name}:
         derive_weights(model, fp32, (tokenizer, special, model.sizes), folder, precision, n_threads)
     if EXACT.name not in precisions:

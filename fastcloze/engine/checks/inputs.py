@@ -12,8 +12,7 @@ from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.tasks.base import OutputSlice, Task
 from fastcloze.errors import each_notice_once, log
 from fastcloze.models.batch import Results
-from fastcloze.tables.read.blocks import Block, blocks
-from fastcloze.tables.read.source import Source
+from fastcloze.tables.read.source import Block, Source, blocks
 
 _BLOCK_ROWS = 65_536
 _EXAMPLES, _TARGETS_KEPT = 3, 50_000

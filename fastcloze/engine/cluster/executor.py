@@ -24,8 +24,7 @@ from fastcloze.errors import RESUME, FastclozeError, each_notice_once, first_lin
 from fastcloze.lazy import ray
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Device, DeviceError, Gpu, count_gpus, within_allotment
-from fastcloze.tables.read.blocks import blocks
-from fastcloze.tables.read.source import Source
+from fastcloze.tables.read.source import Source, blocks
 from fastcloze.tables.write.shards import ShardWriter
 from fastcloze.version import __version__
 

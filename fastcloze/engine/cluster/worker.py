@@ -25,10 +25,9 @@ from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import Weights, open_weights, weight_files
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import INCOMPLETE, Footer
-from fastcloze.tables.read.blocks import Block, blocks
 from fastcloze.tables.read.formats import reading
-from fastcloze.tables.read.parquet_rows import ParquetRows
-from fastcloze.tables.read.source import Source
+from fastcloze.tables.read.input_file import ParquetRows
+from fastcloze.tables.read.source import Block, Source, blocks
 from fastcloze.tables.write.shards import ShardWriter
 from fastcloze.version import __version__
 

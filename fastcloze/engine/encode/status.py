@@ -1,4 +1,4 @@
-"""Why a row has no result, and cautions on one that has."""
+"""Why a row has no result, and notes on one that has."""
 
 from enum import IntEnum, IntFlag, auto
 

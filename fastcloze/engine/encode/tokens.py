@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from tokenizers import Tokenizer
 
 from fastcloze.bundles.special_tokens import SpecialTokens
-from fastcloze.bundles.text_warnings import TextWarnings
+from fastcloze.bundles.warnings import TextWarnings
 from fastcloze.engine.encode.alignment import Alignment, space_mark, token_texts
 from fastcloze.engine.encode.blanks import Spans
 from fastcloze.engine.encode.separators import PairForm

@@ -105,14 +105,12 @@ class WordSearch:
         """
         words, last = self._words, len(self._words.texts) - 1  # Padding may follow the last token.
         ending = results["class_probs"][:, 0].astype(np.float64)
-        least = _NEGLIGIBLE * ending
+        least, most = _NEGLIGIBLE * ending, self._max_pieces
         ids = results["next_ids"].clip(0, last)
         parent, place = np.nonzero(words.is_undecided[ids] & self._is_word(due)[:, None])
         owner, shares = parent, np.exp(results["next_log_probs"][parent, place], dtype=np.float64)
         pending = [words.texts[token] for token in ids[parent, place]]
-        while (
-            is_asked := (shares > least[owner]) & (due.n_pieces[parent] < self._max_pieces)
-        ).any():
+        while (is_asked := (shares > least[owner]) & (due.n_pieces[parent] < most)).any():
             due = _extended(due, results, parent[is_asked], place[is_asked])
             results, owner, shares = run(due, _FEW_NEXT), owner[is_asked], shares[is_asked]
             pending, ids = list(compress(pending, is_asked)), results["next_ids"].clip(0, last)

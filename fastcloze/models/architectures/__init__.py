@@ -1,13 +1,12 @@
 """The architectures that are exported directly, by the `model_type` of their config."""
 
-from fastcloze.models.architectures.bert import Bert
-from fastcloze.models.architectures.bert_variants import DistilBert, Roberta
-from fastcloze.models.architectures.direct import Direct
+from fastcloze.models.architectures.base import Direct
+from fastcloze.models.architectures.bert import Bert, DistilBert, Roberta
 from fastcloze.models.architectures.gpt import Gpt2, GptNeo, GptNeoX, Opt
-from fastcloze.models.architectures.llama import Llama
-from fastcloze.models.architectures.llama_variants import (
+from fastcloze.models.architectures.llama import (
     Gemma2,
     Gemma3,
+    Llama,
     Mistral,
     Olmo2,
     Qwen2,

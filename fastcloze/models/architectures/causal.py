@@ -74,9 +74,8 @@ class CausalLM(CausalWeights):
     def hidden_states(self, g: Builder, ids: Value, depth: int, pick: Pick) -> list[Value]:
         attention, states = self.attention(g), [self.embed(g, ids)]
         for layer in range(depth):
-            states.append(
-                self.layer(g, attention, states[-1], layer, pick if layer == depth - 1 else None)
-            )
+            picked = pick if layer == depth - 1 else None
+            states.append(self.layer(g, attention, states[-1], layer, picked))
         return states if depth else [pick(states[0])]
 
     def attention(self, g: Builder) -> CausalAttention:

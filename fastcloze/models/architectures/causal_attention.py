@@ -50,11 +50,8 @@ def feed(batch: Batch, window: int | None) -> dict[str, np.ndarray]:
         name: np.broadcast_to(values, (n_sequences, length)).astype(np.int64, "C")
         for name, values in {"position_ids": position_ids, "ends": ends}.items()
     }
-    found |= {
-        "is_tree": np.array(is_tree),
-        "is_cut": np.array(is_cut),
-        "is_long": np.array(is_long),
-    }
+    conditions = {"is_tree": is_tree, "is_cut": is_cut, "is_long": is_long}
+    found |= {name: np.array(value) for name, value in conditions.items()}
     for name, is_read in {"tree": is_cut or not is_long, "long": is_long}.items():
         # A small one stands in for a mask that no branch will read.
         given = (position_ids, ends) if is_read else np.full((2, 1, _N_TILES), _N_TILES)
@@ -68,11 +65,8 @@ def feed(batch: Batch, window: int | None) -> dict[str, np.ndarray]:
 def _mask_inputs(g: Builder, name: str) -> tuple[Value, Value, Value]:
     shape: list[int | str] = [f"{name}_batch", 1, 1, f"{name}_length"]
     indices = g.input(f"{name}_token_indices", np.int32, shape[-1:])
-    return (
-        indices,
-        g.input(f"{name}_places", np.int32, shape),
-        g.input(f"{name}_ends", np.int32, shape),
-    )
+    places, ends = (g.input(f"{name}_{part}", np.int32, shape) for part in ("places", "ends"))
+    return indices, places, ends
 
 
 def _is_seen(g: Builder, queries: Value, keys: Value, ends: Value) -> Value:
@@ -113,9 +107,8 @@ class CausalAttention:
         # The masks of global layers come first, and then any of local ones.
         self._masks = [g.op("Where", seen, *added)]
         if heads.window:
-            self._masks.append(
-                g.op("Where", _is_near(g, seen, position_ids, position_ids, heads.window), *added)
-            )
+            near = _is_near(g, seen, position_ids, position_ids, heads.window)
+            self._masks.append(g.op("Where", near, *added))
         self._tile_masks = []
         if not g.is_half and max_tokens > _LONG_TOKENS:
             indices, position_ids, ends = _mask_inputs(g, "long")

@@ -6,8 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fastcloze.models.architectures.base import CheckpointTensors, Config, Sizes
-from fastcloze.models.architectures.direct import Direct, Tensors
+from fastcloze.models.architectures.base import CheckpointTensors, Config, Direct, Sizes, Tensors
 from fastcloze.models.architectures.rotary import Rotary
 
 MAX_TOKENS = 32_768
@@ -88,10 +87,8 @@ class CausalWeights(Direct):
     ) -> Tensors:
         for part in ["weight", "bias"][: 2 - self.has_rms_norms]:
             tensor = self.read(checkpoint, f"{theirs}.{part}", self.norm_width(ours))
-            yield (
-                f"fp32.{layer}{ours}.{part}",
-                tensor + self.norm_offset if self.norm_offset else tensor,
-            )
+            tensor = tensor + self.norm_offset if self.norm_offset else tensor
+            yield f"fp32.{layer}{ours}.{part}", tensor
 
     def matrix_shape(self, name: str) -> tuple[int, int]:
         """Give a matrix's number of inputs and of outputs."""
@@ -117,10 +114,8 @@ class CausalWeights(Direct):
         self, checkpoint: CheckpointTensors, name: str, n_in: int, n_out: int
     ) -> np.ndarray:
         """Give a matrix as [inputs, outputs]. Turning it a strip at a time stays in the cache."""
-        stored, matrix = (
-            self.read(checkpoint, name, n_out, n_in),
-            np.empty((n_in, n_out), np.float32),
-        )
+        stored = self.read(checkpoint, name, n_out, n_in)
+        matrix = np.empty((n_in, n_out), np.float32)
         for first in range(0, n_out, _STRIP_ROWS):
             matrix[:, first : first + _STRIP_ROWS] = stored[first : first + _STRIP_ROWS].T
         return matrix

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from fastcloze.models.architectures.base import CheckpointTensors, Config
+from fastcloze.models.architectures.base import CheckpointTensors, Config, Tensors
 from fastcloze.models.architectures.causal import CausalLM
-from fastcloze.models.architectures.direct import Tensors
 
 
 class Gpt2(CausalLM):

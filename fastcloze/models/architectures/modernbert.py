@@ -1,17 +1,29 @@
-"""ModernBERT: pre-norm, rotary positions, gated GELU, and local attention in most layers."""
+"""ModernBERT: pre-norm, rotary positions, gated GELU, and local attention in most layers.
+
+Thousands of tokens run without a length-by-length tensor, in branches that the host chooses by the
+batch's length. So short rows get the plain, unmasked kernel, which on CUDA is flash attention.
+"""
 
 from functools import cached_property
 
 import numpy as np
 
-import fastcloze.models.architectures.long_attention as long_attention
-from fastcloze.models.architectures.base import CheckpointTensors, Config, Pick
-from fastcloze.models.architectures.direct import Direct, Tensors
+from fastcloze.models.architectures.base import (
+    CheckpointTensors,
+    Config,
+    Direct,
+    Pick,
+    Sizes,
+    Tensors,
+)
 from fastcloze.models.batch import Batch
 from fastcloze.models.builder import Builder, Value
 from fastcloze.models.kernel_builder import KernelBuilder
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
+_BLOCK_TOKENS = 64
+_KEY_MULTIPLE = 8  # CUDA's fused kernel takes a mask only if its rows are aligned.
+_LONG_TOKENS, _N_TILES = 1024, 16
 
 
 class ModernBert(Direct):
@@ -38,13 +50,14 @@ class ModernBert(Direct):
     def reach(self) -> int:
         return int(self.config["local_attention"]) // 2
 
+    def norm(self, g: Builder, x: Value, name: str) -> Value:
+        return g.op("LayerNormalization", x, g.weight(name), epsilon=float(self.config["norm_eps"]))
+
     def identity(self) -> tuple[object, ...]:
         return *super().identity(), self.config["norm_eps"], self.kinds, self.reach
 
     def unsupported(self) -> list[str]:
-        biases = dict.fromkeys(
-            ["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], False
-        )
+        biases = {f"{part}_bias": False for part in ("norm", "attention", "mlp", "classifier")}
         found = self.differing(hidden_activation="gelu", classifier_activation="gelu", **biases)
         found += self.differing(decoder_bias=True, rope_scaling=None)
         types = {settings.get("rope_type", "default") for settings in self.rotary.values()}
@@ -53,7 +66,7 @@ class ModernBert(Direct):
     def feed(self, batch: Batch) -> dict[str, np.ndarray]:
         n_sequences, length = batch.ids.shape
         positions = np.tile(np.arange(length), (n_sequences, 1))
-        return {"position_ids": positions} | long_attention.feed(n_sequences, length, self.reach)
+        return {"position_ids": positions} | _blocks_feed(n_sequences, length, self.reach)
 
     def conditions(self, *, is_half: bool) -> tuple[str, ...]:
         return "is_long", "is_beyond_reach"
@@ -64,8 +77,7 @@ class ModernBert(Direct):
     def hidden_states(self, g: Builder, ids: Value, depth: int, pick: Pick) -> list[Value]:
         """The residual stream stays in fp32, because its values come near fp16's limit."""
         epsilon = float(self.config["norm_eps"])
-        x = g.upcast(g.lookup("tokens", ids))
-        x = normed = g.op("LayerNormalization", x, g.weight("fp32.embedding_norm"), epsilon=epsilon)
+        x = normed = self.norm(g, g.upcast(g.lookup("tokens", ids)), "fp32.embedding_norm")
         states = [x if depth else pick(x)]
         for layer in range(depth):
             attended = self.attend(g, g.downcast(normed), layer)
@@ -92,17 +104,14 @@ class ModernBert(Direct):
             window = self.reach + 1 if kind == _LOCAL else None
             return g.attend(query, key, value, self.sizes.hidden // n_heads, window=window)
         if kind == _LOCAL:
-            return long_attention.local(g, query, key, value, self.sizes)
-        return long_attention.full(g, query, key, value, self.sizes)
+            return _local_attention(g, query, key, value, self.sizes)
+        return _full_attention(g, query, key, value, self.sizes)
 
     def final_norm(self, g: Builder, rows: Value) -> Value:
-        scale = g.weight(f"fp32.{self.sizes.n_layers - 1}.down_norm")
-        return g.op("LayerNormalization", rows, scale, epsilon=float(self.config["norm_eps"]))
+        return self.norm(g, rows, f"fp32.{self.sizes.n_layers - 1}.down_norm")
 
     def head(self, g: Builder, x: Value) -> Value:
-        x = g.activated(x, "head", "gelu")
-        epsilon = float(self.config["norm_eps"])
-        return g.op("LayerNormalization", x, g.weight("head_norm"), epsilon=epsilon)
+        return self.norm(g, g.activated(x, "head", "gelu"), "head_norm")
 
     def convert(self, checkpoint: CheckpointTensors) -> Tensors:
         hidden, wide, top = self.sizes.hidden, self.sizes.intermediate, self.sizes.n_layers - 1
@@ -124,17 +133,62 @@ class ModernBert(Direct):
             parts += [read(f"{at}.mlp.Wo", hidden, wide)]
             names = "query", "key", "value", "mix", "up", "gate", "down"
             yield from zip((f"{layer}.{name}.weight" for name in names), parts, strict=True)
-            following = (
-                "model.final_norm" if layer == top else f"model.layers.{layer + 1}.attn_norm"
-            )
+            following = "final_norm" if layer == top else f"layers.{layer + 1}.attn_norm"
             yield f"fp32.{layer}.mix_norm", read(f"{at}.mlp_norm", hidden)
-            yield f"fp32.{layer}.down_norm", read(following, hidden)
+            yield f"fp32.{layer}.down_norm", read(f"model.{following}", hidden)
         yield "head.weight", read("head.dense", hidden, hidden)
         yield "head_norm", read("head.norm", hidden)
         width = hidden // self.sizes.n_heads
+        steps = np.arange(0, width, 2, dtype="f4") / width
         for kind, settings in self.rotary.items():  # In fp32, so as to round as transformers does.
-            speeds = 1 / np.float32(settings["rope_theta"]) ** (
-                np.arange(0, width, 2, dtype="f4") / width
-            )
+            speeds = 1 / np.float32(settings["rope_theta"]) ** steps
             angles = np.outer(np.arange(self.sizes.max_tokens, dtype="f4"), speeds)
             yield from {f"{kind}.cos": np.cos(angles), f"{kind}.sin": np.sin(angles)}.items()
+
+
+def _full_attention(g: Builder, query: Value, key: Value, value: Value, sizes: Sizes) -> Value:
+    """The CPU's kernel holds every score at once (3 GB at 8,192 tokens), so long rows are tiled."""
+
+    def tiled(g: Builder) -> Value:
+        tiles = g.ops("Split", _N_TILES, query, axis=1, num_outputs=_N_TILES)
+        return g.op("Concat", *(g.attention(q, key, value, sizes.n_heads) for q in tiles), axis=1)
+
+    return g.branch("is_long", tiled, lambda g: g.attention(query, key, value, sizes.n_heads))
+
+
+def _local_attention(g: Builder, query: Value, key: Value, value: Value, sizes: Sizes) -> Value:
+    """Each block of queries is a sequence of its own, with the keys within its reach."""
+    queries = g.input("block_queries", np.int64, ["blocks", _BLOCK_TOKENS])
+    keys = g.input("block_keys", np.int64, ["blocks", "keys"])
+    mask = g.input("block_mask", bool, ["blocks", 1, _BLOCK_TOKENS, "keys"])
+    back = g.input("block_token_indices", np.int64, ["block_batch", "block_length"])
+
+    def in_blocks(g: Builder) -> Value:
+        def take(x: Value, token_indices: Value) -> Value:
+            return g.op("Gather", g.reshape(x, -1, sizes.hidden), token_indices)
+
+        blocks = take(query, queries), take(key, keys), take(value, keys)
+        return take(g.attention(*blocks, sizes.n_heads, mask), back)
+
+    return g.branch(
+        "is_beyond_reach", in_blocks, lambda g: g.attention(query, key, value, sizes.n_heads)
+    )
+
+
+def _blocks_feed(n_sequences: int, length: int, reach: int) -> dict[str, np.ndarray]:
+    flags = {"is_long": length > _LONG_TOKENS, "is_beyond_reach": length > reach + 1}
+    if not flags["is_beyond_reach"]:
+        n_sequences = length = 1  # The blocks are not read.
+    starts = np.arange(0, length, _BLOCK_TOKENS)[:, None]
+    queries = np.minimum(starts + np.arange(_BLOCK_TOKENS), length - 1)  # The last one repeats.
+    n_keys = -(-min(_BLOCK_TOKENS + 2 * reach, length) // _KEY_MULTIPLE) * _KEY_MULTIPLE
+    keys = np.maximum(starts - reach, 0) + np.arange(n_keys)
+    mask = (np.abs(queries[:, :, None] - keys[:, None]) <= reach) & (keys[:, None] < length)
+    sequence = np.arange(n_sequences)[:, None]
+    firsts = length * sequence[:, None]
+    return {name: np.array(value) for name, value in flags.items()} | {
+        "block_queries": (firsts + queries).reshape(-1, _BLOCK_TOKENS),
+        "block_keys": (firsts + np.minimum(keys, length - 1)).reshape(-1, n_keys),
+        "block_mask": np.tile(mask[:, None], (n_sequences, 1, 1, 1)),
+        "block_token_indices": queries.size * sequence + np.arange(length),
+    }

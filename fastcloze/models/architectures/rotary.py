@@ -7,9 +7,8 @@ import math
 
 import numpy as np
 
-from fastcloze.models.architectures.base import Config
+from fastcloze.models.architectures.base import Config, Tensors
 from fastcloze.models.architectures.causal_attention import positions
-from fastcloze.models.architectures.direct import Tensors
 from fastcloze.models.builder import Builder, Value
 
 # "dynamic" stretches positions only past the model's limit, which no sequence reaches.

@@ -12,10 +12,9 @@ import numpy as np
 import onnxruntime as ort
 
 from fastcloze import kernels
-from fastcloze.models.graph import Graph
-from fastcloze.models.graph_cache import serialized
+from fastcloze.models.body_variants import FirstTokens
+from fastcloze.models.graph import Graph, serialized
 from fastcloze.models.head import Distribution
-from fastcloze.models.int8_graphs import FirstTokens
 from fastcloze.models.kernel_builder import PACKED
 from fastcloze.models.packed_weights import pack_matrix
 from fastcloze.runtime.backends import OutOfMemoryError, Setup
@@ -102,7 +101,6 @@ class Session:
             serialized(graph, uses_kernels), options, providers=[provider], enable_fallback=False
         )
         self.input_types = input_types(self.session)
-        self.input_names = list(self.input_types)
         self.output_names = [output.name for output in self.session.get_outputs()]
         self.run_options = ort.RunOptions()
         self.run_options.log_severity_level = LOG_ONLY_FATAL
@@ -125,7 +123,7 @@ class _Flushing:
         options.add_session_config_entry("session.disable_prepacking", str(int(skips_prepacking)))
         with denormals_flushed():  # The first session would otherwise change this thread for good.
             self._session = Session(graph, options, "CPUExecutionProvider", uses_kernels)
-        self.packed_names = [name for name in self._session.input_names if name.startswith(PACKED)]
+        self.packed_names = [name for name in self._session.input_types if name.startswith(PACKED)]
         self.packed: dict[str, np.ndarray] = {}
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:

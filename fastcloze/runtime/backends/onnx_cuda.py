@@ -36,10 +36,10 @@ class Session(onnx_cpu.Session):
         self, graph: Graph, weights: "_SharedWeights | None", options: dict[str, str]
     ) -> None:
         settings = session_options(graph, threads=1)
-        guard = (
-            "disable_cpu_ep_fallback" if graph.is_hand_built else "record_ep_graph_assignment_info"
-        )
-        settings.add_session_config_entry(f"session.{guard}", "1")
+        if graph.is_hand_built:
+            settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        else:
+            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         for name, tensor in weights.by_name.items() if weights else ():
             settings.add_initializer(name, tensor)
         super().__init__(graph, settings, (_PROVIDER, options))
@@ -54,15 +54,14 @@ class Session(onnx_cpu.Session):
         feed = onnx_cpu.typed_feed(self.input_types, feed)
         with typed_out_of_memory():
             binding = self.session.io_binding()
-            for name in self.input_names:
+            for name in self.input_types:
                 if isinstance(feed[name], np.ndarray):
                     binding.bind_cpu_input(name, feed[name])
                 else:
                     binding.bind_ortvalue_input(name, feed[name])
             for name in self.output_names:
-                binding.bind_output(
-                    name, *(("cuda", self._gpu) if name in self._kept else ("cpu",))
-                )
+                place = ("cuda", self._gpu) if name in self._kept else ("cpu",)
+                binding.bind_output(name, *place)
             self.session.run_with_iobinding(binding, self.run_options)
         # An output keeps its binding alive, and with it the device's copy of every input.
         binding.clear_binding_inputs()

@@ -28,12 +28,14 @@ from fastcloze.tables.read.columns import (
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.reader import (
     HEADER_SEARCH_LINES,
+    MAX_LINE_CHARACTERS,
     Batches,
     Reader,
     compression_of,
+    find_encoding,
     in_batches,
+    read_lines,
 )
-from fastcloze.tables.read.text import MAX_LINE_CHARACTERS, find_encoding, read_lines
 
 _SEPARATORS = "\t,;"
 _ENCLOSED = re.compile(r'"(?:[^"]|"")*+"')
@@ -241,11 +243,8 @@ def _begins_with_row_names(dialect: Dialect) -> bool:
         if not "".join(cells).strip():
             continue
         is_cut_text = dialect.separator in ",;" and any(cell.startswith(" ") for cell in cells)
-        if (
-            not cells[0]
-            or cells[0] in names
-            or (not is_quoted and (is_cut_text or " " in cells[0]))
-        ):
+        could_be_text = not is_quoted and (is_cut_text or " " in cells[0])
+        if not cells[0] or cells[0] in names or could_be_text:
             return False
         names.add(cells[0])
         has_last_column |= bool(cells[-1].strip())

@@ -1,4 +1,4 @@
-"""The table of formats, and the choice of one for a file."""
+"""The table of formats, the two that need no module, and the choice of one for a file."""
 
 import atexit
 import re
@@ -8,20 +8,29 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from fastcloze.errors import FastclozeError, first_line, option
+from fastcloze.errors import FastclozeError, first_line, log, option
 from fastcloze.paths import AnyPath, S3Path
 from fastcloze.tables.read.columns import WantedColumn
 from fastcloze.tables.read.delimited import read_delimited
 from fastcloze.tables.read.json_lines import read_json_lines
 from fastcloze.tables.read.options import ReadOptions
-from fastcloze.tables.read.parquet_rows import read_parquet
-from fastcloze.tables.read.reader import Batches, Reader, compression_of, open_bytes, unpacked_name
-from fastcloze.tables.read.text import read_plain_lines
+from fastcloze.tables.read.parquet import read_parquet
+from fastcloze.tables.read.reader import (
+    Batches,
+    Reader,
+    compression_of,
+    find_encoding,
+    in_batches,
+    open_bytes,
+    read_lines,
+    unpacked_name,
+)
 from fastcloze.tables.read.workbook import read_workbook
 
 
@@ -47,6 +56,34 @@ def read_arrow(path: Path, options: ReadOptions, wanted: Sequence[WantedColumn])
 
     with pa.OSFile(str(path)) as file, opener(file) as ipc:
         return Reader(ipc.schema, sum(map(len, batches())), batches)
+
+
+def read_plain_lines(path: Path, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Reader:
+    names = [column.name for column in wanted] or ["text"]
+    if len(names) > 1:
+        raise FastclozeError(
+            f"{option('lines', True)} gives one column, but {' and '.join(map(repr, names))} are "
+            "needed. Give a table with a header, and leave that option out."
+        )
+    schema = pa.schema({names[0]: pa.string()})
+    encoding, skip_rows = find_encoding(path, options.encoding), options.skip_rows or 0
+
+    def lines() -> Iterator[str]:
+        return (line.rstrip("\r\n") for line in islice(read_lines(path, encoding), skip_rows, None))
+
+    def batches() -> Batches:
+        for texts in in_batches(filter(str.strip, lines()), len):
+            yield pa.record_batch([texts], schema=schema)
+
+    n_rows = n_lines = 0
+    for line in lines():
+        n_lines += 1
+        n_rows += bool(line.strip())
+    if not n_rows:
+        raise FastclozeError(f"{path} is empty. It needs one text on each line.")
+    if n_rows < n_lines:
+        log.warning(f"{path}: {n_lines - n_rows:,} lines with no text are passed over.")
+    return Reader(schema, n_rows, batches, f"{encoding} lines {skip_rows}")
 
 
 # The first format that fits a file reads it, and the last one fits every file.

@@ -1,15 +1,22 @@
-"""Tables in memory as Arrow, and the plain types that the engine keeps columns in."""
+"""Take data in memory as people give it: a table, a list of sentences, or a dict of values."""
 
-from collections.abc import Sized
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
 from fastcloze.errors import FastclozeError, first_line, log
-from fastcloze.tables.read.columns import distinct_names, fold
 
 Data = Any  # A path, several paths, a polars, pandas or Arrow table, or a dict of columns.
+
+_TABLE_NAME = re.compile(
+    r"^\w+://|\w\.(parquet|arrows?|feather|xlsx?|csv|tsv|txt|jsonl?|ndjson|gz|zst|bz2)$", re.I
+)
+_WITH_FOLDER = re.compile(r"[^<]*/[^<]*(?<![.?!])")  # With a slash, but no tag or sentence's end.
 
 
 def to_arrow(data: Data, *, keep_pandas_types: bool = True) -> pa.Table:
@@ -60,46 +67,98 @@ def is_missing(value: object) -> bool:
     return not isinstance(value, Sized) and bool(value != value)
 
 
-def plain_schema(schema: pa.Schema) -> pa.Schema:
-    """Drop a schema's metadata and replace its view types.
+def as_table(data: Data, text_column: str | None, right_call: str) -> Data:
+    """Whatever already is a table or names files is returned as it is.
 
-    pandas would apply the metadata to our output, and few of Arrow's functions take view types.
+    A list of sentences becomes `text_column`, where the method has one. `right_call` is shown to
+    someone who gives text where a path is due, with {} standing for that text.
     """
-    return pa.schema(
-        pa.field(name, _plain_type(field.type), metadata=_extension_metadata(field))
-        for name, field in zip(distinct_names(schema.names), schema, strict=True)
+    data = _without_datasets(data)
+    if isinstance(data, Iterator) and not hasattr(data, "__arrow_c_stream__"):
+        data = list(data)  # The input is read more than once.
+    if isinstance(data, dict):
+        return _with_single_values_repeated(data)
+    if isinstance(data, str):
+        _require_a_path(data, right_call)
+        return data
+    is_series = type(data).__name__ == "Series" or getattr(data, "ndim", None) == 1
+    if not (isinstance(data, list | tuple) or is_series):
+        return data
+    texts = [None if is_missing(text) else text for text in data]
+    filled = [text for text in texts if text is not None]
+    if not all(isinstance(text, str) for text in filled):
+        return data
+    if not is_series and filled and _are_paths(filled, text_column):
+        return data
+    if text_column is None:
+        for text in filled[:1]:
+            _require_a_path(text, right_call)
+        return data
+    return {text_column: texts}
+
+
+def _without_datasets(data: Data) -> Data:
+    """Take the rows out of a Hugging Face dataset, or out of one of its columns."""
+    if not type(data).__module__.startswith("datasets."):
+        return data
+    if isinstance(data, dict):
+        splits = ", ".join(map(repr, data))
+        raise FastclozeError(f"This dataset has the splits {splits}. Give one, as in data[NAME].")
+    if not (hasattr(data, "with_format") and hasattr(data, "num_rows")):
+        return list(data)
+    is_transformed = data.format["type"] == "custom"
+    table = to_arrow(list(data)) if is_transformed else data.with_format("arrow")[:]
+    for at, name in enumerate(table.column_names):
+        if labels := getattr(data.features.get(name), "names", None):  # It stores their numbers.
+            names = [labels[n] if n in range(len(labels)) else None for n in table[at].to_pylist()]
+            table = table.set_column(at, name, [names])
+    return table
+
+
+def _exists(text: str) -> bool:
+    """Unlike pathlib, these two functions accept a text that is too long to be a name."""
+    if os.path.lexists(text):
+        return True
+    return "/" in text and "\0" not in text and bool(glob.glob(text))  # noqa: PTH207
+
+
+def _are_paths(texts: list[str], text_column: str | None) -> bool:
+    """A mistyped path must be an error, and not be scored as text. In doubt, the user is asked."""
+    if all(map(_exists, texts)):
+        return True
+    if any(map(_TABLE_NAME.search, texts)):
+        absent = (text for text in texts if not (re.search(r"://|[*?[]", text) or _exists(text)))
+        if text_column and (first := next(absent, None)) is not None:
+            raise _path_or_text(first, text_column)
+        return True
+    has_sentence = any(" " in text and not _WITH_FOLDER.fullmatch(text) for text in texts)
+    is_one_word = len(texts) == 1 and re.fullmatch(r"[\w-]+", texts[0], re.ASCII)
+    doubtful = (t for t in texts if _WITH_FOLDER.fullmatch(t) or (t.strip(".") and _exists(t)))
+    if not has_sentence and (is_one_word or any(doubtful)) and text_column:
+        raise _path_or_text(next(text for text in texts if not _exists(text)), text_column)
+    return False
+
+
+def _path_or_text(absent: str, text_column: str) -> FastclozeError:
+    return FastclozeError(
+        f"{absent!r} does not exist. Check the path, or if this list holds texts, give it as "
+        f'{{"{text_column}": [...]}}.'
     )
 
 
-def _extension_metadata(field: pa.Field) -> dict[bytes, bytes] | None:
-    """A type that Arrow does not know, such as pandas' period, is named in the field's metadata."""
-    entries = (field.metadata or {}).items()
-    kept = {key: value for key, value in entries if key.startswith(b"ARROW:extension:")}
-    return None if isinstance(field.type, pa.BaseExtensionType) else kept or None
+def _require_a_path(text: str, right_call: str) -> None:
+    if " " in text.strip() and not (_TABLE_NAME.search(text) or _exists(text)):
+        shown = repr(text if len(text) <= 60 else f"{text[:57]}...")
+        raise FastclozeError(
+            f"A string is taken as a path, and {shown} does not exist. To give text, write "
+            f"{right_call.replace('{}', shown)}."
+        )
 
 
-def _plain_type(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_dictionary(kind):
-        return pa.dictionary(pa.int32(), _plain_type(kind.value_type), kind.ordered)
-    views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-    return views.get(kind, kind)
+def _with_single_values_repeated(columns: dict[str, object]) -> dict[str, object]:
+    def is_single(value: object) -> bool:
+        return isinstance(value, str | bytes) or not isinstance(value, Iterable | Sized)
 
-
-def spelled_as(model: list[str], names: list[str]) -> list[str]:
-    """Respell `names` to match `model` where they differ only in case or stray spaces."""
-    known, given = set(model), set(names)
-    spelling = {fold(name): name for name in model if name not in given}
-    return [name if name in known else spelling.pop(fold(name), name) for name in names]
-
-
-def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Give a table the schema's column names, order and types. Absent columns are null."""
-    names = spelled_as(schema.names, distinct_names(table.column_names))
-    given = dict(zip(names, table.columns, strict=True))
-    columns = []
-    for field in schema:
-        column = given.get(field.name)
-        if column is None or (column.type == pa.string() and column.null_count == len(column)):
-            column = pa.nulls(len(table), field.type)
-        columns.append(column.cast(field.type))
-    return pa.Table.from_arrays(columns, schema=schema)
+    lengths = [len(v) for v in columns.values() if isinstance(v, Sized) and not is_single(v)]
+    count = max(lengths, default=1)
+    return {name: [v] * count if is_single(v) else v for name, v in columns.items()}

@@ -1,21 +1,66 @@
-"""One file of the input, and the one schema that holds the columns of all such files."""
+"""One file of the input, the columns that it only implies, and the one schema of all files."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import OVERWRITE, FastclozeError, log
 from fastcloze.paths import AnyPath
 from fastcloze.tables.portable import period_frequency
-from fastcloze.tables.read.columns import find_column
+from fastcloze.tables.read.columns import find_column, fold
 from fastcloze.tables.read.formats import reading
-from fastcloze.tables.read.implied import Implied
-from fastcloze.tables.read.in_memory import conform, plain_schema, spelled_as
-from fastcloze.tables.read.parquet_rows import Stamp, require_unchanged
+from fastcloze.tables.read.parquet import parquet_batches
 from fastcloze.tables.read.reader import Reader
+from fastcloze.tables.read.schemas import conform, plain_schema, spelled_as
+
+Keys = dict[str, pa.Scalar]
+Stamp = tuple[int, int]  # A file's size and the time of its last change.
+
+
+@dataclass(frozen=True)
+class Implied:
+    """The columns to add to the rows of one file: partition keys, and pandas' range index."""
+
+    keys: Keys = field(default_factory=dict)
+    ranges: Sequence[tuple[str, int, int]] = ()  # Each has a name, a start and a step.
+
+    def add_to(self, table: pa.Table, first_row: int) -> pa.Table:
+        """`first_row` is the place of the table's first row in its file."""
+        for name, start, step in self.ranges:
+            rows = np.arange(first_row, first_row + len(table), dtype=np.int64)
+            table = table.append_column(name, pa.array(start + step * rows))
+        for name, value in self.keys.items():
+            table = table.append_column(name, pa.repeat(value, len(table)))
+        return table
+
+
+def implied_columns(schema: pa.Schema, n_rows: int, keys: Keys) -> Implied:
+    """A key that the file also stores as a column is taken from the file."""
+    stored = set(map(fold, schema.names))
+    keys = {name: value for name, value in keys.items() if fold(name) not in stored}
+    return Implied(keys, _named_ranges(schema, n_rows))
+
+
+def _named_ranges(schema: pa.Schema, n_rows: int) -> list[tuple[str, int, int]]:
+    """pandas stores an index of evenly spaced numbers only as a note in the metadata.
+
+    Another program may have copied the note and dropped rows, so its length must still be right.
+    """
+    try:
+        return [
+            (str(index["name"]), index["start"], index["step"])
+            for index in json.loads((schema.metadata or {})[b"pandas"])["index_columns"]
+            if isinstance(index, dict)
+            and index["name"] is not None
+            and len(range(index["start"], index["stop"], index["step"])) == n_rows
+        ]
+    except (KeyError, TypeError, ValueError):  # There is no note, or none that pandas could read.
+        return []
 
 
 @dataclass(frozen=True)
@@ -35,9 +80,8 @@ class InputFile:
         reader, row = self.reader, 0
         with reading(self.path):
             try:
-                for batch in (
-                    reader.json_batches(schema) if reader.json_batches else reader.batches()
-                ):
+                batches = reader.json_batches(schema) if reader.json_batches else reader.batches()
+                for batch in batches:
                     require_unchanged(self.path, self.stamp)
                     yield conform(self.implied.add_to(pa.table(batch), row), schema)
                     row += len(batch)
@@ -106,3 +150,35 @@ def check_in_each_file(files: Sequence[InputFile], schema: pa.Schema, name: str)
             f"{len(lacking):,} of the files, such as {lacking[0]}, have no key {name!r}. Their "
             "rows cannot be scored."
         )
+
+
+def stamp(path: AnyPath) -> Stamp | None:
+    stat = path.stat() if path.is_file() else None
+    return stat and (stat.st_size, stat.st_mtime_ns)
+
+
+def require_unchanged(path: AnyPath, before: Stamp | None) -> None:
+    if stamp(path) != before:
+        raise FastclozeError(f"{path} changed during the run. Run again with {OVERWRITE}.")
+
+
+@dataclass(frozen=True)
+class ParquetRows:
+    """Says where a run's rows are, so that a worker is sent this in place of the rows."""
+
+    files: Sequence[tuple[AnyPath, Stamp | None, int, Implied]]  # Each with its number of rows.
+    schema: pa.Schema
+
+    def tables(self, first: int, end: int) -> Iterator[pa.Table]:
+        for path, before, n_rows, implied in self.files:
+            if first < n_rows and end > 0:
+                if not path.is_file():
+                    raise FastclozeError(
+                        f"A worker cannot see {path}. Put it on a shared disk, or on S3."
+                    )
+                row = max(first, 0)
+                for batch in parquet_batches(path, first, end):
+                    require_unchanged(path, before)
+                    yield conform(implied.add_to(pa.table(batch), row), self.schema)
+                    row += len(batch)
+            first, end = first - n_rows, end - n_rows

@@ -17,10 +17,17 @@ import pyarrow as pa
 
 from fastcloze.errors import FastclozeError
 from fastcloze.tables.read.columns import WantedColumn, distinct_names, fold
-from fastcloze.tables.read.in_memory import spelled_as
 from fastcloze.tables.read.options import ReadOptions
-from fastcloze.tables.read.reader import Batches, Reader, in_batches, open_bytes
-from fastcloze.tables.read.text import find_encoding, open_text, read_lines
+from fastcloze.tables.read.reader import (
+    Batches,
+    Reader,
+    find_encoding,
+    in_batches,
+    open_bytes,
+    open_text,
+    read_lines,
+)
+from fastcloze.tables.read.schemas import spelled_as
 
 MAX_LIST_DEPTH = 40  # Parquet's readers refuse a column whose lists go much deeper.
 MAX_DEPTH = 200  # For objects, which are kept as text.

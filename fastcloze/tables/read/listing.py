@@ -1,16 +1,23 @@
-"""The files that inputs name: themselves, those in a folder, or those that a pattern matches."""
+"""The files that inputs name, as files, folders or patterns, and their partition keys."""
 
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatch
+from itertools import takewhile
 from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
 
 from fastcloze.errors import FastclozeError, log
 from fastcloze.paths import AnyPath, S3Path
 from fastcloze.tables.footer import INCOMPLETE, finished_shards, read_footer, shard_paths
 from fastcloze.tables.read.formats import is_named_as_table
-from fastcloze.tables.read.implied import PARTITION
+from fastcloze.tables.read.input_file import Keys
 
+_PARTITION = re.compile(r"([^=]+)=(.*)")  # The name of a folder, such as cond=a.
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # Not 007, whose spelling would be lost.
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -62,7 +69,7 @@ def _folder_contents(folder: AnyPath) -> tuple[list[AnyPath], list[AnyPath]]:
     files = [path for path in files if path.suffix.lower() not in {".zst", ".bz2", ".lz4"}] or files
     if any(map(read_footer, shard_paths(folder)[:1])):
         finished_shards(folder)  # The folder holds our own output: refuse it if a shard is lost.
-    partitions = [p for p in entries if PARTITION.fullmatch(p.name) and p.is_dir() and not files]
+    partitions = [p for p in entries if _PARTITION.fullmatch(p.name) and p.is_dir() and not files]
     others = list(set(entries) - {*files, *partitions})
     for inner_files, inner_others in map(_folder_contents, partitions):
         files += inner_files
@@ -85,7 +92,7 @@ def would_list(given: AnyPath, file: AnyPath) -> bool:
     """Whether a file that is yet to be written would join this input the next time."""
     if given.is_dir():
         folder = file.resolve().parent
-        while folder != given.resolve() and PARTITION.fullmatch(folder.name):
+        while folder != given.resolve() and _PARTITION.fullmatch(folder.name):
             folder = folder.parent
         return folder == given.resolve() and is_named_as_table(file.name)
     if given.exists() or not is_named_as_table(file.name):
@@ -109,3 +116,33 @@ def _is_hidden(name: str) -> bool:
 def _natural_order(path: AnyPath) -> list[str]:
     """A sort key that compares numbers by their value, so that list2 comes before list10."""
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), str(path)]
+
+
+def partition_keys(paths: Sequence[AnyPath]) -> list[Keys]:
+    """Each file's keys. They are text, unless a key is a plain whole number for every file."""
+    folders = [_parts(path.parent) for path in paths]
+    # Folders that all the files share count only if they lead straight to those that differ.
+    top = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))
+    while top and _PARTITION.fullmatch(folders[0][top - 1]):
+        top -= 1
+    by_file = [
+        {
+            unquote(match[1]): None if match[2] == _NO_VALUE else unquote(match[2])
+            for match in map(_PARTITION.fullmatch, parts[top:])
+            if match
+        }
+        for parts in folders
+    ]
+    text_keys = {
+        name
+        for keys in by_file
+        for name, value in keys.items()
+        if value is not None and not _WHOLE_NUMBER.fullmatch(value)
+    }
+    return [
+        {
+            name: pa.scalar(value, pa.string()).cast("string" if name in text_keys else "int64")
+            for name, value in keys.items()
+        }
+        for keys in by_file
+    ]

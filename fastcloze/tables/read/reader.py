@@ -1,15 +1,19 @@
-"""What the readers of all formats share: unpacking, and what they return."""
+"""What the readers of all formats share: unpacking, decoding, and what they return."""
 
+import codecs
 import gzip
 import io
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import BinaryIO, TypeVar, cast
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO, TextIO, TypeVar, cast
 
 import pyarrow as pa
 
+from fastcloze.errors import FastclozeError, log, option
 from fastcloze.paths import AnyPath
 
 Batches = Iterator[pa.RecordBatch | pa.Table]
@@ -17,6 +21,9 @@ Batches = Iterator[pa.RecordBatch | pa.Table]
 HEADER_SEARCH_LINES = 50  # How far down a header is looked for, past titles and notes.
 BATCH_ROWS = 16_384
 BATCH_BYTES = 8 << 20
+MAX_LINE_CHARACTERS = 4_000_000
+_BLOCK_BYTES, _SAMPLED_BLOCKS = 1 << 20, 16
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252"
 
 Row = TypeVar("Row")
 # Arrow's name for each kind of compression, and a regular expression for the start of such a file.
@@ -86,3 +93,52 @@ def open_bytes(path: AnyPath) -> Iterator[BinaryIO]:
         else:
             with io.BufferedReader(pa.CompressedInputStream(file, compression)) as buffered:
                 yield buffered
+
+
+def find_encoding(path: Path, stated: str | None) -> str:
+    """Name a file's encoding, as the input's fingerprint spells it.
+
+    chardet sees the file's start and its first blocks that are not ASCII, however late they come.
+    """
+    import chardet
+
+    if stated is None:
+        with open_bytes(path) as file:
+            blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
+            telling = (block for n, block in enumerate(blocks) if not (n and block.isascii()))
+            data = b"".join(islice(telling, _SAMPLED_BLOCKS))
+        detected = chardet.detect(
+            data, include_encodings=_ENCODINGS.split(), max_bytes=len(data) + 1
+        )
+    name = codecs.lookup(stated or (detected["encoding"] or "ascii").replace("ascii", "utf-8")).name
+    # chardet gives this name to ASCII with a control character too, and fingerprints hold it.
+    if name == "cp1252" and not stated and not data.isascii():
+        log.warning(
+            f"{path} is not all UTF-8, so it is read as Windows-1252. If it is not in a Western "
+            f"European language, give {option('encoding')}. If it mixes encodings, save it in one."
+        )
+    return name.removesuffix("-sig")
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    """Open a file with its line ends unchanged, and without a byte order mark."""
+    with open_bytes(path) as file:
+        try:
+            yield io.TextIOWrapper(file, encoding.replace("utf-8", "utf-8-sig"), newline="")
+        except UnicodeError as error:
+            raise FastclozeError(
+                f"{path} is not {encoding} text ({error}). Name its encoding with "
+                f"{option('encoding')}."
+            ) from None
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
+            if len(line) == MAX_LINE_CHARACTERS:
+                raise FastclozeError(
+                    f"{path}, line {number:,}: it is over the limit of {MAX_LINE_CHARACTERS:,} "
+                    "characters. Split the text into more rows."
+                )
+            yield line

@@ -1,8 +1,8 @@
-"""The input of a run: files or a table in memory, as one stream of rows with a fingerprint."""
+"""A run's input, as one stream of rows with a fingerprint, which is read in blocks."""
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
@@ -11,16 +11,30 @@ import xxhash
 
 from fastcloze.errors import FastclozeError
 from fastcloze.files import checksum, text_checksum
+from fastcloze.options import USUAL_LIMITS, SizeLimits
 from fastcloze.paths import AnyPath, S3Path, as_path
 from fastcloze.tables.read import numbers
 from fastcloze.tables.read.columns import WantedColumn, find_column, fold, require_columns
 from fastcloze.tables.read.formats import open_file, reading
-from fastcloze.tables.read.implied import Implied, Keys, implied_columns, partition_keys
-from fastcloze.tables.read.in_memory import Data, conform, is_pandas_type, plain_schema, to_arrow
-from fastcloze.tables.read.input_file import InputFile, check_in_each_file, common_schema
-from fastcloze.tables.read.listing import list_files
+from fastcloze.tables.read.in_memory import Data, is_pandas_type, to_arrow
+from fastcloze.tables.read.input_file import (
+    Implied,
+    InputFile,
+    Keys,
+    ParquetRows,
+    check_in_each_file,
+    common_schema,
+    implied_columns,
+    stamp,
+)
+from fastcloze.tables.read.listing import list_files, partition_keys
 from fastcloze.tables.read.options import ReadOptions
-from fastcloze.tables.read.parquet_rows import ParquetRows, stamp
+from fastcloze.tables.read.schemas import (
+    conform,
+    decoded_bytes,
+    plain_schema,
+    without_unused_categories,
+)
 
 
 @dataclass(frozen=True)
@@ -238,3 +252,48 @@ def _columns_fingerprint(
 
 def _without_metadata(schema: pa.Schema) -> pa.Schema:
     return pa.schema(field.remove_metadata() for field in schema)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive input rows of one shard."""
+
+    first_row: int
+    table: pa.Table
+    ends_shard: bool
+
+
+def blocks(
+    source: Source,
+    shard_rows: int,
+    finished: Container[int] = (),
+    *,
+    first_row: int = 0,
+    limits: SizeLimits = USUAL_LIMITS,
+) -> Generator[Block, None, None]:
+    """Yield the source's rows in blocks, leaving out the shards whose numbers are in `finished`.
+
+    A worker's source starts in the middle of the input, and `first_row` says at which row.
+    """
+    if not source.n_rows:
+        yield Block(0, source.no_rows(), True)
+    held: list[pa.Table] = []
+    row, held_bytes = first_row, 0
+    for table in source.tables():
+        row_bytes = decoded_bytes(table) // max(len(table), 1) + 1
+        while len(table):
+            shard = row // shard_rows
+            shard_end = min((shard + 1) * shard_rows, source.n_rows)
+            n_fitting = (limits.block_bytes - held_bytes) // row_bytes + 1
+            count = min(len(table), shard_end - row, n_fitting)
+            if count <= 0:
+                raise FastclozeError("The input has more rows than it had. Run it again.")
+            taken, table, row = table.slice(0, count), table.slice(count), row + count
+            if shard in finished:
+                continue
+            held.append(without_unused_categories(taken))
+            held_bytes += count * row_bytes
+            if row == shard_end or held_bytes >= limits.block_bytes:
+                whole = pa.concat_tables(held)
+                yield Block(row - len(whole), whole, row == shard_end)
+                held, held_bytes = [], 0

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.errors import log
-from fastcloze.tables.read.blocks import Block
 from fastcloze.tables.read.columns import find_column, fold
+from fastcloze.tables.read.source import Block
 
 
 def beside_the_input(

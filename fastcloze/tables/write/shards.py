@@ -1,19 +1,22 @@
 """A folder of shards: keep other runs out, see what an earlier run left, and write the rest."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from fastcloze.errors import OUT, OVERWRITE, RESUME, FastclozeError, log
-from fastcloze.files import TEMPORARY_SUFFIX, atomic
+from fastcloze.files import atomic, remove_temporary_files
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import (
     INCOMPLETE,
+    KEY,
     Footer,
     differences,
     holds_another_run,
@@ -21,14 +24,48 @@ from fastcloze.tables.footer import (
     shard_name,
     shard_paths,
 )
-from fastcloze.tables.write.parquet import ParquetFile
+from fastcloze.tables.portable import without_null_vectors
+from fastcloze.tables.read.schemas import without_unused_categories
 
 _TEXT = "This fastcloze run is unfinished, and rows are missing. Run the same command to resume.\n"
+_REPETITIVE = {"status", "note", "top_token", "n_pieces", "top_tokens.list.element"}
 
 
 def count_values(column: pa.ChunkedArray) -> Counter[str]:
     pairs = column.drop_null().value_counts().to_pylist()
     return Counter({pair["values"]: pair["counts"] for pair in pairs})
+
+
+class ParquetFile:
+    """A file that takes its name only when it is whole and on the disk."""
+
+    def __init__(self, path: AnyPath, schema: pa.Schema) -> None:
+        self._stack = ExitStack()
+        # Vectors neither repeat nor compress, and trying costs several times the write itself.
+        plain = [field.name for field in schema if not pa.types.is_nested(field.type)]
+        lists = [field.name for field in schema if pa.types.is_list(field.type)]
+        categories = [field.name for field in schema if pa.types.is_dictionary(field.type)]
+        self._writer = pq.ParquetWriter(
+            self._stack.enter_context(atomic(path)),
+            schema,
+            use_dictionary=[*_REPETITIVE, *categories],
+            compression=dict.fromkeys([*plain, *(f"{n}.list.element" for n in lists)], "snappy"),
+            write_statistics=["row", "status"],
+            write_batch_size=16_384,
+        )
+
+    def write(self, table: pa.Table) -> None:
+        self._writer.write_table(without_null_vectors(without_unused_categories(table)))
+
+    def commit(self, footer: Footer) -> None:
+        with self._stack:
+            self._writer.add_key_value_metadata({KEY: json.dumps(footer)})
+            self._writer.close()
+
+    def abandon(self, error: BaseException) -> None:
+        with suppress(OSError, pa.ArrowException):
+            self._writer.close()
+        self._stack.__exit__(type(error), error, None)
 
 
 class ShardWriter:
@@ -104,8 +141,9 @@ class Shards:
     @contextmanager
     def writing(self) -> Iterator[ShardWriter]:
         with claim(self.folder):
+            remove_temporary_files(self.folder)
             for path in self._survey():  # Again: another run may have ended meanwhile.
-                if not self._overwrite and path.suffix == ".parquet":
+                if not self._overwrite:
                     log.warning(f"{path} is damaged, and will be computed again.")
                 path.unlink()
             with ShardWriter(self.folder, self.run, self.shard_rows, self.finished) as writer:
@@ -116,11 +154,10 @@ class Shards:
                 path = self.folder / shard_name(index)
                 if not (footer := read_footer(path)) or differences(footer, self.run):
                     raise FastclozeError(f"{path} changed during the run. Remove it. {RESUME}")
-            for path in self.folder.glob(f".*{TEMPORARY_SUFFIX}"):  # Of a worker that was killed.
-                path.unlink()
+            remove_temporary_files(self.folder)  # Of a worker that was killed.
 
     def _survey(self) -> list[AnyPath]:
-        """Note the shards that can be kept, and return our files that cannot."""
+        """Note the shards that can be kept, and return those that cannot."""
         if self.folder.is_file():
             raise FastclozeError(
                 f"{self.folder} is a file. Give a folder, or a name that ends in .parquet, .csv "
@@ -128,7 +165,7 @@ class Shards:
             )
         footers = {path: read_footer(path) for path in shard_paths(self.folder)}
         self._refuse_foreign(footers)
-        unusable: list[AnyPath] = list(self.folder.glob(f".*{TEMPORARY_SUFFIX}"))
+        unusable: list[AnyPath] = []
         self.finished = {}
         for path, footer in footers.items():
             if self._overwrite or footer is None:

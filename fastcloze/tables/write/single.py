@@ -29,10 +29,9 @@ from fastcloze.tables.footer import (
     shard_paths,
 )
 from fastcloze.tables.portable import with_portable_types
-from fastcloze.tables.read.parquet_rows import open_parquet
+from fastcloze.tables.read.parquet import open_parquet
 from fastcloze.tables.write.delimited import write_delimited
-from fastcloze.tables.write.parquet import ParquetFile
-from fastcloze.tables.write.shards import claim
+from fastcloze.tables.write.shards import ParquetFile, claim
 
 _NOT_WRITTEN = {".json", ".jsonl", ".xlsx", ".gz", ".arrow", ".feather", ".txt", ".rds"}
 RECEIPT = ".receipt.json"

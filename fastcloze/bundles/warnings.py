@@ -1,10 +1,11 @@
-"""Warnings about a tokenizer that concern only some texts.
+"""What a bundle warns of: a missing head, or a tokenizer that does not suit its model.
 
-They are shown at export, and afterwards only when such a text is met. A bundle stores them as
-plain sentences among its other warnings, so they are known by their wording.
+A warning that concerns only some texts is shown at export, and afterwards only when such a text is
+met. A bundle stores its warnings as plain sentences, so those are known by their wording.
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from fastcloze.errors import log
+from fastcloze.models.architectures.base import Config
 
 Steps = dict[str, Any]  # A normalizer and a pre-tokenizer, as tokenizer.json has them.
 _Test = Callable[[list[str]], bool]  # Whether a warning concerns any of these texts.
@@ -20,6 +22,9 @@ STEPS_KEY = "configured_tokenizer_steps"  # Among the extras of a bundle's confi
 REWRITES = "The tokenizer rewrites"
 TWO_SPACES = "Keep to single spaces."
 FILES_DIFFER = "tokenizer.json is followed."
+_WITHOUT_HEAD = re.compile(r"\w+(?<!Head)(?<!Heads)(?<!LM)Model")  # As Qwen3Model is.
+_N_SAMPLED_TOKENS = 2000
+_MOST_UNREACHABLE = 0.02  # Of a vocabulary's words. Real ones have a few that no text gives.
 
 
 def is_about_some_texts(warning: str, steps: Steps | None) -> bool:
@@ -87,3 +92,41 @@ def _is_rewritten(tokenizer: Tokenizer, texts: list[str]) -> bool:
 
 def _has_two_spaces(texts: list[str]) -> bool:
     return any("  " in text for text in texts)
+
+
+def head_warnings(model: str, config: Config) -> list[str]:
+    """Warn of a causal model saved without its head. Being tied, it lacks no weight."""
+    classes = config.get("architectures") or []
+    if not (classes and all(map(_WITHOUT_HEAD.fullmatch, classes))):
+        return []
+    return [
+        f"{model} was saved as a {classes[0]}, without a language-model head, so its token "
+        "embeddings serve as one. If it was trained further in that form, as a sentence encoder "
+        "is, its scores mean nothing. Use the pretrained model that it was made from."
+    ]
+
+
+def vocabulary_warnings(tokenizer: Tokenizer) -> list[str]:
+    """A normalizer that changes the vocabulary's own words makes them unreachable."""
+    if tokenizer.normalizer is None:
+        return []
+    words = [word for word in sampled_words(tokenizer) if word.isalpha()]
+    changed = [word for word in words if word not in tokenizer.normalizer.normalize_str(word)]
+    if len(changed) <= _MOST_UNREACHABLE * len(words):
+        return []
+    word = changed[len(changed) // 2]
+    return [
+        f"{REWRITES} {len(changed) / len(words):.0%} of its own vocabulary, such as "
+        f"{word!r} to {tokenizer.normalizer.normalize_str(word).strip()!r}, so the model never "
+        'sees those words. If it is cased, or keeps accents, set "do_lower_case" or '
+        '"strip_accents" to false in its tokenizer files.'
+    ]
+
+
+def sampled_words(tokenizer: Tokenizer) -> list[str]:
+    """Ordinary tokens as text, from all over the vocabulary."""
+    added = tokenizer.get_added_tokens_decoder()
+    ids = sorted(set(tokenizer.get_vocab().values()) - set(added))
+    sampled = [[i] for i in ids[:: max(len(ids) // _N_SAMPLED_TOKENS, 1)]]
+    words = (word.strip().removeprefix("##") for word in tokenizer.decode_batch(sampled))
+    return [word for word in words if word and word.isprintable() and "\ufffd" not in word]

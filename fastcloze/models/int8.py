@@ -1,4 +1,4 @@
-"""Quantize a matrix to int8, and choose how its activations are quantized while the model runs.
+"""int8: quantize a matrix, choose how its activations are quantized, and write its matmul.
 
 A matmul is computed as
 
@@ -7,19 +7,21 @@ A matmul is computed as
 The mean and the smoothing factors even out the channels, as in SmoothQuant. The rotation spreads an
 outlier channel over its neighbours, as in QuaRot. The weights take the opposite changes, so the
 result stays the same. Each token has its own scale, so a row's score does not depend on its batch.
-`Int8Builder` writes this formula, from the tensors that are named here. The int8 weights are
-stored as `.bytes`, and the smoothing factors as `.input_gain`.
+`Int8Builder` writes this formula. The int8 weights are stored as `.bytes`, and the smoothing
+factors as `.input_gain`.
 """
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from fastcloze.models.builder import Builder, Value
+from fastcloze.models.kernel_builder import INT8_INPUT_PARTS, KernelBuilder
+
 MAX_ACTIVATION = 255  # Activations are quantized to the integers from 0 to this one.
 _ZERO_POINT = 128
-# The tensors that say how a matrix's input is quantized.
-INT8_INPUT_PARTS = "input_mean", "input_gain", "input_rotation", "input_zero"
 
 # Without VNNI, x86 adds the products of inputs 2k and 2k + 1 in 16 bits, and silently clips the
 # sum. It always fits if their two weights add up to at most 128, because 255 * 128 < 2 ** 15.
@@ -89,9 +91,7 @@ def quantize_matrix(
     weight: np.ndarray, parameters: QuantizationParameters, statistics: ActivationStatistics
 ) -> dict[str, np.ndarray]:
     """Make the tensors that stand in for a matrix, keyed by the last part of their names."""
-    smoothing = (
-        np.ones_like(statistics.mean) if parameters.smoothing is None else parameters.smoothing
-    )
+    smoothing = np.float32(1) if parameters.smoothing is None else parameters.smoothing
     columns = parameters.rotated(np.divide(weight.T, smoothing, order="C"))
     by_pair = np.abs(columns[:, :-1:2] + columns[:, 1::2]).max(axis=1, initial=0)
     scales = np.maximum(np.abs(columns).max(axis=1), by_pair) / _MAX_WEIGHT + np.float32(1e-30)
@@ -106,3 +106,80 @@ def quantize_matrix(
         "input_rotation": parameters.rotation,
         "input_zero": np.array([_ZERO_POINT], np.uint8),
     }
+
+
+class Int8Builder(Builder):
+    """It writes standard operators. A matrix with no `.bytes` among the weights stays in fp32."""
+
+    rounds_inputs = True
+
+    @cached_property
+    def _activations(self) -> dict[tuple[Value | None, ...], tuple[Value, Value]]:
+        """Each input's quantized values and scales, which the query, key and value share."""
+        return {}
+
+    def matmul(self, x: Value, name: str) -> tuple[Value, Value | None]:
+        if not self.has(f"{name}.bytes"):
+            return super().matmul(x, name)
+        mean, smoothing, rotation, zero = (
+            self.optional(f"{name}.{part}") for part in INT8_INPUT_PARTS
+        )
+        if (key := (x, mean, smoothing, zero)) not in self._activations:
+            y = self._smoothed(x, mean, smoothing)
+            if rotation:  # The int8 weights of version 0.1 have none.
+                blocks = self.reshape(y, -1, self.weights.slots[rotation.name or ""].shape[0])
+                y = self.op("Reshape", self.op("MatMul", blocks, rotation), self.op("Shape", y))
+            self._activations[key] = self._quantize(y, f"{name}.input_zero")
+        quantized, x_scales = self._activations[key]
+        matrix, scales, offset = (
+            self.optional(f"{name}.{part}") for part in ("bytes", "scales", "offset")
+        )
+        return self.fused("MatMulIntegerToFloat", quantized, matrix, x_scales, scales, zero), offset
+
+    def decode(self, features: Value) -> Value:
+        is_int8 = self.has("decoder.bytes")
+        return self.linear(features, "decoder") if is_int8 else super().decode(features)
+
+    def with_exact_first(self, x: Value, name: str, offsets: str) -> Value:
+        if not self.weights.keeps_first_token_exact:
+            return x
+        exact = self.input(f"first.{name}", np.float32, ["first_tokens", f"{name}_width"])
+        tokens = self.input(f"{offsets}_tokens", np.int64, [offsets])
+        indices = self.input(offsets, np.int64, [offsets, f"{offsets}_axes"])
+        return self.op("ScatterND", x, indices, self.op("Gather", exact, tokens))
+
+    def _smoothed(self, x: Value, mean: Value | None, smoothing: Value | None) -> Value:
+        """Compute (x - mean) * smoothing. Where x comes from a norm, that norm does it for free."""
+
+        def changed(y: Value | None, mean: Value | None) -> Value | None:
+            y = y if mean is None else self.op("Sub", y, mean)
+            return y if smoothing is None else self.op("Mul", y, smoothing)
+
+        norm = x.producer()
+        if (mean or smoothing) and norm is not None and norm.op_type.endswith("Normalization"):
+            given, scale, *shift = norm.inputs
+            epsilon = norm.attributes.get_float("epsilon")
+            if norm.op_type == "LayerNormalization" and shift:
+                settings = changed(scale, None), changed(shift[0], mean)
+                return self.op(norm.op_type, given, *settings, epsilon=epsilon)
+            if norm.op_type == "RMSNormalization" and mean is None:
+                return self.op(norm.op_type, given, changed(scale, None), epsilon=epsilon)
+        return changed(x, mean) or x
+
+    def _quantize(self, x: Value, zero: str) -> tuple[Value, Value]:
+        """Quantize x, and give for each token the smallest scale at which no value is clipped."""
+        last, n_below = self.constant([-1]), int(self.weights.read(zero)[0])
+
+        def scale_for(extreme: str, limit: int) -> Value:
+            return self.op("Div", self.op(extreme, x, last), self.constant(limit, np.float32))
+
+        sides = scale_for("ReduceMax", MAX_ACTIVATION - n_below), scale_for("ReduceMin", -n_below)
+        x_scales = self.op("Max", *sides, self.constant(1e-20, np.float32))
+        flat = self.reshape(x_scales, -1)
+        zeros = self.op("Expand", self.weight(zero), self.op("Shape", flat))
+        quantized = self.op("QuantizeLinear", self.op("Flatten", x, axis=-1), flat, zeros, axis=0)
+        return self.op("Reshape", quantized, self.op("Shape", x)), x_scales
+
+
+class Int8KernelBuilder(KernelBuilder, Int8Builder):
+    """The same forward pass, with each linear layer as one operator of our own."""

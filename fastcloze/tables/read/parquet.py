@@ -1,7 +1,6 @@
 """Read parquet files, whole or as the range of rows that a worker needs for its shard."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -9,16 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fastcloze.errors import OVERWRITE, FastclozeError
 from fastcloze.paths import AnyPath, for_arrow
-from fastcloze.tables.read.categories import has_lengths
 from fastcloze.tables.read.columns import WantedColumn
-from fastcloze.tables.read.implied import Implied
-from fastcloze.tables.read.in_memory import conform
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.reader import BATCH_BYTES, BATCH_ROWS, Reader
-
-Stamp = tuple[int, int]  # A file's size and the time of its last change.
+from fastcloze.tables.read.schemas import has_lengths
 
 _WORST_BATCH_BYTES = 4 * BATCH_BYTES  # If every row of a batch repeated the longest values.
 _UNKNOWN_VALUE_BYTES = 64 << 10
@@ -28,16 +22,6 @@ def read_parquet(path: AnyPath, options: ReadOptions, wanted: Sequence[WantedCol
     with open_parquet(path) as file:
         schema, n_rows = file.schema_arrow, file.metadata.num_rows
     return Reader(schema, n_rows, lambda: parquet_batches(path, 0, n_rows), is_parquet=True)
-
-
-def stamp(path: AnyPath) -> Stamp | None:
-    stat = path.stat() if path.is_file() else None
-    return stat and (stat.st_size, stat.st_mtime_ns)
-
-
-def require_unchanged(path: AnyPath, before: Stamp | None) -> None:
-    if stamp(path) != before:
-        raise FastclozeError(f"{path} changed during the run. Run again with {OVERWRITE}.")
 
 
 def open_parquet(path: AnyPath, **options: Any) -> pq.ParquetFile:
@@ -104,25 +88,3 @@ def _longest_value(array: pa.Array) -> int:
         if hasattr(array, inner):
             return _longest_value(getattr(array, inner))
     return (pc.max(pc.binary_length(array)).as_py() or 0) if has_lengths(array.type) else 8
-
-
-@dataclass(frozen=True)
-class ParquetRows:
-    """Says where a run's rows are, so that a worker is sent this in place of the rows."""
-
-    files: Sequence[tuple[AnyPath, Stamp | None, int, Implied]]  # Each with its number of rows.
-    schema: pa.Schema
-
-    def tables(self, first: int, end: int) -> Iterator[pa.Table]:
-        for path, before, n_rows, implied in self.files:
-            if first < n_rows and end > 0:
-                if not path.is_file():
-                    raise FastclozeError(
-                        f"A worker cannot see {path}. Put it on a shared disk, or on S3."
-                    )
-                row = max(first, 0)
-                for batch in parquet_batches(path, first, end):
-                    require_unchanged(path, before)
-                    yield conform(implied.add_to(pa.table(batch), row), self.schema)
-                    row += len(batch)
-            first, end = first - n_rows, end - n_rows

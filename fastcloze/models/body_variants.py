@@ -1,9 +1,4 @@
-"""Two variants of the body that int8 needs: one calibrates it, and one keeps a first token exact.
-
-In a causal model every token attends to the first, whose values are hundreds of times larger than
-theirs, so rounding it spoils them all. It depends on nothing before it. So it runs apart in fp32,
-and its keys, values and states are then put in place of the rounded ones.
-"""
+"""Variants of the body: for int8, and for a back end that would pool in a reduced precision."""
 
 from dataclasses import dataclass
 
@@ -32,7 +27,12 @@ class _Recorder(Builder):
 
 @dataclass(frozen=True)
 class FirstTokens(Body):
-    """From sequences of one token to every value that `Builder.with_exact_first` marks."""
+    """From sequences of one token to every value that `Builder.with_exact_first` marks.
+
+    In a causal model every token attends to the first, whose values are hundreds of times larger
+    than theirs, so int8's rounding of it spoils them all. It depends on nothing before it. So it
+    runs apart in fp32, and its keys, values and states are put in place of the rounded ones.
+    """
 
     kept_on_device = frozenset()
     is_run_often = False  # With a start token it runs once.
@@ -44,11 +44,8 @@ class FirstTokens(Body):
     def feed_of(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
         """The first token is repeated at the end, since a lone row's sums have another order."""
         tokens, token_index = np.append(tokens, tokens[0]), np.arange(len(tokens) + 1)
-        return self.feed(
-            Batch(
-                tokens[:, None], token_index, np.ones_like(token_index), np.zeros_like(token_index)
-            )
-        )
+        width, target = np.ones_like(token_index), np.zeros_like(token_index)
+        return self.feed(Batch(tokens[:, None], token_index, width, target))
 
 
 def find_first_tokens(feed: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -66,7 +63,7 @@ def find_first_tokens(feed: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str
 
 @dataclass(frozen=True)
 class MatmulInputs(Body):
-    """The input of every matmul in the layers. Its name lists the matrices that read it."""
+    """Each matmul's input, for calibration. Its name lists the matrices that read it."""
 
     is_run_often = False
 
@@ -78,3 +75,26 @@ class MatmulInputs(Body):
         if not self.architecture.has_head_transform:
             found["decoder"] = features
         return g.serialize({name: (g.op("Identity", x), np.float32) for name, x in found.items()})
+
+
+@dataclass(frozen=True)
+class LayerStates(Body):
+    """The body, with the picked rows of each wanted layer in place of the pooled vectors.
+
+    OpenVINO rounds everything before a graph's last matmuls to bf16, and keeps what follows in
+    fp32. Pooling is a matmul, so with it the residual stream and the norms would be rounded too.
+    """
+
+    def _vectors(self, g: Builder, states: list[Value]) -> GraphOutputs:
+        # A value has one name, and the top layer may already be the head's features.
+        return {f"state_{n}": (g.op("Identity", x), np.float32) for n, x in enumerate(states)}
+
+
+@dataclass(frozen=True)
+class Pooling(Body):
+    """From the states that `LayerStates` gives to the body's vectors."""
+
+    def write(self, g: Builder) -> GraphOutputs:
+        shape: list[int | str] = ["rows", self.architecture.sizes.hidden]
+        names = (f"state_{n}" for n in range(len(self.outputs.layers)))
+        return self._vectors(g, [g.input(name, np.float32, shape) for name in names])
