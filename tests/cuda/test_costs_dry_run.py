@@ -7,6 +7,7 @@ import pytest
 
 from fastcloze.models.batch import Outputs
 from fastcloze.runtime.backends import OutOfMemoryError
+from fastcloze.runtime.backends.onnx_cpu import typed_out_of_memory
 from fastcloze.runtime.backends.onnx_cuda import _SessionsByKind
 from tests.cuda.test_engine_dry_run import run_cases
 from tests.support import checkpoints
@@ -85,3 +86,13 @@ def test_idle_sessions_are_closed_before_a_batch_is_given_up(checkpoint):
     sessions = _SessionsByKind(body, open_session, frozenset())
     for length in 8, 100, 8:
         assert sessions.run({"input_ids": np.zeros((1, length))}) == {"length": length}
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind"),
+    [("", OutOfMemoryError), ("CUDA failure 700: an illegal memory access", RuntimeError)],
+)
+def test_a_cuda_call_whose_cause_another_thread_erased_is_tried_again(cause, kind):
+    call = "onnxruntime::CudaCall(ERRTYPE, const char*) [with ERRTYPE = cudaError; Status = void]"
+    with pytest.raises(kind), typed_out_of_memory():
+        raise RuntimeError(f"{call} {cause}\n\n")
