@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
+import pyarrow.parquet as pq
 import pytest
 
-from fastcloze import Engine, FastclozeError, scan
+from fastcloze import Engine, FastclozeError, provenance, scan
 from tests.support.helpers import ROOT, largest_difference, shard_states
 from tests.support.stored_runs import CAUSAL, FINISHED, MASKED, RUNS
 
@@ -87,3 +89,24 @@ def test_an_int8_bundle_runs_on_its_own_weights():
     found = engine.score("rows.csv")["surprisal_bits"]
     assert 1e-4 < largest_difference(found, [row["target"] for row in GPT2]) < INT8_BITS
     assert engine.weights["int8"].path.parent == STORED / CAUSAL
+
+
+@pytest.mark.parametrize(
+    ("model", "method", "text", "options", "reason"),
+    [
+        (CAUSAL, "predict", "a dog saw the___", {}, "a blank that touches its text"),
+        (CAUSAL, "predict", "the dog`", {}, "ended some words wrongly"),
+        (MASKED, "score", "a dog___ saw", {"target_column": None}, "a stand-in word"),
+        (CAUSAL, "predict", "a dog saw the ___", {}, None),
+    ],
+)
+def test_shards_of_rules_3_are_refused_only_if_their_scores_would_change(
+    model, method, text, options, reason, tmp_path
+):
+    run = getattr(Engine(model, device="cpu"), method)
+    expected = run({"context": [text]}, out=tmp_path, **options).collect()
+    (shard,) = tmp_path.glob("part-*")
+    footer = json.dumps(provenance(tmp_path)[0] | {"rules": 3})
+    pq.write_table(pq.read_table(shard).replace_schema_metadata({"fastcloze": footer}), shard)
+    with pytest.raises(FastclozeError, match=reason) if reason else nullcontext():
+        assert run({"context": [text]}, out=tmp_path, **options).collect().equals(expected)
