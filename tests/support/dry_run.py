@@ -24,7 +24,9 @@ def dry_run(*options):
 
 def events(log, start=0):
     """Give the events that were logged after the first `start` bytes."""
-    return [line.split(" ", 2)[2] for line in log.read_bytes()[start:].decode().splitlines()]
+    with log.open("rb") as file:
+        file.seek(start)
+        return [line.split(" ", 2)[2] for line in file.read().decode().splitlines()]
 
 
 def number(event, name):
