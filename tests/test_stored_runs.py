@@ -96,7 +96,7 @@ def test_an_int8_bundle_runs_on_its_own_weights():
     [
         (CAUSAL, "predict", "a dog saw the___", {}, "a blank that touches its text"),
         (CAUSAL, "predict", "the dog`", {}, "ended some words wrongly"),
-        (MASKED, "score", "a dog___ saw", {"target_column": None}, "a stand-in word"),
+        (MASKED, "score", "a dog___ saw", {"target": False}, "a stand-in word"),
         (CAUSAL, "predict", "a dog saw the ___", {}, None),
     ],
 )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fastcloze import Engine
-from fastcloze.models.architectures.modernbert import feed
+from fastcloze.models.architectures.modernbert import _blocks_feed
 from tests.support.checkpoints import long_context, write_checkpoint
 from tests.support.helpers import largest_difference, reference
 
@@ -24,5 +24,5 @@ def test_every_length_matches_transformers(model, tmp_path):
 
 
 def test_local_attention_takes_memory_in_proportion_to_length():
-    short, long = (sum(a.nbytes for a in feed(1, length, 64).values()) for length in (1024, 8192))
+    short, long = (sum(a.nbytes for a in _blocks_feed(1, n, 64).values()) for n in (1024, 8192))
     assert np.isclose(long / short, 8, rtol=0.01)
