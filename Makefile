@@ -13,8 +13,9 @@ KERNELS := fastcloze/kernels/.built
 demo: $(VENV)/.core $(KERNELS)
 	$(BIN)/fastcloze score examples/cloze.csv
 
+# A file's tests share a worker, and so their fixtures. The third worker runs while one waits for Ray.
 test: $(VENV)/.dev $(KERNELS)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-full: $(VENV)/.dev $(KERNELS)
 	$(BIN)/pytest -m ""

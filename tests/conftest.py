@@ -6,6 +6,7 @@ import pytest
 from fastcloze import Engine
 from fastcloze.engine.executor import Executor
 from fastcloze.options import SizeLimits
+from fastcloze.runtime.backends import onnx_cpu
 from fastcloze.runtime.network import Network
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import BASE, SMALL
@@ -18,6 +19,22 @@ def _own_cache(tmp_path_factory):
     run_folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     (cache := run_folder / "cache").mkdir(exist_ok=True)
     os.environ["FASTCLOZE_CACHE"] = str(cache)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_spinning():
+    """Under xdist, an idle thread of ONNX Runtime would spin on a core that another test needs."""
+    usual = onnx_cpu.session_options
+
+    def without_spinning(*arguments):
+        options = usual(*arguments)
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        return options
+
+    with pytest.MonkeyPatch.context() as patch:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            patch.setattr(onnx_cpu, "session_options", without_spinning)
+        yield
 
 
 @pytest.fixture(scope="session")

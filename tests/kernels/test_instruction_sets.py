@@ -3,6 +3,7 @@
 Code that this CPU cannot run is emulated with SIMDe. `make test-full` emulates all of it.
 """
 
+import hashlib
 import math
 import os
 import subprocess
@@ -14,6 +15,7 @@ import scipy.linalg
 import scipy.special
 
 from fastcloze import kernels
+from fastcloze.files import atomic
 from fastcloze.kernels import build
 from fastcloze.runtime.device import cpu_flags
 
@@ -62,6 +64,18 @@ class Driver:
         return self.call(query.shape, numbers, *floats, ends, positions)
 
 
+def compiled(flags, folder):
+    """An emulated build is slow, so it is kept until its compiler, flags or source change."""
+    compiler = os.environ.get("CC", "cc")
+    command = [compiler, *flags, "-I", build.SOURCES, HERE / "driver.c"]
+    inputs = [subprocess.check_output(run) for run in ([compiler, "--version"], [*command, "-E"])]
+    program = folder / hashlib.sha256(b"".join([*inputs, repr(command).encode()])).hexdigest()
+    if not program.exists():
+        with atomic(program) as temporary:
+            subprocess.run([*command, "-lm", "-o", temporary], check=True)
+    return program
+
+
 def builds():
     for name in build.INSTRUCTION_SETS:
         is_native = NEEDED_FLAGS.get(name, name) in cpu_flags()
@@ -72,7 +86,7 @@ def builds():
 
 
 @pytest.fixture(scope="module", params=builds())
-def driver(request, tmp_path_factory):
+def driver(request):
     name, is_emulated = request.param
     if cause := kernels.why_unavailable():
         pytest.skip(cause)
@@ -82,11 +96,8 @@ def driver(request, tmp_path_factory):
             pytest.skip("emulation needs SIMDe, which Debian has as libsimde-dev")
         # SIMDe writes the instructions' wrapping sums as signed ones.
         flags = ["-include", HERE / "emulated.h", flags[-1], "-fwrapv", "-Wno-psabi"]
-    program = tmp_path_factory.mktemp("driver") / name
     flags += [*build.FLAGS, "-O0", "-fno-sanitize-recover=all", *build.definitions(name)]
-    sources = ["-I", build.SOURCES, HERE / "driver.c", "-lm", "-o", program]
-    subprocess.run([os.environ.get("CC", "cc"), *flags, *sources], check=True)
-    driver = Driver(program)
+    driver = Driver(compiled(flags, request.config.cache.mkdir("drivers")))
     yield driver
     driver.process.communicate()
     assert driver.process.returncode == 0

@@ -111,14 +111,15 @@ def test_the_same_scores_from_r_style_headers_and_from_arrow_types(tiny, tmp_pat
     ("last", "expected"),
     [
         (b"caf\xe9 ___,x", "café ___"),
-        (b"a,b,c", "line 1,000,002: 3 cells"),
+        (b"a,b,c", "line 50,002: 3 cells"),
         (b"\x81,x", "encoding="),
     ],
 )
-def test_the_first_odd_byte_may_come_after_a_million_rows(tmp_path, last, expected):
-    (tmp_path / "a.csv").write_bytes(b"context,target\n" + b"a ___ .,b\n" * 1_000_000 + last)
+def test_the_first_odd_byte_may_come_after_ten_megabytes(tmp_path, last, expected):
+    row = b"a " * 96 + b"___ .,b\n"
+    (tmp_path / "a.csv").write_bytes(b"context,target\n" + row * 50_000 + last)
     try:
-        found = read(tmp_path / "a.csv")["context"][1_000_000]
+        found = read(tmp_path / "a.csv")["context"][50_000]
     except FastclozeError as error:
         found = str(error)
     assert expected in found
