@@ -98,13 +98,15 @@ def with_fields(
 
     @wraps(function)
     def gathering(*arguments: Any, **keywords: Any) -> T:
+        made = {name: keywords.pop(name) for name, *_ in groups if is_dataclass(keywords.get(name))}
+        public.bind(*arguments, **keywords)  # This refuses an argument that is not shown.
         for name, kind, group in groups:
-            if name not in keywords:
+            if name not in made:
                 given = {f: keywords.pop(p.name) for f, p in group.items() if p.name in keywords}
-                keywords[name] = kind(**given)
-        return function(*arguments, **keywords)
+                made[name] = kind(**given)
+        return function(*arguments, **keywords, **made)
 
-    vars(gathering)["__signature__"] = signature.replace(parameters=shown)
+    vars(gathering)["__signature__"] = public = signature.replace(parameters=shown)
     gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
     return gathering
 

@@ -34,6 +34,12 @@ def test_a_docstring_names_every_parameter_and_its_example_runs(name, tmp_path, 
     assert (failed, attempted > 0) == (0, True)
 
 
+@pytest.mark.parametrize("keyword", ["options", "config", "writing", "modle"])
+def test_a_study_names_a_keyword_that_it_does_not_have(keyword):
+    with pytest.raises(TypeError, match=f"unexpected keyword argument '{keyword}'"):
+        fastcloze.choose(ROW, options_column="target", **{keyword: ["cat", "dog"]})
+
+
 @pytest.mark.parametrize("kind", [list, tuple, pl.Series, pd.Series])
 def test_a_list_of_sentences_is_a_text_column(tiny, kind):
     texts = ["a <strong>dog</strong> ran?", "the [cat] " * 40 + "<strong>a</strong>", "docs"]

@@ -51,6 +51,8 @@ def predict(
 ) -> pl.DataFrame | pl.LazyFrame:
     """The most probable whole words for each context's blank, as `Engine.predict` gives them.
 
+    A masked model's words have one token.
+
     Parameters:
         data, top_k, context_column, context_template, bos, leading_space: As for `Engine.predict`.
         window, read, parse_numbers, out, shard_rows, overwrite: As for `Engine.predict`.

@@ -16,6 +16,7 @@ from fastcloze.cli.display import counts, print_rate, print_table, say
 from fastcloze.cli.options import Inputs, ModelOption, Models, StudyOut, with_groups
 from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import FastclozeError
+from fastcloze.lazy import pl
 from fastcloze.options import DEFAULT_MODEL, Writing
 from fastcloze.tables.read.options import ReadOptions
 
@@ -70,8 +71,6 @@ def prime(
     reading: ReadOptions,
 ) -> None:
     """Measure how much a related prime lowers a target's surprisal, by constraint."""
-    import polars as pl
-
     from fastcloze.analysis.priming.conditions import Condition
 
     arguments = _arguments(options, writing, config, reading)

@@ -56,9 +56,10 @@ def load_model(name: str, config: EngineConfig, limits: SizeLimits = USUAL_LIMIT
         bundle.text_warnings, encoder.tokenizer, bundle.configured_steps
     )
     in_fp32 = partial(_in_fp32, source, bundle, config.threads)
-    held_out = HeldOutText(held_out_encoder, bundle, in_fp32 if source.has_fp32(bundle) else None)
+    has_exact_weights = source.has_fp32(bundle)
+    held_out = HeldOutText(held_out_encoder, bundle, in_fp32 if has_exact_weights else None)
     name = str(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name
-    return Model(name, config, source, bundle, encoder, held_out, source.has_fp32(bundle))
+    return Model(name, config, source, bundle, encoder, held_out, has_exact_weights)
 
 
 def _setup(config: EngineConfig, device: Device, usual_precision: str) -> Setup:

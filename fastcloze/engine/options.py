@@ -124,7 +124,9 @@ class ScoringOptions(Options):
     bos: Bos = True
     leading_space: LeadingSpace = False
     window: _Window = None
-    lens: Annotated[str | None, _layers("Add the surprisal that these layers each give.")] = None
+    lens: Annotated[str | None, _layers("Add the surprisal that each of these layers gives.")] = (
+        None
+    )
     context_words: Annotated[
         int | None,
         About(
@@ -175,7 +177,9 @@ class WordsOptions(ScoringOptions):
             metavar="COLUMN",
         ),
     ] = None
-    join: Annotated[str | None, About("With --by, what joins words. By default a space.")] = None
+    join: Annotated[str | None, About("With --by, what joins the words. By default a space.")] = (
+        None
+    )
     attach_punctuation: Annotated[
         bool, About("With --by, put no space before closing punctuation, or after opening.")
     ] = False

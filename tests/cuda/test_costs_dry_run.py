@@ -27,14 +27,14 @@ def test_streams_and_handles_do_not_grow_with_the_layers(tmp_path, monkeypatch):
     texts += [{"context": ["a dog saw the ___", "a dog saw her ___"], "target": "cat"}]
     cases = {}
     for kind in "llama", "modernbert":
-        for n_layers in 2, 12:
+        for n_layers in 2, 32:
             monkeypatch.setattr(checkpoints, "LAYERS", n_layers)
             settings = {"num_hidden_layers": n_layers, "max_position_embeddings": 256}
             model = write_checkpoint(tmp_path / f"{kind}{n_layers}", kind, **settings)
             cases[f"{kind} {n_layers}"] = ["handles", model, texts]
     found = run_cases(cases, tmp_path)
     for kind in "llama", "modernbert":
-        for few, many in zip(found[f"{kind} 2"], found[f"{kind} 12"], strict=True):
+        for few, many in zip(found[f"{kind} 2"], found[f"{kind} 32"], strict=True):
             assert 0 < many <= few + 4  # A second batch in flight may or may not get its own.
 
 

@@ -7,7 +7,7 @@ import pytest
 from fastcloze import Engine, scan
 from tests.support.helpers import BASE, fastcloze, largest_difference, research_data
 
-SIZES = [20, pytest.param(2000, marks=pytest.mark.full)]
+SIZES = [60, pytest.param(2000, marks=pytest.mark.full)]
 
 
 def published_rows(count):
