@@ -24,9 +24,9 @@ test-full: $(VENV)/.dev $(KERNELS)
 # The first also has the oldest numpy, polars and pyarrow, and runs the core's tests on them.
 test-optimum: $(VENV)-optimum/.optimum $(KERNELS)
 	$(VENV)-optimum/bin/pytest $(MARKS) tests/optimum/test_*.py tests/export/test_export.py \
-		tests/export/test_long_sequences.py tests/engine tests/analysis tests/cli \
-		tests/kernels/test_operators.py tests/test_released.py tests/test_stored*.py \
-		--ignore=tests/analysis/test_dce.py --ignore=tests/engine/test_published.py
+		tests/export/test_long_sequences.py tests/engine tests/studies tests/cli \
+		tests/kernels/test_operators.py tests/test_stored.py \
+		--ignore=tests/studies/test_dce.py --ignore=tests/engine/test_published.py
 
 # ONLY picks by name, as in `make bench ONLY=precisions`. bench-full adds the slow parts.
 bench-full: MARKS := -m ""

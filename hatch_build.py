@@ -17,11 +17,13 @@ class KernelsHook(BuildHookInterface):
         self._scratch = Path(tempfile.mkdtemp())
         folder = kernels["SOURCES"] if version == "editable" else self._scratch
         try:
-            result = kernels["build"](folder)
+            result, notices = kernels["build"](folder)
         except kernels["BuildError"] as error:
-            self.app.display_warning(f"--precision int16 will not be available: {error}.")
+            notices = [f"The CPU will run in fp32, at half of int16's speed, because {error}."]
             result = folder / kernels["FAILURE"]
             result.write_text(str(error), "utf-8")
+        for notice in notices:
+            self.app.display_warning(notice)
         if version != "editable":
             build_data["force_include"][str(result)] = f"{PACKAGE}/{result.name}"
             if result.suffix == ".so":  # It does not depend on the version of Python.

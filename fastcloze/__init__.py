@@ -4,18 +4,18 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fastcloze.engine.checks import forks  # It must see a fork before the first Engine, too.
+from fastcloze import forks  # It must see a fork before the first Engine, too.
 from fastcloze.errors import FastclozeError
 from fastcloze.version import __version__
 
 if TYPE_CHECKING:
-    from fastcloze.analysis.choice.study import choose
-    from fastcloze.analysis.predict import predict
-    from fastcloze.analysis.priming.stimuli import stimuli
-    from fastcloze.analysis.priming.study import prime
-    from fastcloze.analysis.similarity.metrics import change_metrics, rating_metrics
-    from fastcloze.analysis.similarity.study import similarity
     from fastcloze.engine.api import Engine
+    from fastcloze.studies.choice.study import choose
+    from fastcloze.studies.predict import predict
+    from fastcloze.studies.priming.stimuli import stimuli
+    from fastcloze.studies.priming.study import prime
+    from fastcloze.studies.similarity.metrics import change_metrics, rating_metrics
+    from fastcloze.studies.similarity.study import similarity
     from fastcloze.tables.footer import provenance, scan
     from fastcloze.tables.read.options import ReadOptions
 
@@ -24,13 +24,13 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `fastcloze --help` loads no heavy module.
 _HOMES = {
-    "predict": "analysis.predict",
-    "choose": "analysis.choice.study",
-    "prime": "analysis.priming.study",
-    "stimuli": "analysis.priming.stimuli",
-    "similarity": "analysis.similarity.study",
-    "change_metrics": "analysis.similarity.metrics",
-    "rating_metrics": "analysis.similarity.metrics",
+    "predict": "studies.predict",
+    "choose": "studies.choice.study",
+    "prime": "studies.priming.study",
+    "stimuli": "studies.priming.stimuli",
+    "similarity": "studies.similarity.study",
+    "change_metrics": "studies.similarity.metrics",
+    "rating_metrics": "studies.similarity.metrics",
     "Engine": "engine.api",
     "ReadOptions": "tables.read.options",
     "provenance": "tables.footer",

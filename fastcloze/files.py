@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import tempfile
+import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,10 +13,11 @@ from pathlib import Path
 
 import xxhash
 
-from fastcloze.errors import FastclozeError, first_line
+from fastcloze.errors import FastclozeError, Option, ResumableError, first_line
 from fastcloze.paths import AnyPath, S3Path
 
 TEMPORARY_SUFFIX = ".fastcloze-tmp"
+Stamp = tuple[int, int]
 
 _MOST_CACHED = 1000  # Small files of one kind.
 _NO_SPACE = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
@@ -54,6 +56,12 @@ def cached(kind: str, key: object, compute: Callable[[], bytes]) -> bytes:
 def checksum(path: AnyPath) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def stamp(path: AnyPath) -> Stamp | None:
+    """Return a file's size and the time of its last change, or None if it is absent."""
+    stat = path.stat() if path.is_file() else None
+    return None if stat is None else (stat.st_size, stat.st_mtime_ns)
 
 
 def text_checksum(*parts: object) -> str:
@@ -132,16 +140,24 @@ def _error_number(error: BaseException) -> int | None:
 
 
 @contextmanager
-def writing_to(place: AnyPath) -> Iterator[None]:
-    """Turn a failed write in the block into a message that names the place and the cause."""
+def explained(out: AnyPath | None) -> Iterator[None]:
+    """Turn any failure of a block that writes to `out` into a message with its cause."""
     try:
         yield
     except FastclozeError:
         raise
     except Exception as error:
-        if not (problem := system_problem(error, place)):
-            raise
-        raise FastclozeError(f"{problem} Mend that, and run the same command again.") from error
+        if out and (problem := system_problem(error, out)):
+            raise ResumableError(problem, "Mend that first.") from error
+        if isinstance(error, MemoryError):
+            hint = f"Lower {Option('shard_rows')} or {Option('max_batch_tokens')}."
+            raise ResumableError("Out of memory.", hint) from error
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise ResumableError(
+            f"The run failed with {type(error).__name__}: {first_line(error)} (in "
+            f"{Path(place.filename).name}, line {place.lineno}).",
+            "Please report this.",
+        ) from error
 
 
 @contextmanager
@@ -153,6 +169,6 @@ def writing_to_cache() -> Iterator[None]:
         if isinstance(error, FastclozeError) or _error_number(error) not in _NO_SPACE:
             raise
         raise FastclozeError(
-            f"Cannot write to the model cache {cache_folder()}: {system_cause(error)}. Make room "
-            "there, or set FASTCLOZE_CACHE to a folder on another disk."
+            f"Cannot write to the model cache {cache_folder()}: {system_cause(error)}.",
+            "Make room there, or set FASTCLOZE_CACHE to a folder on another disk.",
         ) from error

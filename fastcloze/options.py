@@ -3,17 +3,13 @@
 The command line imports this module, so it stays light.
 """
 
-import inspect
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, fields, is_dataclass
-from functools import partial, wraps
-from inspect import Parameter
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
+from dataclasses import dataclass, fields
+from functools import partial
 from numbers import Integral
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, Self
 
-from fastcloze.errors import FastclozeError, option, require_choice
-
-T = TypeVar("T")
+from fastcloze.errors import KEYWORDS, Option, OptionError, require_choice
 
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 
@@ -22,7 +18,7 @@ Combine = Literal["sum", "mean", "concat"]
 Pool = Literal["mean", "first", "last"]
 VectorAt = Literal["blank", "target"]
 SpanSource = Literal["auto", "offsets", "tags", "word"]
-Several = Sequence[str]  # A repeatable option. In Python, one name may stand for a list of them.
+Repeatable = Sequence[str]  # In Python, one name may stand for a list of them.
 Route = Literal["auto", "direct", "optimum"]
 
 # Each undoes one choice that rests on an estimate of what is fastest on a GPU. See docs/gpu.md.
@@ -38,7 +34,6 @@ class About:
     choices: Collection[str] = ()
     minimum: float | None = None
     panel: str | None = None  # The part of --help that shows it.
-    keyword: str | None = None  # Its name in Python, if that is not the field's.
     spell: Callable[[Any], Any] | None = None  # Turns a Python value into the stored one.
 
 
@@ -47,68 +42,54 @@ class Options:
     """A set of options. Each field is a flag, a keyword, and a word in messages."""
 
     def __post_init__(self) -> None:
-        """Refuse a value outside its field's choices, or one that is no count where one is due."""
         for name, (kind, about, default) in described_fields(self).items():
-            value = getattr(self, name)
-            if kind in (int, int | None):
-                object.__setattr__(self, name, value := whole(value))
-            if default == () or (about.spell and value is not None):
-                object.__setattr__(self, name, (about.spell or as_list)(value))
-            if about.choices and not (value is None and default is None):
-                require_choice(option(name), value, about.choices)
-            is_count = about.minimum is not None and kind in (int, int | None) and value is not None
-            if is_count and not (isinstance(value, Integral) and value >= about.minimum):  # type: ignore[operator]
-                raise FastclozeError(
-                    f"{option(name)} must be a whole number from {about.minimum} up, not {value!r}."
-                )
+            value = _checked(Option(name), getattr(self, name), kind, about, default)
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def among(cls, keywords: Mapping[str, Any]) -> Self:
+        """Make the options from those of a function's keywords that belong to them."""
+        names = {field.name: KEYWORDS.get(field.name, field.name) for field in fields(cls)}
+        return cls(**{name: keywords[word] for name, word in names.items() if word in keywords})
+
+
+def _checked(option: Option, value: Any, kind: Any, about: About, default: Any) -> Any:
+    """Return a value in the form in which it is kept, or refuse one of the wrong type or range."""
+    if value is None and default is None:
+        return None
+    if default == () or about.spell:
+        return (about.spell or as_list)(value)
+    if kind is bool:
+        return switch(option, value)
+    if about.choices:
+        require_choice(option, value, about.choices)
+    elif kind in (str, str | None) and not isinstance(value, str):
+        raise OptionError(option, f"must be text, not {value!r}.")
+    elif kind in (int, int | None):
+        value, least = whole(value), about.minimum or 0
+        if not isinstance(value, Integral) or int(value) < least:
+            raise OptionError(option, f"must be a whole number from {least} up, not {value!r}.")
+        return int(value)
+    return value
+
+
+def switch(option: Option, value: Any) -> bool:
+    """Take only True or False, because a text such as "no" would count as true."""
+    if isinstance(value, Sized) or value not in (True, False):
+        raise OptionError(option, f"must be True or False, not {value!r}.")
+    return bool(value)
 
 
 Fields = dict[str, tuple[Any, About, Any]]
 
 
 def described_fields(options: Any) -> Fields:
-    """Give the type, description and default of each field that has an `About`."""
+    """Return the type, description and default of each field that has an `About`."""
     return {
         field.name: (field.type.__origin__, field.type.__metadata__[0], field.default)  # type: ignore[union-attr]
         for field in fields(options)
         if hasattr(field.type, "__metadata__")
     }
-
-
-def with_fields(
-    function: Callable[..., T], as_parameter: Callable[..., Parameter], **further: Fields
-) -> Callable[..., T]:
-    """Show callers each dataclass parameter as its fields, and hand `function` the dataclass.
-
-    This is how commands get their flags, and studies their keywords. `Annotated[Writing, "escape"]`
-    shows only the named fields, and `further` gives the fields of a parameter that is a dict. A
-    caller that has the dataclass already may pass it under the parameter's own name.
-    """
-    signature, shown, groups = inspect.signature(function), [], []
-    for name, parameter in signature.parameters.items():
-        stated = parameter.annotation
-        kind, *only = get_args(stated) if get_origin(stated) is Annotated else [stated]
-        if not (is_dataclass(kind) or name in further):
-            shown.append(parameter)
-            continue
-        described = further.get(name) or described_fields(kind)
-        group = {field: as_parameter(field, *described[field]) for field in only or described}
-        groups.append((name, kind, group))
-        shown += group.values()
-
-    @wraps(function)
-    def gathering(*arguments: Any, **keywords: Any) -> T:
-        made = {name: keywords.pop(name) for name, *_ in groups if is_dataclass(keywords.get(name))}
-        public.bind(*arguments, **keywords)  # This refuses an argument that is not shown.
-        for name, kind, group in groups:
-            if name not in made:
-                given = {f: keywords.pop(p.name) for f, p in group.items() if p.name in keywords}
-                made[name] = kind(**given)
-        return function(*arguments, **keywords, **made)
-
-    vars(gathering)["__signature__"] = public = signature.replace(parameters=shown)
-    gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
-    return gathering
 
 
 def whole(value: Any) -> Any:
@@ -130,7 +111,6 @@ class SizeLimits:
     block_bytes: int = 16 << 20  # Of input rows that are in memory together.
     slice_bytes: int = 64 << 20  # Of an output slice's sequences and results.
     token_cache_bytes: int = 96 << 20
-    long_run_seconds: float = 60  # After this, an fp32 run names a faster precision.
 
 
 USUAL_LIMITS = SizeLimits()

@@ -1,8 +1,8 @@
 """Local paths and s3:// addresses behind one interface: the part of `Path` that fastcloze uses.
 
-universal_pathlib is not used in place of `S3Path`. It reaches S3 through s3fs, whose aiobotocore
-holds botocore to a narrow range of versions and so conflicts with the boto3 on cluster images.
-pyarrow's own S3 client needs nothing more to be installed.
+`S3Path` only forwards to `pyarrow.fs`. universal-pathlib cannot stand in for it: it reaches S3
+through s3fs, which pins botocore against the boto3 of cluster images, and it takes another client
+only if that is registered for the whole process.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
 from typing import Any
 
-from fastcloze.errors import OUT, FastclozeError
+from fastcloze.errors import OUT, FastclozeError, Option
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,10 @@ class S3Path:
     def open(self, mode: str = "rb", buffering: int = -1) -> Any:
         return self.file_system.open_input_file(self.key)
 
+    def read_bytes(self) -> bytes:
+        with self.open() as file:
+            return bytes(file.read())
+
     def upload(self, local: Path) -> None:
         """Upload a local file. The object appears only when the upload is finished."""
         with local.open("rb") as source:
@@ -139,23 +143,24 @@ def as_path(given: PathLike) -> AnyPath:
     if os.fspath(given) == "-":
         raise FastclozeError(
             "fastcloze cannot use - for standard input or output, because it reads and writes "
-            f"whole files. Give a file's name. Without {OUT}, a small result is printed."
+            "whole files.",
+            f"Give a file's name. Without {OUT}, a small result is printed.",
         )
     address = re.fullmatch(r"([a-z][a-z0-9]+):[/\\]+(.*)", os.fspath(given))
     if not address or (address[1] != "s3" and Path(f"{address[1]}:").exists()):
         return Path(given)
     if address[1] != "s3" or not address[2]:
-        raise FastclozeError(f"Cannot use the address {given}. Give a path, or s3://BUCKET/KEY.")
+        raise FastclozeError(f"Cannot use the address {given}.", "Give a path, or s3://BUCKET/KEY.")
     return S3Path(address[2].replace("\\", "/").rstrip("/"))
 
 
-def local_path(given: PathLike, what: str) -> Path:
+def local_path(given: PathLike, what: str | Option) -> Path:
     """Turn a name into a path where S3 cannot be used. `what` names the option for the message."""
     path = as_path(given)
     if isinstance(path, S3Path):
         raise FastclozeError(
-            f"{what} cannot be on S3, as {path} is. Give a local path, and copy the files with a "
-            "tool such as `aws s3 cp`."
+            f"{what} cannot be on S3, as {path} is.",
+            "Give a local path, and copy the files with a tool such as `aws s3 cp`.",
         )
     return path
 
@@ -164,6 +169,15 @@ def is_same_file(a: AnyPath, b: AnyPath) -> bool:
     if isinstance(a, Path) and isinstance(b, Path):
         return a.exists() and b.exists() and a.samefile(b)
     return a == b
+
+
+def is_inside(path: AnyPath, folder: AnyPath) -> bool:
+    return Path(str(path.resolve())).is_relative_to(str(folder.resolve()))
+
+
+def natural_order(path: object) -> list[str]:
+    """Return a sort key that compares numbers by their value, so that list2 comes before list10."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), str(path)]
 
 
 def for_arrow(path: AnyPath) -> tuple[str, Any]:

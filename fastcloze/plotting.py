@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
@@ -12,8 +12,6 @@ import polars as pl
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ft2font import FT2Font
-from matplotlib.text import Text
 
 from fastcloze.errors import log
 from fastcloze.files import atomic
@@ -23,6 +21,21 @@ from fastcloze.paths import AnyPath
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 _MARKERS = "os^DvPX*"
 _LINES = ["-", "--", "-.", ":"]
+# A character is drawn in the first of these that is installed and has it: Noto's, then those that
+# come with macOS and with Windows. DejaVu comes with matplotlib.
+_SCRIPTS = [
+    "CJK JP",
+    "CJK SC",
+    "Arabic",
+    "Bengali",
+    "Devanagari",
+    "Ethiopic",
+    "Tamil",
+    "Telugu",
+    "Thai",
+]
+_FONTS = ["DejaVu Sans", *(f"Noto Sans {script}" for script in _SCRIPTS), "WenQuanYi Zen Hei"]
+_FONTS += ["Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic", "Nirmala UI", "Leelawadee UI"]
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 9,
@@ -75,18 +88,25 @@ def legend_above(drawing: Figure, keys: list[Any], names: list[str]) -> None:
 @contextmanager
 def figure(stem: AnyPath, width_inches: float, height_inches: float) -> Iterator[Figure]:
     """Yield a figure to draw on, and save it as PNG and SVG."""
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+    installed = set(font_manager.get_font_names())
+    fonts: dict[Any, Any] = {"font.family": [family for family in _FONTS if family in installed]}
+    with (
+        matplotlib.rc_context(_STYLE | fonts),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
         drawing = Figure(figsize=(width_inches, height_inches), layout="constrained")
         yield drawing
-        missing = _add_fallback_fonts(drawing)
         for kind in "png", "svg":
             with atomic(stem.with_name(f"{stem.name}.{kind}")) as temporary:
                 drawing.savefig(temporary, format=kind, dpi=200)
-    if missing:
+    codes = {
+        code for each in caught or () for code in re.findall(r"^Glyph (\d+)", str(each.message))
+    }
+    if missing := "".join(sorted(chr(int(code)) for code in codes)):
         log.warning(
-            f"No installed font has {label(''.join(sorted(missing)), 12)!r}, so {stem.name}.png "
-            "shows boxes in their place. Install a font that has them, such as one of the Noto "
-            "fonts, and run this again. The SVG has them as text."
+            f"No installed font has {label(missing, 12)!r}, so {stem.name}.png shows boxes in "
+            f"their place. Install the Noto fonts, remove {matplotlib.get_cachedir()}, and run "
+            "this again. The SVG has them as text."
         )
 
 
@@ -130,44 +150,3 @@ def dot_plot(
             axes.get_yticklabels()[0].set_fontweight("bold")
         yield axes
         legend_above(drawing, *axes.get_legend_handles_labels())
-
-
-def _add_fallback_fonts(drawing: Figure) -> set[str]:
-    """Give each text the fonts that it needs, and return the characters that no font has."""
-    texts = drawing.findobj(Text)
-    shown = {c for text in texts for c in text.get_text() if c.isprintable() and not c.isspace()}
-    lacking = shown - _covered(font_manager.findfont(font_manager.FontProperties()), shown)
-    families, missing = _families_for(lacking) if lacking else ([], lacking)
-    for text in texts:
-        if lacking & set(text.get_text()):
-            text.set_fontfamily([*text.get_fontfamily(), *families])
-    return missing
-
-
-def _families_for(characters: set[str]) -> tuple[list[str], set[str]]:
-    """Font families that between them have the characters, and the characters that none has."""
-    manager = font_manager.fontManager
-    # matplotlib lists the system's fonts only once, and so misses those installed since.
-    for path in set(font_manager.findSystemFonts()) - {font.fname for font in manager.ttflist}:
-        with suppress(OSError, RuntimeError):  # It cannot draw with some, such as colour emoji.
-            manager.addfont(path)
-    families = []
-    for font in sorted(manager.ttflist, key=_plainest_first):
-        # A "last resort" font claims every character, and draws a box for each.
-        is_real = "lastresort" not in font.name.lower().replace(" ", "")
-        if characters and is_real and (covered := _covered(font.fname, characters)):
-            families.append(font.name)
-            characters = characters - covered
-    return families, characters
-
-
-def _plainest_first(font: font_manager.FontEntry) -> tuple[bool, bool, bool, str]:
-    return font.style != "normal", font.weight != 400, "Sans" not in font.name, font.name
-
-
-def _covered(path: str, characters: set[str]) -> set[str]:
-    try:
-        font = FT2Font(path)
-    except (OSError, RuntimeError):  # The font has been removed since it was listed.
-        return set()
-    return {character for character in characters if font.get_char_index(ord(character))}

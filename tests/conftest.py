@@ -10,6 +10,7 @@ from fastcloze.runtime.backends import onnx_cpu
 from fastcloze.runtime.network import Network
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import BASE, SMALL
+from tests.support.internals import encoder_of, executor_of
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,17 +52,17 @@ def tiny_model(checkpoint):
 
 @pytest.fixture(scope="session")
 def tiny(tiny_model):
-    return Engine(tiny_model, device="cpu")
+    return Engine(tiny_model, device="cpu", precision="fp32")
 
 
 @pytest.fixture(scope="session")
 def small():
-    return Engine(SMALL, device="cpu")
+    return Engine(SMALL, device="cpu", precision="fp32")
 
 
 @pytest.fixture(scope="session")
 def base():
-    return Engine(BASE, device="cpu")
+    return Engine(BASE, device="cpu", precision="fp32")
 
 
 @pytest.fixture
@@ -80,14 +81,17 @@ def sequences_run(monkeypatch):
 @pytest.fixture
 def set_network(monkeypatch):
     """Make an engine run on another kind of `Network`, for the rest of a test."""
-    return lambda engine, make_network: monkeypatch.setattr(
-        engine, "executor", Executor(engine.executor.model, make_network=make_network)
-    )
+
+    def replace_network(engine, make_network):
+        model, config = executor_of(engine).model, executor_of(engine).config
+        monkeypatch.setattr(engine, "_executor", Executor(model, config, make_network=make_network))
+
+    return replace_network
 
 
 @pytest.fixture
 def set_limits(monkeypatch):
     """Give an engine other `SizeLimits`, for the rest of a test."""
     return lambda engine, **sizes: monkeypatch.setattr(
-        engine.encoder, "limits", SizeLimits(**sizes)
+        encoder_of(engine), "limits", SizeLimits(**sizes)
     )

@@ -12,12 +12,11 @@ LABEL = "同义词"
 
 @pytest.fixture
 def installed(monkeypatch):
-    """The system's font files, of which there are none until a test adds one."""
-    paths, manager = [], font_manager.fontManager
+    """The list of fonts, which has none of the system's until a test adds one."""
+    manager = font_manager.fontManager
     own = [font for font in manager.ttflist if "mpl-data" in font.fname]
     monkeypatch.setattr(manager, "ttflist", own)
-    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: paths)
-    return paths
+    return manager
 
 
 def write_font_of_squares(path):
@@ -32,7 +31,9 @@ def write_font_of_squares(path):
     font.setupGlyf({".notdef": TTGlyphPen(None).glyph(), "square": pen.glyph()})
     font.setupHorizontalMetrics(dict.fromkeys([".notdef", "square"], (1000, 0)))
     font.setupHorizontalHeader(ascent=1000, descent=0)
-    font.setupNameTable({"familyName": "Squares", "styleName": "Regular", "psName": "Squares"})
+    font.setupNameTable(
+        {"familyName": "Noto Sans CJK SC", "styleName": "Regular", "psName": "Squares"}
+    )
     font.setupOS2()
     font.setupPost()
     font.save(path)
@@ -46,7 +47,7 @@ def black_pixels(folder):
 
 
 def test_an_installed_font_is_used(installed, tmp_path, caplog):
-    installed.append(write_font_of_squares(tmp_path / "squares.ttf"))
+    installed.addfont(write_font_of_squares(tmp_path / "squares.ttf"))
     # At 200 dots an inch, 36 points are 100 pixels.
     assert black_pixels(tmp_path) == pytest.approx(3 * 100 * 100, rel=0.03)
     assert not caplog.text

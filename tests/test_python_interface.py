@@ -10,9 +10,21 @@ import pytest
 
 import fastcloze
 from fastcloze import Engine, FastclozeError
+from fastcloze.engine.options import (
+    ChoiceOptions,
+    EmbedOptions,
+    EngineConfig,
+    PredictOptions,
+    ScoreOptions,
+    WordsOptions,
+)
+from fastcloze.errors import KEYWORDS
+from fastcloze.options import Writing, described_fields
 from fastcloze.runtime.backends import onnx_cpu
-from tests.support.helpers import EXAMPLES, SMALL, assert_same_rows
+from fastcloze.studies.options import PrimeOptions, SimilarityOptions, StimuliOptions
+from tests.support.helpers import EXAMPLES, ROOT, SMALL, assert_same_rows
 from tests.support.helpers import fastcloze as command
+from tests.support.internals import bundle_of
 from tests.support.revisions import REVISIONS
 
 FUNCTIONS = {name: getattr(fastcloze, name) for name in fastcloze.__all__ if name[0] != "_"}
@@ -48,7 +60,14 @@ def test_a_list_of_sentences_is_a_text_column(tiny, kind):
 
 
 @pytest.mark.parametrize(
-    "paths", [["my texts.csv", "my b.cvs"], [str(EXAMPLES), "exmaples"], ["my data/*"], ["shards"]]
+    "paths",
+    [
+        ["my texts.csv", "my b.cvs"],
+        [str(EXAMPLES), "exmaples"],
+        ["my data/*"],
+        ["shards"],
+        ["my rows.pq"],
+    ],
 )
 def test_mistyped_paths_are_not_scored_as_sentences(tiny, paths):
     with pytest.raises(FastclozeError, match="Check the path"):
@@ -105,7 +124,13 @@ def test_taking_turns_between_methods_loads_nothing_again(tiny_model, monkeypatc
     engine = Engine(tiny_model, device="cpu")
     engine.score(ROW)
     engine.embed(["a <strong>dog</strong>"])
-    monkeypatch.setattr(onnx_cpu.Backend, "open", None)
+    open_graph = onnx_cpu.Backend.open
+
+    def without_weights(backend, graph, *settings):
+        assert not graph.holds_the_model
+        return open_graph(backend, graph, *settings)
+
+    monkeypatch.setattr(onnx_cpu.Backend, "open", without_weights)
     assert engine.score(ROW, top_k=3)["top_tokens"].list.len().item() == 3
     assert engine.embed(["a <strong>cat</strong>"])["status"].item() == "ok"
     assert engine.score(ROW, surprisal_only=True)["status"].item() == "ok"
@@ -117,8 +142,8 @@ def test_an_error_leaves_a_users_path_as_it_is(tiny, tmp_path):
 
 
 def test_an_engine_names_its_model_and_takes_a_revision():
-    engine = Engine(f"{SMALL}@{REVISIONS[SMALL]}", device="cpu")
-    assert (engine.model, engine.bundle.revision) == (SMALL, REVISIONS[SMALL])
+    engine = Engine(f"{SMALL}@{REVISIONS[SMALL]}", device="cpu", precision="fp32")
+    assert (engine.model, bundle_of(engine).revision) == (SMALL, REVISIONS[SMALL])
     assert repr(engine) == f"Engine('{SMALL}@{REVISIONS[SMALL]}', device='cpu', precision='fp32')"
     with pytest.raises(FastclozeError, match="names its revision"):
         Engine(f"{SMALL}@main", revision="other")
@@ -138,9 +163,50 @@ def test_a_negative_seed_is_refused(tiny):
         fastcloze.similarity(EXAMPLES / "pairs.tsv", model=tiny, seed=-1)
 
 
-def test_predict_warns_of_a_second_argument_by_position(tiny, tmp_path, caplog):
-    named = fastcloze.predict([ROW], out=tmp_path / "a", model=tiny)
-    assert not caplog.text
-    assert_same_rows(fastcloze.predict([ROW], tmp_path / "b", model=tiny), named)
-    assert "second argument is `out`, not the model" in caplog.text
-    assert_same_rows(tiny.predict([ROW]), named)
+def test_predict_takes_only_its_data_by_position(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(TypeError, match="1 positional argument"):
+        fastcloze.predict([ROW], "openai-community/gpt2")
+    assert not list(tmp_path.iterdir())
+    assert_same_rows(fastcloze.predict([ROW], out="a", model=tiny), tiny.predict([ROW]))
+
+
+def test_an_engine_shows_only_the_names_in_the_docs(tiny):
+    page = (ROOT / "docs/python.md").read_text("utf-8")
+    documented = set(re.findall(r"`(?:Engine)?\.(\w+)(?:\(\))?`", page))
+    assert {name for name in dir(tiny) if not name.startswith("_")} == documented - {"parquet"}
+    assert tiny.device == "cpu"
+    with pytest.raises(AttributeError):
+        tiny.threads = 1
+
+
+@pytest.mark.parametrize(
+    "keyword", ["surprisal_only", "bos", "overwrite", "lines", "parse_numbers"]
+)
+@pytest.mark.parametrize("value", ["no", "False", [], 2])
+def test_a_switch_takes_only_true_or_false(tiny, keyword, value):
+    with pytest.raises(FastclozeError, match=f"{keyword}.* must be True or False") as caught:
+        tiny.score(ROW, **{keyword: value})
+    assert caught.value.option.name == keyword
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("Engine", [EngineConfig]),
+        ("score", [ScoreOptions]),
+        ("words", [WordsOptions]),
+        ("embed", [EmbedOptions]),
+        ("Engine.predict", [PredictOptions]),
+        ("predict", [PredictOptions, EngineConfig]),
+        ("choose", [ChoiceOptions, EngineConfig, Writing]),
+        ("prime", [PrimeOptions, EngineConfig, Writing]),
+        ("stimuli", [StimuliOptions, EngineConfig]),
+        ("similarity", [SimilarityOptions, EngineConfig]),
+    ],
+)
+def test_each_flag_is_a_keyword_with_the_same_default(name, kinds):
+    keywords = inspect.signature(FUNCTIONS[name]).parameters
+    for kind in kinds:
+        for field, (_, _, default) in described_fields(kind).items():
+            assert keywords[KEYWORDS.get(field, field)].default == default

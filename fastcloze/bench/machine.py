@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 from fastcloze import kernels
-from fastcloze.engine.api import Engine
+from fastcloze.engine.executor import Executor
 from fastcloze.models.builder import Builder
 from fastcloze.models.graph import Graph, GraphOutputs
 from fastcloze.models.precisions import EXACT, PRECISIONS
@@ -83,17 +83,17 @@ class _Matmuls(Graph):
         return {"row": (g.upcast(g.op("Gather", x, g.constant([0]))), np.float32)}
 
 
-def matmul_timer(engine: Engine, scratch: Path, seconds: float) -> Callable[[], float]:
+def matmul_timer(executor: Executor, scratch: Path, seconds: float) -> Callable[[], float]:
     """Each call times large square matmuls on the device for that long, and gives FLOP/s."""
-    device = engine.device
+    device = executor.setup.device
     # On the CPU every precision is compared with matmuls in fp32.
     size, n_matmuls = (2048, 1) if device.is_reference else (8192, 8)
-    precision = EXACT if device.is_reference else PRECISIONS[engine.precision]
+    precision = EXACT if device.is_reference else PRECISIONS[executor.setup.precision.name]
     matrix = np.random.default_rng(0).standard_normal((size, size), np.float32) / size**0.5
     tensors = [("square.weight", matrix.astype(precision.float_type))]
     weights = write_weights(scratch, precision.weights, tensors)
-    backend = backend_for(Setup(device, precision, engine.threads))
-    session = backend.open(_Matmuls(engine.bundle.architecture, weights, n_matmuls))
+    backend = backend_for(Setup(device, precision, executor.config.threads))
+    session = backend.open(_Matmuls(executor.model.bundle.architecture, weights, n_matmuls))
 
     feed = {"rows": np.arange(size)}
     session.run(feed)

@@ -1,4 +1,4 @@
-"""Measure one workload on one engine: its speed in whole and in parts, and its error."""
+"""Measure one workload on one executor: its speed in whole and in parts, and its error."""
 
 import shutil
 import time
@@ -14,20 +14,23 @@ import pyarrow.compute as pc
 
 from fastcloze.bench.machine import gpu_memory_bytes, memory_samples
 from fastcloze.bench.workloads import Workload
-from fastcloze.engine.api import Engine
 from fastcloze.engine.executor import Executor
-from fastcloze.engine.job import Output, Report, plan_job, run
+from fastcloze.engine.run import Report, run
+from fastcloze.engine.several_models import Models
+from fastcloze.engine.shard_size import choose_shard_rows
 from fastcloze.engine.tasks.base import Task
 from fastcloze.errors import FastclozeError
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.models.graph import Body
 from fastcloze.models.weights import Weights
+from fastcloze.options import Writing
 from fastcloze.runtime.backends import Setup, onnx_cpu
 from fastcloze.runtime.batching import Schedule
 from fastcloze.runtime.device import count_cores
 from fastcloze.runtime.network import Network
-from fastcloze.tables.read.source import blocks, open_source
+from fastcloze.tables.read.source import Source, blocks, open_source
+from fastcloze.tables.write.output import Output
 
 Record = dict[str, Any]
 
@@ -55,52 +58,64 @@ class _IdleNetwork(Network):
         return results
 
 
-def idle_like(engine: Engine) -> Engine:
-    """Make an engine with this one's batch and shard sizes, whose results mean nothing."""
-    idle = Engine.__new__(Engine)  # It shares the loaded model.
-    device, model = str(engine.device), engine.executor.model
-    config = replace(model.config, device=device, precision=engine.precision, self_check=False)
-    idle.executor = Executor(replace(model, config=config), make_network=_IdleNetwork)
-    return idle
+def idle_like(executor: Executor) -> Executor:
+    """Make an executor with this one's batch and shard sizes, whose results mean nothing."""
+    device, precision = str(executor.setup.device), executor.setup.precision.name
+    config = replace(executor.config, device=device, precision=precision, self_check=False)
+    weights = [executor.weights(executor.setup)]
+    return Executor(executor.model, config, make_network=_IdleNetwork, weights=weights)
 
 
-def file_to_shards(engine: Engine, task: Task, file: Path) -> tuple[float, Report]:
+def run_alone(
+    executor: Executor, task: Task, source: Source, out: Path | None = None
+) -> tuple[pa.Table, Report]:
+    """Run one model as a command does. The table is None if it goes to `out`."""
+    output = Output(out, source, Writing()) if out else None
+    table, reports = run(Models([executor], executor.config), task, source, output)
+    return table, reports[next(iter(reports))]
+
+
+def file_to_shards(executor: Executor, task: Task, file: Path) -> tuple[float, Report]:
     """All that a command does once its model is loaded. No token is remembered from before."""
-    engine.executor.runner(task.outputs(engine.encoder.sizes))
-    engine.encoder.forget()
+    executor.runner(task.outputs(executor.model.encoder.sizes))
+    executor.model.encoder.forget()
     out = file.with_name("shards")
     shutil.rmtree(out, ignore_errors=True)
     started = time.perf_counter()
-    _, report = run(engine.executor, task, open_source(file, task.columns()), Output(out))
+    _, report = run_alone(executor, task, open_source(file, task.columns()), out)
     return time.perf_counter() - started, report
 
 
 def fitting_rows(
-    engine: Engine, workload: Workload, file: Path, seconds: float, least: int = 1
+    executor: Executor, workload: Workload, file: Path, seconds: float, least: int = 1
 ) -> int:
     """Find about as many rows as take that long, but at least enough to keep every core busy."""
-    filling = workload.rows_per_core * (engine.threads or count_cores())
+    filling = workload.rows_per_core * (executor.config.threads or count_cores())
     count = min(max(least, filling), workload.most_rows)
     while True:
         workload.write(file, count)
-        taken, _ = file_to_shards(engine, workload.task, file)
+        taken, _ = file_to_shards(executor, workload.task, file)
         if taken > seconds / 3 or count == workload.most_rows:
             return min(max(int(count * seconds / taken), count), workload.most_rows)
         count = min(int(count * min(seconds / 2 / taken, 10)) + 1, workload.most_rows)
 
 
-def scheduled(engine: Engine, task: Task, file: Path) -> list[Schedule]:
+def scheduled(executor: Executor, task: Task, file: Path) -> list[Schedule]:
     """The file's rows, encoded and bucketed as a run would do it."""
     source = open_source(file)
-    read = blocks(source, plan_job(engine.executor, task, source).shard_rows(engine.device))
-    return [part.bucket() for block in read for part in task.slices(block.table, engine.encoder)]
+    read = blocks(
+        source, choose_shard_rows(task, source, executor.model.encoder, executor.setup.device)
+    )
+    return [
+        part.bucket() for block in read for part in task.slices(block.table, executor.model.encoder)
+    ]
 
 
 class Host:
     """The host alone. It is far faster than a model, so it gets more rows, in a file of its own."""
 
-    def __init__(self, engine: Engine, workload: Workload, file: Path, seconds: float) -> None:
-        self.file, idle = file, idle_like(engine)
+    def __init__(self, executor: Executor, workload: Workload, file: Path, seconds: float) -> None:
+        self.file, idle = file, idle_like(executor)
         least = _LEAST_HOST_TEXTS if workload.peer_method == "words" else _LEAST_HOST_ROWS
         workload.write(file, fitting_rows(idle, workload, file, seconds, least))
         schedules = scheduled(idle, workload.task, file)
@@ -110,20 +125,18 @@ class Host:
 class Measurement:
     """One setting's timings. They are taken a round at a time, so that settings can take turns."""
 
-    def __init__(self, engine: Engine, task: Task, file: Path) -> None:
-        self.engine, self.task, self.file = engine, task, file
-        self.outputs = task.outputs(engine.encoder.sizes)
+    def __init__(self, executor: Executor, task: Task, file: Path) -> None:
+        self.executor, self.task, self.file = executor, task, file
+        self.outputs = task.outputs(executor.model.encoder.sizes)
         with memory_samples() as samples:  # The warm-up, before the benchmark holds much itself.
-            _, self.report = file_to_shards(engine, task, file)
+            _, self.report = file_to_shards(executor, task, file)
         if not self.report.statuses["ok"]:
-            raise FastclozeError(
-                f"No row could be scored, so there is nothing to time. {task.hint}"
-            )
+            raise FastclozeError("No row could be scored, so there is nothing to time.", task.hint)
         self.memory = {
             "peak_memory_bytes": max(samples),
-            "gpu_memory_bytes": gpu_memory_bytes(engine.device),
+            "gpu_memory_bytes": gpu_memory_bytes(executor.setup.device),
         }
-        runner = engine.executor.runner(self.outputs)
+        runner = executor.runner(self.outputs)
         self.max_batch_tokens, self.graph = runner.limits.tokens, runner.graph
         self.whole: list[float] = []
         self.model: list[float] = []
@@ -131,12 +144,12 @@ class Measurement:
         self.matrix: list[float] = []
 
     def time_round(self, schedules: Sequence[Schedule], host: Host, matrix_rate: float) -> None:
-        self.whole.append(file_to_shards(self.engine, self.task, self.file)[0])
-        runner, started = self.engine.executor.runner(self.outputs), time.perf_counter()
+        self.whole.append(file_to_shards(self.executor, self.task, self.file)[0])
+        runner, started = self.executor.runner(self.outputs), time.perf_counter()
         for schedule in schedules:
             runner.run(schedule, lambda share: None)
         self.model.append(time.perf_counter() - started)
-        self.host.append(file_to_shards(idle_like(self.engine), self.task, host.file))
+        self.host.append(file_to_shards(idle_like(self.executor), self.task, host.file))
         self.matrix.append(matrix_rate)
 
     def record(self, schedules: Sequence[Schedule], host: Host) -> Record:
@@ -152,7 +165,7 @@ class Measurement:
         host_rate, model_rate = (r["rows_per_second"]["median"] for r in (host_alone, model_alone))
         flops_per_second = counts["flops"] / median(self.model)
         return {
-            "precision": self.engine.precision,
+            "precision": self.executor.setup.precision.name,
             "max_batch_tokens": self.max_batch_tokens,
             "rows": n_scored,
             "rows_not_scored": self.report.statuses.total() - n_scored,
@@ -192,9 +205,9 @@ def count_work(schedules: Sequence[Schedule], graph: Body) -> dict[str, int]:
     }
 
 
-def results_of(engine: Engine, task: Task, rows: pa.Table) -> np.ndarray:
+def results_of(executor: Executor, task: Task, rows: pa.Table) -> np.ndarray:
     """Each row's surprisal, or its last vector. A row without a result has NaN."""
-    table, _ = run(engine.executor, task, open_source(rows), Output())
+    table, _ = run_alone(executor, task, open_source(rows))
     if "surprisal_bits" in table.column_names:
         return table["surprisal_bits"].to_numpy()
     is_ok = pc.equal(table["status"], "ok").to_numpy()
@@ -204,16 +217,16 @@ def results_of(engine: Engine, task: Task, rows: pa.Table) -> np.ndarray:
     return vectors
 
 
-def first_results(engine: Engine, task: Task, rows: pa.Table, seconds: float) -> np.ndarray:
+def first_results(executor: Executor, task: Task, rows: pa.Table, seconds: float) -> np.ndarray:
     """The results of as many of the first rows as take about that long."""
-    engine.executor.runner(task.outputs(engine.encoder.sizes))
-    started, found = time.perf_counter(), results_of(engine, task, rows[:_FIRST_ROWS])
+    executor.runner(task.outputs(executor.model.encoder.sizes))
+    started, found = time.perf_counter(), results_of(executor, task, rows[:_FIRST_ROWS])
     done = _FIRST_ROWS
     while done < len(rows):
         taken = time.perf_counter() - started
         if (more := min(int(done * (seconds - taken) / taken), 3 * done)) < _FIRST_ROWS:
             break
-        found = np.concatenate([found, results_of(engine, task, rows[done : done + more])])
+        found = np.concatenate([found, results_of(executor, task, rows[done : done + more])])
         done += more
     return found
 

@@ -5,7 +5,7 @@ from itertools import product
 from typing import Annotated, Any, Literal, get_args
 
 from fastcloze.engine.options import DeviceName, EngineConfig, Revision, SelfCheck, Threads
-from fastcloze.errors import require_choice
+from fastcloze.errors import Option, require_choice
 from fastcloze.models.precisions import PRECISIONS
 from fastcloze.options import DEFAULT_MODEL, GPU_TUNINGS, About, Options
 
@@ -40,7 +40,7 @@ class Plan(Options):
 
     def __post_init__(self) -> None:
         for name in self.workload or []:
-            require_choice("--workload", name, get_args(WorkloadName))
+            require_choice(Option("workload"), name, get_args(WorkloadName))
         self.settings()  # They refuse an unknown precision, size or tuning.
 
     def settings(self) -> list[EngineConfig]:

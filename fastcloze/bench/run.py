@@ -18,8 +18,9 @@ from fastcloze.bench.peers import race
 from fastcloze.bench.plan import Plan
 from fastcloze.bench.shapes import random_bundle
 from fastcloze.bench.workloads import DEFAULT_WORKLOADS, Sentences, Workload, built_in, from_source
-from fastcloze.engine.api import Engine
+from fastcloze.engine.executor import Executor
 from fastcloze.engine.options import EngineConfig
+from fastcloze.engine.several_models import load_executor
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.score import Score
 from fastcloze.errors import FastclozeError, each_notice_once, first_line, log
@@ -37,24 +38,28 @@ def bench(plan: Plan, source: Source | None = None, task: Task | None = None) ->
     with tempfile.TemporaryDirectory(prefix="fastcloze-") as name, each_notice_once():
         run = _Run(plan, Path(name))
         first = run.first
-        sentences = Sentences(first.encoder, plan.seed)
-        names = plan.workload or ([] if source else DEFAULT_WORKLOADS[first.encoder.objective])
+        sentences = Sentences(first.model.encoder, plan.seed)
+        names = plan.workload or (
+            [] if source else DEFAULT_WORKLOADS[first.model.encoder.objective]
+        )
         workloads = [from_source(source, task or Score(), sentences.is_causal)] if source else []
-        workloads += [built_in(name, sentences, first.encoder.sizes.n_layers) for name in names]
+        workloads += [
+            built_in(name, sentences, first.model.encoder.sizes.n_layers) for name in names
+        ]
         for workload in workloads:
             run.measure(workload)
     packages = ["openvino"] if "bf16" in (plan.precision or []) else []
     return {
         "model": plan.model,
-        "revision": first.bundle.revision,
+        "revision": first.model.bundle.revision,
         "random_weights": plan.random_weights,
-        "device": str(first.device),
+        "device": str(first.setup.device),
         "self_check": plan.checks_itself,
         "threads": plan.threads,
         "threads_used": plan.threads or count_cores(),
         "seed": plan.seed,
         "repeats": plan.repeats,
-        "hardware": machine.describe(first.device, race.PACKAGES if plan.peers else packages),
+        "hardware": machine.describe(first.setup.device, race.PACKAGES if plan.peers else packages),
         "results": run.results,
         "peers": run.peer_results,
         "not_timed": run.not_timed,
@@ -62,7 +67,7 @@ def bench(plan: Plan, source: Source | None = None, task: Task | None = None) ->
 
 
 class _Run:
-    """Only one of our engines is on the device at a time, as it would be in a real run."""
+    """Only one of our executors is on the device at a time, as it would be in a real run."""
 
     def __init__(self, plan: Plan, scratch: Path) -> None:
         self.plan, self.scratch = plan, scratch
@@ -73,14 +78,14 @@ class _Run:
         self.peer_results: list[Record] = []
         self.not_timed: dict[str, str] = {}  # The reason for each setting or peer that is left out.
         self._matrix_rates: dict[str, Callable[[], float]] = {}
-        self.engines: dict[EngineConfig, Engine] = {}
-        self._load_engines()
-        self.first = next(iter(self.engines.values()))
+        self.executors: dict[EngineConfig, Executor] = {}
+        self._load_executors()
+        self.first = next(iter(self.executors.values()))
 
-    def _engine(self, setting: EngineConfig, device: str) -> Engine:
-        return Engine(self.model, **vars(replace(setting, device=device)))
+    def _executor(self, setting: EngineConfig, device: str) -> Executor:
+        return load_executor(self.model, replace(setting, device=device))
 
-    def _load_engines(self) -> None:
+    def _load_executors(self) -> None:
         """A setting that cannot run here is left out, unless none can."""
         device, settings, errors = self.plan.device, self.plan.settings(), []
         is_for_gpus = all(PRECISIONS[name].is_for_gpus for name in self.plan.precision or [])
@@ -88,19 +93,19 @@ class _Run:
             device = "cpu"
         for setting in settings:
             try:
-                engine = self._engine(setting, device)
-                engine.executor.runner(Score().outputs(engine.encoder.sizes))  # Resolves `auto`.
+                executor = self._executor(setting, device)
+                executor.runner(Score().outputs(executor.model.encoder.sizes))  # Resolves `auto`.
             except FastclozeError as error:
                 errors.append(error)
                 tokens = setting.max_batch_tokens and f"{setting.max_batch_tokens:,} tokens a batch"
                 parts = "fastcloze", setting.precision, tokens or "", setting.gpu_tuning
-                self.not_timed[", ".join(filter(None, parts))] = error.with_flags
+                self.not_timed[", ".join(filter(None, parts))] = str(error)
                 continue
-            engine.unload()
-            self.engines[setting], device = engine, str(engine.device)
+            executor.close()
+            self.executors[setting], device = executor, str(executor.setup.device)
             if device == "cpu" and any(each.gpu_tuning for each in settings):
                 raise FastclozeError("--gpu-tuning and --sweep-gpu need a GPU. This is the CPU.")
-        if not self.engines:
+        if not self.executors:
             raise errors[0]
 
     def measure(self, workload: Workload) -> None:
@@ -114,9 +119,9 @@ class _Run:
         log.info(f"{workload.name}: {len(table):,} rows.")
 
         ours = {}
-        for setting, engine in self.engines.items():
-            self._unload_all_but(engine)
-            ours[setting] = Measurement(engine, task, file)
+        for setting, executor in self.executors.items():
+            self._unload_all_but(executor)
+            ours[setting] = Measurement(executor, task, file)
         n_checked = 1 if workload.peer_method == "words" else _MOST_ERROR_ROWS  # A text has many.
         reference = self._reference(task, table[:n_checked])
         host = measure.Host(first, workload, self.scratch / "host.parquet", _HOST * plan.seconds)
@@ -127,13 +132,13 @@ class _Run:
         for number in range(plan.repeats):  # Interleaved, so that a slow period affects all alike.
             log.info(f"{workload.name}: round {number + 1} of {plan.repeats}.")
             for setting, measurement in ours.items():
-                engine = measurement.engine
+                executor = measurement.executor
                 if len(ours) > 1:
-                    self._unload_all_but(engine)
-                    results_of(engine, task, table[: len(table) // 5 + 1])  # Warms it up again.
-                measurement.time_round(schedules, host, self._matrix_rate(engine))
-                if number == 0 and reference is not None and not _is_reference(engine):
-                    found = results_of(engine, task, table[: min(n_checked, len(reference))])
+                    self._unload_all_but(executor)
+                    results_of(executor, task, table[: len(table) // 5 + 1])  # Warms it up again.
+                measurement.time_round(schedules, host, self._matrix_rate(executor))
+                if number == 0 and reference is not None and not _is_reference(executor):
+                    found = results_of(executor, task, table[: min(n_checked, len(reference))])
                     errors[setting] = error_against(reference, found)
             for tuned in tuned_peers.copy():
                 tuned_peers.remove(tuned)  # One that fails is not put back.
@@ -148,24 +153,26 @@ class _Run:
         self.peer_results += [named | tuned.record(reference) for tuned in tuned_peers]
         self._unload_all_but(first)
 
-    def _unload_all_but(self, kept: Engine) -> None:
-        for engine in self.engines.values():
-            if engine is not kept:
-                engine.unload()
+    def _unload_all_but(self, kept: Executor) -> None:
+        for executor in self.executors.values():
+            if executor is not kept:
+                executor.close()
 
     def _reference(self, task: Task, rows: pa.Table) -> np.ndarray | None:
-        is_needed = self.plan.peers or not all(map(_is_reference, self.engines.values()))
-        if not is_needed or not self.first.has_exact_weights:
+        is_needed = self.plan.peers or not all(map(_is_reference, self.executors.values()))
+        if not is_needed or not self.first.model.has_exact_weights:
             return None
-        setting = next(iter(self.engines))
+        setting = next(iter(self.executors))
         exact = replace(setting, precision=EXACT.name, max_batch_tokens=None, gpu_tuning=None)
-        return measure.first_results(self._engine(exact, "cpu"), task, rows, self.plan.seconds)
+        return measure.first_results(self._executor(exact, "cpu"), task, rows, self.plan.seconds)
 
-    def _matrix_rate(self, engine: Engine) -> float:
-        precision = EXACT.name if engine.device.is_reference else engine.precision
+    def _matrix_rate(self, executor: Executor) -> float:
+        precision = (
+            EXACT.name if executor.setup.device.is_reference else executor.setup.precision.name
+        )
         if precision not in self._matrix_rates:
             seconds = _MATRIX * self.plan.seconds
-            self._matrix_rates[precision] = machine.matmul_timer(engine, self.scratch, seconds)
+            self._matrix_rates[precision] = machine.matmul_timer(executor, self.scratch, seconds)
         return self._matrix_rates[precision]()
 
     def _tuned_peers(self, workload: Workload, table: pa.Table) -> list[race.TunedPeer]:
@@ -176,7 +183,7 @@ class _Run:
             seconds=_PEER_TRIAL * plan.seconds,
             most_seconds=inf if plan.rows else _SLOW_PEER * plan.seconds,
         )
-        for peer in race.peers_for(self.first.device, workload.peer_method):
+        for peer in race.peers_for(self.first.setup.device, workload.peer_method):
             if absent := peer.absent_packages:
                 hint = 'In the fastcloze checkout, run: pip install ".[peers]"'
                 self.not_timed[str(peer)] = f"It needs {' and '.join(absent)}. {hint}"
@@ -194,5 +201,5 @@ class _Run:
             self.not_timed[f"{peer}, on {workload.name}"] = f"It failed: {first_line(error)}"
 
 
-def _is_reference(engine: Engine) -> bool:
-    return engine.device.is_reference and engine.precision == EXACT.name
+def _is_reference(executor: Executor) -> bool:
+    return executor.setup.device.is_reference and executor.setup.precision.name == EXACT.name

@@ -8,9 +8,9 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from fastcloze.bundles.export.checkpoint import Checkpoint
-from fastcloze.bundles.export.write import write_bundle
 from fastcloze.errors import FastclozeError
+from fastcloze.export.checkpoint import Checkpoint
+from fastcloze.export.write import write_bundle
 from fastcloze.models.architectures import ARCHITECTURES, CAUSAL_TYPES
 from fastcloze.models.architectures.base import Config
 
@@ -74,8 +74,8 @@ def random_bundle(model: str, scratch: Path, *, for_peers: bool = False) -> Path
         config = Checkpoint(model).stated_config
     elif (config := _SHAPES.get(model.rpartition("/")[2], {})) == {}:
         raise FastclozeError(
-            f"--random-weights does not know the shape of {model}, and there is no {stated}. "
-            f"Give a folder with its config.json, or one of {', '.join(_SHAPES)}."
+            f"--random-weights does not know the shape of {model}, and there is no {stated}.",
+            f"Give a folder with its config.json, or one of {', '.join(_SHAPES)}.",
         )
     if config["model_type"] not in ARCHITECTURES:
         raise FastclozeError(f"--random-weights is only for the types {', '.join(ARCHITECTURES)}.")

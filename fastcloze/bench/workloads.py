@@ -11,14 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.engine.options import EmbedOptions
 from fastcloze.engine.tasks.base import Task
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.tasks.words import Words
 from fastcloze.errors import FastclozeError
-from fastcloze.tables.ragged import join, offsets_of
+from fastcloze.ragged import join, offsets_of
 from fastcloze.tables.read.source import Source, blocks
+from fastcloze.text.tokens import Encoder
 
 TARGETS_PER_CONTEXT = 100
 _AROUND = 4  # Tokens beside the drawn words: the marked word, a full stop, the start and the end.
@@ -111,7 +112,9 @@ class Sentences:
 
     def _draw(self, count: int, random: np.random.Generator) -> pa.Array:
         if not len(self.words):
-            raise FastclozeError("This vocabulary has no whole words. Give bench your own INPUT.")
+            raise FastclozeError(
+                "This vocabulary has no whole words.", "Give bench your own INPUT."
+            )
         draws = random.random(count) * self._cumulative[-1]
         return self.words.take(np.searchsorted(self._cumulative, draws))
 
@@ -125,8 +128,8 @@ def built_in(name: str, sentences: Sentences, n_layers: int) -> Workload:
     write = partial(sentences.write, name)
     if name in DEFAULT_WORKLOADS["causal"] and not sentences.is_causal:
         raise FastclozeError(
-            f"--workload {name} is for causal models, and this one is masked. "
-            f"Choose from {', '.join(DEFAULT_WORKLOADS['masked'])}."
+            f"--workload {name} is for causal models, and this one is masked.",
+            f"Choose from {', '.join(DEFAULT_WORKLOADS['masked'])}.",
         )
     if name == "text":
         return Workload(name, Words(), write, 50_000, "words", rows_per_core=4)
@@ -134,7 +137,9 @@ def built_in(name: str, sentences: Sentences, n_layers: int) -> Workload:
         return Workload(name, Score(), write, 1_000_000, "completions", 3 * TARGETS_PER_CONTEXT)
     if name == "vectors":
         method = "causal vectors" if sentences.is_causal else "vectors"  # No peer has the first.
-        return Workload(name, Embed(layers=f"last{min(4, n_layers)}"), write, 200_000, method, 8)
+        return Workload(
+            name, Embed(EmbedOptions(layers=f"last{min(4, n_layers)}")), write, 200_000, method, 8
+        )
     method = "completions" if sentences.is_causal else "surprisal"
     rows_per_core = {"cloze": 64, "targets": 32 * TARGETS_PER_CONTEXT, "mixed": 8}[name]
     most_rows = 200_000 if name == "mixed" else 5_000_000

@@ -8,10 +8,11 @@ from typing import Annotated
 
 import typer
 
+from fastcloze import errors
 from fastcloze.cli import bench_command, check_command, engine_commands, study_commands
 from fastcloze.cli.display import say, show_notices
 from fastcloze.cli.options import Command, Group
-from fastcloze.errors import RESUME, FastclozeError
+from fastcloze.errors import FastclozeError
 from fastcloze.version import __version__
 
 app = typer.Typer(
@@ -57,6 +58,7 @@ def _stop(number: int, frame: object) -> None:
 
 def main() -> None:
     show_notices()
+    errors.Option.shows_flags = True
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals without Unicode.
     for number in signal.SIGINT, signal.SIGTERM:
@@ -64,10 +66,10 @@ def main() -> None:
     try:
         app(prog_name="fastcloze")
     except _Stopped as stop:
-        say(f"Stopped. {RESUME}")
+        say(" ".join(["Stopped.", *getattr(stop, "__notes__", ["No output was changed."])]))
         sys.exit(128 + stop.args[0])
     except FastclozeError as error:
-        say(f"Error: {error.with_flags}")
+        say(f"Error: {error}")
         sys.exit(1)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error

@@ -6,32 +6,38 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Context, Option
 
-from fastcloze.analysis.options import ChoiceOptions
+from fastcloze import errors
 from fastcloze.cli.display import print_table, visible
-from fastcloze.cli.engine_commands import make_task
-from fastcloze.cli.options import Inputs, ModelOption, Out, SeveralOption, is_given, with_groups
+from fastcloze.cli.options import (
+    Inputs,
+    ModelFlag,
+    ModelsFlag,
+    Out,
+    is_given,
+    models_of,
+    with_groups,
+)
 from fastcloze.engine.options import (
+    ChoiceOptions,
     EmbedOptions,
     EngineConfig,
     PredictOptions,
     ScoreOptions,
-    WordsCommandOptions,
+    TaskOptions,
+    WordsOptions,
 )
-from fastcloze.errors import FastclozeError, flag_of, log
-from fastcloze.options import DEFAULT_MODEL, Fields, Writing, described_fields
+from fastcloze.errors import FastclozeError
+from fastcloze.options import Fields, Writing, described_fields
 from fastcloze.tables.read.options import ReadOptions
 
 if TYPE_CHECKING:
-    from fastcloze.engine.checks.inputs import Findings
-    from fastcloze.engine.tasks.base import Task
+    from fastcloze.engine.tasks.check import Findings
 
 _SHOWN_TARGETS, _SHOWN_CHARACTERS = 15, 60
 
 _COMMANDS: dict[str, Any] = {"score": ScoreOptions, "embed": EmbedOptions}
-_COMMANDS |= {"words": WordsCommandOptions, "predict": PredictOptions, "choose": ChoiceOptions}
+_COMMANDS |= {"words": WordsOptions, "predict": PredictOptions, "choose": ChoiceOptions}
 _FIELDS = {name: described_fields(options) for name, options in _COMMANDS.items()}
-# Version 0.1 took these with any --for, so with the wrong one they only draw a warning.
-_ALWAYS_TAKEN = {"context_column", "target_column", "text_column"}
 _Name: Any = Literal[tuple(_COMMANDS)]
 
 
@@ -40,7 +46,7 @@ def _commands_with(name: str) -> list[str]:
 
 
 def _every_task_option() -> Fields:
-    """Give the fields of all the commands that can be checked, each in a panel of its commands."""
+    """Return the fields of every command that can be checked, each in a panel of its commands."""
     fields: Fields = {}
     for of_command in _FIELDS.values():
         for name, (kind, about, default) in of_command.items():
@@ -54,8 +60,8 @@ def check(
     context: Context,
     inputs: Inputs,
     *,
-    model: ModelOption = DEFAULT_MODEL,
-    models: SeveralOption = None,
+    model: ModelFlag = None,
+    models: ModelsFlag = None,
     command: Annotated[_Name, Option("--for", help="The command to check it for.")] = "score",
     options: dict[str, Any],
     out: Out = None,
@@ -67,19 +73,18 @@ def check(
 
     It takes the options of the command that it checks. Those for output and devices do nothing.
     """
-    from fastcloze.bundles.cache import ModelSource
-    from fastcloze.engine.checks import inputs as checking
-    from fastcloze.engine.encode.tokens import Encoder
-    from fastcloze.engine.several_models import model_names
+    from fastcloze.engine.tasks import check as checking
+    from fastcloze.engine.tasks.commands import task_for
+    from fastcloze.export.cache import ModelSource
     from fastcloze.tables.read.source import open_source
+    from fastcloze.text.tokens import Encoder
 
-    task = _task(command, {name: options[name] for name in options if is_given(context, name)})
-    task = task.with_own_files(reading)
+    given = {name: options[name] for name in options if is_given(context, name)}
+    task = task_for(_options(command, given), reading)
     source = open_source(inputs, task.columns(), reading)
     n_unusable = 0
-    for name in model_names(models) if models else [model]:
-        revision = None if models else config.revision
-        checkpoint = ModelSource(name, revision, trust_remote_code=config.trust_remote_code)
+    for name in models_of(model, models, config).names:
+        checkpoint = ModelSource(name, config.revision, trust_remote_code=config.trust_remote_code)
         encoder = Encoder(*checkpoint.vocabulary())
         findings = checking.check(task, source, encoder)
         print(visible(f"{source.n_rows:,} input rows, for {task.command} with {name}."), end="\n\n")
@@ -87,24 +92,18 @@ def check(
         _print(findings, encoder.sizes.max_tokens if encoder.objective == "masked" else None)
         n_unusable += not findings.statuses["ok"]
     if n_unusable:
-        raise FastclozeError(f"No row could be scored: see the statuses above. {task.hint}")
+        raise FastclozeError("No row could be scored: see the statuses above.", task.hint)
 
 
-def _task(command: str, given: dict[str, Any]) -> "Task":
-    """The command's task, with its own defaults for the options that are not given."""
-    for name, value in list(given.items()):
+def _options(command: str, given: dict[str, Any]) -> TaskOptions:
+    """Return the command's options, with its own defaults for those that are not given."""
+    for name, value in given.items():
         if command not in (owners := _commands_with(name)):
-            flag = flag_of(f"no_{name}" if value is False else name)
-            problem = f"{command} has no option {flag}. Drop it, or give --for {owners[0]}."
-            if name not in _ALWAYS_TAKEN:
-                raise FastclozeError(problem)
-            log.warning(problem)
-            del given[name]
-    if command != "choose":
-        return make_task(_COMMANDS[command](**given))
-    from fastcloze.analysis.choice.task import Alternatives
-
-    return Alternatives(**given)
+            flag = errors.Option(name, False if value is False else None)
+            raise FastclozeError(
+                f"{command} has no option {flag}.", f"Drop it, or give --for {owners[0]}."
+            )
+    return _COMMANDS[command](**given)
 
 
 def _print(findings: "Findings", max_tokens: int | None) -> None:

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from fastcloze.errors import log, with_flags
+from fastcloze.errors import log
 
 if TYPE_CHECKING:
-    from fastcloze.engine.job import Report
+    from fastcloze.engine.run import Report
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LIST_ITEMS_SHOWN = 20
@@ -21,13 +21,13 @@ def visible(text: str) -> str:
 
 
 def say(message: str) -> None:
-    print(visible(with_flags(message)), file=sys.stderr, flush=True)
+    print(visible(message), file=sys.stderr, flush=True)
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{vars(record).get('label', 'Warning')}: " * (record.levelno >= logging.WARNING)
-        say(label + vars(record)["message_with_options"])
+        say(label + record.getMessage())
 
 
 def show_notices() -> None:

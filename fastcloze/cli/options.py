@@ -1,16 +1,23 @@
 """Turn the engine's option dataclasses into flags, and declare the flags that commands share."""
 
 import functools
+import inspect
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 from typer import Argument, Context, Option
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from fastcloze.errors import flag_of, log
-from fastcloze.options import About, Fields, with_fields
+from fastcloze import errors
+from fastcloze.engine.options import EngineConfig
+from fastcloze.errors import log
+from fastcloze.options import DEFAULT_MODEL, About, Fields, described_fields
+
+if TYPE_CHECKING:
+    from fastcloze.engine.several_models import Models
 
 _output = functools.partial(Option, rich_help_panel="Output")
 
@@ -18,13 +25,19 @@ MODEL_HELP = "A hub name, NAME@REVISION, a checkpoint folder or a bundle."
 Inputs = Annotated[
     list[Path], Argument(metavar="INPUT...", help="Tables: files, folders, patterns or s3://.")
 ]
-ModelOption = Annotated[str, Option("--model", "-m", metavar="MODEL", help=MODEL_HELP)]
-SeveralOption = Annotated[
+ModelFlag = Annotated[
     list[str] | None,
-    Option("--models", metavar="A,B@REVISION", help="Run several in turn, and add a model column."),
+    Option(
+        "--model",
+        "-m",
+        metavar="MODEL",
+        help=f"{MODEL_HELP} Repeatable.",
+        show_default=DEFAULT_MODEL,
+    ),
 ]
-Models = Annotated[
-    list[str] | None, Option("--model", "-m", metavar="MODEL", help=f"{MODEL_HELP} Repeatable.")
+ModelsFlag = Annotated[
+    list[str] | None,
+    Option("--models", metavar="A,B@REVISION", help="Several models, or a pattern of folders."),
 ]
 Out = Annotated[
     Path | None,
@@ -42,17 +55,47 @@ def _as_flag(name: str, kind: Any, about: About, default: Any) -> Parameter:
         text, metavar = f"{text} One of {', '.join(about.choices)}.", "NAME"
         kind = Literal[tuple(about.choices)]
         kind = kind | None if default is None else kind
-    flag, callback = flag_of(name), None
+    flag, callback = errors.Option(name, False if default is True else None).flag, None
     if default is True:
-        flag, callback, default = flag_of(f"no_{name}"), lambda is_set: not is_set, False
+        callback, default = lambda is_set: not is_set, False
     looks: dict[str, Any] = {"help": text, "metavar": metavar, "rich_help_panel": about.panel}
     annotation = Annotated[kind, Option(flag, min=about.minimum, callback=callback, **looks)]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def with_groups(command: Callable[..., None], **further: Fields) -> Callable[..., None]:
-    """Give a command a flag for each field of its dataclass parameters."""
-    return with_fields(command, _as_flag, **further)
+    """Show typer each dataclass parameter as a flag for each field, and pass on the dataclass.
+
+    `Annotated[Writing, "escape"]` shows only the named fields. `further` has the fields of a
+    parameter that is a dict.
+    """
+    signature, shown, groups = inspect.signature(command), [], []
+    for name, parameter in signature.parameters.items():
+        stated = parameter.annotation
+        kind, *only = get_args(stated) if get_origin(stated) is Annotated else [stated]
+        if not (is_dataclass(kind) or name in further):
+            shown.append(parameter)
+            continue
+        fields = further.get(name) or described_fields(kind)
+        groups.append((name, kind, only or list(fields)))
+        shown += [_as_flag(field, *fields[field]) for field in only or fields]
+
+    @functools.wraps(command)
+    def gathering(**flags: Any) -> None:
+        made = {name: kind(**{f: flags.pop(f) for f in fields}) for name, kind, fields in groups}
+        command(**flags, **made)
+
+    vars(gathering)["__signature__"] = signature.replace(parameters=shown)
+    gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in shown}
+    return gathering
+
+
+def models_of(model: list[str] | None, models: list[str] | None, config: EngineConfig) -> "Models":
+    """Return the models of -m and --models, or the default one."""
+    from fastcloze.engine.several_models import Models
+
+    names = [*dict.fromkeys(model or []), *(models or [])] or [DEFAULT_MODEL]
+    return Models(names, config, progress=True, as_list=bool(models))
 
 
 def is_given(context: Context, name: str) -> bool:
@@ -92,10 +135,8 @@ class Command(_Switches, TyperCommand):
             values = given.get(str(option.name))
             if isinstance(values, list) and len(set(values)) > 1:
                 dropped = [repr(value) for value in dict.fromkeys(values) if value != values[-1]]
-                has_several = option.name == "model" and "models" in ctx.params
-                hint = " To run them all, give --models A,B." if has_several else ""
                 log.warning(
                     f"{max(option.opts, key=len)} takes one value in this command, so only the "
-                    f"last is used: {values[-1]!r}, not {' or '.join(dropped)}.{hint}"
+                    f"last is used: {values[-1]!r}, not {' or '.join(dropped)}."
                 )
         return rest

@@ -1,36 +1,24 @@
 """The commands of the studies: they parse, call the study, and print its summary."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-import fastcloze
-from fastcloze.analysis.options import (
-    ChoiceOptions,
+from fastcloze.cli.display import counts, print_rate, print_table, say
+from fastcloze.cli.options import Inputs, ModelFlag, ModelsFlag, StudyOut, models_of, with_groups
+from fastcloze.engine.options import ChoiceOptions, EngineConfig
+from fastcloze.errors import FastclozeError
+from fastcloze.lazy import pl
+from fastcloze.options import Writing
+from fastcloze.studies.options import (
     PrimeOptions,
     SimilarityOptions,
     StimuliOptions,
 )
-from fastcloze.cli.display import counts, print_rate, print_table, say
-from fastcloze.cli.options import Inputs, ModelOption, Models, StudyOut, with_groups
-from fastcloze.engine.options import EngineConfig
-from fastcloze.errors import FastclozeError
-from fastcloze.lazy import pl
-from fastcloze.options import DEFAULT_MODEL, Writing
 from fastcloze.tables.read.options import ReadOptions
 
 _MAX_PRINTED_ROWS = 200
-
-
-def _arguments(options: Any, writing: Writing, config: EngineConfig, read: Any) -> dict[str, Any]:
-    return {
-        "options": options,
-        "writing": writing,
-        "config": config,
-        "read": read,
-        "progress": True,
-    }
 
 
 @with_groups
@@ -38,20 +26,21 @@ def choose(
     inputs: Inputs,
     *,
     out: StudyOut,
-    models: Models = None,
+    model: ModelFlag = None,
+    models: ModelsFlag = None,
     options: ChoiceOptions,
     writing: Writing,
     config: EngineConfig,
     reading: ReadOptions,
 ) -> None:
     """Ask which of each row's options a model prefers, and how often that is the right one."""
-    from fastcloze.analysis.choice.task import Alternatives
+    from fastcloze.engine.tasks.choose import Choose
+    from fastcloze.studies.choice.study import run_study
 
-    arguments = _arguments(options, writing, config, reading)
-    result = fastcloze.choose(inputs, out, models=models or DEFAULT_MODEL, **arguments)
+    result = run_study(inputs, out, options, models_of(model, models, config), reading, writing)
     print_rate(result.reports)
     if not result.statuses["ok"]:
-        raise FastclozeError(f"No row could be scored: see the statuses above. {Alternatives.hint}")
+        raise FastclozeError("No row could be scored: see the statuses above.", Choose.hint)
     shown = result.summary
     if len(shown) > _MAX_PRINTED_ROWS:
         shown = shown.unique("model", keep="first", maintain_order=True)  # The pooled rows.
@@ -64,20 +53,21 @@ def prime(
     inputs: Inputs,
     *,
     out: StudyOut,
-    models: Models = None,
+    model: ModelFlag = None,
+    models: ModelsFlag = None,
     options: PrimeOptions,
     writing: Writing,
     config: EngineConfig,
     reading: ReadOptions,
 ) -> None:
     """Measure how much a related prime lowers a target's surprisal, by constraint."""
-    from fastcloze.analysis.priming.conditions import Condition
+    from fastcloze.studies.priming.conditions import Condition
+    from fastcloze.studies.priming.study import run_study
 
-    arguments = _arguments(options, writing, config, reading)
-    result = fastcloze.prime(inputs, out, models=models or DEFAULT_MODEL, **arguments)
+    result = run_study(inputs, out, options, models_of(model, models, config), reading, writing)
     print_rate(result.reports, "contexts")
     if not result.statuses["ok"]:
-        raise FastclozeError(f"No trial could be scored: see the statuses above. {Condition.hint}")
+        raise FastclozeError("No trial could be scored: see the statuses above.", Condition.hint)
     n = pl.col("n")
     pooled = (
         result.summary.filter(relation="all")
@@ -97,15 +87,19 @@ def stimuli(
     corpus: Annotated[Path, Argument(help="A text file with one sentence a line.")],
     *,
     out: Annotated[Path, Option("--out", "-o", help="A .csv, .tsv or .parquet file.")],
-    models: Models = None,
+    model: ModelFlag = None,
+    models: ModelsFlag = None,
     options: StimuliOptions,
     writing: Annotated[Writing, "overwrite", "escape"],
     config: EngineConfig,
     reading: ReadOptions,
 ) -> None:
     """Build the input of prime: for each target, a corpus sentence in each bin of constraint."""
-    arguments = _arguments(options, writing, config, reading)
-    result = fastcloze.stimuli(triples, corpus, out, models=models or DEFAULT_MODEL, **arguments)
+    from fastcloze.studies.priming.stimuli import run_study
+
+    result = run_study(
+        triples, corpus, out, options, models_of(model, models, config), reading, writing
+    )
     print_rate(result.reports, "contexts")
     if len(unfilled := result.unfilled):
         print_table(unfilled.rename({"bins": "unfilled_bins"}).to_dict(as_series=False))
@@ -121,27 +115,29 @@ def similarity(
     inputs: Inputs,
     *,
     out: StudyOut,
-    model: ModelOption = DEFAULT_MODEL,
+    model: ModelFlag = None,
+    models: ModelsFlag = None,
     options: SimilarityOptions,
     writing: Annotated[Writing, "shard_rows", "overwrite"],
     config: EngineConfig,
     reading: ReadOptions,
 ) -> None:
     """Rate how similar two words are in a context (CoSimLex), or one word in two (RAW-C)."""
-    if model != DEFAULT_MODEL and (options.method == "dce" or options.from_shards):
-        raise FastclozeError("--model has no meaning with --method dce or --from-shards. Drop it.")
-    arguments = _arguments(options, writing, config, reading)
-    result = fastcloze.similarity(inputs, out, model=model, **arguments)
+    from fastcloze.studies.similarity.study import run_study
+
+    if model and options.from_shards:
+        raise FastclozeError("--model has no meaning with --from-shards.", "Drop it.")
+    result = run_study(inputs, out, options, models_of(model, models, config), reading, writing)
     if result.reports:
         print_rate(result.reports, "contexts")
     if result.metrics is not None:
         rows = result.metrics.rows(named=True)
-        labels = result.metrics.select("config", "n").to_dict(as_series=False)
-        names = result.metrics.columns[2::3]  # Each is followed by the two ends of its interval.
+        labels = result.metrics.select("^(model|config|n)$").to_dict(as_series=False)
+        names = result.metrics.columns[len(labels) :: 3]  # An interval follows each.
         print_table(labels | {name: [_with_interval(row, name) for row in rows] for name in names})
     say(f"Pairs: {counts(result.statuses)}. The results are in {out}.")
     if not result.statuses["ok"]:
-        raise FastclozeError("No pair could be rated. The warning above says what each needs.")
+        raise FastclozeError("No pair could be rated.", "The warning above says what each needs.")
 
 
 def _with_interval(row: dict[str, float | None], name: str) -> str:

@@ -1,1 +1,1 @@
-"""Run a task on a model. Start at `api.py`, which leads to `job.py` and then to `pipeline.py`."""
+"""Run a task with models. Start at `api.py`, which leads to `run.py` and then `pipeline.py`."""

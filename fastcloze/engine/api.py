@@ -1,41 +1,31 @@
-"""The engine as Python users meet it. Each method makes its task, and hands it to `job.run`."""
+"""The engine as Python users meet it. Each method makes its task, and hands it to `run.run`."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
-from fastcloze.bundles.bundle import Bundle
-from fastcloze.engine.checks.forks import claim_thread_pools
-from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.executor import Executor
-from fastcloze.engine.job import Job, Output, Report, default_shard_rows, plan_job, run
-from fastcloze.engine.loading import Setting, load_executor
-from fastcloze.engine.model import Model
-from fastcloze.engine.options import EngineConfig, Layers, WordsCommandOptions, layer_spec
-from fastcloze.engine.several_models import (
-    Load,
-    Loaders,
-    loaders_by_name,
-    require_distinct,
-    run_several,
+from fastcloze.engine.options import (
+    EmbedOptions,
+    EngineConfig,
+    Layers,
+    PredictOptions,
+    ScoreOptions,
+    TaskOptions,
+    WordsOptions,
 )
-from fastcloze.engine.tasks.base import Task
-from fastcloze.engine.tasks.embed import Embed
-from fastcloze.engine.tasks.predict import Predict
-from fastcloze.engine.tasks.score import Score
-from fastcloze.engine.tasks.words import words_task
-from fastcloze.errors import FastclozeError, log
+from fastcloze.engine.run import run
+from fastcloze.engine.several_models import Models, load_executor
+from fastcloze.engine.tasks.commands import task_for
+from fastcloze.errors import FastclozeError, Option, log
+from fastcloze.forks import claim_thread_pools
 from fastcloze.lazy import pl
-from fastcloze.models.batch import Outputs
-from fastcloze.models.graph import Body
-from fastcloze.models.weights import Weights
 from fastcloze.options import (
     DEFAULT_MODEL,
     Combine,
@@ -45,15 +35,15 @@ from fastcloze.options import (
     VectorAt,
     Writing,
     as_list,
+    switch,
 )
 from fastcloze.paths import PathLike, as_path
-from fastcloze.runtime.device import Device
-from fastcloze.runtime.runner import Runner
 from fastcloze.tables.footer import scan
 from fastcloze.tables.portable import for_polars
 from fastcloze.tables.read.in_memory import Data, as_table
-from fastcloze.tables.read.options import ReadOptions, reading_with
-from fastcloze.tables.read.source import Source, open_source
+from fastcloze.tables.read.options import ReadOptions, reading_in
+from fastcloze.tables.read.source import open_source
+from fastcloze.tables.write.output import Output, is_text_file
 
 Out = PathLike | None
 
@@ -65,7 +55,7 @@ class Engine:
         model: A hub name, NAME@REVISION, a checkpoint folder or a bundle.
         device: "auto", "cpu", "cuda" or "cuda:N".
         precision: "fp32", "tf32", "fp16", or on the CPU "int16", "bf16" or "int8". By default
-            "fp16" on CUDA and "fp32" on the CPU.
+            "fp16" on CUDA, and on the CPU "int16" if its measured error is small, or else "fp32".
         revision: A hub model's branch, tag or commit.
         trust_remote_code: Let the export run code that comes with the model.
         max_batch_tokens: The size of a batch.
@@ -79,8 +69,10 @@ class Engine:
     Example:
         >>> engine = fastcloze.Engine("google-bert/bert-base-uncased", device="cpu")
         >>> engine.precision
-        'fp32'
+        'int16'
     """
+
+    __slots__ = ("_executor", "_model")
 
     def __init__(
         self,
@@ -98,52 +90,41 @@ class Engine:
         ray_address: str | None = None,
         progress: bool = False,
     ) -> None:
-        config = EngineConfig(
-            device=device,
-            precision=precision,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-            max_batch_tokens=max_batch_tokens,
-            threads=threads,
-            gpu_tuning=gpu_tuning,
-            self_check=self_check,
-            workers=workers,
-            ray_address=ray_address,
+        config, name = EngineConfig.among(locals()), _name_of(model)
+        self._executor = load_executor(name, config, switch(Option("progress"), progress))
+        source = self._executor.model.source
+        self._model = (
+            str(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name
         )
-        self.executor = load_executor(_name_of(model), config, progress)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled engine is only its settings, and loads its model again where it is opened."""
-        settings: dict[str, Any] = vars(self.executor.model.config)
-        progress = self.executor.shows_progress
+        settings: dict[str, Any] = vars(self._executor.config)
+        progress = self._executor.shows_progress
         return partial(type(self), self._full_name, progress=progress, **settings), ()
 
     def __repr__(self) -> str:
-        return f"Engine({self._full_name!r}, device='{self.device}', precision={self.precision!r})"
+        return f"Engine({self._full_name!r}, device={self.device!r}, precision={self.precision!r})"
 
     @property
     def model(self) -> str:
         """The model's hub name, or its folder."""
-        return self.executor.model.name
+        return self._model
 
     @property
     def _full_name(self) -> str:
-        revision = self.executor.model.source.revision
+        revision = self._executor.model.source.revision
         return f"{self.model}@{revision}" if revision else self.model
 
     @property
-    def device(self) -> Device:
-        """With device="auto", it may change to the CPU when the model is first run."""
-        return self.executor.setup.device
-
-    @device.setter
-    def device(self, device: Device) -> None:
-        self.executor.close()
-        self.executor.setup = self.executor.model.setup_on(device)
+    def device(self) -> str:
+        """Such as "cpu" or "cuda:0". With "auto", it may become "cpu" at the first run."""
+        return str(self._executor.setup.device)
 
     @property
     def precision(self) -> str:
-        return self.executor.setup.precision.name
+        """That of the latest run. A default may give way, and a run that resumes keeps its own."""
+        return self._executor.setup.precision.name
 
     def score(
         self,
@@ -155,7 +136,7 @@ class Engine:
         target_pattern: str | None = None,
         target: bool = True,
         lines: bool = False,
-        models: Models = (),
+        models: ModelList = (),
         multi_piece: MultiPiece = "l2r",
         top_k: int | None = None,
         surprisal_only: bool = False,
@@ -187,7 +168,8 @@ class Engine:
                 the target. The rest of its match is removed, and the output has a `target` column.
             lines: The files are plain text, with one context on each line and no header.
             models: Run these in turn in place of the engine's own, with its settings, and add a
-                `model` column. Each is a name, "name@revision", or an Engine with its own settings.
+                `model` column. Each is a name, "name@revision", a pattern of folders, or an Engine
+                with its own settings.
             target: If False, no target is scored, and the results describe only the blank.
             multi_piece: How a target of several tokens is masked: "l2r", "original" or "joint".
             top_k: Add the lists `top_tokens` and `top_probs`, of this length.
@@ -219,31 +201,10 @@ class Engine:
             >>> scores["surprisal_bits"].round(1).to_list()[0]
             1.6
         """
-        task = Score(
-            context_column=context_column,
-            context_template=context_template,
-            target_column=target_column,
-            target_pattern=target_pattern,
-            target=target,
-            multi_piece=multi_piece,
-            top_k=top_k,
-            surprisal_only=surprisal_only,
-            correct_boundaries=correct_boundaries,
-            layers=None if layers is None else layer_spec(layers),
-            combine=combine,
-            vector_at=vector_at,
-            pool=pool,
-            lens=None if lens is None else layer_spec(lens),
-            context_words=context_words,
-            segments=segments,
-            bos=bos,
-            leading_space=leading_space,
-            window=window,
-        )
+        keywords = dict(locals())
         usage = 'score({"context": {}, "target": "word"})'
         data = as_table(data, context_column if target_pattern else None, usage)
-        read = reading_with(read, lines=lines, parse_numbers=parse_numbers)
-        return self._run(task, data, read, _output(out, shard_rows, overwrite), models)
+        return self._run(ScoreOptions, data, keywords)
 
     def embed(
         self,
@@ -252,6 +213,7 @@ class Engine:
         text_column: str = "text",
         word_column: str = "word",
         spans: SpanSource = "auto",
+        models: ModelList = (),
         layers: Layers = "last",
         combine: Combine | None = None,
         pool: Pool = "mean",
@@ -274,7 +236,7 @@ class Engine:
             layers: "last", "last4", "all", "9-12", a number or a list. Layer 0 is the embeddings.
             combine: "sum", "mean" or "concat", to make one `vector` of the layers.
             pool: How a word's tokens make one vector: "mean", "first" or "last".
-            segments, bos, leading_space, window: As for `score`.
+            models, segments, bos, leading_space, window: As for `score`.
             read, parse_numbers, out, shard_rows, overwrite: As for `score`.
 
         Returns:
@@ -286,21 +248,8 @@ class Engine:
             >>> vectors["layer_12"].to_numpy().shape
             (1, 768)
         """
-        task = Embed(
-            text_column=text_column,
-            word_column=word_column,
-            spans=spans,
-            layers=layer_spec(layers),
-            combine=combine,
-            pool=pool,
-            segments=segments,
-            bos=bos,
-            leading_space=leading_space,
-            window=window,
-        )
-        data = as_table(data, text_column, "embed([{}])")
-        read = reading_with(read, parse_numbers=parse_numbers)
-        return self._run(task, data, read, _output(out, shard_rows, overwrite))
+        keywords = dict(locals())
+        return self._run(EmbedOptions, as_table(data, text_column, "embed([{}])"), keywords)
 
     def words(
         self,
@@ -315,7 +264,7 @@ class Engine:
         join: str | None = None,
         attach_punctuation: bool = False,
         per_token: bool = False,
-        models: Models = (),
+        models: ModelList = (),
         stride: int | None = None,
         multi_piece: MultiPiece = "l2r",
         top_k: int | None = None,
@@ -368,34 +317,9 @@ class Engine:
             >>> words["word", "n_pieces"].row(3)
             ('hummingbird', 2)
         """
-        options = WordsCommandOptions(
-            text_column=text_column,
-            per_text=per_text,
-            words_column=words_column,
-            word_pattern=word_pattern,
-            by=as_list(by) or None,
-            join=join,
-            attach_punctuation=attach_punctuation,
-            per_token=per_token,
-            stride=stride,
-            multi_piece=multi_piece,
-            top_k=top_k,
-            surprisal_only=surprisal_only,
-            correct_boundaries=correct_boundaries,
-            layers=None if layers is None else layer_spec(layers),
-            combine=combine,
-            pool=pool,
-            lens=None if lens is None else layer_spec(lens),
-            context_words=context_words,
-            segments=segments,
-            bos=bos,
-            leading_space=leading_space,
-            window=window,
-        )
-        task = words_task(options)
+        keywords = dict(locals())
         data = as_table(_with_one_list(data, text_column, words_column), text_column, "words([{}])")
-        read = reading_with(read, lines=lines, parse_numbers=parse_numbers)
-        return self._run(task, data, read, _output(out, shard_rows, overwrite), models)
+        return self._run(WordsOptions, data, keywords)
 
     def predict(
         self,
@@ -404,7 +328,7 @@ class Engine:
         top_k: int = 10,
         context_column: str = "context",
         context_template: str | None = None,
-        models: Models = (),
+        models: ModelList = (),
         bos: bool = True,
         leading_space: bool = False,
         window: int | None = None,
@@ -430,156 +354,78 @@ class Engine:
             >>> fastcloze.Engine().predict(["The baker sliced the ___."], top_k=1)["word"].item()
             'bread'
         """
-        task = Predict(
-            top_k=top_k,
-            context_column=context_column,
-            context_template=context_template,
-            bos=bos,
-            leading_space=leading_space,
-            window=window,
-        )
-        data = as_table(data, context_column, "predict([{}])")
-        read = reading_with(read, parse_numbers=parse_numbers)
-        return self._run(task, data, read, _output(out, shard_rows, overwrite), models)
-
-    def _run(
-        self, task: Task, data: Data, read: ReadOptions, output: Output, models: Models = ()
-    ) -> pl.DataFrame | pl.LazyFrame:
-        """Open the input, run the task on it, and give the result as a polars frame."""
-        claim_thread_pools()
-        source = open_source(data, task.columns(), read)
-        if output.is_parquet:
-            source.mention_numbers()
-        if as_list(models):
-            self.executor.close()
-            outcome = run_several(self._loaders(as_list(models)), task, source, output)
-            table, reports = outcome.table, list(outcome.reports.values())
-        else:
-            table, report = run(self.executor, task, source, output)
-            reports = [report]
-        statuses = sum((report.statuses for report in reports), Counter[str]())
-        if failed := [f"{n:,} {status}" for status, n in statuses.items() if status != "ok"]:
-            log.warning(f"Rows with null results (see the status column): {', '.join(failed)}.")
-        if output.path is not None:
-            return scan(output.path)
-        return pl.DataFrame(for_polars(table).combine_chunks())  # polars 1 needs whole vectors.
-
-    def _loaders(self, models: list[Any]) -> Loaders:
-        """A model that is given by name gets this engine's settings."""
-        config = replace(self.executor.model.config, revision=None)
-        progress = self.executor.shows_progress
-        named: list[tuple[str, Load]] = []
-        for model in models:
-            if isinstance(model, Engine):
-                named.append((model._full_name, partial(executor_of, model)))
-            else:
-                named += loaders_by_name([_name_of(model)], config, progress).items()
-        require_distinct([name for name, _ in named])
-        return dict(named)
+        keywords = dict(locals())
+        return self._run(PredictOptions, as_table(data, context_column, "predict([{}])"), keywords)
 
     def unload(self) -> None:
         """Free the device's memory, and stop any workers. The next run loads the model again."""
-        self.executor.close()
+        self._executor.close()
 
-    @property
-    def bundle(self) -> Bundle:
-        return self.executor.model.bundle
-
-    @property
-    def encoder(self) -> Encoder:
-        return self.executor.model.encoder
-
-    # The rest is released, and so is kept. A run goes through none of it.
-
-    model_class = Model
-    max_batch_tokens = Setting()
-    threads = Setting()
-    self_check = Setting()
-
-    @property
-    def weights(self) -> dict[str, Weights]:
-        return self.executor.model.weights
-
-    @property
-    def has_exact_weights(self) -> bool:
-        return self.executor.model.has_exact_weights
-
-    def collect(self, task: Task, source: Source) -> tuple[pa.Table, Report]:
-        return run(self.executor, task, source, Output())
-
-    def write(
-        self,
-        task: Task,
-        source: Source,
-        out: PathLike,
-        *,
-        shard_rows: int | None = None,
-        overwrite: bool = False,
-        escape: bool = True,
-    ) -> Report:
-        writing = Writing(shard_rows=shard_rows, overwrite=overwrite, escape=escape)
-        return run(self.executor, task, source, Output(as_path(out), writing))[1]
-
-    def runner(self, wanted: Outputs) -> Runner:
-        return self.executor.runner(wanted)
-
-    def graph(self, wanted: Outputs) -> Body:
-        weights = self.executor.model.weights_for(self.executor.setup)
-        return Body(self.bundle.architecture, weights, wanted)
-
-    def shard_rows(self, wanted: Outputs) -> int:
-        return default_shard_rows(self.device, wanted, self.encoder.sizes)
-
-    def job(self, task: Task, source: Source) -> Job:
-        return plan_job(self.executor, task, source)
-
-    def frame(self, task: Task, data: Data, given: dict[str, Any]) -> pl.DataFrame | pl.LazyFrame:
-        switches = {name: given.get(name, False) for name in ("lines", "parse_numbers")}
-        output = _output(given["out"], given.get("shard_rows"), given.get("overwrite", False))
-        read = reading_with(given.get("read"), **switches)
-        return self._run(task, data, read, output, given.get("models", ()))
+    def _run(
+        self, kind: type[TaskOptions], data: Data, keywords: Mapping[str, Any]
+    ) -> pl.DataFrame | pl.LazyFrame:
+        """Run the engine's own model, or with its settings those in `keywords["models"]`."""
+        executor, listed = self._executor, as_list(keywords["models"])
+        if listed:
+            executor.close()
+        given = list(map(_name_or_executor, listed or [self]))
+        config, progress = replace(executor.config, revision=None), executor.shows_progress
+        models = Models(given, config, progress=progress, as_list=bool(listed))
+        return run_to_frame(models, kind.among(keywords), data, keywords)
 
 
-ModelLike = str | os.PathLike[str] | Engine | Callable[[], Engine]
-Models = str | Engine | Sequence[str | Engine]
+ModelLike = str | os.PathLike[str] | Engine
+ModelList = ModelLike | Sequence[ModelLike]
 
 
-def engine_of(
-    model: ModelLike, config: EngineConfig | None = None, progress: bool = False
-) -> Engine:
-    """Load a model that is given by name. An Engine is used as it is, and takes no settings."""
-    settings, usual = vars(config or EngineConfig()), vars(EngineConfig())
-    # A loaded PyTorch model can be called too, and `Engine` says what to do with one.
-    if not (isinstance(model, Engine) or (callable(model) and not hasattr(model, "forward"))):
-        return Engine(_name_of(model), progress=progress, **settings)
-    if given := [name for name, value in settings.items() if value != usual[name]]:
+def models_in(keywords: Mapping[str, Any]) -> Models:
+    """Return the `model` or the `models` of a function that also takes an Engine's keywords."""
+    config, model = EngineConfig.among(keywords), keywords.get("model", DEFAULT_MODEL)
+    listed = as_list(keywords["models"])
+    is_list = bool(listed) or isinstance(model, list | tuple)
+    given = list(map(_name_or_executor, listed or as_list(model if "model" in keywords else ())))
+    usual = vars(EngineConfig())
+    changed = [name for name, value in vars(config).items() if value != usual[name]]
+    if changed and not all(isinstance(each, str) for each in given):
         raise FastclozeError(
-            f"An Engine has its own `{given[0]}`. Set it there, or give the model by its name."
+            f"An Engine has its own `{changed[0]}`.", "Set it there, or give the model by its name."
         )
-    return model if isinstance(model, Engine) else model()
+    progress = switch(Option("progress"), keywords["progress"])
+    return Models(given, config, progress=progress, as_list=is_list)
 
 
-def executor_of(
-    model: ModelLike, config: EngineConfig | None = None, progress: bool = False
-) -> Executor:
-    return engine_of(model, config, progress).executor
+def run_to_frame(
+    models: Models, options: TaskOptions, data: Data, keywords: Mapping[str, Any]
+) -> pl.DataFrame | pl.LazyFrame:
+    """Open the input, run the options' task on it, and return the result as a polars frame."""
+    claim_thread_pools()
+    read, writing = reading_in(keywords), Writing.among(keywords)
+    out = None if keywords["out"] is None else as_path(keywords["out"])
+    if out and is_text_file(out):
+        raise FastclozeError("out= takes a folder or a .parquet file.", "For CSV, use write_csv.")
+    task = task_for(options, read)
+    source = open_source(data, task.columns(), read)
+    table, reports = run(models, task, source, Output(out, source, writing) if out else None)
+    statuses = sum((report.statuses for report in reports.values()), Counter[str]())
+    if failed := [f"{n:,} {status}" for status, n in statuses.items() if status != "ok"]:
+        log.warning(f"Rows with null results (see the status column): {', '.join(failed)}.")
+    if out:
+        return scan(out)
+    return pl.DataFrame(for_polars(table).combine_chunks())  # polars 1 needs whole vectors.
+
+
+def _name_or_executor(model: ModelLike) -> str | Executor:
+    return model._executor if isinstance(model, Engine) else _name_of(model)
 
 
 def _name_of(model: object) -> str:
     if not isinstance(model, str | os.PathLike):
         raise FastclozeError(
-            f"A model is a hub name or a folder, not a {type(model).__name__}. Save a loaded model "
-            "and its tokenizer with save_pretrained(FOLDER), and give that folder."
+            f"A model is a hub name or a folder, not a {type(model).__name__}.",
+            "Save a loaded model and its tokenizer with save_pretrained(FOLDER), and give that "
+            "folder.",
         )
     return os.fspath(model)
-
-
-def _output(out: Out, shard_rows: int | None, overwrite: bool) -> Output:
-    writing = Writing(shard_rows=shard_rows, overwrite=overwrite)
-    output = Output(None if out is None else as_path(out), writing)
-    if output.path and not output.is_parquet:
-        raise FastclozeError("out= takes a folder or a .parquet file. For CSV, use write_csv.")
-    return output
 
 
 def _with_one_list(data: Data, text_column: str, words_column: str | None) -> Data:

@@ -1,16 +1,14 @@
-"""The one list of each set of options. The command line makes its flags from these classes.
-
-A task's options are stored in its shards, and must match for a run to resume. So a new option
-must be None, False or True by default, which is how the shards of earlier releases are read.
-"""
+"""The options of the engine and of each command. The command line makes its flags from them."""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import partial
+from pathlib import Path
 from typing import Annotated, get_args
 
-from fastcloze.errors import FastclozeError, option, require_choice
+from fastcloze.errors import Option, OptionError, require_choice
+from fastcloze.files import text_checksum
 from fastcloze.models.precisions import PRECISIONS
 from fastcloze.options import (
     GPU_TUNINGS,
@@ -19,8 +17,10 @@ from fastcloze.options import (
     MultiPiece,
     Options,
     Pool,
+    Repeatable,
     SpanSource,
     VectorAt,
+    as_list,
     whole,
 )
 
@@ -31,8 +31,6 @@ _TextColumn = Annotated[str, About("The column with the text.")]
 _Segments = Annotated[
     bool, About("An inner [SEP] or </s> joins a pair of texts, as the tokenizer would.")
 ]
-Bos = Annotated[bool, _causal("Do not put the start token first.")]
-LeadingSpace = Annotated[bool, _causal("Put a space before each text's first word.")]
 _Window = Annotated[
     int | None,
     _causal("Tokens seen at once. By default the model's limit, up to 2,048.", minimum=1),
@@ -40,7 +38,7 @@ _Window = Annotated[
 MultiPieceOption = Annotated[
     MultiPiece, About("How to mask a target of several pieces.", choices=get_args(MultiPiece))
 ]
-ContextTemplateOption = Annotated[
+_ContextTemplate = Annotated[
     str | None,
     About("Make the context from columns, as in '{first} {second} ___.'", metavar="TEMPLATE"),
 ]
@@ -53,7 +51,10 @@ DeviceName = Annotated[str, _device("auto, cpu, cuda or cuda:N.")]
 Threads = Annotated[
     int | None, _device("CPU threads. By default, all that are allotted.", minimum=1)
 ]
-SelfCheck = Annotated[bool, _device("Do not test the model against stored fp32 CPU results.")]
+SelfCheck = Annotated[
+    bool,
+    _device("Do not test the model against fp32 results. The CPU's default is still measured."),
+]
 Layers = str | int | Iterable[int]
 
 
@@ -79,7 +80,8 @@ class EngineConfig(Options):
     precision: Annotated[
         str | None,
         _device(
-            "By default fp16 on CUDA and fp32 on the CPU, where int16, bf16 and int8 are faster.",
+            "By default fp16 on CUDA and int16 on the CPU, or that of a run that resumes. fp32 is "
+            "exact.",
             choices=PRECISIONS,
         ),
     ] = None
@@ -99,9 +101,9 @@ class EngineConfig(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in sorted(self.tunings):
-            require_choice(option("gpu_tuning"), name, GPU_TUNINGS)
+            require_choice(Option("gpu_tuning"), name, GPU_TUNINGS)
         if {"flash", "efficient"} <= self.tunings:
-            raise FastclozeError(f"{option('gpu_tuning')} takes flash or efficient, not both.")
+            raise OptionError(Option("gpu_tuning"), "takes flash or efficient, not both.")
 
     @property
     def tunings(self) -> frozenset[str]:
@@ -109,7 +111,26 @@ class EngineConfig(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringOptions(Options):
+class TaskOptions(Options):
+    """A task's options are stored in its shards, and must match for a run to resume."""
+
+    bos: Annotated[bool, _causal("Do not put the start token first.")] = True
+    leading_space: Annotated[bool, _causal("Put a space before each text's first word.")] = False
+
+    def stored(self) -> dict[str, object]:
+        """Return the options as a footer has them. An option that a footer lacks counts as off.
+
+        So that stored runs still match, a new option's default must be stored as None or False.
+        One that is True by default is stored as its opposite, such as `no_bos`.
+        """
+        stored = asdict(self)
+        for name in (field.name for field in fields(self) if field.default is True):
+            stored[f"no_{name}"] = not stored.pop(name)
+        return stored
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOptions(TaskOptions):
     multi_piece: MultiPieceOption = "l2r"
     top_k: Annotated[
         int | None, About("Add the K most probable tokens.", metavar="K", minimum=1)
@@ -121,8 +142,6 @@ class ScoringOptions(Options):
     correct_boundaries: Annotated[
         bool, _causal("Add a surprisal that also counts the probability that the word ends there.")
     ] = False
-    bos: Bos = True
-    leading_space: LeadingSpace = False
     window: _Window = None
     lens: Annotated[str | None, _layers("Add the surprisal that each of these layers gives.")] = (
         None
@@ -142,14 +161,17 @@ class ScoringOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.layers is None and (self.combine is not None or self.pool != "mean"):
-            named = option("combine" if self.combine else "pool")
-            raise FastclozeError(f"{named} needs {option('layers')}, to say which vectors to give.")
+            named = Option("combine" if self.combine else "pool")
+            raise OptionError(named, f"needs {Option('layers')}, to say which vectors to give.")
+
+    def stored(self) -> dict[str, object]:
+        return super().stored() | {"pool": None if self.pool == "mean" else self.pool}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreOptions(ScoringOptions):
     context_column: Annotated[str, About("The column with the blank.")] = "context"
-    context_template: ContextTemplateOption = None
+    context_template: _ContextTemplate = None
     target_column: Annotated[str, About("The column with the word to score.")] = "target"
     target_pattern: Annotated[
         str | None,
@@ -159,6 +181,15 @@ class ScoreOptions(ScoringOptions):
     vector_at: Annotated[
         VectorAt, About("Whose vector --layers gives.", choices=get_args(VectorAt))
     ] = "blank"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.target, str):
+            hint = f"Name a column with {Option('target_column')}."
+            raise OptionError(Option("target"), "must be True or False.", hint)
+        super().__post_init__()
+
+    def stored(self) -> dict[str, object]:
+        return super().stored() | {"vector_at": None if self.vector_at == "blank" else "target"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,6 +206,7 @@ class WordsOptions(ScoringOptions):
         About(
             "Rows are words, and neighbours that agree in it are a text. Repeatable.",
             metavar="COLUMN",
+            spell=lambda names: as_list(names) or None,
         ),
     ] = None
     join: Annotated[str | None, About("With --by, what joins the words. By default a space.")] = (
@@ -184,21 +216,30 @@ class WordsOptions(ScoringOptions):
         bool, About("With --by, put no space before closing punctuation, or after opening.")
     ] = False
     per_token: Annotated[bool, About("Give a row for each token.")] = False
+    per_text: Annotated[bool, About("Give one score for each whole text instead.")] = False
     stride: Annotated[
         int | None,
         _causal("Tokens between a long text's windows. By default half of one.", minimum=1),
     ] = None
 
+    @property
+    def separator(self) -> str:
+        return " " if self.join is None else self.join
+
+    def stored(self) -> dict[str, object]:
+        stored = super().stored()
+        del stored["per_text"]  # The footer's `command` has it.
+        if self.by:
+            stored["join"] = [self.separator]  # An empty text alone would count as off.
+        if self.per_token:
+            stored["entropy"] = not self.surprisal_only
+        if self.per_token or self.per_text:
+            stored["surprisal_only"] = False  # They have no ranks to leave out.
+        return stored
+
 
 @dataclass(frozen=True, kw_only=True)
-class WordsCommandOptions(WordsOptions):
-    """All the options of `words`. This last one picks another task, and so no task stores it."""
-
-    per_text: Annotated[bool, About("Give one score for each whole text instead.")] = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class EmbedOptions(Options):
+class EmbedOptions(TaskOptions):
     text_column: _TextColumn = "text"
     word_column: Annotated[str, About("The column with the word, if any.")] = "word"
     spans: Annotated[
@@ -209,23 +250,57 @@ class EmbedOptions(Options):
     combine: _Combine = None
     pool: _Pool = "mean"
     segments: _Segments = False
-    bos: Bos = True
-    leading_space: LeadingSpace = False
     window: _Window = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(Options):
+class PredictOptions(TaskOptions):
     top_k: Annotated[int, About("How many words to give for each context.", "K", minimum=1)] = 10
     context_column: Annotated[str, About("The column with the blank.")] = "context"
-    context_template: ContextTemplateOption = None
-    bos: Bos = True
-    leading_space: LeadingSpace = False
+    context_template: _ContextTemplate = None
     window: _Window = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class ChoiceOptions(TaskOptions):
+    option_column: Annotated[Repeatable, About("A column with one option. Repeatable.")] = ()
+    options_column: Annotated[
+        str | None, About("A column with all of the options: a list, or text split at |.")
+    ] = None
+    options_file: Annotated[
+        Path | None, About("One list of options for all rows, with one on each line.", "FILE")
+    ] = None
+    context_column: Annotated[
+        str | None, About("The options fill its blank. Without a context, each is a text.")
+    ] = None
+    context_template: _ContextTemplate = None
+    answer_column: Annotated[
+        str | None, About("Holds the right option's text. By default the first is right.")
+    ] = None
+    by: Annotated[Repeatable, About("Group the summary by this column. Repeatable.", "COLUMN")] = ()
+    whole_text: Annotated[
+        bool,
+        About("Score the whole context with each option in its blank, and not only the option."),
+    ] = False
+    shared_tokens: Annotated[
+        bool, About("Score only the tokens that two texts share, as CrowS-Pairs does.")
+    ] = False
+    per_token_mean: Annotated[
+        bool, About("Compare the options' mean surprisal for a token, and not their sums.")
+    ] = False
+    multi_piece: MultiPieceOption = "l2r"
+    listed: tuple[str, ...] = ()  # The lines of the options file, which a worker may not see.
+
+    def stored(self) -> dict[str, object]:
+        """The options of the summary change no score, so runs that differ in them share shards."""
+        stored = super().stored() | {"listed": self.listed and text_checksum(*self.listed)}
+        for name in "answer_column", "by", "per_token_mean", "options_file":
+            del stored[name]
+        return stored
+
+
 def parse_layers(spec: str, top: int, name: str = "layers") -> tuple[int, ...]:
-    """The layers that a specification names, in ascending order, each once."""
+    """Return the layers that a specification names, in ascending order, each once."""
     layers: set[int] = set()
     for item in spec.split(","):
         if item == "all":
@@ -235,13 +310,14 @@ def parse_layers(spec: str, top: int, name: str = "layers") -> tuple[int, ...]:
         elif match := re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", item):
             low, high = int(match[1]), int(match[2] or match[1])
         else:
-            raise FastclozeError(
-                f"{option(name)} cannot be {spec!r}. Write last, last4, all, 9-12 or 0,8,12."
+            raise OptionError(
+                Option(name), f"cannot be {spec!r}.", "Write last, last4, all, 9-12 or 0,8,12."
             )
         if not 0 <= low <= high <= top:
-            raise FastclozeError(
-                f"{option(name, item)} does not fit this model. Give layers from 0 (the "
-                f"embeddings) to {top}, and ranges from low to high."
+            raise OptionError(
+                Option(name, item),
+                "does not fit this model.",
+                f"Give layers from 0 (the embeddings) to {top}, and ranges from low to high.",
             )
         layers.update(range(low, high + 1))
     return tuple(sorted(layers))

@@ -6,9 +6,8 @@ from itertools import count
 
 import pyarrow as pa
 
-from fastcloze.engine.encode.tokens import Encoder
 from fastcloze.engine.overlap import Overlap
-from fastcloze.engine.tasks.base import OutputSlice, Task
+from fastcloze.engine.tasks.base import OutputSlice, Task, input_notices
 from fastcloze.errors import each_notice_once, log
 from fastcloze.models.batch import Results
 from fastcloze.runtime.batching import Schedule
@@ -16,6 +15,7 @@ from fastcloze.runtime.runner import Runner
 from fastcloze.tables.footer import MODEL
 from fastcloze.tables.read.source import Block
 from fastcloze.tables.write.layout import beside_the_input
+from fastcloze.text.tokens import Encoder
 
 Write = Callable[[pa.Table, bool], None]  # Takes output rows, and whether they end their shard.
 Advance = Callable[[float], None]  # Takes a number of input rows that are done.
@@ -57,7 +57,8 @@ def stream(
 
 def encode(block: Block, task: Task, encoder: Encoder) -> Iterator[_PlacedSlice]:
     """Tokenize a block and cut it into slices. One is held back, so that the last can be marked."""
-    task.warn_of_missing_values(block.table)
+    for notice in input_notices(task, block.table):
+        log.warning(notice)
     slices = task.slices(block.table, encoder)
     output, reached = next(slices), 0
     for following in slices:
@@ -90,7 +91,7 @@ def run_model(
         return placed, run_schedule(schedule, placed.n_input_rows)
     rounds = count(1)  # How many there will be is not known, so each counts for half of the rest.
     results = placed.output.search(
-        schedule, lambda own: run_schedule(own, placed.n_input_rows / 2 ** next(rounds))
+        schedule, lambda further: run_schedule(further, placed.n_input_rows / 2 ** next(rounds))
     )
     advance(placed.n_input_rows / 2 ** (next(rounds) - 1))
     return placed, results
@@ -101,8 +102,8 @@ def write(placed: _PlacedSlice, results: Results, task: Task, sink: Write) -> No
     for notice in placed.output.notices:
         log.warning(notice)
     block, columns = placed.block, placed.output.finish(results)
-    left_out = task.unrepeated_columns(block.table.column_names)
-    reserved = [MODEL] if task.among_models else []
+    left_out = task.left_out(block.table.column_names)
+    reserved = [MODEL] if task.has_model_column else []
     table = beside_the_input(block, placed.output.rows, columns, left_out, task.command, reserved)
     if len(table) or placed.ends_shard:
         sink(table, placed.ends_shard)

@@ -1,7 +1,7 @@
 """Integer matmuls for the CPU: a C library that ONNX Runtime loads as custom operators.
 
-`linear.h` and `attention.h` say what they compute. This module loads the library, and `packing.py`
-prepares its weights.
+`linear.h`, `attention.h` and `softmax.h` say what they compute. This module loads the library, and
+`packing.py` prepares its weights.
 """
 
 import ctypes
@@ -10,7 +10,7 @@ import threading
 from functools import cache
 from typing import Any
 
-from fastcloze.errors import require_choice
+from fastcloze.errors import FastclozeError
 from fastcloze.kernels import build
 
 DOMAIN = "fastcloze"  # Of the operators, which `operators.c` lists.
@@ -35,8 +35,10 @@ def instruction_set() -> str | None:
 
 def why_unavailable() -> str | None:
     """Say why the kernels cannot run here, and how to mend that. None means that they can."""
-    if chosen := os.environ.get("FASTCLOZE_INSTRUCTION_SET"):
-        require_choice("FASTCLOZE_INSTRUCTION_SET", chosen, [*build.INSTRUCTION_SETS, "none"])
+    chosen, choices = os.environ.get("FASTCLOZE_INSTRUCTION_SET"), [*build.INSTRUCTION_SETS, "none"]
+    if chosen and chosen not in choices:
+        problem = f"FASTCLOZE_INSTRUCTION_SET cannot be {chosen!r}."
+        raise FastclozeError(problem, f"Choose from {', '.join(choices)}.")
     if cause := build.unsupported_platform():
         return f"{cause}."
     if not (build.SOURCES / build.library_name()).is_file():
@@ -50,7 +52,10 @@ def why_unavailable() -> str | None:
     except OSError as error:
         return f"their library does not load ({error}). {_BUILD}"
     if chosen:
-        return f"FASTCLOZE_INSTRUCTION_SET is {chosen!r}, which this CPU does not run. Unset it."
+        return (
+            f"FASTCLOZE_INSTRUCTION_SET is {chosen!r}, which this CPU does not run or the build "
+            "has left out. Unset it."
+        )
     return "this CPU lacks AVX2."
 
 

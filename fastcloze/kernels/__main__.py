@@ -5,7 +5,8 @@ import sys
 from fastcloze.kernels.build import SOURCES, BuildError, build
 
 try:
-    print(f"Built {build(SOURCES, sys.argv[1:])}.")
+    library, notices = build(SOURCES, sys.argv[1:])
+    print(*notices, f"Built {library}.", sep="\n")
 except BuildError as error:
     sys.exit(f"The kernels cannot be built, because {error}.")
 except OSError as error:

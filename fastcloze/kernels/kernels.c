@@ -5,8 +5,9 @@
 #include "multiply.h"
 #include "pack.h"
 #include "quantize.h"
+#include "softmax.h"
 
 #define QUOTED(word) #word
 #define NAME_OF(macro) QUOTED(macro)
 
-const Kernels KERNELS = {NAME_OF(KERNELS), pack, quantize, multiply, attend};
+const Kernels KERNELS = {NAME_OF(KERNELS), pack, quantize, multiply, attend, reduce};

@@ -20,10 +20,24 @@ static inline size_t count_attention_tasks(const Attention *a) {
     return (size_t)(a->n_sequences * a->n_heads);
 }
 
+/* One call of softmax. If a row has a NaN or an infinity, its log probabilities are NaN. */
+typedef struct {
+    int64_t n_logits;             /* A multiple of PADDING. */
+    const float *logits;          /* [rows, logits] */
+    const int64_t *first_targets; /* [rows + 1]. Each row's targets begin here among all of them. */
+    const int64_t *targets;       /* Token ids. */
+    const float *classes;         /* [2, logits], or NULL. A token's share in each of two classes. */
+    float *log_probs, *n_above;   /* For each target. If `n_above` is NULL, none is ranked. */
+    int64_t *top_ids;             /* These are for each row. Of equal logits, the first is the top. */
+    float *top_logits, *top_log_probs, *entropy;
+    float *class_probs; /* [rows, 2] */
+} Softmax;
+
 typedef struct {
     const char *name;
     void (*pack)(Matrix *matrix, const Unpacked *source);
     void (*quantize)(void *linear, size_t task); /* All of these end before `multiply` starts. */
     void (*multiply)(void *linear, size_t task);
     void (*attend)(void *attention, size_t task);
+    void (*reduce)(void *softmax, size_t row);
 } Kernels;

@@ -5,9 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* They are weak, because the build leaves out one that its compiler is too old for. */
+/* They are weak, because the build leaves out one that its tools are too old for. */
 extern const Kernels avx2 __attribute__((weak)), avx_vnni __attribute__((weak)),
-    avx512 __attribute__((weak)), avx512_vnni __attribute__((weak));
+    avx512 __attribute__((weak)), avx512_vnni __attribute__((weak)),
+    avx512_vnni_amd __attribute__((weak));
 
 const Kernels *kernels;
 
@@ -33,7 +34,9 @@ __attribute__((constructor)) static void choose_kernels(void) {
     prefer(&avx2, 1); /* From the slowest to the fastest. */
     prefer(&avx512, has_avx512);
     prefer(&avx_vnni, has_avx_vnni);
-    prefer(&avx512_vnni, has_avx512_vnni);
+    int is_amd = __builtin_cpu_is("amd"); /* Both of these run on either maker's CPUs. */
+    prefer(is_amd ? &avx512_vnni : &avx512_vnni_amd, has_avx512_vnni);
+    prefer(is_amd ? &avx512_vnni_amd : &avx512_vnni, has_avx512_vnni);
 }
 
 const char *fastcloze_instruction_set(void) { return kernels ? kernels->name : NULL; }

@@ -1,16 +1,16 @@
 /* A linear layer in integers: y = activation(x @ W + bias) * multiplier + residual.
  *
  * W is packed once. Each call quantizes the rows of x, multiplies in integers, and scales the sums
- * back to fp32. The input channels are cut into blocks, and within a block each row of x and each
- * column of W has its own scale. So a row's result does not depend on the other rows, on the tiles
- * or on the threads.
+ * back to fp32. The input channels are cut into blocks that suit the caches, and a block into parts.
+ * Within a part each row of x and each column of W has its own scale. So a row's result does not
+ * depend on the other rows, on the tiles or on the threads. Shorter parts round less, and cost more.
  *
  * A word is 32 bits, and holds two int16 channels or four int8 channels. One instruction multiplies
  * two words channel by channel and adds up the results, so both types share the layout and the loops.
  *
- * In int16 the scales limit a block's Euclidean norm, and by Cauchy-Schwarz its dot product then
- * fits 32 bits, whatever the data. In int8 a block is too short to overflow. A NaN or an infinity
- * in a block makes its scale NaN, and with it every result that the block contributes to.
+ * In int16 the scales limit a part's Euclidean norm, and by Cauchy-Schwarz its dot product then
+ * fits 32 bits, whatever the data. In int8 a part is too short to overflow. A NaN or an infinity
+ * in a part makes its scale NaN, and with it every result that the part contributes to.
  */
 #pragma once
 
@@ -19,6 +19,7 @@
 
 enum {
     BLOCK_WORDS = 192,   /* 384 channels in int16, and 768 in int8. */
+    MAX_PARTS = 8,       /* Of a block. */
     PADDING = 32,        /* Channels and columns are padded with zeros to a multiple of this. */
     ROW_PADDING = 4,     /* So are the quantized rows, to a multiple of this. */
     GROUP_COLUMNS = 128, /* One task multiplies this many columns */
@@ -36,9 +37,10 @@ enum Activation { IDENTITY, RELU, SILU, GELU, GELU_TANH };
 typedef struct {
     int64_t bits;            /* 8 or 16. */
     int64_t n_inputs, n_outputs;
+    int64_t part_words;    /* A multiple of 16 that divides BLOCK_WORDS. In int8 it is all of them. */
     int64_t rotation_size; /* int8 applies a Hadamard transform to each run of so many channels. */
     int64_t zero_point;    /* The uint8 that stands for 0 in int8's inputs. */
-    int64_t unused[3];     /* They keep what follows on a cache line's boundary. */
+    int64_t unused[2];     /* They keep what follows on a cache line's boundary. */
 } Matrix;
 
 /* What a matrix is packed from. Strides count elements. */
@@ -53,9 +55,8 @@ typedef struct {
 /* One block of one quantized row. */
 typedef struct {
     uint32_t words[BLOCK_WORDS];
-    float scale;
-    uint32_t correction; /* It is added to each of the row's dot products. */
-    uint32_t unused[14];
+    float scales[MAX_PARTS];
+    uint32_t corrections[MAX_PARTS]; /* For Winograd's inner product: see `multiply.h`. */
 } InputBlock;
 
 /* One call of a layer. */
@@ -82,6 +83,11 @@ static inline int64_t words_in_block(const Matrix *m, int64_t block) {
     return least(BLOCK_WORDS, count_words(m) - block * BLOCK_WORDS);
 }
 
+/* A part's rows in a panel are its scales, its corrections, and one for each word. */
+static inline int64_t panel_rows(const Matrix *m, int64_t n_words) {
+    return n_words + 2 * divide_up(n_words, m->part_words);
+}
+
 static inline int64_t columns_in_group(const Matrix *m, int64_t first_column) {
     return least(GROUP_COLUMNS, padded_outputs(m) - first_column);
 }
@@ -93,18 +99,18 @@ static inline uint32_t *panels(const Matrix *m) { return (uint32_t *)(bias(m) + 
 
 /* Give the place, in words, of the panel that begins at `column`.
  *
- * A panel is one block of a few columns. It has a row of scales, a row of corrections, and then a
- * row for each word. Panels lie in the order in which they are read: by group, block and column.
+ * A panel is one block of a few columns. Panels lie in the order in which they are read: by group,
+ * block and column.
  */
 static inline int64_t panel_offset(const Matrix *m, int64_t block, int64_t column) {
     int64_t group = column - column % GROUP_COLUMNS;
-    return group * (count_words(m) + 2 * count_blocks(m)) +
-           block * (BLOCK_WORDS + 2) * columns_in_group(m, group) +
-           (column - group) * (words_in_block(m, block) + 2);
+    return group * panel_rows(m, count_words(m)) +
+           block * panel_rows(m, BLOCK_WORDS) * columns_in_group(m, group) +
+           (column - group) * panel_rows(m, words_in_block(m, block));
 }
 
 static inline int64_t count_panel_words(const Matrix *m) {
-    return padded_outputs(m) * (count_words(m) + 2 * count_blocks(m));
+    return padded_outputs(m) * panel_rows(m, count_words(m));
 }
 
 static inline int64_t matrix_bytes(const Matrix *m) {

@@ -1,4 +1,4 @@
-/* The ONNX Runtime operators `fastcloze.Linear` and `fastcloze.Attention`.
+/* The ONNX Runtime operators `Linear`, `Attention` and `Softmax` of the domain `fastcloze`.
  *
  * They check their tensors' shapes, and hand the kernels' tasks to the session's threads. Settings
  * come as small constant inputs, so a node has no state.
@@ -132,6 +132,46 @@ static OrtStatus *run_attention(OrtKernelContext *context, const Tensor *inputs)
     return require(!attention.is_out_of_memory, "Attention is out of memory");
 }
 
+static int has_sound_targets(const Softmax *s, int64_t n_rows, int64_t n_targets) {
+    int is_sound = s->first_targets[0] == 0 && s->first_targets[n_rows] == n_targets;
+    for (int64_t row = 0; row < n_rows; row++)
+        is_sound &= s->first_targets[row] <= s->first_targets[row + 1];
+    for (int64_t t = 0; t < n_targets; t++)
+        is_sound &= s->targets[t] >= 0 && s->targets[t] < s->n_logits;
+    return is_sound;
+}
+
+/* `classes` may be empty. Unless `is_ranked` is 1, so is the output `n_above`. */
+static OrtStatus *run_softmax(OrtKernelContext *context, const Tensor *inputs) {
+    const Tensor *logits = inputs, *firsts = inputs + 1, *targets = inputs + 2;
+    const Tensor *classes = inputs + 3, *is_ranked = inputs + 4;
+    int64_t n_rows = logits->shape[0], n_logits = last_axis(logits), n_targets = targets->size;
+    Softmax s = {.n_logits = n_logits,
+                 .logits = logits->data,
+                 .first_targets = firsts->data,
+                 .targets = targets->data,
+                 .classes = classes->size ? classes->data : NULL};
+    TRY(require(logits->rank == 2 && n_logits > 0 && n_logits % PADDING == 0 &&
+                    firsts->size == n_rows + 1 && (!s.classes || classes->size == 2 * n_logits) &&
+                    is_ranked->size == 1 && has_sound_targets(&s, n_rows, n_targets),
+                "Softmax's inputs do not agree"));
+    int64_t n_ranked = *(const int64_t *)is_ranked->data == 1 ? n_targets : 0;
+    Tensor column = {.rank = 2, .shape = {n_rows, 1}};
+    Tensor outputs[] = {{.rank = 1, .shape = {n_targets}}, {.rank = 1, .shape = {n_ranked}},
+                        column, column, column,
+                        {.rank = 1, .shape = {n_rows}}, {.rank = 2, .shape = {n_rows, 2}}};
+    for (size_t i = 0; i < sizeof outputs / sizeof *outputs; i++)
+        TRY(allocate_output(context, i, outputs + i));
+    s.log_probs = outputs[0].data;
+    s.n_above = n_ranked ? outputs[1].data : NULL;
+    s.top_ids = outputs[2].data;
+    s.top_logits = outputs[3].data;
+    s.top_log_probs = outputs[4].data;
+    s.entropy = outputs[5].data;
+    s.class_probs = outputs[6].data;
+    return in_parallel(context, kernels->reduce, (size_t)n_rows, &s);
+}
+
 /* ONNX Runtime sees only the first field. The functions below answer its questions from the rest. */
 typedef struct {
     CustomOp callbacks;
@@ -158,6 +198,14 @@ static Operator operators[] = {
      .input_types = {TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_INT64, TENSOR_FLOAT,
                      TENSOR_INT64, TENSOR_INT64},
      .output_types = {TENSOR_FLOAT}},
+    {.name = "Softmax",
+     .run = run_softmax,
+     .n_inputs = 5,
+     .n_required = 5,
+     .n_outputs = 7,
+     .input_types = {TENSOR_FLOAT, TENSOR_INT64, TENSOR_INT64, TENSOR_FLOAT, TENSOR_INT64},
+     .output_types = {TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_INT64, TENSOR_FLOAT, TENSOR_FLOAT,
+                      TENSOR_FLOAT, TENSOR_FLOAT}},
 };
 
 static const Operator *ours(const OrtCustomOp *op) { return (const Operator *)op; }

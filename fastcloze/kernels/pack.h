@@ -23,12 +23,20 @@ static void read_block(const Matrix *m, const Unpacked *source, int64_t first, i
     }
 }
 
-static void pack_int16(const Matrix *m, const Unpacked *source, int64_t block, int64_t column,
-                       uint32_t *to) {
-    Floats weights[2 * BLOCK_WORDS], magnitude = {0}, squares = {0};
-    int64_t n_words = words_in_block(m, block);
-    read_block(m, source, 2 * BLOCK_WORDS * block, 2 * n_words, column, weights);
+/* The counterpart of `rotate`. Both transforms together multiply a dot product by their size. */
+static void rotate_weights(Floats *weights, int64_t n_channels) {
+    for (int64_t apart = 1; apart < INT16_ROTATION; apart *= 2) {
+        for (int64_t k = 0; k < n_channels; k++) {
+            if (k & apart) continue;
+            Floats difference = weights[k] - weights[k + apart];
+            weights[k] += weights[k + apart];
+            weights[k + apart] = difference;
+        }
+    }
+}
 
+static void pack_int16_part(const Floats *weights, int64_t n_words, uint32_t *to) {
+    Floats magnitude = {0}, squares = {0};
     for (int64_t k = 0; k < 2 * n_words; k++) magnitude = larger_magnitude(magnitude, weights[k]);
     Floats factor = factor_for_magnitude(magnitude, MAX_WEIGHT);
     for (int64_t k = 0; k < 2 * n_words; k++) {
@@ -44,12 +52,24 @@ static void pack_int16(const Matrix *m, const Unpacked *source, int64_t block, i
         store_words(words + w * PANEL_COLUMNS, (low & 0xffff) | high << 16);
     }
     Words excess = {0};
-    for (int64_t w = 0; USES_WINOGRAD && w < n_words; w += 2) {
+    for (int64_t w = 0; WINOGRAD_ROWS > 0 && w < n_words; w += 2) {
         const uint32_t *pair = words + w * PANEL_COLUMNS;
         excess = dot_int16(excess, load_words(pair), load_words(pair + PANEL_COLUMNS));
     }
     store_words(to, (Words)scale_of(factor, magnitude));
     store_words(to + PANEL_COLUMNS, -excess);
+}
+
+static void pack_int16(const Matrix *m, const Unpacked *source, int64_t block, int64_t column,
+                       uint32_t *to) {
+    Floats weights[2 * BLOCK_WORDS];
+    int64_t n_words = words_in_block(m, block);
+    read_block(m, source, 2 * BLOCK_WORDS * block, 2 * n_words, column, weights);
+    rotate_weights(weights, 2 * n_words);
+    for (int64_t w = 0; w < n_words; w += m->part_words) {
+        pack_int16_part(weights + 2 * w, least(m->part_words, n_words - w),
+                        to + panel_rows(m, w) * PANEL_COLUMNS);
+    }
 }
 
 /* The weights are int8 already. A column's correction takes away the inputs' zero point. */
@@ -80,6 +100,7 @@ static void copy_padded(float *to, const float *from, int64_t count) {
 static void pack(Matrix *m, const Unpacked *source) {
     copy_padded(input_mean(m), source->input_mean, m->n_inputs);
     copy_padded(input_gain(m), source->input_gain, m->n_inputs);
+    for (int64_t k = 0; m->bits == 16 && k < m->n_inputs; k++) input_gain(m)[k] /= INT16_ROTATION;
     copy_padded(bias(m), source->bias, m->n_outputs);
     for (int64_t block = 0; block < count_blocks(m); block++) {
         for (int64_t column = 0; column < padded_outputs(m); column += LANES) {

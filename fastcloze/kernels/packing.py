@@ -6,6 +6,8 @@ import numpy as np
 
 from fastcloze import kernels
 
+BLOCK_CHANNELS = 384  # In int16. A part has these, or 64, 96, 128 or 192.
+
 _ALIGNMENT_BYTES = 64
 
 
@@ -14,8 +16,8 @@ class _Matrix(ctypes.Structure):
 
     _fields_ = [
         *((name, ctypes.c_int64) for name in ("bits", "n_inputs", "n_outputs")),
-        *((name, ctypes.c_int64) for name in ("rotation_size", "zero_point")),
-        ("unused", ctypes.c_int64 * 3),
+        *((name, ctypes.c_int64) for name in ("part_words", "rotation_size", "zero_point")),
+        ("unused", ctypes.c_int64 * 2),
     ]
 
 
@@ -38,6 +40,7 @@ def pack(
     input_gain: np.ndarray | float = 1,
     weight_mean: np.ndarray | float = 0,
     weight_scales: np.ndarray | float = 1,
+    part_channels: int = BLOCK_CHANNELS,
     rotation_size: int = 1,
     zero_point: int = 128,
 ) -> np.ndarray:
@@ -48,7 +51,7 @@ def pack(
     """
     n_inputs, n_outputs = weights.shape
     bits = {"float32": 16, "int8": 8}[weights.dtype.name]
-    header = _Matrix(bits, n_inputs, n_outputs, rotation_size, zero_point)
+    header = _Matrix(bits, n_inputs, n_outputs, part_channels // 2, rotation_size, zero_point)
     size = kernels.library().fastcloze_matrix_bytes(ctypes.byref(header))
     memory = np.empty(size + _ALIGNMENT_BYTES, np.uint8)
     packed = memory[-memory.ctypes.data % _ALIGNMENT_BYTES :][:size]

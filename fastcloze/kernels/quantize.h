@@ -2,56 +2,15 @@
 #pragma once
 
 #include "linear.h"
-#include "multiply.h"
 #include "scales.h"
 
 enum { PREFETCH_FLOATS = 768 }; /* How far ahead x is fetched. It may point past the end. */
 
-/* Compute (x - mean) * gain for a block, with zeros beyond the row. Give the largest magnitude. */
-INLINE Floats smooth(const Matrix *m, const float *row, int64_t first, int64_t n_vectors,
-                     Floats *block) {
-    const float *mean = input_mean(m), *gain = input_gain(m);
-    int64_t n_inputs = m->n_inputs;
-    Floats magnitude = {0};
-    for (int64_t v = 0, k = first; v < n_vectors; v++, k += LANES) {
-        Floats x = k < n_inputs ? load_first(row + k, n_inputs - k) : splat(0);
-        __builtin_prefetch(row + k + PREFETCH_FLOATS);
-        block[v] = (x - load(mean + k)) * load(gain + k);
-        magnitude = larger_magnitude(magnitude, block[v]);
-    }
-    return magnitude_of_lanes(magnitude);
-}
-
-/* Give the sum of the dot products of words 2k and 2k + 1, which Winograd's form counts in excess. */
-INLINE uint32_t winograd_excess(const uint32_t *words, int64_t n_words) {
-    Words sums = {0};
-    for (int64_t w = 0; w < n_words; w += LANES) {
-        Words some = load_words(words + w);
-        sums = dot_int16(sums, some, (Words)exchange((Floats)some, 1));
-    }
-    uint32_t excess = 0;
-    for (int lane = 0; lane < LANES; lane += 2) excess += sums[lane];
-    return excess;
-}
-
-static void quantize_int16(const Matrix *m, const float *row, int64_t block, InputBlock *to) {
-    Floats x[2 * BLOCK_WORDS / LANES], squares[2] = {{0}};
-    int64_t n_words = words_in_block(m, block), n_vectors = 2 * n_words / LANES;
-    Floats magnitude = smooth(m, row, 2 * BLOCK_WORDS * block, n_vectors, x);
-
-    Floats factor = factor_for_magnitude(magnitude, MAX_INPUT);
-    for (int64_t v = 0; v < n_vectors; v += 2) {
-        UNROLLED for (int i = 0; i < 2; i++) { /* Two sums need not wait for each other. */
-            Floats scaled = x[v + i] * factor;
-            squares[i] = multiply_add(scaled, scaled, squares[i]);
-        }
-    }
-    factor = factor_for_norm(factor, sum_of_lanes(squares[0] + squares[1]));
-
-    for (int64_t v = 0; v < n_vectors; v++)
-        store_int16(to->words + v * LANES / 2, nearest(x[v] * factor));
-    to->scale = scale_of(factor, magnitude)[0];
-    to->correction = USES_WINOGRAD ? -winograd_excess(to->words, n_words) : 0;
+/* Compute (x - mean) * gain for a vector of channels from k on, with zeros beyond the row. */
+INLINE Floats smooth(const Matrix *m, const float *row, int64_t k) {
+    Floats x = k < m->n_inputs ? load_first(row + k, m->n_inputs - k) : splat(0);
+    __builtin_prefetch(row + k + PREFETCH_FLOATS);
+    return (x - load(input_mean(m) + k)) * load(input_gain(m) + k);
 }
 
 /* Apply the fast Walsh-Hadamard transform to each run of `size` among PADDING channels. */
@@ -72,18 +31,74 @@ INLINE void rotate(Floats *x, int64_t size) {
     }
 }
 
+/* Smooth and rotate some vectors of a row, from channel `first` on. Give the largest magnitude. */
+INLINE Floats prepare(const Matrix *m, const float *row, int64_t first, int64_t n_vectors,
+                      int64_t rotation_size, Floats *restrict x) {
+    Floats magnitude = {0};
+    for (int64_t v = 0; v < n_vectors; v += PADDING / LANES) {
+        Floats some[PADDING / LANES];
+        UNROLLED for (int i = 0; i < PADDING / LANES; i++) {
+            some[i] = smooth(m, row, first + (v + i) * LANES);
+        }
+        rotate(some, rotation_size);
+        UNROLLED for (int i = 0; i < PADDING / LANES; i++) {
+            x[v + i] = some[i];
+            magnitude = larger_magnitude(magnitude, some[i]);
+        }
+    }
+    return magnitude_of_lanes(magnitude);
+}
+
+/* Give the sum of the dot products of words 2k and 2k + 1, which Winograd's form counts in excess. */
+INLINE uint32_t winograd_excess(const uint32_t *words, int64_t n_words) {
+    Words sums = {0};
+    for (int64_t w = 0; w < n_words; w += LANES) {
+        Words some = load_words(words + w);
+        sums = dot_int16(sums, some, (Words)exchange((Floats)some, 1));
+    }
+    UNROLLED for (int distance = 2; distance < LANES; distance *= 2) {
+        sums += (Words)exchange((Floats)sums, distance);
+    }
+    return sums[0];
+}
+
+/* Each step is taken for all of the block's parts, so that no part waits for its own reductions. */
+static void quantize_int16(const Matrix *m, const float *row, int64_t block, InputBlock *to) {
+    Floats x[2 * BLOCK_WORDS / LANES], magnitudes[MAX_PARTS], factors[MAX_PARTS];
+    int64_t n_vectors = 2 * words_in_block(m, block) / LANES, step = 2 * m->part_words / LANES;
+    for (int64_t v = 0, part = 0; v < n_vectors; v += step, part++) {
+        magnitudes[part] = prepare(m, row, 2 * BLOCK_WORDS * block + v * LANES,
+                                   least(step, n_vectors - v), INT16_ROTATION, x + v);
+    }
+    for (int64_t v = 0, part = 0; v < n_vectors; part++) {
+        Floats factor = factor_for_magnitude(magnitudes[part], MAX_INPUT), squares[2] = {{0}};
+        for (int64_t end = least(v + step, n_vectors); v < end; v += 2) {
+            UNROLLED for (int i = 0; i < 2; i++) { /* Two sums need not wait for each other. */
+                Floats scaled = x[v + i] * factor;
+                squares[i] = multiply_add(scaled, scaled, squares[i]);
+            }
+        }
+        factors[part] = factor_for_norm(factor, sum_of_lanes(squares[0] + squares[1]));
+    }
+    for (int64_t v = 0, part = 0; v < n_vectors; part++) {
+        for (int64_t end = least(v + step, n_vectors); v < end; v++)
+            store_int16(to->words + v * LANES / 2, nearest(x[v] * factors[part]));
+        to->scales[part] = scale_of(factors[part], magnitudes[part])[0];
+    }
+    for (int64_t v = 0, part = 0; WINOGRAD_ROWS > 0 && v < n_vectors; v += step, part++) {
+        int64_t n_words = least(step, n_vectors - v) * LANES / 2;
+        to->corrections[part] = -winograd_excess(to->words + v * LANES / 2, n_words);
+    }
+}
+
 /* The scale is the smallest at which no value is clipped, on either side of the zero point. */
 static void quantize_int8(const Matrix *m, const float *row, int64_t block, InputBlock *to) {
     Floats x[4 * BLOCK_WORDS / LANES], highest = {0}, lowest = {0};
-    int64_t n_vectors = 4 * words_in_block(m, block) / LANES, size = m->rotation_size;
-    Floats magnitude = smooth(m, row, 4 * BLOCK_WORDS * block, n_vectors, x);
-
-    for (int64_t v = 0; v < n_vectors; v += PADDING / LANES) {
-        rotate(x + v, size);
-        UNROLLED for (int i = 0; i < PADDING / LANES; i++) {
-            highest = maximum(highest, x[v + i]);
-            lowest = minimum(lowest, x[v + i]);
-        }
+    int64_t n_vectors = 4 * words_in_block(m, block) / LANES;
+    Floats magnitude = prepare(m, row, 4 * BLOCK_WORDS * block, n_vectors, m->rotation_size, x);
+    for (int64_t v = 0; v < n_vectors; v++) {
+        highest = maximum(highest, x[v]);
+        lowest = minimum(lowest, x[v]);
     }
     int32_t zero = (int32_t)m->zero_point;
     Floats needed = maximum(highest / (float)(255 - zero), lowest / (float)-zero);
@@ -91,9 +106,7 @@ static void quantize_int8(const Matrix *m, const float *row, int64_t block, Inpu
 
     for (int64_t v = 0; v < n_vectors; v++)
         store_uint8(to->words + v * LANES / 4, (Ints)((Words)nearest(x[v] * factor) + (uint32_t)zero));
-    /* The transform adds up `size` values, which can overflow although each of them is finite. */
-    to->scale = scale_of(factor, magnitude * (float)size)[0];
-    to->correction = 0;
+    to->scales[0] = scale_of(factor, magnitude)[0];
 }
 
 static void quantize(void *linear, size_t task) {

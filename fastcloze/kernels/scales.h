@@ -1,4 +1,4 @@
-/* Choose the scale of a block of an input row, or of a weight column. */
+/* Choose the scale of a part of an input row, or of a weight column. */
 #pragma once
 
 #include "vectors.h"
@@ -8,7 +8,10 @@
 /* Winograd's form adds an input to a weight, and their sum must fit int16. */
 #define MAX_INPUT 20000.0f
 #define MAX_WEIGHT 12760.0f
-/* A block that is quieter than this is scaled as if it were not, so that no factor is infinite. */
+/* int16 takes the Hadamard transform of each four channels, which leaves a dot product as it is.
+ * A lone outlier's peak is halved by that, so that the limit on norms binds and not those above. */
+#define INT16_ROTATION 4
+/* A part that is quieter than this is scaled as if it were not, so that no factor is infinite. */
 #define LEAST_MAGNITUDE 1e-30f
 
 /* Give the factor that brings the largest magnitude to `limit`. */

@@ -6,12 +6,14 @@ their mean, and its score is that of a target token at the first of them.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from fastcloze.options import Combine
 
+BITS_PER_NAT = 1 / math.log(2)
 Results = dict[str, np.ndarray]  # By output name, each with one row for each readout.
 
 _MASKED = -1e9

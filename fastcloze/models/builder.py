@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,18 @@ _HEADROOM = 64  # A power of two, so that dividing by it rounds nothing.
 
 def _data_type(dtype: Any) -> "ir.DataType":
     return ir.DataType.from_numpy(np.dtype(dtype))
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention: which tokens each token sees, and how their scores are scaled."""
+
+    head_width: int
+    in_standard_operators: Callable[[Value, Value, Value], Value]  # Of the query, key and value.
+    scale: float | None = None  # By default 1 / sqrt(head_width).
+    cap: float | None = None
+    window: int | None = None  # Tokens this far apart, or farther, do not see each other.
+    is_causal: bool = False  # The graph's `ends` and positions then describe its prefix trees.
 
 
 class Builder:
@@ -235,7 +248,11 @@ class Builder:
         mean.name = spread.name = ""
         return total, normed
 
-    def attention(
+    def attention(self, query: Value, key: Value, value: Value, pattern: Attention) -> Value:
+        """A builder with a kernel reads the pattern. This one has the architecture write it out."""
+        return pattern.in_standard_operators(query, key, value)
+
+    def plain_attention(
         self, query: Value, key: Value, value: Value, n_heads: int, mask: Value | None = None
     ) -> Value:
         """With no mask, CUDA takes flash attention. Hence batches of one exact length."""

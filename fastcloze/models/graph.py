@@ -22,7 +22,6 @@ from fastcloze.models.kernel_builder import KernelBuilder
 from fastcloze.models.weights import Weights
 
 GraphOutputs = dict[str, tuple["Value", Any]]  # Each with its NumPy type.
-_INT8_BUILDERS = Int8Builder, Int8KernelBuilder
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,13 @@ class Graph(ABC):
     def write(self, g: Builder) -> GraphOutputs: ...
 
     def serialize(self, uses_kernels: bool = False) -> bytes:
-        builders = _INT8_BUILDERS if self.weights.is_int8 else (Builder, KernelBuilder)
-        g = builders[uses_kernels](self.weights)
+        g: Builder
+        if self.weights.is_int8:
+            g = (Int8KernelBuilder if uses_kernels else Int8Builder)(self.weights)
+        elif uses_kernels:
+            g = KernelBuilder(self.weights, self.architecture.int16_exact_layers)
+        else:
+            g = Builder(self.weights)
         return g.serialize(self.write(g))
 
 

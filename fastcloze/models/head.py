@@ -1,7 +1,7 @@
 """The graphs of the head, which reduce a [rows, vocabulary] tensor to a few numbers a row.
 
-Only `Head` has weights. The others read its log probabilities where they lie, on the device, so
-they are cheap to open, and asking for other columns does not load the model again.
+Only `Head` and `KernelHead` have weights. The others read the log probabilities where they lie, on
+the device, so they are cheap to open, and asking for other columns does not load the model again.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ import numpy as np
 from fastcloze.models.blocked_head import padding_bias
 from fastcloze.models.builder import Builder, Value
 from fastcloze.models.graph import Graph, GraphOutputs
+from fastcloze.models.kernel_builder import KernelBuilder
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,38 @@ class Head(Graph):
     kept_on_device = frozenset({"log_probs"})
 
     def write(self, g: Builder) -> GraphOutputs:
-        features = g.input("features", np.float32, ["all_rows", self.architecture.sizes.hidden])
-        rows = g.op("Gather", features, g.input("rows", np.int64, ["rows"]))
-        log_probs = g.op("LogSoftmax", self.architecture.logits(g, rows), axis=-1)
+        log_probs = g.op("LogSoftmax", self.logits(g), axis=-1)
         targets = g.input("targets", np.int64, ["readouts"])  # row * n_logits + token
         log_prob = g.op("Gather", g.reshape(log_probs, -1), targets)
         return {"log_probs": (log_probs, np.float32), "log_prob": (log_prob, np.float32)}
+
+    def logits(self, g: Builder) -> Value:
+        features = g.input("features", np.float32, ["all_rows", self.architecture.sizes.hidden])
+        rows = g.op("Gather", features, g.input("rows", np.int64, ["rows"]))
+        return self.architecture.logits(g, rows)
+
+
+@dataclass(frozen=True)
+class KernelHead(Head):
+    """The head with all of its usual reductions in one CPU kernel, which kernels.h describes."""
+
+    def write(self, g: Builder) -> GraphOutputs:
+        assert isinstance(g, KernelBuilder)
+        logits = self.logits(g)
+        log_prob, n_above, top_ids, top_logits, top_log_probs, entropy, class_probs = g.custom(
+            "Softmax",
+            7,
+            logits,
+            g.input("first_targets", np.int64, ["rows_and_end"]),
+            g.input("targets", np.int64, ["readouts"]),
+            g.input("token_classes", np.float32, ["none_or_two", self.architecture.n_logits]),
+            g.input("is_ranked", np.int64, [1]),
+        )
+        floats = {"log_prob": log_prob, "n_above": n_above, "top_log_probs": top_log_probs}
+        floats |= {"entropy": entropy, "class_probs": class_probs}
+        floats |= {"logits": logits, "top_logits": top_logits}
+        found: GraphOutputs = {name: (value, np.float32) for name, value in floats.items()}
+        return found | {"top_ids": (top_ids, np.int64)}
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from fastcloze.models.weights import Weights
 
 _SAMPLED_TOKENS = 2048
 _MOST_SMOOTHING = 64  # No channel is scaled by more than this, either way.
+_SHARING_AN_INPUT = ["query", "key", "value"], ["up", "gate"]
 
 
 def pack_matrix(architecture: Architecture, weights: Weights, name: str) -> np.ndarray:
@@ -30,40 +31,50 @@ def pack_matrix(architecture: Architecture, weights: Weights, name: str) -> np.n
             rotation_size=len(factors),
             zero_point=int(weights.read(f"{name}.input_zero")[0]),
         )
-    matrix = weights.map(f"{name}.weight")
+    matrix, bias = weights.map(f"{name}.weight"), part("bias", 0)
+    loudness = _input_loudness(architecture, weights, name)
     if name == "decoder":
-        mean, smoothing = _centre_and_smooth_decoder(architecture, weights, matrix)
-        return pack(matrix.T, bias=part("bias", 0), weight_mean=mean, input_gain=smoothing)
-    if name.endswith(".down"):  # A channel of the MLP is loud if the weights that make it are.
-        makers = {f"{name.removesuffix('down')}{maker}.weight" for maker in ("up", "gate")}
-        loudness = np.prod([_norms(weights.map(n)) for n in makers & weights.slots.keys()], axis=0)
-        loudness = np.maximum(loudness, np.median(loudness))  # A pruned one still has its bias.
-        return pack(matrix, bias=part("bias", 0), input_gain=_smoothing(loudness, matrix.T))
-    return pack(matrix, bias=part("bias", 0))
+        # Taking a row from the decoder shifts all logits alike, which changes no probability.
+        tokens = matrix[: architecture.sizes.vocabulary]
+        sample = tokens[:: max(len(tokens) // _SAMPLED_TOKENS, 1)]
+        mean = np.zeros_like(sample[0]) if architecture.logit_cap else sample.mean(axis=0)
+        smoothing = _smoothing(loudness, [sample - mean])
+        return pack(matrix.T, bias=bias, weight_mean=mean, input_gain=smoothing)
+    smoothing = _smoothing(loudness, [reader.T for reader in _readers(weights, name)])
+    part_channels = architecture.int16_part_channels
+    return pack(matrix, bias=bias, input_gain=smoothing, part_channels=part_channels)
 
 
-def _centre_and_smooth_decoder(
-    architecture: Architecture, weights: Weights, decoder: np.ndarray
-) -> tuple[np.ndarray, np.ndarray | float]:
-    """Give a row to take from the decoder, and the smoothing factors of its input.
-
-    Taking a row from the decoder shifts all logits alike, which changes no probability.
-    """
-    tokens = decoder[: architecture.sizes.vocabulary]
-    sample = tokens[:: max(len(tokens) // _SAMPLED_TOKENS, 1)]
-    mean = np.zeros_like(sample[0]) if architecture.logit_cap else sample.mean(axis=0)
-    if architecture.last_norm not in weights.slots:
-        return mean, 1
-    return mean, _smoothing(np.abs(weights.read(architecture.last_norm)), sample - mean)
+def _readers(weights: Weights, name: str) -> list[np.ndarray]:
+    """Return a matrix and any others that read the same input, which is quantized once for all."""
+    layer, dot, kind = name.rpartition(".")
+    kinds = next((group for group in _SHARING_AN_INPUT if kind in group), [kind])
+    keys = (f"{layer}{dot}{each}.weight" for each in kinds)
+    return [weights.map(key) for key in keys if key in weights.slots]
 
 
-def _smoothing(loudness: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _input_loudness(architecture: Architecture, weights: Weights, name: str) -> np.ndarray | None:
+    """Estimate the size of each of a matrix's input channels, from the weights that make it."""
+    if name.endswith(".down"):
+        makers = _readers(weights, f"{name.removesuffix('down')}up")
+        loudness = np.prod(list(map(_norms, makers)), axis=0)
+    elif (norm := architecture.norm_before(name)) in weights.slots:
+        loudness = np.abs(weights.read(norm))
+    else:
+        return None
+    return np.maximum(loudness, np.median(loudness))  # A pruned one still has its bias.
+
+
+def _smoothing(loudness: np.ndarray | None, matrices: list[np.ndarray]) -> np.ndarray | float:
     """Give factors that move half of each input channel's loudness into its weights.
 
     Beside a few very loud channels, the rest would be rounded coarsely. This is SmoothQuant, with
-    an estimate in place of calibration. `weights` is [outputs, inputs].
+    an estimate in place of calibration. Each of the matrices is [outputs, inputs].
     """
-    smoothing = np.sqrt((_norms(weights) + 1e-12) / (loudness + 1e-12))
+    if loudness is None:
+        return 1
+    strength = np.linalg.norm(list(map(_norms, matrices)), axis=0)
+    smoothing = np.sqrt((strength + 1e-12) / (loudness + 1e-12))
     return np.clip(smoothing / np.median(smoothing), 1 / _MOST_SMOOTHING, _MOST_SMOOTHING)
 
 

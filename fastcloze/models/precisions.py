@@ -1,6 +1,7 @@
 """The one table of precisions. The command line imports it, so it stays light."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -9,6 +10,7 @@ class Precision:
     weights: str  # Which of a model's weight files it runs on.
     tolerance_bits: float  # How far the self-check lets one score be from fp32 on the CPU.
     max_mean_error_bits: float = 0  # A model whose mean error is larger is refused.
+    max_error_bits: float = math.inf  # So is one whose largest error is.
     min_cosine: float = 0.999  # The self-check's limit for vectors.
     float_type: str = "float32"  # Of the weights, and of the values that pass between layers.
     backend: str | None = None  # A module of `runtime.backends`. By default, the device's own.
@@ -68,6 +70,9 @@ _INT16 = Precision(
     uses_kernels=True,
     needs_kernels=True,
 )
+
+# Nobody chose the CPU's default, so it is held to narrower limits, and is always measured.
+DEFAULT_INT16 = replace(_INT16, max_mean_error_bits=0.005, max_error_bits=0.05, fallback="fp32")
 
 _INT8 = Precision(
     "int8",

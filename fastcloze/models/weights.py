@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import FastclozeError, Option
 from fastcloze.files import atomic, checksum, system_cause
 from fastcloze.models.precisions import EXACT, PRECISIONS
 
@@ -57,11 +57,6 @@ class Weights:
         return any(name.endswith(".bytes") for name in self.slots)
 
     @property
-    def is_rotated(self) -> bool:
-        """Whether these are int8 weights of the kind that bundles have from format version 2."""
-        return any(name.endswith(".input_rotation") for name in self.slots)
-
-    @property
     def keeps_first_token_exact(self) -> bool:
         """A causal model's int8 weights keep the fp32 matrices beside them, to that end."""
         return {"0.value.bytes", "0.value.weight"} <= self.slots.keys()
@@ -102,8 +97,9 @@ class _WeightsFile:
         if (key := (digest, dtype == flat.dtype)) not in self._offsets:
             if dtype != flat.dtype and max(flat.max(), -flat.min()) > np.finfo(dtype).max:
                 raise PrecisionError(
-                    f"The weight {name} overflows {self._precision.name}. Use "
-                    f"{option('precision', 'tf32')} on a GPU, or {option('precision', 'fp32')}."
+                    f"The weight {name} overflows {self._precision.name}.",
+                    f"Use {Option('precision', 'tf32')} on a GPU, or "
+                    f"{Option('precision', 'fp32')}.",
                 )
             self._write(np.zeros(-self._size % _ALIGNMENT_BYTES, np.uint8))
             self._offsets[key] = self._size
@@ -167,10 +163,12 @@ def reading_bundle(path: Path) -> Iterator[None]:
         yield
     except (FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError) as error:
         raise DamagedError(
-            f"{path} is missing or damaged. Copy the bundle again, or make it anew with "
-            "`fastcloze export MODEL --out DIR --overwrite`."
+            f"{path} is missing or damaged.",
+            "Copy the bundle again, or make it anew with `fastcloze export MODEL --out DIR "
+            "--overwrite`.",
         ) from error
     except OSError as error:
         raise FastclozeError(
-            f"Cannot read the bundle's file {path}: {system_cause(error)}. Check its permissions."
+            f"Cannot read the bundle's file {path}: {system_cause(error)}.",
+            "Check its permissions.",
         ) from error

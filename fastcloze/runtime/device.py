@@ -10,9 +10,7 @@ from typing import ClassVar
 
 import psutil
 
-from fastcloze import kernels
-from fastcloze.errors import FastclozeError, option
-from fastcloze.models.precisions import PRECISIONS
+from fastcloze.errors import FastclozeError, Option, OptionError
 from fastcloze.runtime.cgroups import cpu_quota
 
 
@@ -28,7 +26,7 @@ class Device:
 
     kind = "cpu"
     backend = "onnx_cpu"
-    precision = "fp32"
+    precision = "int16"
     max_batch_tokens = 2048
     max_head_logits = 1 << 23  # The head runs in slices of rows that make no more than this.
     max_compared_targets = 64  # Of one row. Sorting it costs about as much as ranking so many.
@@ -36,7 +34,7 @@ class Device:
     batches_in_flight: ClassVar[int | None] = None  # The CPU's is chosen for the work at hand.
     is_reference = True  # A bundle's stored results were computed on such a device.
     reduces_in_blocks = False  # Whether fp16 takes the head of `models.blocked_head`.
-    hints: ClassVar[tuple[str, ...]] = ()  # What to try if the self-check fails here.
+    hints: ClassVar[tuple[str | Option, ...]] = ()  # What to try if the self-check fails here.
     # Models that stay open with different outputs. On the CPU each has its own copy of the weights.
     max_open_bodies = 3
 
@@ -58,7 +56,7 @@ class Gpu(Device):
     batches_in_flight = 2  # Two threads get a stream each, so copies overlap kernels.
     is_reference = False
     reduces_in_blocks = True
-    hints = "another driver or onnxruntime-gpu version", option("device", "cpu")
+    hints = "another driver or onnxruntime-gpu version", Option("device", "cpu")
     max_open_bodies = 1  # Opening one is quick, since the weights stay, but each holds a workspace.
 
     def __str__(self) -> str:
@@ -73,8 +71,8 @@ def parse_device(name: str) -> Device:
     if match := re.fullmatch(r"cuda(?::(\d+))?", name):
         return Gpu(int(match[1] or 0))
     if name != "cpu":
-        raise FastclozeError(
-            f"{option('device')} cannot be {name!r}. Choose auto, cpu, cuda or cuda:N."
+        raise OptionError(
+            Option("device"), f"cannot be {name!r}.", "Choose auto, cpu, cuda or cuda:N."
         )
     return Device()
 
@@ -99,16 +97,6 @@ def cpu_flags() -> frozenset[str]:
     info = Path("/proc/cpuinfo")
     found = info.is_file() and re.search(r"^(?:flags|Features)\s*:(.*)", info.read_text(), re.M)
     return frozenset(found[1].split() if found else ())
-
-
-def faster_precision() -> str | None:
-    """Name the most accurate precision that this CPU runs much faster than fp32.
-
-    With AVX-512 and no VNNI, 16-bit integers are multiplied no faster than fp32.
-    """
-    if instruction_set := kernels.instruction_set():
-        return "int8" if instruction_set == "avx512" else "int16"
-    return next((p.name for p in PRECISIONS.values() if cpu_flags() & set(p.fast_with)), None)
 
 
 def count_gpus() -> int:

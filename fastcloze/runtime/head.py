@@ -1,5 +1,6 @@
 """Run a model's head on hidden states, and reduce its log probabilities to what was asked for."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +11,7 @@ from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, NextTokenMasks, Outputs, Results
 from fastcloze.models.graph import Graph
 from fastcloze.models.weights import Weights
-from fastcloze.runtime.backends import Sessions, Setup
+from fastcloze.runtime.backends import Session, Setup
 
 Tensor = Any  # One graph's output for another, which may lie on the device.
 Scored = dict[str, Tensor]  # What the head leaves there of its rows, for the graphs that follow.
@@ -18,15 +19,20 @@ Scored = dict[str, Tensor]  # What the head leaves there of its rows, for the gr
 _MIN_COMPARED_TARGETS = 64  # At once.
 
 
+def head_graph(architecture: Architecture, weights: Weights, setup: Setup) -> Graph:
+    """Choose the graph that turns hidden states into log probabilities."""
+    is_wanted = setup.device.reduces_in_blocks and "summed-entropy" not in setup.tunings
+    if is_wanted and blocked_head.is_possible(architecture, weights):
+        return blocked_head.BlockedHead(architecture, weights)
+    return (head.KernelHead if setup.uses_kernels else head.Head)(architecture, weights)
+
+
 class HeadRunner:
-    def __init__(
-        self, architecture: Architecture, weights: Weights, setup: Setup, sessions: Sessions
-    ) -> None:
-        self._model, self._n_logits = (architecture, weights), architecture.n_logits
-        self._setup, self._sessions = setup, sessions
-        is_wanted = setup.device.reduces_in_blocks and "summed-entropy" not in setup.tunings
-        self._is_blocked = is_wanted and blocked_head.is_possible(*self._model)
-        self.graph = (blocked_head.BlockedHead if self._is_blocked else head.Head)(*self._model)
+    def __init__(self, graph: Graph, setup: Setup, session: Callable[[Graph], Session]) -> None:
+        self.graph, self._setup, self._session = graph, setup, session
+        self._model = graph.architecture, graph.weights
+        self._n_logits = graph.architecture.n_logits
+        self._is_blocked = isinstance(graph, blocked_head.BlockedHead)
 
     def run(
         self, features: Tensor, rows: np.ndarray, batch: Batch, outputs: Outputs, max_rows: int
@@ -38,8 +44,10 @@ class HeadRunner:
         firsts = np.flatnonzero(np.diff(rows, prepend=-1))
         n_slices = -(-len(firsts) // max_rows)
         edges = [*(some[0] for some in np.array_split(firsts, n_slices)), len(rows)]
+        is_in_kernel = isinstance(self.graph, head.KernelHead)
+        run_slice = self._run_slice_in_kernel if is_in_kernel else self._run_slice
         slices = [
-            self._run_slice(features, rows[start:stop], batch.target[start:stop], batch, outputs)
+            run_slice(features, rows[start:stop], batch.target[start:stop], batch, outputs)
             for start, stop in pairwise(edges)
         ]
         return {name: np.concatenate([s[name] for s in slices]) for name in slices[0]}
@@ -62,13 +70,51 @@ class HeadRunner:
             )
         return results
 
-    def _run(self, graph: Graph, **inputs: Tensor) -> dict[str, Tensor]:
-        return self._sessions.open(graph).run(inputs)
+    def _run_slice_in_kernel(
+        self, features: Tensor, rows: np.ndarray, target: np.ndarray, batch: Batch, outputs: Outputs
+    ) -> Results:
+        distinct, first, row = np.unique(rows, return_index=True, return_inverse=True)
+        classes = np.empty((0, self._n_logits), np.float32)
+        if outputs.boundaries:
+            classes = self._padded_classes(batch.token_classes).T
+        found = self._run(
+            self.graph,
+            features=features,
+            rows=distinct,
+            first_targets=np.append(first, len(rows)),
+            targets=target,
+            token_classes=classes,
+            is_ranked=np.array([int(outputs.top_k > 0)]),
+        )
+        results, scored = {"log_prob": found["log_prob"]}, {}
+        if outputs.n_next or outputs.top_k > 1:  # Only a list of tokens needs all of these.
+            scored["log_probs"] = log_probs = found["logits"]
+            with np.errstate(invalid="ignore"):  # In the kernel's steps, so as to round alike.
+                log_probs -= found["top_logits"]
+                log_probs += found["top_log_probs"]
+        if outputs.boundaries:
+            results["class_probs"] = found["class_probs"][row]
+        if outputs.n_next:
+            results |= self._next_tokens(scored, row, target, batch.next_masks, outputs.n_next)
+        if outputs.top_k > 1:
+            top = self._next_tokens(scored, row[first], target[first], None, outputs.top_k)
+            found |= {"top_log_probs": top["next_log_probs"], "top_ids": top["next_ids"]}
+        if outputs.top_k:
+            results |= {name: found[name][row] for name in ("entropy", "top_log_probs", "top_ids")}
+            results["n_above"] = found["n_above"]
+        return results
 
-    def _class_probs(self, scored: Scored, token_classes: np.ndarray | None) -> np.ndarray:
+    def _run(self, graph: Graph, **inputs: Tensor) -> dict[str, Tensor]:
+        return self._session(graph).run(inputs)
+
+    def _padded_classes(self, token_classes: np.ndarray | None) -> np.ndarray:
         classes = np.ones((self._n_logits, 2), np.float32)
         if token_classes is not None:  # The self-check gives none, and expects a total of 1.
             classes[: len(token_classes)] = token_classes
+        return classes
+
+    def _class_probs(self, scored: Scored, token_classes: np.ndarray | None) -> np.ndarray:
+        classes = self._padded_classes(token_classes)
         graph = head.ClassProbabilities(*self._model, self._is_blocked)
         return self._run(graph, **scored, token_classes=classes)["class_probs"]
 

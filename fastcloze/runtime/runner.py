@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from fastcloze.errors import RESUME, FastclozeError, first_line, log, option
+from fastcloze.errors import FastclozeError, Option, ResumableError, first_line, log
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.runtime.backends import OutOfMemoryError
 from fastcloze.runtime.batching import (
@@ -123,9 +123,9 @@ class Runner:
             except FastclozeError:
                 raise
             except Exception as error:
-                raise FastclozeError(
-                    f"The model failed on {self.device}: {first_line(error)}. Try another "
-                    f"{option('device')}. {RESUME}"
+                raise ResumableError(
+                    f"The model failed on {self.device}: {first_line(error)}.",
+                    f"Try another {Option('device')}.",
                 ) from error
             else:
                 for name, values in found.items():
@@ -141,8 +141,8 @@ class Runner:
             if self.limits == tried:
                 raise FastclozeError(
                     f"{self.device} is out of memory for one sequence of {failed.ids.shape[1]} "
-                    "tokens. Free some memory, or use a smaller model or another "
-                    f"{option('device')}."
+                    "tokens.",
+                    f"Free some memory, or use a smaller model or another {Option('device')}.",
                 ) from error
             self.network.close_graphs()
             log.warning(f"Out of memory: going on with batches of {self.limits.tokens:,} tokens.")

@@ -3,14 +3,14 @@
 import json
 import re
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastcloze.errors import OUT, OVERWRITE, FastclozeError
+from fastcloze.errors import OUT, FastclozeError
+from fastcloze.files import text_checksum
 from fastcloze.lazy import pl
 from fastcloze.paths import AnyPath, PathLike, S3Path, as_path, for_arrow
 from fastcloze.tables.portable import (
@@ -24,8 +24,13 @@ from fastcloze.tables.portable import (
 Footer = dict[str, Any]
 
 FORMAT_VERSION = 1
-KEY = "fastcloze"
+RULES = 5  # Raise this when some rows get other scores, notes or columns. Runs then never mix.
+KEY, STUDY_KEY = (
+    "fastcloze",
+    "fastcloze_study",
+)  # In the metadata of a shard, and of a study's table.
 INCOMPLETE = "INCOMPLETE"
+ANY: Any = ...  # In a run's identity, this agrees with whatever a shard has.
 MODEL = "model"  # The column, and the key of the partitions, of a run with several models.
 
 # What two shards of one run must share, and what to call it when they do not.
@@ -35,7 +40,10 @@ _IDENTITY = {
     "model_fingerprint": "model",
     "precision": "precision",
     "options": "options",
+    "input_columns": "the input's partition keys or index",
+    "start_token": "start token",
 }
+_MAX_NAME_BYTES = 255  # Of a file or a folder, on most file systems.
 
 
 def shard_name(index: int) -> str:
@@ -48,38 +56,50 @@ def shard_paths(folder: AnyPath) -> list[AnyPath]:
 
 
 def partition_of(folder: AnyPath, model: str) -> AnyPath:
-    """R's arrow, polars, pandas and DuckDB all decode the name, and give it as a column."""
-    return folder / f"{MODEL}={quote(model, safe='')}"
+    """Return a model's folder. R's arrow, polars, pandas and DuckDB decode its name as a column.
+
+    Escaping triples the bytes of a letter such as ж, so a long name keeps its letters. One that is
+    still too long loses its beginning, and `label_of` then differs from the model's name.
+    """
+    unescaped = "".join(quote(c, safe="") if c.isascii() else c for c in model)
+    for value in quote(model, safe=""), unescaped:
+        if len(f"{MODEL}={value}".encode()) <= _MAX_NAME_BYTES:
+            return folder / f"{MODEL}={value}"
+    return partition_of(folder, f"{text_checksum(model)[:8]}...{model[-50:]}")
+
+
+def label_of(partition: AnyPath) -> str:
+    return unquote(partition.name.partition("=")[2])
 
 
 def model_partitions(folder: AnyPath) -> dict[str, AnyPath]:
     paths: list[AnyPath] = [*folder.glob(f"{MODEL}=*")] if folder.is_dir() else []
-    return {unquote(path.name.partition("=")[2]): path for path in sorted(paths, key=str)}
+    return {label_of(path): path for path in sorted(paths, key=str)}
 
 
 def _finished_partitions(folder: PathLike) -> dict[str, AnyPath]:
-    """An unfinished run has none, and is left for `finished_shards` to refuse."""
+    """Return each model's folder. An unfinished run has none, and `finished_shards` refuses it."""
     partitions = model_partitions(path := as_path(folder))
-    if not partitions or (path / INCOMPLETE).exists():
+    if (path / INCOMPLETE).exists():
         return {}
-    if fault := disagreement([f for p in partitions.values() for f in first_footers(p)]):
-        raise FastclozeError(f"{path} holds models whose runs differ in: {fault}. Keep them apart.")
-    return partitions
+    firsts = {label: first_footer(partition) for label, partition in partitions.items()}
+    runs = [run for run in firsts.values() if run]
+    any_model = dict.fromkeys(["model_fingerprint", "precision", "start_token"], ANY)
+    if faults := {fault for run in runs for fault in differences(runs[0], run | any_model)}:
+        raise FastclozeError(
+            f"{path} holds models whose runs differ in: {'; '.join(sorted(faults))}.",
+            "Keep them apart.",
+        )
+    return {firsts[label].get("model_name", label): p for label, p in partitions.items()}
 
 
-def first_footers(folder: AnyPath) -> list[Footer]:
-    """Give the footer of a folder's first sound shard, in a list that is empty if it has none."""
-    return list(islice(filter(None, map(read_footer, shard_paths(folder))), 1))
-
-
-def disagreement(runs: Sequence[Footer]) -> str:
-    """Say what some models' runs differ in, apart from the model and its precision."""
-    alike = [run | {"model_fingerprint": "", "precision": ""} for run in runs]
-    return "; ".join(dict.fromkeys(fault for run in alike for fault in differences(alike[0], run)))
+def first_footer(folder: AnyPath) -> Footer:
+    """Return the footer of a folder's first sound shard, or an empty one if it has none."""
+    return next(filter(None, map(read_footer, shard_paths(folder))), {})
 
 
 def read_metadata(path: AnyPath, key: str) -> str | None:
-    """A parquet file's entry, empty if it has none. None if the file is absent or damaged."""
+    """Return an entry of a parquet file's metadata: empty if unset, None if unreadable."""
     name, file_system = for_arrow(path)
     try:
         metadata = pq.read_metadata(name, filesystem=file_system).metadata or {}
@@ -91,7 +111,7 @@ def read_metadata(path: AnyPath, key: str) -> str | None:
 
 
 def read_footer(path: AnyPath) -> Footer | None:
-    """None if the file is damaged, and an empty footer if another program wrote it."""
+    """Return a shard's footer: None if it is damaged, and empty for another program's file."""
     if (text := read_metadata(path, KEY)) is None:
         return None
     try:
@@ -99,61 +119,60 @@ def read_footer(path: AnyPath) -> Footer | None:
     except ValueError:
         return None
     if footer.get("format_version", 0) > FORMAT_VERSION:
-        raise FastclozeError(f"{path} was written by a newer fastcloze. Upgrade this one.")
+        raise FastclozeError(f"{path} was written by a newer fastcloze.", "Upgrade this one.")
     return footer
 
 
 def differences(stored: Footer, run: Footer) -> list[str]:
+    """Name each way in which a stored shard is not of this run."""
     faults = []
     for key, label in _IDENTITY.items():
-        if stored[key] == run[key]:
+        there, here = stored.get(key), run.get(key)
+        # The footers of other rules record fewer things.
+        is_unrecorded = stored.get("rules") != run.get("rules") and not (
+            key in stored and key in run
+        )
+        if there == here or here is ANY or is_unrecorded:
             continue
         if key == "options" and stored["command"] == run["command"]:
-            # An option that a later release adds is absent from old shards, and off by default.
-            for name in stored[key] | run[key]:
+            for name in stored[key] | run[key]:  # A shard that lacks an option ran with it off.
                 there, here = stored[key].get(name) or None, run[key].get(name) or None
                 if there != here:
                     faults.append(f"{name} ({there} there, {here} here)")
-        elif key in {"command", "precision"}:
-            faults.append(f"{label} ({stored[key]} there, {run[key]} here)")
+        elif key in {"command", "precision", "start_token"}:
+            faults.append(f"{label} ({there} there, {here} here)")
         else:
             faults.append(label)
     return faults
 
 
-def holds_another_run(folder: AnyPath, faults: str) -> FastclozeError:
-    return FastclozeError(
-        f"{folder} holds a run that differs in: {faults}. Match it to resume, choose another "
-        f"{OUT}, or add {OVERWRITE} to replace it."
-    )
-
-
 def finished_shards(path: PathLike) -> dict[AnyPath, Footer]:
-    """The shards of a run, once it is sure that they hold every row exactly once."""
+    """Return a run's shards and footers, or refuse a run that lacks or repeats a row."""
     path = as_path(path)
     hint = "Run the command that wrote it again, and it will resume."
     if path.suffix.lower() in {".csv", ".tsv"} and path.is_file():
         raise FastclozeError(
-            f"{path} is a text file, which has no record of how it was made. Read it with "
-            f"polars.read_csv, or give {OUT} a folder or a .parquet file to have that record."
+            f"{path} is a text file, which has no record of how it was made.",
+            f"Read it with polars.read_csv, or give {OUT} a folder or a .parquet file to have "
+            "that record.",
         )
     if not path.is_file() and (path / INCOMPLETE).exists():
-        raise FastclozeError(f"{path} holds an unfinished run. {hint}")
+        raise FastclozeError(f"{path} holds an unfinished run.", hint)
     shards: dict[AnyPath, Footer] = {}
     row = 0
     for shard in [path] if path.is_file() else shard_paths(path):
         footer = read_footer(shard)
         if footer is None:
-            raise FastclozeError(f"{shard} is damaged. {hint}")
+            raise FastclozeError(f"{shard} is damaged.", hint)
         if not footer or differences(next(iter(shards.values()), footer), footer):
-            raise FastclozeError(f"{shard} is not from this fastcloze run. Move it elsewhere.")
+            raise FastclozeError(f"{shard} is not from this fastcloze run.", "Move it elsewhere.")
         if footer["first_row"] != row:
-            raise FastclozeError(f"{path} is incomplete: row {row:,} is not where due. {hint}")
+            raise FastclozeError(f"{path} is incomplete: row {row:,} is not where due.", hint)
         shards[shard], row = footer, footer["end_row"]
     if not shards:
-        raise FastclozeError(f"{path} holds no fastcloze output. Give the {OUT} of a run.")
+        raise FastclozeError(f"{path} holds no fastcloze output.", f"Give the {OUT} of a run.")
     if row != next(iter(shards.values()))["input_rows"]:
-        raise FastclozeError(f"{path} is incomplete: rows from {row:,} are missing. {hint}")
+        raise FastclozeError(f"{path} is incomplete: rows from {row:,} are missing.", hint)
     return shards
 
 
@@ -175,7 +194,7 @@ def scan(folder: PathLike) -> "pl.LazyFrame":
         frames = [
             scan(path).with_columns(pl.lit(name).alias(MODEL)) for name, path in partitions.items()
         ]
-        # A model whose run an earlier release began may have a key as text.
+        # Stored folders exist in which one model has a JSON key as text, and another as integers.
         return pl.concat(frames, how="vertical_relaxed")
     shards = finished_shards(folder)
     frame = scan_files(list(shards))
@@ -183,7 +202,7 @@ def scan(folder: PathLike) -> "pl.LazyFrame":
 
 
 def _null_vectors(shards: dict[AnyPath, Footer], schema: "pl.Schema") -> list["pl.Expr"]:
-    """Expressions that turn a vector that is stored as a list of nulls back into a null."""
+    """Return expressions that turn a vector stored as a list of nulls back into a null."""
     has_unscored_rows = any(footer["statuses"].keys() - {"ok"} for footer in shards.values())
     expressions: list[pl.Expr] = []
     for index, kind in enumerate(schema.dtypes()):

@@ -14,13 +14,15 @@ from fastcloze.bench.peers import race
 from fastcloze.bench.plan import Plan
 from fastcloze.bench.run import bench
 from fastcloze.bench.workloads import Sentences, built_in, from_source
-from fastcloze.bundles.cache import ModelSource
 from fastcloze.engine.tasks.score import Score
+from fastcloze.export.cache import ModelSource
+from fastcloze.models.bundles.warnings import BundleWarning
 from fastcloze.options import GPU_TUNINGS
 from fastcloze.tables.read.source import open_source
 from tests.support.checkpoints import HIDDEN, LAYERS, VOCABULARY, WIDE
 from tests.support.dry_run import dry_run, needs_dry_run
 from tests.support.helpers import fastcloze
+from tests.support.internals import bundle_of, encoder_of, executor_of
 
 QUICK = ["--rows", 12, "--repeats", 2, "--seconds", 0.01]
 
@@ -33,20 +35,22 @@ def test_workloads_are_seeded_distinct_and_as_long_as_they_say(
 ):
     tables = []
     for seed in 0, 0, 1:
-        workload = built_in(name, Sentences(small.encoder, seed), 2)
+        workload = built_in(name, Sentences(encoder_of(small), seed), 2)
         workload.write(tmp_path / "rows.parquet", 300)
         tables.append(pl.read_parquet(tmp_path / "rows.parquet"))
     assert [table.equals(tables[0]) for table in tables] == [True, True, False]
     texts = tables[0][:, 0].str.replace_all("</?strong>", "")
-    lengths = list(map(len, small.bundle.load_tokenizer().encode_batch(texts.to_list())))
+    lengths = list(map(len, bundle_of(small).load_tokenizer().encode_batch(texts.to_list())))
     assert shortest <= min(lengths) < 1.1 * shortest < 0.9 * longest < max(lengths) <= longest
     assert texts.n_unique() == 300
 
 
 def test_rows_saved_by_deduplication_are_not_counted_as_computed(tiny):
     rows = pl.DataFrame({"context": ["a ___ ran ."] * 3, "target": ["dog", "cat", "key"]})
-    works = [output.bucket() for output in Score().slices(rows.to_arrow(), tiny.encoder)]
-    found = count_work(works, tiny.graph(Score().outputs(tiny.encoder.sizes)))
+    works = [output.bucket() for output in Score().slices(rows.to_arrow(), encoder_of(tiny))]
+    found = count_work(
+        works, executor_of(tiny).runner(Score().outputs(encoder_of(tiny).sizes)).graph
+    )
     assert (found["saved_by_deduplication"], found["tokens_computed"]) == (2, 6)
     attention = 6 * HIDDEN * 3 * HIDDEN + 2 * 6 * 6 * HIDDEN
     after = HIDDEN * HIDDEN + 2 * HIDDEN * WIDE  # A row's, and the last layer has one row.
@@ -149,13 +153,17 @@ def test_peers_get_the_rows_that_they_can_do_in_the_form_that_they_know(tiny, tm
     rows = pl.DataFrame({"context": contexts, "target": ["dog", "cat", "dog", "hummingbird"]})
     rows.write_parquet(tmp_path / "rows.parquet")
     workload = from_source(open_source(tmp_path / "rows.parquet", {}), Score())
-    found = race.rows_for_peers(workload, race.comparable(tiny, workload, rows.to_arrow()))
+    found = race.rows_for_peers(
+        workload, race.comparable(executor_of(tiny), workload, rows.to_arrow())
+    )
     assert found == [("a [MASK] ran .", "dog"), ("the [MASK] .", "cat")]
 
 
 def test_the_reference_stops_when_its_time_is_up(tiny):
     rows = pa.table({"context": ["a ___ ran ."] * 100, "target": ["dog"] * 100})
-    assert [len(first_results(tiny, Score(), rows, seconds)) for seconds in (0, 1e6)] == [4, 100]
+    assert [
+        len(first_results(executor_of(tiny), Score(), rows, seconds)) for seconds in (0, 1e6)
+    ] == [4, 100]
 
 
 def test_an_error_is_taken_on_the_rows_that_both_have():
@@ -177,9 +185,9 @@ def test_causal_workloads_are_refused_for_a_masked_model(tiny_model):
         quick(tiny_model, workload=["text"])
 
 
-def test_a_tokenizers_warning_is_given_once(tiny_model, monkeypatch, caplog):
-    bundle = ModelSource.bundle
-    monkeypatch.setattr(ModelSource, "bundle", lambda *a: replace(bundle(*a), warnings=["Beware."]))
+def test_a_models_warning_is_given_once(tiny_model, monkeypatch, caplog):
+    bundle, warnings = ModelSource.bundle, [BundleWarning("model", "Beware.")]
+    monkeypatch.setattr(ModelSource, "bundle", lambda *a: replace(bundle(*a), warnings=warnings))
     quick(tiny_model, precision=["fp32", "fp16"])
     assert caplog.text.count("Beware.") == 1
 

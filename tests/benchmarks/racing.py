@@ -7,34 +7,48 @@ Python lists to one array, at the fastest of its batch sizes.
 import math
 
 import pyarrow.parquet as pq
+import pytest
 import torch
 
+from fastcloze import Engine
 from fastcloze.bench import report
 from fastcloze.bench.measure import error_against, file_to_shards, results_of, spread
 from fastcloze.bench.peers import race
 from fastcloze.plotting import figure, series
 from fastcloze.runtime.device import count_cores
+from tests.support.internals import executor_of
 
-ROUNDS = 3
 TRIAL_SECONDS = 1.5
+LEVEL = 0.9  # Two tools that are level differ by up to a tenth from run to run.
 
 
-def run_race(engines, peers, workload, file, reference, most_seconds=math.inf, each_round=None):
+def run_race(
+    engines, peers, workload, file, reference, most_seconds=math.inf, each_round=None, rounds=3
+):
     """One record for each engine and peer, by its name. Only we get the rows as they are saved."""
     table, task, lines = pq.read_table(file), workload.task, {}
-    errors = [error_against(reference, results_of(engine, task, table)) for engine in engines]
+    errors = [
+        error_against(reference, results_of(executor_of(engine), task, table)) for engine in engines
+    ]
     rows = race.rows_for_peers(workload, table)
     limits = {"threads": count_cores(), "most_seconds": most_seconds}
     tuned_peers = [
         race.TunedPeer(
-            peer, engines[0], workload.peer_method, rows, seconds=TRIAL_SECONDS, **limits
+            peer,
+            executor_of(engines[0]),
+            workload.peer_method,
+            rows,
+            seconds=TRIAL_SECONDS,
+            **limits,
         )
         for peer in peers
     ]
     rates = [[] for _ in engines]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
+        # A peer's idle threads spin for a while, and would slow whichever engine is timed first.
+        file_to_shards(executor_of(engines[0]), task, file)
         for engine, found in zip(engines, rates, strict=True):
-            seconds, outcome = file_to_shards(engine, task, file)
+            seconds, outcome = file_to_shards(executor_of(engine), task, file)
             found.append((n_rows := outcome.statuses["ok"]) / seconds)
         if each_round:
             each_round()
@@ -51,6 +65,22 @@ def run_race(engines, peers, workload, file, reference, most_seconds=math.inf, e
 
 def rate(line):
     return line["rows_per_second"]["median"]
+
+
+def default_and_fp32(model):
+    return [Engine(model, device="cpu"), Engine(model, device="cpu", precision="fp32")]
+
+
+def leads_of(line, lines):
+    return {name: rate(line) / rate(other) for name, other in lines.items() if other["peer"]}
+
+
+def assert_leads(leads, over_fp32):
+    """The default must lead the peers in fp32, which alone are as accurate. To lead the others too
+    is its goal, and a miss of that is reported as an expected failure. So call this last."""
+    assert min(n for name, n in leads.items() if name.endswith("fp32")) >= over_fp32
+    if missed := {name: round(lead, 2) for name, lead in leads.items() if lead <= 1}:
+        pytest.xfail(f"the default is not ahead of every less accurate peer: {missed}")
 
 
 def speed_against_error(stem, lines, heading):

@@ -16,7 +16,7 @@ RUNS = ["unprimed", "word0", "word1", "sentence0", "sentence1"]
 AGGREGATE = """
 import re, sys, polars as pl
 from pathlib import Path
-from fastcloze.analysis.priming import figures, stimulus_file, summary, trials
+from fastcloze.studies.priming import figures, stimulus_file, summary, trials
 folder = Path(sys.argv[1])
 scan = lambda name: pl.scan_parquet(folder / name)
 runs = {name: ["unprimed", f"{name}0", f"{name}1"] for name in ("word", "sentence")}

@@ -15,9 +15,16 @@ from fastcloze.bench import machine
 from fastcloze.bench.measure import results_of
 from fastcloze.bench.peers import race
 from fastcloze.bench.workloads import Sentences, built_in
-from tests.benchmarks.racing import rate, run_race
+from tests.benchmarks.racing import (
+    LEVEL,
+    assert_leads,
+    default_and_fp32,
+    leads_of,
+    run_race,
+)
 from tests.support.causal_variants import NEO
 from tests.support.helpers import FASTCLOZE, research_data
+from tests.support.internals import encoder_of, executor_of
 
 GPT2 = "openai-community/gpt2"
 OTHERS = ["HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"]
@@ -29,24 +36,26 @@ SLOW_PEER_SECONDS = 5  # A peer that needs longer gets only the first rows.
     [(GPT2, "text", 6, 1.2), (GPT2, "completions", 800, 8), (NEO, "text", 6, 1.2)],
 )
 def test_the_lead(model, name, count, least, record, tmp_path):
-    engine, file = Engine(model, device="cpu", precision="fp32"), tmp_path / "rows.parquet"
-    workload = built_in(name, Sentences(engine.encoder), engine.encoder.sizes.n_layers)
+    engines, file = default_and_fp32(model), tmp_path / "rows.parquet"
+    engine = engines[-1]
+    workload = built_in(name, Sentences(encoder_of(engine)), encoder_of(engine).sizes.n_layers)
     workload.write(file, count)
-    reference = results_of(engine, workload.task, pq.read_table(file)[:200])
-    peers = [
-        p for p in race.peers_for(engine.device, workload.peer_method) if p.precision == "fp32"
-    ]
-    lines = run_race([engine], peers, workload, file, reference, SLOW_PEER_SECONDS)
+    reference = results_of(executor_of(engine), workload.task, pq.read_table(file)[:200])
+    peers = race.peers_for(executor_of(engine).setup.device, workload.peer_method)
+    lines = run_race(engines, peers, workload, file, reference, SLOW_PEER_SECONDS)
 
-    ours, *theirs = lines.values()
-    leads = {line["peer"]: rate(ours) / rate(line) for line in theirs}
-    record({"lead": leads, "lines": lines} | machine.describe(engine.device, race.PACKAGES))
-    for line in theirs:
+    leads = {own: leads_of(lines[f"fastcloze, {own}"], lines) for own in ("int16", "fp32")}
+    record(
+        {"lead": leads, "lines": lines}
+        | machine.describe(executor_of(engine).setup.device, race.PACKAGES)
+    )
+    for line in (line for line in lines.values() if line["precision"] == "fp32"):
         error = line["error_against_fp32"]
         assert (error["max"] < 0.002, error["rows_not_finite"]) == (True, 0), line["name"]
+    assert leads["fp32"]["tuned loop, fp32"] >= LEVEL
     # The tuned loop shares a context among its targets, as we do. The other peers do not.
-    assert leads.pop("tuned loop") >= 1.2
-    assert min(leads.values()) >= least
+    assert min(n for peer, n in leads["int16"].items() if "tuned" not in peer) >= least
+    assert_leads(leads["int16"], over_fp32=1.2)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +88,7 @@ def test_the_integer_precisions_on_provo(model, record):
 @pytest.mark.full
 def test_ten_times_the_words_in_one_text(record, tmp_path):
     engine, file = Engine(GPT2, device="cpu"), tmp_path / "rows.parquet"
-    Sentences(engine.encoder).write("text", file, 500)
+    Sentences(encoder_of(engine)).write("text", file, 500)
     words, runs = " ".join(pl.read_parquet(file)["text"]).split(), {}
     for count in 10_000, 100_000:
         pl.DataFrame({"text": [" ".join(words[:count])]}).write_parquet(file)

@@ -19,22 +19,26 @@ import pytest
 from fastcloze import Engine
 from fastcloze.bench.measure import file_to_shards, idle_like
 from fastcloze.bench.workloads import Sentences
+from fastcloze.engine.options import EmbedOptions
 from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.score import Score
 from tests.support.dry_run import dry_run, needs_dry_run
 from tests.support.helpers import BASE, EXAMPLES, FASTCLOZE, fastcloze
+from tests.support.internals import bundle_of, encoder_of, executor_of
 
 MILLION = 1_000_000
 MODELS = [BASE, "FacebookAI/roberta-base"]
 
 
 def idle(model):
-    return idle_like(Engine(model, device="cuda", precision="fp32"))
+    engine = Engine(model, device="cuda", precision="fp32")
+    engine._executor = idle_like(executor_of(engine))
+    return engine
 
 
 def tokenizer_rate(engine, file):
     """On a tenth of the rows, in lots small enough that it is not slowed by its own results."""
-    tokenizer = engine.bundle.load_tokenizer()
+    tokenizer = bundle_of(engine).load_tokenizer()
     texts = pl.read_parquet(file)["context"].gather_every(10).to_list()
     started = time.perf_counter()
     for first in range(0, len(texts), 5000):
@@ -45,7 +49,7 @@ def tokenizer_rate(engine, file):
 def against_the_tokenizer(benchmark, record, engine, file):
     theirs, count = [], len(pl.read_parquet(file))
     benchmark.pedantic(
-        lambda: file_to_shards(engine, Score(), file),
+        lambda: file_to_shards(executor_of(engine), Score(), file),
         setup=lambda: theirs.append(tokenizer_rate(engine, file)),
         rounds=3,
     )
@@ -57,7 +61,7 @@ def against_the_tokenizer(benchmark, record, engine, file):
 @pytest.mark.parametrize("model", MODELS, ids=["bert", "roberta"])
 def test_a_million_distinct_rows(benchmark, record, model, tmp_path):
     engine = idle(model)
-    Sentences(engine.encoder).write("cloze", tmp_path / "rows.parquet", MILLION)
+    Sentences(encoder_of(engine)).write("cloze", tmp_path / "rows.parquet", MILLION)
     assert against_the_tokenizer(benchmark, record, engine, tmp_path / "rows.parquet") >= 6
 
 
@@ -84,9 +88,9 @@ def test_vectors_against_arrows_own_writer(benchmark, record, tmp_path, count):
     the disk, so that ratio falls as disks get faster.
     """
     engine, file, plain, arrow = idle(BASE), tmp_path / "rows.parquet", [], []
-    Sentences(engine.encoder).write("vectors", file, count)
-    task = Embed(layers="all")
-    file_to_shards(engine, task, file)
+    Sentences(encoder_of(engine)).write("vectors", file, count)
+    task = Embed(EmbedOptions(layers="all"))
+    file_to_shards(executor_of(engine), task, file)
     shards = sorted((tmp_path / "shards").glob("*.parquet"))
     sizes, table = [path.stat().st_size for path in shards], pq.read_table(shards[0])
     lengths = [pq.read_metadata(path).num_rows for path in shards]
@@ -111,7 +115,9 @@ def test_vectors_against_arrows_own_writer(benchmark, record, tmp_path, count):
         plain.append(seconds_to_write(lambda at, out: out.write(memoryview(data)[: sizes[at]])))
         arrow.append(seconds_to_write(as_parquet))
 
-    benchmark.pedantic(lambda: file_to_shards(engine, task, file), setup=time_the_others, rounds=3)
+    benchmark.pedantic(
+        lambda: file_to_shards(executor_of(engine), task, file), setup=time_the_others, rounds=3
+    )
     ours = benchmark.stats["median"]
     ratios = {"ratio_to_arrow": median(arrow) / ours, "ratio_to_plain_write": median(plain) / ours}
     record({"megabytes_per_second": sum(sizes) / ours / 1e6} | ratios)
@@ -138,7 +144,7 @@ def test_ten_million_rows_from_outside(benchmark, record, tmp_path):
         runs[count].append({"seconds": seconds, "peak_gb": peak / 2**30})
 
     for count in MILLION, 10 * MILLION:
-        Sentences(engine.encoder).write("cloze", tmp_path / f"{count}.parquet", count)
+        Sentences(encoder_of(engine)).write("cloze", tmp_path / f"{count}.parquet", count)
     theirs = []
     for _ in range(3):
         run(MILLION)

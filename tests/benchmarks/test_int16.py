@@ -8,16 +8,40 @@ import psutil
 import pytest
 
 import fastcloze
+from tests.benchmarks.racing import default_and_fp32
 from tests.benchmarks.test_precisions import published_rows
 from tests.support.helpers import BASE, FASTCLOZE, research_data
 
 GPT2 = "openai-community/gpt2"
 MASKED = [
     "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
     "answerdotai/ModernBERT-base",
     "google-bert/bert-base-multilingual-cased",
 ]
-CAUSAL = ["EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/gpt-neo-125m"]
+CAUSAL = [
+    "EleutherAI/pythia-70m",
+    "EleutherAI/pythia-160m",
+    "EleutherAI/gpt-neo-125m",
+    "HuggingFaceTB/SmolLM2-135M",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+]
+MODELS = [BASE, GPT2, *(pytest.param(name, marks=pytest.mark.full) for name in MASKED + CAUSAL)]
+# They are model-written.
+OTHER_SCRIPTS = [
+    "Сегодня утром мы пошли на рынок и купили свежий хлеб.",
+    "Кошка спит на подоконнике, пока идёт дождь.",
+    "Η γάτα κοιμάται δίπλα στο παράθυρο όταν βρέχει.",
+    "Το πρωί πήγαμε στην αγορά και αγοράσαμε ψωμί.",
+    "今天早上我们去市场买了新鲜的面包。",
+    "猫在窗台上睡觉，外面正在下雨。",
+    "今朝、私たちは市場へ行って新しいパンを買いました。",
+    "오늘 아침 우리는 시장에 가서 빵을 샀다.",
+    "ذهبنا إلى السوق هذا الصباح واشترينا خبزا طازجا.",
+    "הבוקר הלכנו לשוק וקנינו לחם טרי.",
+    "आज सुबह हम बाज़ार गए और ताज़ी रोटी खरीदी।",
+    "เช้านี้เราไปตลาดและซื้อขนมปังสด",
+]
 
 
 def seconds_and_peak_gb(*arguments):
@@ -51,9 +75,19 @@ def test_its_start_and_its_memory(model, record, tmp_path):
     assert peaks["int16"] <= peaks["fp32"]
 
 
-@pytest.mark.parametrize(
-    "model", [BASE, GPT2, *(pytest.param(m, marks=pytest.mark.full) for m in MASKED + CAUSAL)]
-)
+@pytest.mark.parametrize("model", MODELS[1:])
+def test_the_default_on_every_token(model, record):
+    provo = research_data("provo/texts.txt").read_text("utf-8").splitlines()
+    engines, errors = default_and_fp32(model), {}
+    for name, texts in {"provo": provo, "other_scripts": OTHER_SCRIPTS}.items():
+        found, exact = (each.words(texts, per_token=True)["surprisal_bits"] for each in engines)
+        errors[name] = (found - exact).abs()
+    record({name: [bits.mean(), bits.max()] for name, bits in errors.items()})
+    assert engines[0].precision == "int16"
+    assert max(bits.max() for bits in errors.values()) <= 0.03
+
+
+@pytest.mark.parametrize("model", MODELS)
 def test_its_scores_and_vectors(model, record):
     rows = published_rows().with_columns(
         pl.col("context").str.replace_all(r"\[CLS] ?| ?\[SEP]", "")

@@ -12,6 +12,7 @@ from fastcloze.bench.peers.masked import PlainLoop
 from fastcloze.bench.workloads import Sentences
 from fastcloze.engine.tasks.score import Score
 from tests.support.helpers import BASE, largest_difference
+from tests.support.internals import encoder_of, executor_of
 
 MODELS = [
     BASE,
@@ -28,10 +29,10 @@ MODELS = [
 @pytest.mark.full
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.partition("/")[2])
 def test_against_a_plain_loop(benchmark, record, model, tmp_path):
-    engine, peer = Engine(model, device="cpu"), PlainLoop(model, "cpu", 32)
-    Sentences(engine.encoder).write("cloze", file := tmp_path / "rows.parquet", 64)
+    engine, peer = Engine(model, device="cpu", precision="fp32"), PlainLoop(model, "cpu", 32)
+    Sentences(encoder_of(engine)).write("cloze", file := tmp_path / "rows.parquet", 64)
     columns, theirs = [column.to_list() for column in pl.read_parquet(file)], []
-    file_to_shards(engine, Score(), file)
+    file_to_shards(executor_of(engine), Score(), file)
     found = scan(tmp_path / "shards").collect()["surprisal_bits"]
     difference = largest_difference(found, peer.surprisal(*columns))
     assert difference < 0.001
@@ -41,5 +42,7 @@ def test_against_a_plain_loop(benchmark, record, model, tmp_path):
         peer.surprisal(*columns)
         theirs.append(time.perf_counter() - started)
 
-    benchmark.pedantic(file_to_shards, [engine, Score(), file], setup=time_the_peer, rounds=2)
+    benchmark.pedantic(
+        file_to_shards, [executor_of(engine), Score(), file], setup=time_the_peer, rounds=2
+    )
     record({"difference_bits": difference, "lead": median(theirs) / benchmark.stats["median"]})

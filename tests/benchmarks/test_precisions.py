@@ -9,21 +9,36 @@ import time
 import polars as pl
 import pytest
 
-from fastcloze import Engine
+from fastcloze import Engine, kernels
 from fastcloze.bench import machine, report
 from fastcloze.bench.peers import race
 from fastcloze.bench.workloads import from_source
-from fastcloze.bundles.export.calibration import int8_tensors
 from fastcloze.engine.tasks.score import Score
-from fastcloze.models.batch import Outputs
+from fastcloze.export.calibration import int8_tensors
 from fastcloze.models.precisions import PRECISIONS
-from fastcloze.runtime.device import Device, count_cores
+from fastcloze.runtime.device import Device, count_cores, cpu_flags
 from fastcloze.tables.read.source import open_source
-from tests.benchmarks.racing import rate, run_race, speed_against_error
+from tests.benchmarks.racing import (
+    LEVEL,
+    assert_leads,
+    leads_of,
+    rate,
+    run_race,
+    speed_against_error,
+)
 from tests.support.helpers import BASE, research_data
+from tests.support.internals import bundle_of, executor_of, weights_of
 
 N_TRIPLES = 80  # Each gives three rows: unprimed, related and unrelated.
 PEERS = {"tuned loop", "OpenVINO", "CTranslate2"}
+# The default's speed as a multiple of fp32's. With plain AVX-512 the two multiply equally fast.
+DEFAULT_TO_FP32 = {
+    "avx512_vnni_amd": 2.4,
+    "avx512_vnni": 1.9,
+    "avx_vnni": 1.9,
+    "avx2": 1.55,
+    "avx512": LEVEL,
+}
 
 
 def published_rows():
@@ -42,11 +57,14 @@ def published_rows():
 def lines(results, tmp_path_factory):
     rows, file = published_rows(), tmp_path_factory.mktemp("race") / "rows.parquet"
     rows.drop("bits").write_parquet(file)
-    precisions = ["fp32", "int16", "int8", *["bf16"] * machine.is_fast_here("bf16")]
+    precisions = [None, "fp32", "int8", *["bf16"] * machine.is_fast_here("bf16")]
     engines = [Engine(BASE, device="cpu", precision=name) for name in precisions]
-    device, workload = engines[0].device, from_source(open_source(file, {}), Score())
+    device, workload = (
+        executor_of(engines[0]).setup.device,
+        from_source(open_source(file, {}), Score()),
+    )
     peers = [peer for peer in race.peers_for(device, "surprisal") if peer.name in PEERS]
-    found = run_race(engines, peers, workload, file, rows["bits"].to_numpy())
+    found = run_race(engines, peers, workload, file, rows["bits"].to_numpy(), rounds=9)
     setting = {"hardware": machine.describe(device), "threads_used": count_cores()}
     title = report.title(setting | {"model": BASE, "random_weights": False})
     speed_against_error(results / "speed-against-error", list(found.values()), title)
@@ -65,17 +83,21 @@ def test_every_tool_in_fp32_gives_the_published_scores(lines, record):
     assert not any(line["error_against_fp32"]["rows_not_finite"] for line in lines.values())
 
 
-def test_the_error_of_int16(lines):
+def test_the_error_of_the_default(lines):
     error = lines["fastcloze, int16"]["error_against_fp32"]
     assert (error["mean"] <= 0.002, error["max"] <= 0.02) == (True, True)
 
 
-def test_the_speed_of_int16(lines, record):
-    ours, has_vnni = rate(lines["fastcloze, int16"]), machine.is_fast_here("int8")
-    peers = [line for line in lines.values() if line["peer"]]
-    accurate = [rate(line) for line in peers if line["error_against_fp32"]["mean"] <= 0.005]
-    record({"to_fp32": ours / rate(lines["fastcloze, fp32"]), "to_peers": ours / max(accurate)})
-    assert ours >= (1.9 if has_vnni else 1.5) * rate(lines["fastcloze, fp32"])
+def test_the_speed_of_the_default(lines, record):
+    default = lines["fastcloze, int16"]
+    to_fp32 = rate(default) / rate(lines["fastcloze, fp32"])
+    record({"to_fp32": to_fp32, "lead": (leads := leads_of(default, lines))})
+    assert to_fp32 >= DEFAULT_TO_FP32[kernels.instruction_set()]
+    assert_leads(leads, over_fp32=1.25)
+
+
+def test_fp32_is_level_with_the_tuned_loop(lines):
+    assert rate(lines["fastcloze, fp32"]) >= LEVEL * rate(lines["tuned loop, fp32"])
 
 
 def test_the_error_of_int8(lines):
@@ -93,8 +115,8 @@ def test_the_lead_of_int8_over_ctranslate2(lines):
 
 
 def test_calibrating_takes_no_longer_than_1500_rows_in_fp32(lines, record):
-    engine = Engine(BASE, device="cpu")
-    bundle, fp32 = engine.bundle, engine.graph(Outputs(log_prob=True)).weights
+    engine = Engine(BASE, device="cpu", precision="fp32")
+    bundle, fp32 = bundle_of(engine), weights_of(engine, "fp32")
     started = time.perf_counter()
     dict(
         int8_tensors(
@@ -112,7 +134,8 @@ def test_the_error_of_bf16(lines):
 
 
 def test_the_speed_of_bf16(lines):
-    require_instructions("bf16")
+    if "amx_bf16" not in cpu_flags():
+        pytest.skip("bf16 has a target only with AMX")
     ours = rate(lines["fastcloze, bf16"])
     assert ours >= 1.9 * rate(lines["fastcloze, fp32"])
     assert ours > max(rate(lines["tuned loop, bf16"]), rate(lines["OpenVINO, bf16"]))

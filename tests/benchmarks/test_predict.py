@@ -9,6 +9,7 @@ import pytest
 from fastcloze import Engine, predict
 from tests.benchmarks.test_large_models import peak_unmapped_bytes
 from tests.support.helpers import FASTCLOZE, research_data
+from tests.support.internals import bundle_of
 
 GPT2 = "openai-community/gpt2"
 
@@ -42,6 +43,6 @@ def test_ten_times_the_contexts_take_no_more_memory(record, tmp_path):
     for count in 600, 6000:
         contexts(count).write_parquet(file := tmp_path / "rows.parquet")
         command = [*FASTCLOZE, "predict", file, "-m", GPT2, "-o", tmp_path / str(count)]
-        peaks.append(peak_unmapped_bytes(command, Engine(GPT2).bundle.folder.parent) / 2**30)
+        peaks.append(peak_unmapped_bytes(command, bundle_of(Engine(GPT2)).folder.parent) / 2**30)
     record({"peak_gb": peaks})
     assert peaks[1] <= 1.1 * peaks[0]

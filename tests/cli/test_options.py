@@ -1,13 +1,16 @@
 """What the command line does with its options, tried in this process."""
 
+from unittest import mock
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import typer.main
 
 from fastcloze import FastclozeError
 from fastcloze.cli import app
+from fastcloze.errors import Option
 from tests.support.helpers import EXAMPLES
-from tests.support.interface import commands
 
 
 @pytest.fixture
@@ -35,10 +38,10 @@ CLOZE = {"context": ["the ___ ran ."], "target": ["dog"]}
 
 def test_a_repeated_option_warns_only_where_its_values_differ(run, tiny_model, caplog):
     command = "score", EXAMPLES / "cloze.csv", "--device=cpu", "--device", "cpu"
-    run(*command, "--model=first", "-m", tiny_model, "--surprisal-only", "--surprisal-only")
-    (warning,) = [r.message_with_options for r in caplog.records if "takes one value" in r.message]
-    assert warning.startswith("--model takes one value")
-    assert warning.endswith(f"'{tiny_model}', not 'first'. To run them all, give --models A,B.")
+    run(*command, "--top-k=1", "--top-k=2", "-m", tiny_model, "--overwrite", "--overwrite")
+    (warning,) = [r.message for r in caplog.records if "takes one value" in r.message]
+    assert warning.startswith("--top-k takes one value")
+    assert warning.endswith("'2', not '1'.")
 
 
 def test_an_option_that_takes_several_values_draws_no_warning(run, tiny_model, tmp_path, caplog):
@@ -49,7 +52,11 @@ def test_an_option_that_takes_several_values_draws_no_warning(run, tiny_model, t
 
 @pytest.mark.parametrize("command", ["score", "embed", "words"])
 def test_check_has_every_option_of_the_commands_that_it_checks(command):
-    assert commands()[command].keys() <= commands()["check"].keys()
+    commands = typer.main.get_command(app).commands
+    its, checks = (
+        {f for p in commands[name].params for f in p.opts} for name in (command, "check")
+    )
+    assert its <= checks
 
 
 def test_check_follows_the_options_of_its_command(check, tmp_path):
@@ -71,14 +78,9 @@ def test_check_follows_the_options_of_its_command(check, tmp_path):
 
 @pytest.mark.parametrize("option", ["--spans=word", "--per-text", "--word-pattern=x"])
 def test_check_refuses_an_option_that_its_command_lacks(check, option):
-    with pytest.raises(FastclozeError) as caught:
+    with mock.patch.object(Option, "shows_flags", True), pytest.raises(FastclozeError) as caught:
         check(CLOZE, option)
-    assert f"score has no option {option.partition('=')[0]}." in caught.value.with_flags
-
-
-def test_check_still_takes_its_released_options_with_any_command(check, caplog):
-    assert "ok 1" in check(CLOZE, "--text-column", "context")
-    assert "score has no option" in caplog.text
+    assert f"score has no option {option.partition('=')[0]}." in str(caught.value)
 
 
 def test_check_counts_each_note_of_a_row_that_has_several(check):

@@ -4,10 +4,19 @@ import sys
 import polars as pl
 
 from tests.support.helpers import EXAMPLES, assert_same_rows, cloze_rows, fastcloze
+from tests.support.internals import bundle_of
 
 
 def test_the_example_prints_as_a_table_with_a_report(small):
-    done = fastcloze("score", EXAMPLES / "cloze.csv", "-m", small.bundle.model, "--device", "cpu")
+    done = fastcloze(
+        "score",
+        EXAMPLES / "cloze.csv",
+        "-m",
+        bundle_of(small).model,
+        "--precision=fp32",
+        "--device",
+        "cpu",
+    )
     first = small.score(EXAMPLES / "cloze.csv")["surprisal_bits"][0]
     assert f"{first:.4f}" in done.stdout.splitlines()[2]
     assert "rows/s on cpu (fp32)" in done.stderr
@@ -25,6 +34,7 @@ def test_csv_output_keeps_the_numbers_and_disarms_formulas(tiny, tiny_model, tmp
     rows = cloze_rows(4).with_columns(mine=pl.Series(["=1+1", "-1.5", "007", "@x"]))
     rows.write_csv(tmp_path / "in.csv")
     command = ["score", tmp_path / "in.csv", "-m", tiny_model, "--device", "cpu", "--shard-rows", 3]
+    command.append("--precision=fp32")
     assert "2 cells" in fastcloze(*command, "-o", tmp_path / "a.tsv").stderr
     found = pl.read_csv(tmp_path / "a.tsv", separator="\t")
     assert found["mine"].to_list() == ["'=1+1", "-1.5", "007", "'@x"]

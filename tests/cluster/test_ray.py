@@ -14,8 +14,10 @@ import pytest
 
 from fastcloze import Engine, choose, predict, prime, provenance, scan
 from tests.support import layers
+from tests.support.checkpoints import sharpen_head, write_checkpoint
 from tests.support.dry_run import dry_run, needs_dry_run
 from tests.support.helpers import (
+    CPU_DEFAULT,
     EXAMPLES,
     FASTCLOZE,
     assert_same_rows,
@@ -55,12 +57,14 @@ def test_two_nodes_and_a_killed_worker(cluster, tiny, score, tmp_path, tmp_path_
         assert n_shards(out) < 80
         message = driver.communicate(timeout=300)[1]
     assert (driver.returncode, len(workers)) == (0, 2), message
-    assert_same_rows(scan(out), tiny.score(ROWS))
+    default = Engine(tiny.model, device="cpu")
+    assert_same_rows(scan(out), expected := default.score(ROWS))
+    assert {footer["precision"] for footer in provenance(out)} == {CPU_DEFAULT}
     assert len(list(out.iterdir())) == 80
     assert len(list(tmp_path_factory.getbasetemp().glob("node*/shipped-*/bundle.json"))) >= 2
 
     (out / "part-000007.parquet").unlink()  # One process resumes what the workers began.
-    assert_same_rows(tiny.score(tmp_path / "in", out=out), tiny.score(ROWS))
+    assert_same_rows(default.score(tmp_path / "in", out=out), expected)
 
 
 def test_more_workers_than_the_cluster_holds_are_refused(cluster, score, tmp_path):
@@ -76,6 +80,15 @@ def test_workers_resume_one_processs_run_of_a_text_file(cluster, tiny, tiny_mode
     options = ["-m", tiny_model, "-o", tmp_path, cluster.option, "--workers=1"]
     fastcloze("words", EXAMPLES / "texts.csv", *options, env=cluster.env)
     assert_same_rows(scan(tmp_path), expected)
+    assert {footer["precision"] for footer in provenance(tmp_path)} == {"fp32"}
+
+
+def test_every_worker_takes_fp32_if_the_default_is_poor(cluster, tmp_path):
+    model = write_checkpoint(tmp_path / "model", edit=sharpen_head)
+    options = ["-m", model, "-o", tmp_path / "out", cluster.option, "--workers=2", "--shard-rows=2"]
+    done = fastcloze("score", EXAMPLES / "cloze.csv", *options, env=cluster.env)
+    assert done.stderr.count("in fp32") == 1
+    assert {footer["precision"] for footer in provenance(tmp_path / "out")} == {"fp32"}
 
 
 @pytest.mark.full
@@ -89,7 +102,7 @@ def test_workers_score_the_choices_of_a_causal_model(cluster, checkpoint, tmp_pa
     assert_same_rows(pl.read_parquet(tmp_path / "choices.parquet"), expected)
 
 
-def test_a_local_ray_runs_a_study_and_tries_to_reach_nothing_outside(tiny, tiny_model, tmp_path):
+def test_a_local_ray_runs_a_study_and_tries_to_reach_nothing_outside(tiny_model, tmp_path):
     alone = ["env", "-u", "ORT_DISABLE_TELEMETRY"]
     alone += ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     alone += ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto,sendmmsg"]
@@ -101,7 +114,7 @@ def test_a_local_ray_runs_a_study_and_tries_to_reach_nothing_outside(tiny, tiny_
     fastcloze(
         "prime", tmp_path / "a.csv", *options, before=alone if can_watch else [], env=os.environ
     )
-    expected = prime(tmp_path / "a.csv", models=tiny).trials
+    expected = prime(tmp_path / "a.csv", models=tiny_model, device="cpu").trials
     assert_same_rows(pl.read_parquet(tmp_path / "out" / "trials.parquet"), expected)
     if not can_watch:
         pytest.skip("the run passed, but watching its network needs root, unshare, ip and strace")

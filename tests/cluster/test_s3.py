@@ -32,7 +32,7 @@ def stamps(folder):
 def test_an_interrupted_run_resumes(bucket, tiny, tiny_model, resumers):
     file, out = put(f"{bucket}/rows.parquet", ROWS.write_parquet), f"{bucket}/out{len(resumers)}"
     command = ["score", file, "-m", tiny_model, "--device", "cpu", "-o", out, "--shard-rows=50"]
-    with subprocess.Popen([*FASTCLOZE, *command]) as process:
+    with subprocess.Popen([*FASTCLOZE, *command, "--precision=fp32"]) as process:
         wait_for(lambda: len(stamps(out)) >= 3 or process.poll() is not None)
         process.kill()
     with pytest.raises(FastclozeError, match="unfinished"):

@@ -16,6 +16,7 @@ from fastcloze.models.batch import Outputs
 from fastcloze.models.builder import Builder
 from fastcloze.runtime.backends import onnx_cpu
 from tests.support.dry_run import events, number
+from tests.support.internals import executor_of, weights_of
 
 LOG = Path(os.environ["CUDA_DRY_RUN_LOG"])
 ROW = {"context": "a ___ .", "target": "a"}
@@ -26,7 +27,7 @@ def unchecked(model, device="cuda", **options):
 
 
 def provider_options(runner):
-    head = list(runner.network.sessions.by_graph.values())[-1].session
+    head = list(runner.network.sessions.values())[-1].session
     return head.get_provider_options()["CUDAExecutionProvider"]
 
 
@@ -60,7 +61,7 @@ def many_rows(model):
     start, engine = LOG.stat().st_size, unchecked(model)
     return {
         "n_scored": engine.score(rows)["surprisal_bits"].count(),
-        "batch_tokens": engine.executor._runner.limits.tokens,
+        "batch_tokens": executor_of(engine)._runner.limits.tokens,
         "ran_out": any(event.startswith("oom") for event in events(LOG, start)),
     }
 
@@ -71,7 +72,7 @@ def taking_turns(model):
         engine.score(ROW, top_k=top_k)
         engine.embed(["a <strong>dog</strong>"], layers=top_k)
     copies = [event for event in events(LOG, start) if event.startswith("copy h2d")]
-    return sum(number(e, "bytes") for e in copies), engine.weights["fp16"].path.stat().st_size
+    return sum(number(e, "bytes") for e in copies), weights_of(engine, "fp16").path.stat().st_size
 
 
 def unloading(model, n_times):
@@ -81,13 +82,17 @@ def unloading(model, n_times):
         engine.score(ROW)
         loaded = live_bytes() - before
         engine.unload()
-        found.append((loaded, live_bytes() - before, engine.weights["fp16"].path.stat().st_size))
+        found.append(
+            (loaded, live_bytes() - before, weights_of(engine, "fp16").path.stat().st_size)
+        )
     return found
 
 
 def settings(model, tuning):
     start = LOG.stat().st_size
-    runner = unchecked(model, "cuda:1", gpu_tuning=tuning).runner(Outputs(log_prob=True))
+    runner = executor_of(unchecked(model, "cuda:1", gpu_tuning=tuning)).runner(
+        Outputs(log_prob=True)
+    )
     return {
         "batches_in_flight": runner.batches_in_flight,
         "strict": provider_options(runner).get("enable_skip_layer_norm_strict_mode", "1"),
@@ -105,15 +110,15 @@ def handles(model, texts):
 
 
 def tensor_float_in_the_layers(model, precision):
-    runner = unchecked(model, precision=precision).runner(Outputs(log_prob=True))
-    (body,) = runner.network.sessions.open(runner.graph)._sessions.values()
+    runner = executor_of(unchecked(model, precision=precision)).runner(Outputs(log_prob=True))
+    (body,) = runner.network.session(runner.graph)._sessions.values()
     return body.session.get_provider_options()["CUDAExecutionProvider"]["use_tf32"]
 
 
 def tensor_float(model, precision):
     logging.basicConfig(stream=(notices := io.StringIO()), force=True)
     engine = unchecked(model, precision=precision)
-    use_tf32 = provider_options(engine.runner(Outputs(log_prob=True)))["use_tf32"]
+    use_tf32 = provider_options(executor_of(engine).runner(Outputs(log_prob=True)))["use_tf32"]
     return engine.precision, use_tf32, notices.getvalue()
 
 

@@ -17,7 +17,7 @@ LOCAL_LAYERS = {"mistral": (0, 1, 2), "qwen3": (1, 2), "gemma2": (0, 2), "gemma3
 BATCHES = """
 import json, os, pathlib, sys
 import numpy as np
-from fastcloze.bundles.probes import causal_probe
+from fastcloze.runtime.self_check.probes import causal_probe
 from fastcloze.models.batch import Outputs
 from fastcloze.runtime.device import Gpu
 from tests.support.causal_variants import open_network, plain_batch, tree_batch

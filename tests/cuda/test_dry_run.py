@@ -15,7 +15,7 @@ from tests.support.checkpoints import (
     write_checkpoint,
 )
 from tests.support.dry_run import copied_back_bytes, dry_run, is_attention, needs_dry_run, number
-from tests.support.helpers import ROOT, cloze_rows, fastcloze
+from tests.support.helpers import CPU_DEFAULT, ROOT, cloze_rows, fastcloze
 
 pytestmark = needs_dry_run
 
@@ -193,7 +193,7 @@ def test_auto_warns_of_a_driver_that_it_cannot_use(score, tmp_path, options, cau
     assert "Warning: There is an NVIDIA driver" in done.stderr
     assert cause in done.stderr
     assert ("goes on in tf32" in done.stderr) == ("self-check" in cause)
-    assert provenance(tmp_path / "out")[0]["precision"] == "fp32"
+    assert provenance(tmp_path / "out")[0]["precision"] == CPU_DEFAULT
     assert scan(tmp_path / "out").collect()["surprisal_bits"].min() > 0
 
 

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from fastcloze.bundles.special_tokens import SpecialTokens
-from fastcloze.engine.encode.blanks import fill_blanks
-from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.tables.ragged import Strings
+from fastcloze.models.bundles.special_tokens import SpecialTokens
+from fastcloze.ragged import Strings
+from fastcloze.text.blanks import fill_blanks
+from fastcloze.text.tokens import Encoder
 
 LETTERS = ["a", "b", "c", "A", "e", "é", "\u0301", "ﬁ", "f", "i", "İ", "東", ".", "-"]
 TEXT = st.lists(st.sampled_from([*LETTERS, " ", " ", "\u200b"]), max_size=5).map("".join)

@@ -26,12 +26,12 @@ STORED = reference("conventions")
 
 @pytest.fixture(scope="module")
 def gpt2():
-    return Engine(GPT2, device="cpu")
+    return Engine(GPT2, device="cpu", precision="fp32")
 
 
 @pytest.fixture(scope="module")
 def tiny_causal(checkpoint):
-    return Engine(checkpoint("gpt2"), device="cpu")
+    return Engine(checkpoint("gpt2"), device="cpu", precision="fp32")
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def tiny_causal(checkpoint):
 )
 def test_every_column_matches_transformers(model, gpt2):
     rows, tolerance = CASES.filter(model=model), 0.005 if "pythia" in model else 0.001
-    engine = gpt2 if model == GPT2 else Engine(model, device="cpu")
+    engine = gpt2 if model == GPT2 else Engine(model, device="cpu", precision="fp32")
     found = engine.score(rows, correct_boundaries=True)
     for ours, theirs in {
         "surprisal_bits": "bits",
@@ -160,7 +160,10 @@ def test_options_for_the_other_kind_of_model_are_refused(tiny, tiny_causal):
 
 @pytest.mark.full
 def test_the_real_gpt_neo_matches_transformers_past_its_window():
-    engine, expected = Engine(NEO, device="cpu"), reference("causal_networks")[NEO]
+    engine, expected = (
+        Engine(NEO, device="cpu", precision="fp32"),
+        reference("causal_networks")[NEO],
+    )
     tokens = engine.words([LONG_TEXT], per_token=True)["surprisal_bits"]
     assert len(tokens) > 300
     assert largest_difference(tokens, expected["tokens"]) < 0.001

@@ -21,7 +21,7 @@ STORED = reference("vectors")
 
 @pytest.mark.parametrize("model", large_ones_only_in_full(STORED))
 def test_vectors_match_transformers(model, checkpoint):
-    engine = Engine(checkpoint(model) if model in KINDS else model, device="cpu")
+    engine = Engine(checkpoint(model) if model in KINDS else model, device="cpu", precision="fp32")
     assert_vectors_match(engine, STORED[model])
 
 
@@ -139,6 +139,15 @@ def test_shards_of_many_spans_resume_and_hold_fixed_size_vectors(tiny, tmp_path,
 
 def test_the_command_writes_what_python_gives(tiny, tiny_model, tmp_path):
     options = ["--layers", "last2", "--combine", "mean", "--pool", "last", "--device", "cpu"]
-    fastcloze("embed", EXAMPLES / "spans.csv", "-m", tiny_model, "-o", tmp_path, *options)
+    fastcloze(
+        "embed",
+        EXAMPLES / "spans.csv",
+        "-m",
+        tiny_model,
+        "-o",
+        tmp_path,
+        *options,
+        "--precision=fp32",
+    )
     expected = tiny.embed(EXAMPLES / "spans.csv", layers=[2, 3], combine="mean", pool="last")
     assert_same_rows(scan(tmp_path), expected, 1e-5)

@@ -35,7 +35,7 @@ def expected(tiny):
 def job(tiny, tiny_model, tmp_path, expected):
     class Job:
         file, out = tmp_path / "rows.parquet", tmp_path / "out"
-        command = "score", file, "-m", tiny_model, "--device", "cpu", "-o", out
+        command = "score", file, "-m", tiny_model, "--device=cpu", "--precision=fp32", "-o", out
 
         def run(self):
             return tiny.score(self.file, out=self.out, shard_rows=50)

@@ -11,6 +11,7 @@ from fastcloze import Engine, FastclozeError, predict, provenance
 from fastcloze.models.precisions import PRECISIONS
 from tests.support import layers as given
 from tests.support.helpers import ROOT, assert_same_rows, fastcloze, largest_difference, reference
+from tests.support.internals import encoder_of, executor_of
 
 WORDS = given.SHORT.split()
 CELLS = {"item": 1, "word": WORDS}
@@ -25,9 +26,9 @@ POOLS = {"mean": lambda x: np.mean(x, 0), "first": lambda x: x[0], "last": lambd
 @pytest.fixture(scope="module")
 def engine(request, checkpoint):
     name = request.param
-    return Engine(name if "/" in name else checkpoint(name), device="cpu"), reference("layers")[
-        name
-    ]
+    return Engine(
+        name if "/" in name else checkpoint(name), device="cpu", precision="fp32"
+    ), reference("layers")[name]
 
 
 def with_models(*names):
@@ -62,7 +63,7 @@ def test_every_family_matches_transformers(engine):
     limited = engine.words([given.SHORT], context_words=given.N_CONTEXT_WORDS)
     assert largest_difference(limited["surprisal_bits"], expected["limited"]) < 0.001
 
-    words, is_causal = given.LONG.split(), engine.encoder.objective == "causal"
+    words, is_causal = given.LONG.split(), encoder_of(engine).objective == "causal"
     windows = {"window": given.WINDOW, "stride": given.STRIDE} if is_causal else {}
     pattern = "|".join(rf"(?<=^.{{{len(' '.join(words[:at])) + 1}}})\S+" for at in given.LONG_WORDS)
     long = engine.words([given.LONG], word_pattern=pattern, **windows, **everything)
@@ -158,9 +159,8 @@ def test_the_error_of_the_lens_is_measured_and_limited(
     engine = Engine(checkpoint("llama"), precision=precision)
     engine.words([given.SHORT])  # The top layer has passed.
     strict = replace(PRECISIONS[precision], max_mean_error_bits=stated["1"]["mean_bits"] * 0.9)
-    engine.executor.setup = engine.runner(engine.executor._runner.outputs).network.setup = replace(
-        engine.executor.setup, precision=strict
-    )
+    executor_of(engine).choice.usual = replace(executor_of(engine).setup, precision=strict)
+    executor_of(engine)._runner.network.setup = executor_of(engine).choice.usual
     with pytest.raises(FastclozeError, match=r"layer 1 by .* Leave those layers out"):
         engine.words([given.SHORT], lens=1)
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 import polars as pl
 import pytest
 
-from fastcloze import Engine, FastclozeError, kernels, provenance
-from fastcloze.engine.checks import accuracy
+from fastcloze import Engine, FastclozeError, provenance
 from fastcloze.models.precisions import PRECISIONS
-from fastcloze.runtime import device
 from fastcloze.runtime.device import Device
+from fastcloze.runtime.self_check import accuracy
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import SMALL, assert_same_rows, cloze_rows
+from tests.support.internals import bundle_of
 
 ROWS = cloze_rows(5)
 
@@ -56,36 +56,12 @@ def test_every_token_of_the_sentences_counts_for_a_causal_model(tmp_path, caplog
     lines = re.sub(r"[][]", "", accuracy.HELD_OUT.read_text()).splitlines()
     found, expected = (
         engine.words(lines, per_token=True)["surprisal_bits"]
-        for engine in (half, Engine(model, device="cpu"))
+        for engine in (half, Engine(model, device="cpu", precision="fp32"))
     )
     error = provenance(tmp_path / "out")[0]["precision_error"]
-    assert error["n_tokens"] == sum(map(len, half.bundle.load_tokenizer().encode_batch(lines)))
+    assert error["n_tokens"] == sum(map(len, bundle_of(half).load_tokenizer().encode_batch(lines)))
     assert error["max_bits"] == pytest.approx((found - expected).abs().max(), rel=0.2)
     assert "at most" not in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("code", "flags", "advice"),
-    [
-        ("avx2", {"avx2"}, ["int16"]),
-        ("avx512_vnni", {"avx512_vnni", "avx512_bf16"}, ["int16"]),
-        ("avx512", {"avx512bw"}, ["int8"]),
-        (None, {"avx2", "avx_vnni"}, ["int8"]),
-        (None, {"avx2"}, []),
-    ],
-)
-def test_a_long_run_names_the_best_precision_once(
-    tiny_model, monkeypatch, set_limits, caplog, code, flags, advice
-):
-    monkeypatch.setattr(device, "cpu_flags", lambda: flags)
-    monkeypatch.setattr(kernels, "instruction_set", lambda: code)
-    engine = Engine(tiny_model, device="cpu")
-    engine.score(ROWS)
-    assert "faster" not in caplog.text
-    set_limits(engine, long_run_seconds=0)
-    for _ in range(2):
-        engine.score(ROWS)
-    assert re.findall(r'This CPU is faster with precision="(\w+)",', caplog.text) == advice
 
 
 def test_a_precision_of_the_cpu_is_refused_on_a_gpu(tiny_model):

@@ -24,12 +24,12 @@ CONTEXTS = [
 
 @pytest.fixture(scope="module")
 def gpt2():
-    return Engine("openai-community/gpt2", device="cpu")
+    return Engine("openai-community/gpt2", device="cpu", precision="fp32")
 
 
 @pytest.fixture(scope="module")
 def causal(checkpoint):
-    return Engine(checkpoint("gpt2"), device="cpu")
+    return Engine(checkpoint("gpt2"), device="cpu", precision="fp32")
 
 
 def test_gpt2_gives_the_words_that_transformers_does(gpt2):
@@ -67,9 +67,9 @@ def test_a_longer_list_begins_with_the_shorter_one(causal):
 def test_slices_shards_and_resuming_change_nothing(causal, tmp_path, set_limits):
     whole = predict(CONTEXTS, model=causal)
     set_limits(causal, slice_bytes=1)
-    assert_same_rows(predict(CONTEXTS, tmp_path, model=causal, shard_rows=2), whole)
+    assert_same_rows(predict(CONTEXTS, out=tmp_path, model=causal, shard_rows=2), whole)
     (tmp_path / "part-000001.parquet").unlink()
-    assert_same_rows(predict(CONTEXTS, tmp_path, model=causal), whole)
+    assert_same_rows(predict(CONTEXTS, out=tmp_path, model=causal), whole)
 
 
 @pytest.mark.parametrize("bound", ["rounds", "tokens"])
@@ -128,7 +128,7 @@ def test_a_curly_apostrophe_that_gpt2_spells_in_two_tokens_does_not_end_a_word(g
 
 @pytest.mark.full
 def test_an_apostrophe_that_is_a_token_of_its_own_continues_a_word():
-    engine = Engine("HuggingFaceTB/SmolLM2-135M", device="cpu")
+    engine = Engine("HuggingFaceTB/SmolLM2-135M", device="cpu", precision="fp32")
     contexts = ["I’m sorry. I looked for it, but I ___", "He asked, ‘Yes or no?’ She said, ‘___"]
     words = predict(contexts, top_k=5, model=engine)["word"]
     assert "couldn’t" in words[:5]

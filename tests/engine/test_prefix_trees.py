@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastcloze.engine.encode.prefix_trees import pack_trees
+from fastcloze.engine.objectives.prefix_trees import pack_trees
 
 SEQUENCES = st.lists(
     st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=14), min_size=1, max_size=30

@@ -15,6 +15,7 @@ from tests.support.helpers import (
     large_ones_only_in_full,
     reference,
 )
+from tests.support.internals import encoder_of
 
 STORED = reference("scores")
 DIRECT = [model for model in TRICKY["model"].unique() if "albert" not in model]
@@ -22,13 +23,13 @@ DIRECT = [model for model in TRICKY["model"].unique() if "albert" not in model]
 
 @pytest.mark.parametrize("model", large_ones_only_in_full(STORED))
 def test_every_column_matches_transformers(model, checkpoint):
-    engine = Engine(checkpoint(model) if model in KINDS else model, device="cpu")
+    engine = Engine(checkpoint(model) if model in KINDS else model, device="cpu", precision="fp32")
     assert_scores_match(engine, STORED[model])
 
 
 @pytest.mark.parametrize("model", large_ones_only_in_full(DIRECT))
 def test_tricky_rows_match_transformers(model):
-    assert_tricky_rows(Engine(model, device="cpu"), model)
+    assert_tricky_rows(Engine(model, device="cpu", precision="fp32"), model)
 
 
 def test_unscorable_rows_get_their_status_and_nulls(base):
@@ -87,7 +88,7 @@ def test_a_row_scores_the_same_alone_shuffled_and_in_any_batch(tiny, tiny_model)
         tiny.score(rows.sample(fraction=1, shuffle=True, seed=1)).sort("id").drop("row"), together
     )
     assert_same_rows(pl.concat(tiny.score(rows[i]) for i in range(20)).drop("row"), together[:20])
-    one_by_one = Engine(tiny_model, device="cpu", max_batch_tokens=1)
+    one_by_one = Engine(tiny_model, device="cpu", precision="fp32", max_batch_tokens=1)
     assert_same_rows(one_by_one.score(rows).drop("row"), together)
 
 
@@ -107,7 +108,7 @@ def test_surprisal_only_gives_the_same_surprisal(tiny):
 
 
 def test_a_context_with_thousands_of_targets_has_consistent_ranks(small):
-    words = [w for w in small.encoder.tokenizer.get_vocab() if w.isascii() and w.isalpha()]
+    words = [w for w in encoder_of(small).tokenizer.get_vocab() if w.isascii() and w.isalpha()]
     found = small.score({"context": ["He saw the ___."] * len(words), "target": words})
     by_rank = found.sort("rank")
     assert by_rank["surprisal_bits"].is_sorted()

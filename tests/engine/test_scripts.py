@@ -7,9 +7,10 @@ import polars as pl
 import pytest
 import regex
 
-from fastcloze import Engine, FastclozeError
-from fastcloze.engine.encode import spacing
+from fastcloze import Engine
+from fastcloze.text import spacing
 from tests.support.helpers import fastcloze, largest_difference
+from tests.support.internals import bundle_of
 
 BY = {"text_column": "word", "by": "item"}
 UNSPACED_BLANKS = ["日本の首都は___です。", "我每天早上都喝一杯___。"]
@@ -17,12 +18,12 @@ UNSPACED_BLANKS = ["日本の首都は___です。", "我每天早上都喝一�
 
 @pytest.fixture(scope="module")
 def pythia():
-    return Engine("EleutherAI/pythia-70m", device="cpu")
+    return Engine("EleutherAI/pythia-70m", device="cpu", precision="fp32")
 
 
 @pytest.fixture(scope="module")
 def gpt2():
-    return Engine("openai-community/gpt2", device="cpu")
+    return Engine("openai-community/gpt2", device="cpu", precision="fp32")
 
 
 def cells(*texts):
@@ -198,7 +199,7 @@ def test_blanks_where_no_word_can_be_found(pythia):
 
 def test_a_stand_in_leaves_the_tokens_beside_a_blank_as_a_written_mask_does(small, sequences_run):
     small.score({"context": ["two un___s ran ."]}, target=False)
-    written = small.bundle.load_tokenizer().encode("two un[MASK]s ran .").ids
+    written = bundle_of(small).load_tokenizer().encode("two un[MASK]s ran .").ids
     assert [ids.tolist() for ids in sequences_run] == [[written]]
     rows = {"context": ["two ___s ran .", "two ___ ran ."], "target": "ferret"}
     assert small.score(rows)["note"].to_list() == ["context_retokenized", None]
@@ -206,7 +207,7 @@ def test_a_stand_in_leaves_the_tokens_beside_a_blank_as_a_written_mask_does(smal
 
 @pytest.mark.full
 def test_multilingual_masked_models(caplog):
-    xlm = Engine("FacebookAI/xlm-roberta-base", device="cpu")
+    xlm = Engine("FacebookAI/xlm-roberta-base", device="cpu", precision="fp32")
     found = xlm.predict(UNSPACED_BLANKS, top_k=1)
     assert found["word"].to_list() == ["東京", "水"]
     assert largest_difference(found["probability"], [0.383, 0.440]) < 0.001
@@ -219,7 +220,7 @@ def test_multilingual_masked_models(caplog):
     assert (l2r[0, "note"], alone[0, "note"]) == ("unsegmented", None)
     assert 'multi_piece="original"' in caplog.text
 
-    bert = Engine("google-bert/bert-base-multilingual-cased", device="cpu")
+    bert = Engine("google-bert/bert-base-multilingual-cased", device="cpu", precision="fp32")
     top = bert.score({"context": UNSPACED_BLANKS[:1]}, target=False).row(0, named=True)
     assert (top["top_token"], top["top_prob"]) == ("、", pytest.approx(0.278, abs=0.001))
 
@@ -227,7 +228,10 @@ def test_multilingual_masked_models(caplog):
 def test_a_context_that_fills_the_window_runs_once_for_each_length_of_target(
     checkpoint, sequences_run
 ):
-    engine, targets = Engine(checkpoint("llama")), [f"{a}{b}" for a in "qz" for b in "qxz"]
+    engine, targets = (
+        Engine(checkpoint("llama"), precision="fp32"),
+        [f"{a}{b}" for a in "qz" for b in "qxz"],
+    )
     context = "the dog saw a cat " * 40
     sequences_run.clear()
     together = engine.score({"context": context, "target": targets})
@@ -240,16 +244,3 @@ def test_too_many_words_to_print_are_refused_at_once(tmp_path):
     pl.DataFrame({"context": ["a ___"] * 500}).write_csv(file := tmp_path / "rows.csv")
     done = fastcloze("predict", file, "--top-k", 100, "--model", "./absent", ok=False)
     assert "50,000 rows are too many to print" in done.stderr
-
-
-def test_a_stored_run_whose_scores_are_now_corrected_does_not_resume(
-    checkpoint, tmp_path, monkeypatch
-):
-    engine = Engine(checkpoint("gpt2"))
-    for name, text in {"plain": "a dog , ran", "quoted": "a “ dog ”"}.items():
-        with monkeypatch.context() as patch:
-            patch.setattr("fastcloze.engine.stored_runs.RULES", 3)
-            engine.words(cells(text), attach_punctuation=True, out=tmp_path / name, **BY)
-    engine.words(cells("a dog , ran"), attach_punctuation=True, out=tmp_path / "plain", **BY)
-    with pytest.raises(FastclozeError, match="spaces beside opening marks"):
-        engine.words(cells("a “ dog ”"), attach_punctuation=True, out=tmp_path / "quoted", **BY)

@@ -1,7 +1,9 @@
 """Output is whole or says that it is not, and the same command resumes."""
 
+import os
 import subprocess
 import time
+from pathlib import Path
 
 import duckdb
 import pandas as pd
@@ -10,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastcloze import Engine, FastclozeError, provenance, scan
-from fastcloze.tables.write.shards import claim
+from fastcloze.tables.write.locks import locked
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import FASTCLOZE, assert_same_rows, cloze_rows, fastcloze
 
@@ -102,7 +104,7 @@ def test_output_never_replaces_the_input(tiny, tmp_path):
 
 
 def test_a_second_run_on_a_folder_is_turned_away(tiny, tmp_path):
-    with claim(tmp_path), pytest.raises(FastclozeError, match="Another fastcloze run"):
+    with locked(tmp_path), pytest.raises(FastclozeError, match="Another fastcloze run"):
         tiny.score(ROWS, out=tmp_path)
 
 
@@ -121,7 +123,9 @@ def test_a_killed_run_resumes_without_recomputing(tiny, tiny_model, tmp_path):
     rows, out = cloze_rows(6000, longest=5), tmp_path / "out"
     rows.write_csv(tmp_path / "rows.csv")
     command = ["score", tmp_path / "rows.csv", "-m", tiny_model, "--device", "cpu", "-o", out]
-    with subprocess.Popen([*FASTCLOZE, *command, "--shard-rows", "100"]) as process:
+    with subprocess.Popen(
+        [*FASTCLOZE, *command, "--shard-rows=100", "--precision=fp32"]
+    ) as process:
         while len(stamps(out)) < 3 and process.poll() is None:
             time.sleep(0.005)
         process.kill()
@@ -134,3 +138,19 @@ def test_a_killed_run_resumes_without_recomputing(tiny, tiny_model, tmp_path):
     assert kept.items() <= stamps(out).items()
     assert len(list(out.iterdir())) == 60
     assert_same_rows(scan(out), tiny.score(rows))
+
+
+def test_the_marker_goes_while_the_lock_is_held(tiny, tmp_path, monkeypatch):
+    """Afterwards, it could be the marker of a second run."""
+    unlink, was_locked = os.unlink, []
+
+    def noting(path, *arguments, **options):
+        if Path(path).name == "INCOMPLETE":
+            with pytest.raises(FastclozeError, match="Another fastcloze run"), locked(tmp_path):
+                pass
+            was_locked.append(path)
+        unlink(path, *arguments, **options)
+
+    monkeypatch.setattr(os, "unlink", noting)
+    tiny.score(ROWS, out=tmp_path)
+    assert was_locked

@@ -23,7 +23,7 @@ CELLS = {
 
 @pytest.fixture(scope="module")
 def causal(checkpoint):
-    return Engine(checkpoint("gpt2"), device="cpu")
+    return Engine(checkpoint("gpt2"), device="cpu", precision="fp32")
 
 
 @pytest.fixture(params=["masked", "causal"])
@@ -35,7 +35,7 @@ def either(request, tiny, causal):
 def test_a_leading_space_gives_the_sap_benchmarks_values(n_rows):
     rows = pl.read_csv(research_data("sap/items_ClassicGP.gpt2.csv"))[:n_rows]
     options = {"text_column": "word", "by": ["item", "condition"], "leading_space": True}
-    found = Engine(GPT2, device="cpu").words(rows, **options)
+    found = Engine(GPT2, device="cpu", precision="fp32").words(rows, **options)
     assert largest_difference(found["surprisal_bits"], rows["sum_surprisal_base2"]) < 0.001
 
 
@@ -97,25 +97,6 @@ def test_a_tokens_entropy_is_that_of_its_blank(either):
     tokens = either.words(["the dog saw a cat"], per_token=True)
     words = either.words(["the dog saw a cat"])
     assert largest_difference(tokens["entropy_bits"], words["entropy_bits"]) < 1e-4
-
-
-def test_tokens_that_version_0_1_began_resume_without_entropy(
-    causal, tmp_path, monkeypatch, caplog
-):
-    from fastcloze.engine.tasks.per_token import PerToken
-
-    texts, stored = ["the dog", "a cat"], PerToken.options
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            PerToken, "options", lambda t: {k: v for k, v in stored(t).items() if k != "entropy"}
-        )
-        whole = causal.words(
-            texts, per_token=True, surprisal_only=True, out=tmp_path, shard_rows=1
-        ).collect()
-    (tmp_path / "part-000000.parquet").unlink()
-    for _ in range(2):
-        assert_same_rows(causal.words(texts, per_token=True, out=tmp_path), whole)
-    assert "begun without entropy_bits" in caplog.text
 
 
 def test_whole_texts_from_a_file_of_candidates(either, tmp_path):

@@ -14,13 +14,12 @@ import pytest
 
 from fastcloze import Engine, FastclozeError, files, prime, scan, similarity, stimuli
 from fastcloze.engine.cluster.connect import loopback_only
-from fastcloze.engine.tasks.score import Score
 from fastcloze.paths import S3Path, as_path
-from fastcloze.tables.read.source import open_source
 from tests.support.helpers import EXAMPLES, ROOT, cloze_rows
+from tests.support.internals import write_rows
 
 ROWS = cloze_rows(4)
-STIMULI = ROOT / "tests/stored/v1/stimuli.csv"
+STIMULI = ROOT / "tests/stored/inputs/stimuli.csv"
 RUNS = {
     "prime": lambda model, out: prime(STIMULI, out, models=model, scenarios="word"),
     "similarity": lambda model, out: similarity(
@@ -29,7 +28,7 @@ RUNS = {
     "stimuli": lambda model, out: stimuli(
         EXAMPLES / "triples.csv", EXAMPLES / "corpus.txt", out, models=model
     ),
-    "score": lambda model, out: model.write(Score(), open_source(ROWS, {}), out),
+    "score": lambda model, out: write_rows(model, ROWS, out),
 }
 
 

@@ -18,7 +18,7 @@ SCORES = ["status", "surprisal_bits", "rank", "entropy_bits"]
 
 @pytest.fixture(scope="module")
 def causal(checkpoint):
-    return Engine(checkpoint("gpt2"), device="cpu")
+    return Engine(checkpoint("gpt2"), device="cpu", precision="fp32")
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_run_does_not_resume_under_another_template(tiny, tmp_path):
 @pytest.mark.parametrize(("file", "model"), [("cloze", BASE), ("causal", "openai-community/gpt2")])
 def test_without_a_target_the_distribution_matches_transformers(base, file, model):
     rows = pl.read_csv(REFERENCE / f"{file}.tsv", separator="\t").filter(model=model).drop("target")
-    engine = base if model == BASE else Engine(model, device="cpu")
+    engine = base if model == BASE else Engine(model, device="cpu", precision="fp32")
     found = engine.score(rows, target=False, top_k=2)
     assert found.columns[len(rows.columns) + 1 :] == [
         *("status", "note", "top_token", "top_prob", "entropy_bits", "top_tokens", "top_probs")

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from fastcloze import Engine
-from fastcloze.bundles.export.checkpoint import Checkpoint
-from fastcloze.bundles.export.tokenizer import validate_tokenizer
-from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.token_cache import can_cut, cut
-from fastcloze.engine.encode.tokens import Encoder
+from fastcloze.export.checkpoint import Checkpoint
+from fastcloze.export.tokenizer import validate_tokenizer
 from fastcloze.options import SizeLimits
-from fastcloze.tables.ragged import Strings
+from fastcloze.ragged import Strings
+from fastcloze.text.blanks import Spans
+from fastcloze.text.token_cache import can_cut, cut
+from fastcloze.text.tokens import Encoder
 from tests.support.checkpoints import write_checkpoint
 from tests.support.comparisons import assert_scores_match
 from tests.support.helpers import BASE, reference
@@ -144,7 +144,7 @@ def test_scores_by_the_plain_route_match_transformers(tmp_path):
     stored = reference("scores")["bert"]
     rows = [row | {"context": row["context"].replace("dog", "small dog")} for row in stored]
     assert rows != stored
-    assert_scores_match(Engine(tmp_path / "bert", device="cpu"), rows)
+    assert_scores_match(Engine(tmp_path / "bert", device="cpu", precision="fp32"), rows)
 
 
 def test_the_token_cache_stays_bounded(monkeypatch):

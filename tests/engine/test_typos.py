@@ -7,7 +7,6 @@ import polars as pl
 import pytest
 
 from fastcloze import Engine, FastclozeError, choose, prime, provenance, scan, similarity
-from fastcloze.models.batch import Outputs
 from tests.support.helpers import (
     ROOT,
     assert_same_rows,
@@ -114,7 +113,7 @@ def test_a_prime_goes_after_a_written_start_token(causal):
     ],
 )
 def test_a_gold_column_is_read_by_one_rule(cells, expected):
-    from fastcloze.analysis.common import human_ratings
+    from fastcloze.studies.common import human_ratings
 
     def read():
         tables = [pl.DataFrame({"x": [cell]}).to_arrow() for cell in cells]
@@ -156,16 +155,6 @@ def test_a_forked_child_is_told_of_spawn_and_an_engine_can_be_pickled(tiny):
 
     fork.Process(target=child, daemon=True).start()
     assert '"spawn"' in results.get(timeout=60)
-
-
-def test_settings_apply_also_after_a_run(tiny_model, sequences_run):
-    engine = Engine(tiny_model, device="cpu")
-    engine.score(cloze_rows(50))
-    engine.threads, engine.max_batch_tokens = 1, 16
-    sequences_run.clear()
-    engine.score(cloze_rows(50))
-    assert max(ids.size for ids in sequences_run if len(ids) > 1) <= 16
-    assert engine.runner(Outputs(log_prob=True)).network.setup.n_threads == 1
 
 
 def test_every_function_takes_the_same_forms_of_data(tiny):

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastcloze import Engine, FastclozeError, scan
-from fastcloze.engine.encode.spans import at_white_space
-from fastcloze.tables.ragged import Strings
+from fastcloze.ragged import Strings
+from fastcloze.text.spans import at_white_space
 from tests.support.helpers import (
     EXAMPLES,
     assert_same_rows,
@@ -94,7 +94,10 @@ def test_a_pattern_gives_the_words(tiny):
 
 @pytest.mark.parametrize("model", large_ones_only_in_full(reference("per_text")))
 def test_per_text_agrees_with_minicons(model):
-    engine, rows = Engine(model, device="cpu"), pl.DataFrame(reference("per_text")[model])
+    engine, rows = (
+        Engine(model, device="cpu", precision="fp32"),
+        pl.DataFrame(reference("per_text")[model]),
+    )
     for method in "original", "l2r":
         found = engine.words(rows["text"].to_frame(), per_text=True, multi_piece=method)
         assert found["n_pieces"].to_list() == rows["n_pieces"].to_list()
@@ -109,7 +112,7 @@ def test_a_long_passage_streams_within_the_budget(
     texts = {"text": ["", PASSAGE, "a dog", PASSAGE[4:], None]}
     expected = tiny.words(texts, per_text=per_text)
     sequences_run.clear()
-    engine = Engine(tiny_model, device="cpu", max_batch_tokens=200)
+    engine = Engine(tiny_model, device="cpu", precision="fp32", max_batch_tokens=200)
     set_limits(engine, slice_bytes=9000)
     found = engine.words(texts, per_text=per_text, out=tmp_path, shard_rows=2)
     assert_same_rows(found, expected)
@@ -117,7 +120,16 @@ def test_a_long_passage_streams_within_the_budget(
 
 
 def test_the_command_writes_what_python_gives(tiny, tiny_model, tmp_path):
-    fastcloze("words", EXAMPLES / "texts.csv", "-m", tiny_model, "-o", tmp_path, "--device", "cpu")
+    fastcloze(
+        "words",
+        EXAMPLES / "texts.csv",
+        "-m",
+        tiny_model,
+        "-o",
+        tmp_path,
+        "--device=cpu",
+        "--precision=fp32",
+    )
     assert_same_rows(scan(tmp_path), tiny.words(EXAMPLES / "texts.csv"))
 
 

@@ -10,10 +10,10 @@ from safetensors.numpy import load_file, save_file
 
 import fastcloze.runtime.backends.openvino_cpu as openvino_cpu
 from fastcloze import FastclozeError
-from fastcloze.bundles.bundle import MANIFEST, PROBES
-from fastcloze.bundles.cache import ModelSource
-from fastcloze.bundles.probes import read_probes
+from fastcloze.export.cache import ModelSource
 from fastcloze.models.batch import Outputs
+from fastcloze.models.bundles.bundle import PROBES
+from fastcloze.runtime.self_check.probes import read_probes
 from tests.support.causal_variants import (
     VARIANTS,
     largest_errors,
@@ -125,12 +125,6 @@ def test_sharded_bf16_weights_are_the_same_model_as_their_values_in_fp32(tmp_pat
 def test_a_tied_table_is_stored_once(checkpoint, kind):
     slots = open_network(checkpoint(kind)).weights.slots
     assert slots["tokens"] == slots["decoder.weight"]
-
-
-def test_a_masked_models_bundle_lists_no_ends(tiny_model):
-    assert (
-        "ends" not in json.loads((bundle_of(tiny_model).folder / MANIFEST).read_text())["special"]
-    )
 
 
 def test_the_probes_begin_with_the_start_token_and_one_is_a_tree(checkpoint):

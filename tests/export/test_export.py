@@ -12,8 +12,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from fastcloze import Engine, FastclozeError
-from fastcloze.bundles.cache import ModelSource
-from fastcloze.bundles.export import routes
+from fastcloze.export import routes
+from fastcloze.export.cache import ModelSource
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import (
     EXAMPLES,
@@ -24,13 +24,14 @@ from tests.support.helpers import (
     fastcloze,
     largest_difference,
 )
+from tests.support.internals import bundle_of
 
 DECODER_BIAS = "cls.predictions.decoder.bias"
 ROWS = cloze_rows(8)
 
 
-def score(model, **options):
-    return Engine(model, device="cpu", **options).score(ROWS)
+def score(model, precision="fp32", **options):
+    return Engine(model, device="cpu", precision=precision, **options).score(ROWS)
 
 
 def drop_head(tensors):
@@ -131,7 +132,7 @@ def test_a_bundle_stands_alone_in_either_precision(tiny, tmp_path):
     moved = (tmp_path / "fp32").rename(tmp_path / "moved")
     assert_same_rows(score(moved), tiny.score(ROWS), 0)
     half = {"precision": "fp16", "self_check": False}  # It would leave the cores split otherwise.
-    assert_same_rows(score(tmp_path / "fp16", self_check=False), score(moved, **half), 0)
+    assert_same_rows(score(tmp_path / "fp16", None, self_check=False), score(moved, **half), 0)
     assert not list(moved.glob("*fp16*")) + list((tmp_path / "fp16").glob("*fp32*"))
     with pytest.raises(FastclozeError, match="holds only fp16"):
         score(tmp_path / "fp16", precision="fp32")
@@ -178,8 +179,8 @@ def test_a_checkpoint_retrained_in_place_is_exported_again(tmp_path):
 def test_the_cache_survives_a_kill_and_two_processes_at_once(tiny, tmp_path):
     source = write_checkpoint(tmp_path / "model")
     die_once_the_weights_are_written = (
-        "import os, sys; from fastcloze.bundles.export import write;"
-        "from fastcloze.bundles import cache;"
+        "import os, sys; from fastcloze.export import write;"
+        "from fastcloze.export import cache;"
         "write.write_probes = lambda *_: os._exit(9); cache.ModelSource(sys.argv[1]).bundle()"
     )
     killed = subprocess.run([sys.executable, "-c", die_once_the_weights_are_written, source])
@@ -201,12 +202,12 @@ def test_a_cached_hub_model_needs_no_hub(small, tmp_path):
     assert "ok 9" in fastcloze("score", EXAMPLES / "cloze.csv", "-m", SMALL, env=offline).stderr
     refused = fastcloze("export", "google-bert/bert-base-german-cased", env=offline, ok=False)
     assert "offline machine" in refused.stderr
-    assert len(small.bundle.revision) == 40
+    assert len(bundle_of(small).revision) == 40
 
 
 def test_a_warm_run_imports_no_onnx_library_and_a_damaged_graph_is_rebuilt(tiny, tmp_path):
     env = os.environ | {"FASTCLOZE_CACHE": str(tmp_path), "PYTHONPROFILEIMPORTTIME": "1"}
-    command = "score", EXAMPLES / "cloze.csv", "-m", tiny.bundle.folder
+    command = "score", EXAMPLES / "cloze.csv", "-m", bundle_of(tiny).folder
     cold, warm = fastcloze(*command, env=env), fastcloze(*command, env=env)
     assert ["onnx_ir" in done.stderr for done in (cold, warm)] == [True, False]
     for path in (tmp_path / "graphs").iterdir():

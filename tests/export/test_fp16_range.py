@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 from fastcloze import Engine
-from fastcloze.bundles.bundle import PROBES
-from fastcloze.bundles.probes import read_probes
 from fastcloze.models.batch import Outputs
 from fastcloze.models.builder import Builder
+from fastcloze.models.bundles.bundle import PROBES
 from fastcloze.runtime.backends import onnx_cpu
+from fastcloze.runtime.self_check.probes import read_probes
 from tests.support.causal_variants import open_network, plain_batch
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import BASE, REFERENCE
+from tests.support.internals import bundle_of, encoder_of, executor_of
 
 FP16_MAX = 65_504
 LARGE = [
@@ -27,7 +28,7 @@ HELD_IN_FP16 = {"MatMul", "FusedMatMul", "Attention", "BiasGelu", "Mul", "Add"}
 
 @pytest.mark.parametrize("model", [BASE, *(pytest.param(m, marks=pytest.mark.full) for m in LARGE)])
 def test_no_intermediate_value_comes_near_the_limit(model, monkeypatch):
-    engine = Engine(model, device="cpu")
+    engine = Engine(model, device="cpu", precision="fp32")
     serialize, peaks = Builder.serialize, []
 
     def with_every_peak(g, outputs):
@@ -44,7 +45,9 @@ def test_no_intermediate_value_comes_near_the_limit(model, monkeypatch):
                 values.append(g.op("Einsum", query, key, equation="bqhd,bkhd->bhqk"))
             if node.op_type in HELD_IN_FP16 or "Normalization" in node.op_type:
                 values += node.outputs
-        assert len(values) > (10 * engine.encoder.sizes.n_layers if "features" in outputs else 2)
+        assert len(values) > (
+            10 * encoder_of(engine).sizes.n_layers if "features" in outputs else 2
+        )
         peak = g.op("Max", *(g.op("ReduceMax", g.op("Abs", v), keepdims=0) for v in values))
         return serialize(g, outputs | {"peak": (peak, np.float32)})
 
@@ -59,8 +62,8 @@ def test_no_intermediate_value_comes_near_the_limit(model, monkeypatch):
 
     monkeypatch.setattr(onnx_cpu.Session, "run", run_and_note)
     engine.score(REFERENCE / "cloze.tsv", surprisal_only=True)
-    for batch, _ in read_probes(engine.bundle.folder / PROBES):
-        engine.runner(Outputs(log_prob=True)).run_batch(batch)
+    for batch, _ in read_probes(bundle_of(engine).folder / PROBES):
+        executor_of(engine).runner(Outputs(log_prob=True)).run_batch(batch)
     print(f"{model}: largest magnitude {max(peaks):,.0f}")
     assert 10 < max(peaks) < FP16_MAX / 4
 

@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 from fastcloze import Engine, FastclozeError
-from fastcloze.bundles.cache import ModelSource
-from fastcloze.bundles.export import calibration
+from fastcloze.export import calibration
+from fastcloze.export.cache import ModelSource
 from fastcloze.models.int8 import (
     ActivationStatistics,
     Int8Builder,
@@ -136,8 +136,8 @@ def test_a_traced_model_is_refused():
 
 
 def test_no_calibration_sentence_is_held_out():
-    held_out = (ROOT / "fastcloze/bundles/held_out.txt").read_text("utf-8")
-    text = (ROOT / "fastcloze/bundles/export/calibration.txt").read_text("utf-8")
+    held_out = (ROOT / "fastcloze/runtime/self_check/held_out.txt").read_text("utf-8")
+    text = (ROOT / "fastcloze/export/calibration.txt").read_text("utf-8")
     lines = held_out.replace("[", "").replace("]", "").splitlines()
     assert lines
     assert not [line for line in lines if line in text]

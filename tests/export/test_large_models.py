@@ -10,13 +10,14 @@ import pytest
 from huggingface_hub.errors import GatedRepoError
 
 from fastcloze import Engine, FastclozeError, progress, provenance
-from fastcloze.bundles.bundle import PROBES
-from fastcloze.bundles.cache import ModelSource
-from fastcloze.bundles.export import routes
-from fastcloze.bundles.probes import read_probes
+from fastcloze.export import routes
+from fastcloze.export.cache import ModelSource
+from fastcloze.models.bundles.bundle import PROBES
+from fastcloze.runtime.self_check.probes import read_probes
 from tests.support.causal_variants import write_variant
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import assert_same_rows, cloze_rows
+from tests.support.internals import bundle_of, weights_of
 
 ROWS = cloze_rows(6)
 SEVENTY_BILLION = {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80}
@@ -98,9 +99,9 @@ def test_two_revisions_never_share_a_cache_entry(hub, precision):
     options = {"device": "cpu", "precision": precision, "self_check": False}
     engines = [Engine("lab/model", revision=folder.name, **options) for folder in folders]
     found = [engine.score(ROWS) for engine in engines]
-    assert [engine.bundle.revision for engine in engines] == ["step1", "step2"]
+    assert [bundle_of(engine).revision for engine in engines] == ["step1", "step2"]
     assert (found[0]["surprisal_bits"] - found[1]["surprisal_bits"]).abs().mean() > 0.3
-    assert len({weights.path for engine in engines for weights in engine.weights.values()}) == 2
+    assert len({weights_of(engine).path for engine in engines}) == 2
 
 
 @pytest.mark.parametrize(

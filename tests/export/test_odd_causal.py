@@ -14,19 +14,24 @@ from fastcloze import Engine, FastclozeError, provenance
 from tests.support import odd_causal as odd
 from tests.support.checkpoints import CAUSAL_VOCABULARY, write_checkpoint
 from tests.support.helpers import largest_difference, reference
+from tests.support.internals import bundle_of, encoder_of
 
 RIGHT = reference("odd_causal")
 ROW = {"context": odd.CONTEXT, "target": odd.TARGET}
 
 
 def bits(folder, **options):
-    return Engine(folder, device="cpu").score(ROW, **options)["surprisal_bits"].item()
+    return (
+        Engine(folder, device="cpu", precision="fp32")
+        .score(ROW, **options)["surprisal_bits"]
+        .item()
+    )
 
 
 @pytest.mark.parametrize("case", odd.STARTS)
 def test_the_start_token_is_a_special_one_and_is_named_and_recorded(case, tmp_path, caplog):
     *layout, start = odd.STARTS[case]
-    engine = Engine(odd.write_odd(tmp_path / "m", *layout), device="cpu")
+    engine = Engine(odd.write_odd(tmp_path / "m", *layout), device="cpu", precision="fp32")
     caplog.set_level(logging.INFO, "fastcloze")
     found = engine.score(ROW, bos=bool(start), out=tmp_path / "out").collect()
     assert found["surprisal_bits"].item() == pytest.approx(RIGHT["starts"][case], abs=1e-3)
@@ -34,7 +39,7 @@ def test_the_start_token_is_a_special_one_and_is_named_and_recorded(case, tmp_pa
     assert (footer["model_kind"], footer["start_token"]) == ("causal", start)
     named = f"the start token {start}" if start else "no start token"
     assert f"is a causal model, and runs with {named}." in caplog.text
-    assert all(end < len(layout[0]) for end in engine.encoder.special.ends)
+    assert all(end < len(layout[0]) for end in encoder_of(engine).special.ends)
 
 
 def test_a_start_that_is_guessed_draws_a_warning_and_none_at_all_a_cure(tmp_path, caplog):
@@ -46,7 +51,7 @@ def test_a_start_that_is_guessed_draws_a_warning_and_none_at_all_a_cure(tmp_path
 
 def test_qwens_start_draws_no_warning(tmp_path):
     folder = odd.write_odd(tmp_path / "m", *odd.STARTS["qwen with a piece"][:4])
-    assert Engine(folder, device="cpu").bundle.warnings == []
+    assert bundle_of(Engine(folder, device="cpu")).warnings == []
 
 
 @pytest.mark.parametrize(
@@ -64,8 +69,8 @@ def test_quantized_weights_are_named_though_the_config_declares_none(name, kind,
 
 def test_a_tied_model_without_a_head_draws_a_warning_and_a_sentence_encoder_a_refusal(tmp_path):
     folder = write_checkpoint(tmp_path / "m", "gpt2", architectures=["GPT2Model"])
-    (warning,) = Engine(folder, device="cpu").bundle.warnings
-    assert "without a language-model head" in warning
+    (warning,) = bundle_of(Engine(folder, device="cpu")).warnings
+    assert "without a language-model head" in warning.text
     steps = [{"type": f"sentence_transformers.models.{s}"} for s in ("Transformer", "Pooling")]
     (folder / "modules.json").write_text(json.dumps(steps))
     with pytest.raises(FastclozeError, match=r"is a sentence encoder.* no trained"):
@@ -81,7 +86,7 @@ def test_a_special_token_past_the_models_vocabulary_is_dropped(tmp_path):
 
 
 def test_tokens_of_real_spaces_end_a_word_and_belong_to_the_next(tmp_path):
-    engine = Engine(odd.write_with_runs_of_spaces(tmp_path / "m"), device="cpu")
+    engine = Engine(odd.write_with_runs_of_spaces(tmp_path / "m"), device="cpu", precision="fp32")
     found = engine.words([odd.SPACED_TEXT], correct_boundaries=True)
     assert largest_difference(found["corrected_surprisal_bits"], RIGHT["spaces"]) < 1e-3
 
@@ -94,7 +99,7 @@ def test_a_tokenizer_that_marks_the_ends_of_words_is_not_corrected(tmp_path):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.BPEDecoder()
     tokenizer.save(str(folder / "tokenizer.json"))
     with pytest.raises(FastclozeError, match="the plain figure is already right"):
-        Engine(folder, device="cpu").words(["a cab"], correct_boundaries=True)
+        Engine(folder, device="cpu", precision="fp32").words(["a cab"], correct_boundaries=True)
 
 
 def test_yarns_trained_length_may_stand_at_the_top_of_the_config(tmp_path):
@@ -156,5 +161,5 @@ def test_a_second_set_of_weights_draws_a_warning_unless_it_is_a_copy(other, seed
 def test_a_trained_tensor_that_is_not_used_draws_a_warning(kind, name, is_harmless, tmp_path):
     extra = {name: np.ones(4, np.float32)}
     folder = write_checkpoint(tmp_path / "m", kind, edit=lambda tensors: tensors.update(extra))
-    warnings = Engine(folder, device="cpu").bundle.warnings
-    assert [name in warning for warning in warnings] == [True] * (not is_harmless)
+    warnings = bundle_of(Engine(folder, device="cpu")).warnings
+    assert [name in warning.text for warning in warnings] == [True] * (not is_harmless)

@@ -15,10 +15,11 @@ from filelock import FileLock
 from safetensors.numpy import load_file, save_file
 
 from fastcloze import Engine, FastclozeError
-from fastcloze.bundles.cache import ModelSource
-from fastcloze.bundles.export.checkpoint import Checkpoint
+from fastcloze.export.cache import ModelSource
+from fastcloze.export.checkpoint import Checkpoint
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import assert_same_rows, cloze_rows, wait_for
+from tests.support.internals import bundle_of
 
 NAME, COMMIT = "lab/model", "a" * 40
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -104,7 +105,7 @@ def test_the_modules_of_sentence_transformers_need_not_be_cached(repository, mon
 def test_what_transformers_has_cached_is_enough(repository, monkeypatch):
     download_and_go_offline(repository, LOADED, monkeypatch)
     offline, local = (Engine(model, device="cpu") for model in (NAME, repository))
-    assert offline.bundle.revision == COMMIT
+    assert bundle_of(offline).revision == COMMIT
     assert_same_rows(offline.score(cloze_rows(4)), local.score(cloze_rows(4)), 0)
 
 

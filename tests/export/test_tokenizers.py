@@ -2,20 +2,16 @@
 and expected scores are plain transformers' (the scripts in ../shared/cases/checkpoints)."""
 
 import json
-import shutil
 
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from fastcloze import Engine, FastclozeError
-from fastcloze.bundles import bundle
-from fastcloze.bundles.export import routes, write
-from fastcloze.bundles.export.checkpoint import Checkpoint, import_transformers
-from fastcloze.bundles.export.tokenizer import validate_tokenizer
-from fastcloze.bundles.warnings import TWO_SPACES, TextWarnings
-from fastcloze.files import text_checksum
+from fastcloze.export import routes
+from fastcloze.export.checkpoint import Checkpoint, import_transformers
 from tests.support.checkpoints import VOCABULARY, write_checkpoint
 from tests.support.helpers import ROOT, fastcloze, largest_difference
+from tests.support.stored_runs import rewrite_as_version_2
 
 SPECIAL = VOCABULARY[:5]
 ROLES = ["cls_token", "pad_token", "sep_token", "unk_token", "mask_token"]
@@ -61,36 +57,28 @@ def test_the_saved_tokenizer_decides_whatever_class_is_declared(tmp_path, declar
     assert found == [[0, 5, 6, 4, 8, 9, 2]]
 
 
-def test_accents_are_kept_and_an_earlier_run_is_not_resumed(tmp_path, caplog, monkeypatch):
+def test_accents_are_kept_where_the_saved_tokenizer_keeps_them(tmp_path):
     saved = wordpiece(["küçük", "süt", "sut"], normalizers.BertNormalizer(strip_accents=False))
     folder = with_tokenizer(tmp_path / "m", saved, "BertTokenizer", do_lower_case=True)
-    rows = {"context": "küçük ___ süt", "target": ["süt", "sut"]}
-
-    def as_released(checkpoint, size):
-        validated = validate_tokenizer(checkpoint, size)
-        validated.tokenizer.normalizer = normalizers.BertNormalizer()
-        return type(validated)(validated.tokenizer, validated.special, [], None, ([], []))
-
-    with monkeypatch.context() as patch:
-        patch.setattr(write, "validate_tokenizer", as_released)
-        old = Engine(folder, device="cpu")
-        assert old.score(rows, out=tmp_path / "out").collect()["surprisal_bits"].n_unique() == 1
-    mark_as_released(old.bundle.folder)
-    assert (
-        "rewrites" in Engine(shutil.copytree(old.bundle.folder, tmp_path / "b")).bundle.warnings[0]
+    found = Engine(folder, device="cpu").score(
+        {"context": "küçük ___ süt", "target": ["süt", "sut"]}
     )
+    assert found["surprisal_bits"].n_unique() == 2
 
-    engine = Engine(folder, device="cpu")
-    assert engine.score(rows)["surprisal_bits"].n_unique() == 2
-    assert "tokenizer.json is followed" in caplog.text
-    with pytest.raises(FastclozeError, match="differs in: model"):
-        engine.score(rows, out=tmp_path / "out")
+
+def test_a_bundle_whose_tokenizer_no_export_checked_warns_on_every_run(tmp_path, caplog):
+    saved = wordpiece(["küçük", "süt", "sut"], normalizers.BertNormalizer())
+    folder = with_tokenizer(tmp_path / "m", saved, "BertTokenizer", do_lower_case=True)
+    fastcloze("export", folder, "--out", tmp_path / "bundle")
+    rewrite_as_version_2(tmp_path / "bundle", {})
+    Engine(tmp_path / "bundle")
+    assert "The tokenizer rewrites" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("strips_accents", "message"), [(False, "tokenizer.json is followed"), (True, "rewrites")]
 )
-def test_a_warning_shows_at_export_and_then_only_for_affected_text(
+def test_a_warning_of_the_tokenizer_shows_at_the_export_alone(
     tmp_path, caplog, strips_accents, message
 ):
     saved = wordpiece(
@@ -99,33 +87,13 @@ def test_a_warning_shows_at_export_and_then_only_for_affected_text(
     folder = with_tokenizer(tmp_path / "m", saved, "BertTokenizer", do_lower_case=True)
     assert fastcloze("export", folder).stderr.count(message) == 1
     caplog.clear()
-    engine = Engine(folder, device="cpu", precision="fp16")  # Its check runs our own text.
-    engine.score({"context": "the ___ sut", "target": "dog"})
+    Engine(folder, device="cpu").score({"context": "the ___ sut", "target": "süt"})
     assert message not in caplog.text
-    for context in ("the ___ sut", "dog ___ the"):
-        engine.score({"context": context, "target": "süt"})
-    assert caplog.text.count(message) == 1
-    assert "affects your text, such as ' süt'" in caplog.text
-
-
-def test_the_warning_about_spaces_waits_for_two_in_a_row(caplog):
-    warnings = TextWarnings([f"Beware. {TWO_SPACES}"], wordpiece(["a"], None), None)
-    warnings.check(["a", " b"])
-    assert not caplog.text
-    warnings.check(["a", "  b"])
-    assert "such as '  b'" in caplog.text
 
 
 def test_an_export_gives_the_warnings_about_the_model_too(tmp_path):
     folder = write_checkpoint(tmp_path / "m", "gpt2", architectures=["GPT2Model"])
     assert fastcloze("export", folder).stderr.count("without a language-model head") == 1
-
-
-def mark_as_released(folder):
-    record = json.loads((folder / bundle.MANIFEST).read_text())
-    del record["checksum"], record["config"]["fastcloze"]
-    record["checksum"] = text_checksum(json.dumps(record, sort_keys=True))
-    (folder / bundle.MANIFEST).write_text(json.dumps(record))
 
 
 def test_dropout_is_switched_off(tmp_path, sequences_run):
@@ -157,7 +125,7 @@ def test_a_tokenizer_with_no_fast_form_is_refused_before_optimum(tmp_path, monke
 
 
 def test_a_sentencepiece_model_alone_names_its_package(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastcloze.bundles.export.tokenizer.find_spec", lambda name: None)
+    monkeypatch.setattr("fastcloze.export.tokenizer.find_spec", lambda name: None)
     folder = with_tokenizer(tmp_path / "m", None, "XLMRobertaTokenizer")
     (folder / "sentencepiece.bpe.model").touch()
     with pytest.raises(FastclozeError, match="pip install sentencepiece"):

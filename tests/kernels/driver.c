@@ -24,7 +24,7 @@ static void run_tasks(void (*task)(void *, size_t), size_t count, void *argument
 }
 
 static void run_linear(const int64_t *n) {
-    Matrix header = {n[0], n[1], n[2], n[3], n[4], {0}};
+    Matrix header = {n[0], n[1], n[2], n[9], n[3], n[4], {0}};
     Matrix *matrix = memcpy(allocate(matrix_bytes(&header)), &header, sizeof header);
     Unpacked source = {.weights = read_array(), .input_stride = n[5], .output_stride = n[6]};
     source.weight_mean = read_array();
@@ -58,10 +58,28 @@ static void run_attention(const int64_t *n) {
     fwrite(a.y, 4, (size_t)(n[0] * n[1] * n[2] * n[4]), stdout);
 }
 
+/* The results are written as floats: those for the targets, and then those for the rows. */
+static void run_softmax(const int64_t *n) {
+    int64_t n_rows = n[0], n_targets = n[2];
+    Softmax s = {.n_logits = n[1], .logits = read_array()};
+    s.first_targets = read_array();
+    s.targets = read_array();
+    s.classes = read_array();
+    s.top_ids = allocate(8 * n_rows);
+    float **outputs[] = {&s.log_probs,     &s.n_above, &s.top_logits,
+                         &s.top_log_probs, &s.entropy, &s.class_probs};
+    int64_t sizes[] = {n_targets, n_targets, n_rows, n_rows, n_rows, 2 * n_rows};
+    for (int i = 0; i < 6; i++) *outputs[i] = allocate(4 * sizes[i]);
+    run_tasks(KERNELS.reduce, (size_t)n_rows, &s);
+    for (int i = 0; i < 6; i++) fwrite(*outputs[i], 4, (size_t)sizes[i], stdout);
+    for (int64_t row = 0; row < n_rows; row++) fwrite(&(float){(float)s.top_ids[row]}, 4, 1, stdout);
+}
+
 int main(void) {
+    void (*const runs[])(const int64_t *) = {run_linear, run_attention, run_softmax};
     for (;;) {
         const int64_t *numbers = read_array();
-        (numbers[0] ? run_attention : run_linear)(numbers + 1);
+        runs[numbers[0]](numbers + 1);
         fflush(stdout);
         while (n_allocated) free(allocated[--n_allocated]);
     }

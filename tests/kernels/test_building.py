@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 from fastcloze import Engine, FastclozeError, kernels
 from fastcloze.kernels import build
 from tests.support.causal_variants import largest_errors, open_network
-from tests.support.helpers import SMALL, reference
+from tests.support.helpers import SMALL, cloze_rows, reference
 
 HERE = Path(__file__).parent
 
@@ -43,6 +44,34 @@ def test_a_failed_build_names_its_cause(tmp_path, monkeypatch, compiler, cause):
 
 
 @pytest.fixture
+def old_assembler(tmp_path_factory, monkeypatch):
+    """gcc finds it first. Like binutils 2.35, it knows no AVX-VNNI, which gcc marks with {vex}."""
+    if build.unsupported_platform() or not shutil.which("gcc"):
+        pytest.skip("it needs gcc, on a system that the kernels are for")
+    program = tmp_path_factory.mktemp("tools") / "as"
+    program.write_text(
+        "#!/bin/sh\nfor last; do :; done\n"
+        """if grep -q '{vex}' "$last"; then\n"""
+        """echo "$last:9: Error: unsupported instruction vpdpwssd" >&2; exit 1; fi\n"""
+        f'exec {shutil.which("as")} "$@"\n'
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("CC", f"gcc -B {program.parent}")
+
+
+def test_a_set_that_the_assembler_lacks_is_left_out(tmp_path, old_assembler):
+    library, (notice,) = build.build(tmp_path, ["-O0"])
+    assert re.search("avx_vnni are left out.*unsupported instruction vpdpwssd", notice)
+    symbols = subprocess.check_output(["nm", "--defined-only", library], text=True).split()
+    assert build.INSTRUCTION_SETS.keys() - set(symbols) == {"avx_vnni"}
+
+
+def test_no_set_is_left_out_where_warnings_are_errors(tmp_path, old_assembler):
+    with pytest.raises(build.BuildError, match="unsupported instruction vpdpwssd"):
+        build.build(tmp_path, ["-O0", "-Werror"])
+
+
+@pytest.fixture
 def no_library(tmp_path_factory, monkeypatch):
     build.library_name()  # It is worked out once, from the real source.
     monkeypatch.setattr(build, "SOURCES", tmp_path_factory.mktemp("kernels"))
@@ -53,6 +82,15 @@ def no_library(tmp_path_factory, monkeypatch):
 def test_int16_is_refused_without_the_library_before_any_download(no_library):
     with pytest.raises(FastclozeError, match=r"no C compiler.*python -m fastcloze\.kernels"):
         Engine("no/such-model", precision="int16")
+
+
+def test_the_default_is_fp32_without_the_library_and_says_why(tiny_model, no_library, caplog):
+    caplog.set_level("INFO", "fastcloze")
+    engine = Engine(tiny_model, device="cpu")
+    for _ in range(2):
+        engine.score(cloze_rows(2))
+    (line,) = [line for line in caplog.messages if "fp32" in line]
+    assert (engine.precision, "no C compiler" in line) == ("fp32", True)
 
 
 def test_int16_is_refused_on_arm64(monkeypatch):

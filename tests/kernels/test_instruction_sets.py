@@ -20,7 +20,7 @@ from fastcloze.kernels import build
 from fastcloze.runtime.device import cpu_flags
 
 HERE = Path(__file__).parent
-NEEDED_FLAGS = {"avx512": "avx512bw"}
+NEEDED_FLAGS = {"avx512": "avx512bw", "avx512_vnni_amd": "avx512_vnni"}
 EDGES = [1, 2, 3, 15, 16, 17, 31, 33, 127, 129, 193, 383, 384, 385, 769, 1100]
 ACTIVATIONS = {
     None: lambda x: x,
@@ -51,7 +51,7 @@ class Driver:
         weights = weights if is_int8 else weights.astype("f4", "K")
         numbers = [0, 8 if is_int8 else 16, n_in, n_out, settings.get("rotation_size", 1)]
         numbers += [settings.get("zero_point", 128), *np.array(weights.strides) // weights.itemsize]
-        numbers += [len(x), kernels.ACTIVATIONS.index(activation)]
+        numbers += [len(x), kernels.ACTIVATIONS.index(activation), settings.get("part", 384) // 2]
         defaults = {"weight_mean": (n_in, 0), "weight_scales": (n_out, 1), "input_mean": (n_in, 0)}
         defaults |= {"input_gain": (n_in, 1), "bias": (n_out, 0)}
         vectors = [np.full(n, settings.get(name, v), "f4") for name, (n, v) in defaults.items()]
@@ -62,6 +62,15 @@ class Driver:
         numbers = np.array([1, *query.shape[:3], *key.shape[2:], window])
         floats = (np.array(each, "f4", order="C") for each in ([scale, cap], query, key, value))
         return self.call(query.shape, numbers, *floats, ends, positions)
+
+    def softmax(self, logits, targets_by_row, classes=None):
+        firsts = np.cumsum([0, *map(len, targets_by_row)])
+        n_rows, n_targets = len(logits), firsts[-1]
+        sizes = {"log_probs": n_targets, "n_above": n_targets, "top_logits": n_rows}
+        sizes |= {"top_log_probs": n_rows, "entropy": n_rows, "classes": 2 * n_rows, "top": n_rows}
+        numbers, targets = np.array([2, *logits.shape, n_targets]), np.concatenate(targets_by_row)
+        found = self.call([sum(sizes.values())], numbers, logits, firsts, targets, classes)
+        return dict(zip(sizes, np.split(found, np.cumsum([*sizes.values()])), strict=False))
 
 
 def compiled(flags, folder):
@@ -90,7 +99,7 @@ def driver(request):
     name, is_emulated = request.param
     if cause := kernels.why_unavailable():
         pytest.skip(cause)
-    flags = [*build.INSTRUCTION_SETS[name][1], "-fsanitize=address,undefined"]
+    flags = [*build.INSTRUCTION_SETS[name].flags, "-fsanitize=address,undefined"]
     if is_emulated:
         if not Path("/usr/include/simde").is_dir():
             pytest.skip("emulation needs SIMDe, which Debian has as libsimde-dev")
@@ -121,23 +130,34 @@ def normal(random, *shape):
     return random.standard_normal(shape).astype("f4").astype("f8")
 
 
-def test_int16_is_near_the_exact_product(driver):
+@pytest.mark.parametrize("part", [64, 384])
+def test_int16_is_near_the_exact_product(driver, part):
     for random, n_rows, n_in, n_out in odd_shapes(24):
         x = normal(random, n_rows, n_in) * 10.0 ** random.integers(-12, 12, (n_rows, 1))
         weights = normal(random, n_in, n_out) * 10.0 ** random.integers(-12, 12, n_out)
         x[:, random.integers(n_in)] *= 300
         stored = np.asfortranarray(weights) if n_rows % 2 else weights
-        error = np.abs(driver.linear(x, stored) - x @ weights)
+        error = np.abs(driver.linear(x, stored, part=part) - x @ weights)
         assert (error <= 1e-4 * norms_product(x, weights)).all(), (n_rows, n_in, n_out)
 
 
+def test_an_outlier_coarsens_only_its_own_part(driver):
+    """It meets weights of 0, so that all of the error is in the other channels."""
+    random = np.random.default_rng(0)
+    x, weights = normal(random, 13, 768), normal(random, 768, 40)
+    x[:, 448:512], weights[448:512] = 1e4, 0
+    errors = {n: np.abs(driver.linear(x, weights, part=n) - x @ weights).max() for n in (64, 384)}
+    assert errors[64] < 0.01 < 1 < errors[384]
+
+
+@pytest.mark.parametrize("part", [64, 384])
 @pytest.mark.parametrize("n_loud", [1, 2, 5, 6, 13, 14, 384, 800])
-def test_the_largest_dot_products_do_not_overflow_int16(driver, n_loud):
+def test_the_largest_dot_products_do_not_overflow_int16(driver, n_loud, part):
     """Parallel vectors meet the limit on norms, and a few channels the one on magnitudes."""
     signs = np.random.default_rng(n_loud).choice([-1.0, 1.0], 800) * (np.arange(800) < n_loud)
     x = np.stack([signs, -signs, np.abs(signs), -np.abs(signs)])
     for size in 1.0, 3e38:
-        found = driver.linear(x * size, x.T / 1000)
+        found = driver.linear(x * size, x.T / 1000, part=part)
         np.testing.assert_allclose(found / size * 1000, x @ x.T, rtol=0, atol=5e-4 * n_loud)
 
 
@@ -210,7 +230,7 @@ def test_a_row_does_not_depend_on_the_others(driver, dtype):
     random = np.random.default_rng(0)
     x, weights = normal(random, 211, 40), random.integers(-60, 60, (40, 5)).astype(dtype)
     together = driver.linear(x, weights, "gelu")
-    for row in 0, 11, 107, 210:
+    for row in 0, 2, 11, 107, 210:  # In a mixed tile, every third row takes the other form.
         np.testing.assert_array_equal(driver.linear(x[[row]], weights, "gelu")[0], together[row])
 
 
@@ -270,3 +290,40 @@ def test_a_key_that_is_not_finite_spoils_the_tokens_that_see_it(driver, odd, cap
     key[0, 9, 0, 1] = odd
     found = driver.attend(query, key, value, 1, cap, ends=np.full(20, 20))
     assert np.isnan(found[0, :, 0, 0]).tolist() == [token >= 9 for token in range(20)]
+
+
+@pytest.mark.parametrize("n_logits", [32, 1024, 1056, 5056])
+def test_softmax_is_near_the_exact_one(driver, n_logits):
+    """The rows are flat, peaked, huge, full of ties, and padded."""
+    random = np.random.default_rng(n_logits)
+    logits = random.standard_normal((5, n_logits)) * [[0.1], [8], [3], [1], [3]]
+    logits[2], logits[3], logits[4, -20:] = logits[2] - 3000, logits[3].round().clip(max=1), -1e9
+    logits, classes = logits.astype("f4"), (random.random((2, n_logits)) < 0.5).astype("f4")
+    targets = [random.integers(n_logits - 20, size=count) for count in (1, 4, 5, 9, 2)]
+    found = driver.softmax(logits, targets, classes)
+
+    exact = scipy.special.log_softmax(logits.astype(float), axis=1)
+    pairs = [(row, row[target]) for row, own in zip(exact, targets, strict=True) for target in own]
+    np.testing.assert_allclose(found["log_probs"], [score for _, score in pairs], atol=1e-5)
+    assert found["n_above"].tolist() == [(row > score).sum() for row, score in pairs]
+    assert found["top"].tolist() == exact.argmax(axis=1).tolist()
+    assert found["top_logits"].tolist() == logits.max(axis=1).tolist()
+    np.testing.assert_allclose(found["top_log_probs"], exact.max(axis=1), atol=1e-5)
+    np.testing.assert_allclose(found["entropy"], -(np.exp(exact) * exact).sum(axis=1), atol=1e-5)
+    np.testing.assert_allclose(found["classes"], (np.exp(exact) @ classes.T).ravel(), rtol=1e-5)
+
+
+def test_a_certain_token_has_a_log_probability_of_0(driver):
+    logits = np.full((1, 64), -200, "f4")
+    logits[0, 40] = 5
+    found = driver.softmax(logits, [[40]])
+    assert found["log_probs"] == 0 <= found["entropy"] < 1e-30
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
+def test_a_logit_that_is_not_finite_spoils_its_own_row_only(driver, odd):
+    logits = np.zeros((4, 1056), "f4")
+    logits[0, 0] = logits[1, -1] = logits[2] = odd
+    found = driver.softmax(logits, [[5]] * 4)
+    assert np.isnan(found["log_probs"]).tolist() == [True, True, True, False]
+    assert ((found["top"] >= 0) & (found["top"] < 1056)).all()

@@ -5,12 +5,13 @@ import polars as pl
 import pytest
 
 from fastcloze import Engine, FastclozeError, kernels, provenance
-from fastcloze.bundles.cache import ModelSource
+from fastcloze.export.cache import ModelSource
 from fastcloze.models.weights import write_weights
 from fastcloze.runtime.backends import onnx_cpu
 from tests.support.causal_variants import VARIANTS, largest_errors, open_network, write_variant
 from tests.support.checkpoints import KINDS
 from tests.support.helpers import ROOT, SMALL, cloze_rows, largest_difference, reference
+from tests.support.internals import encoder_of
 
 pytestmark = pytest.mark.skipif(bool(kernels.why_unavailable()), reason="no kernels are built")
 
@@ -63,7 +64,7 @@ def test_each_matrix_is_packed_once_however_often_the_graphs_are_opened(tiny_mod
     engine.score(cloze_rows(1))
     engine.score(cloze_rows(2000), layers="all")
     engine.embed(["a <strong>dog</strong>"])
-    assert len(packed) == len(set(packed)) == 6 * engine.encoder.sizes.n_layers + 2
+    assert len(packed) == len(set(packed)) == 6 * encoder_of(engine).sizes.n_layers + 2
 
 
 def test_shards_record_the_precision_its_check_and_its_error(tiny, tiny_model, tmp_path):

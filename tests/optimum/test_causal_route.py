@@ -20,6 +20,7 @@ from tests.support.helpers import (
     fastcloze,
     largest_difference,
 )
+from tests.support.internals import bundle_of
 
 CONTEXT = "she opened the door with her"
 TARGETS = ["key", "keys and the dog", "keys and a cat", "hummingbird", "keys"]  # They would branch.
@@ -50,8 +51,8 @@ def tiny(folder, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
 def test_scores_and_vectors_match_pytorch(tmp_path, kind):
-    model, engine = tiny(tmp_path, kind), Engine(tmp_path, device="cpu")
-    assert isinstance(engine.bundle.architecture, Traced)
+    model, engine = tiny(tmp_path, kind), Engine(tmp_path, device="cpu", precision="fp32")
+    assert isinstance(bundle_of(engine).architecture, Traced)
     found = engine.score({"context": CONTEXT, "target": TARGETS}, layers="last")
     encode = transformers.AutoTokenizer.from_pretrained(tmp_path).encode
     for row in found.rows(named=True):
@@ -138,8 +139,8 @@ def test_bin_weights_take_the_direct_route(tmp_path, form):
     for file in set(files.values()):
         part = {name: tensor for name, tensor in tensors.items() if files[name] == file}
         torch.save(part, pickled / file, _use_new_zipfile_serialization=form != "the oldest form")
-    engines = [Engine(folder, device="cpu") for folder in (saved, pickled)]
-    assert engines[1].bundle.model_type == "opt"
+    engines = [Engine(folder, device="cpu", precision="fp32") for folder in (saved, pickled)]
+    assert bundle_of(engines[1]).model_type == "opt"
     assert_same_rows(*(engine.score(cloze_rows(5)) for engine in engines), 0)
 
 

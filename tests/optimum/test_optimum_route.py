@@ -9,12 +9,13 @@ import transformers
 from safetensors.torch import load_file
 
 from fastcloze import Engine, FastclozeError
-from fastcloze.bundles.cache import ModelSource
+from fastcloze.export.cache import ModelSource
 from fastcloze.models.architectures.traced import Traced
 from tests.reference.make import CLOZE, SPANS, Plain, tiny_albert
 from tests.support.checkpoints import VOCABULARY, write_checkpoint, write_tokenizer
 from tests.support.comparisons import assert_scores_match, assert_tricky_rows, assert_vectors_match
 from tests.support.helpers import BASE, REFERENCE, assert_same_rows, cloze_rows, fastcloze
+from tests.support.internals import bundle_of
 
 ALBERT = "albert/albert-base-v2"
 ROWS = cloze_rows(40, longest=90)
@@ -23,8 +24,8 @@ SIZES |= {"intermediate_size": 48, "max_position_embeddings": 66, "initializer_r
 
 
 def assert_matches_pytorch(model, spans=SPANS):
-    engine, plain = Engine(model, device="cpu"), Plain(model)
-    assert isinstance(engine.bundle.architecture, Traced)
+    engine, plain = Engine(model, device="cpu", precision="fp32"), Plain(model)
+    assert isinstance(bundle_of(engine).architecture, Traced)
     assert_scores_match(engine, [plain.score(*row) for row in CLOZE])
     assert_vectors_match(engine, [plain.vectors(*row) for row in spans])
 
@@ -49,8 +50,8 @@ def test_a_setting_that_the_direct_route_lacks_goes_through_optimum(tmp_path):
 
 def test_modernbert_is_the_same_by_both_routes_or_refused(checkpoint, tmp_path):
     traced = ModelSource(str(checkpoint("modernbert")), route="optimum").bundle().folder
-    found = (Engine(m).score(ROWS, layers="all") for m in (traced, checkpoint("modernbert")))
-    assert_same_rows(*found)
+    engines = (Engine(m, precision="fp32") for m in (traced, checkpoint("modernbert")))
+    assert_same_rows(*(engine.score(ROWS, layers="all") for engine in engines))
     newer = {"full_attention": {"rope_theta": 5.0}}
     folder = write_checkpoint(tmp_path / "newer", "modernbert", rope_parameters=newer)
     with pytest.raises(FastclozeError, match="rope_parameters"):
@@ -70,7 +71,7 @@ def test_a_checkpoint_with_only_pytorch_model_bin(tiny, tmp_path):
     folder = write_checkpoint(tmp_path / "model")
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    assert_same_rows(Engine(folder, device="cpu").score(ROWS), tiny.score(ROWS))
+    assert_same_rows(Engine(folder, device="cpu", precision="fp32").score(ROWS), tiny.score(ROWS))
 
 
 def test_a_checkpoint_without_a_head_is_refused(tmp_path):
@@ -101,7 +102,7 @@ def test_a_models_own_code_runs_only_when_trusted(tiny, tmp_path):
     folder = with_own_code(tmp_path / "flat", factor="1e-9")
     with pytest.raises(FastclozeError, match="trust_remote_code=True"):
         Engine(folder)
-    found = Engine(folder, device="cpu", trust_remote_code=True).score(ROWS)
+    found = Engine(folder, device="cpu", precision="fp32", trust_remote_code=True).score(ROWS)
     assert found["top_prob"].to_list() == pytest.approx([1 / len(VOCABULARY)] * len(ROWS), 1e-4)
 
 
@@ -118,12 +119,15 @@ def test_both_routes_give_the_same_scores(tiny_model, model, tmp_path):
     fastcloze("export", model, "--route", "optimum", "-o", tmp_path)
     assert json.loads((tmp_path / "bundle.json").read_text())["model_type"] == "traced"
     rows = pl.read_csv(REFERENCE / "cloze.tsv", separator="\t")["context", "target"]
-    traced, direct = (Engine(m, device="cpu").score(rows, layers="last") for m in (tmp_path, model))
+    traced, direct = (
+        Engine(m, device="cpu", precision="fp32").score(rows, layers="last")
+        for m in (tmp_path, model)
+    )
     assert_same_rows(traced, direct)
 
 
 @pytest.mark.full
 def test_the_real_albert():
-    engine, plain = Engine(ALBERT, device="cpu"), Plain(ALBERT)
+    engine, plain = Engine(ALBERT, device="cpu", precision="fp32"), Plain(ALBERT)
     assert_tricky_rows(engine, ALBERT)
     assert_vectors_match(engine, [plain.vectors(*row) for row in SPANS[:-1]])

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from fastcloze.models.batch import Batch, Outputs
 from fastcloze.runtime.device import Gpu
-from fastcloze.runtime.head import HeadRunner
+from fastcloze.runtime.head import HeadRunner, head_graph
 from tests.support.causal_variants import open_network
 from tests.support.checkpoints import HIDDEN, write_checkpoint
 
@@ -91,7 +91,9 @@ def network(tmp_path_factory):
 
 def run_head(network, rows, targets, outputs, tunings=()):
     setup, sessions = replace(network.setup, device=Gpu(), tunings=frozenset(tunings)), NodeByNode()
-    head = HeadRunner(network.architecture, network.weights, setup, sessions)
+    head = HeadRunner(
+        head_graph(network.architecture, network.weights, setup), setup, sessions.open
+    )
     # A causal model's rows then go from a nearly flat distribution to a nearly certain one.
     scales = np.geomspace(0.02, 4, rows.max() + 1)[:, None]
     features = (np.random.RandomState(1).randn(len(scales), HIDDEN) * scales).astype("f4")

@@ -9,6 +9,7 @@ from fastcloze.runtime.backends import onnx_cpu
 from fastcloze.runtime.backends.onnx_cpu import CAN_FLUSH, denormals_flushed
 from fastcloze.runtime.batching import thread_layouts
 from tests.support.helpers import assert_same_rows, cloze_rows
+from tests.support.internals import executor_of
 
 BERT = Sizes(12, 768, 12, 3072, 30_522, 512)
 SHARD = [(400, length) for length in range(10, 21)]
@@ -36,12 +37,12 @@ def test_little_free_memory_allows_fewer_batches_at_once():
 def test_batches_at_once_share_one_session_and_change_no_result(checkpoint, kind):
     rows, engine = cloze_rows(1500, longest=30), Engine(checkpoint(kind), device="cpu", threads=2)
     few = engine.score(rows[:3])
-    network = engine.executor._runner.network
+    network = executor_of(engine)._runner.network
     assert network.concurrent_batches == 1
     many = engine.score(rows)
     assert (
         network.concurrent_batches,
-        [type(g).__name__ for g in network.sessions.by_graph].count("Body"),
+        [type(g).__name__ for g in network.sessions].count("Body"),
     ) == (2, 1)
     assert_same_rows(many[:3], few)
 

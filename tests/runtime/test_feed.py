@@ -10,7 +10,8 @@ from tests.support.helpers import assert_same_rows, cloze_rows
 
 @pytest.mark.parametrize("kind", ["modernbert", "gpt2"])
 def test_a_session_takes_int32_for_int64(checkpoint, monkeypatch, kind):
-    engine, rows, run = Engine(checkpoint(kind), device="cpu"), cloze_rows(6), Session.run
+    engine = Engine(checkpoint(kind), device="cpu", precision="fp32")  # Windows has no kernels.
+    rows, run = cloze_rows(6), Session.run
     expected, downcast = engine.score(rows, layers="last"), set()
 
     def as_on_windows(session, feed):

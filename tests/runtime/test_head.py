@@ -10,6 +10,7 @@ from fastcloze.models.batch import Batch, Outputs
 from fastcloze.models.head import Distribution
 from fastcloze.runtime.backends import onnx_cpu
 from tests.support.checkpoints import VOCABULARY
+from tests.support.internals import bundle_of, encoder_of, executor_of
 
 SIZE = len(VOCABULARY)
 RANKED = Outputs(log_prob=True, top_k=1)
@@ -24,7 +25,7 @@ def batch_of(targets_by_sequence):
 @settings(max_examples=25)
 @given(counts=st.lists(st.integers(1, SIZE), min_size=1, max_size=6), head_rows=st.integers(1, 7))
 def test_ranks_are_right_for_any_number_of_targets_and_any_slices(tiny, counts, head_rows):
-    network, random = tiny.runner(RANKED).network, np.random.default_rng(0)
+    network, random = executor_of(tiny).runner(RANKED).network, np.random.default_rng(0)
     targets = [random.permutation(SIZE)[:count] for count in counts]
     found = network.run(batch_of(targets), RANKED, head_rows)
     every = batch_of([np.arange(SIZE)] * len(counts))
@@ -35,7 +36,7 @@ def test_ranks_are_right_for_any_number_of_targets_and_any_slices(tiny, counts, 
 
 @pytest.mark.parametrize("top_k", [1, 2])
 def test_the_entropy_in_numpy_and_in_the_graph(tiny, top_k):
-    network = tiny.runner(RANKED).network
+    network = executor_of(tiny).runner(RANKED).network
     probs = np.random.default_rng(0).dirichlet(np.ones(network.architecture.n_logits), 3)
     graph = Distribution(network.architecture, network.weights)
     feed = {"log_probs": np.log(probs, dtype="f4"), "thresholds": np.zeros((3, 1), "f4")}
@@ -44,9 +45,13 @@ def test_the_entropy_in_numpy_and_in_the_graph(tiny, top_k):
 
 
 def test_many_targets_run_each_context_once_in_one_shard(small, sequences_run, tmp_path):
-    words = [w for w in sorted(small.encoder.tokenizer.get_vocab()) if w.isascii() and w.isalpha()]
+    words = [
+        w for w in sorted(encoder_of(small).tokenizer.get_vocab()) if w.isascii() and w.isalpha()
+    ]
     contexts = [f"The {word} was in the ___ today." for word in words[:6]]
     rows = {"context": np.repeat(contexts, 1000), "target": words[:1000] * 6}
-    Engine(small.bundle.folder, device="cpu", max_batch_tokens=64).score(rows, out=tmp_path)
+    Engine(bundle_of(small).folder, device="cpu", precision="fp32", max_batch_tokens=64).score(
+        rows, out=tmp_path
+    )
     assert sum(map(len, sequences_run)) == 6
     assert len(provenance(tmp_path)) == 1

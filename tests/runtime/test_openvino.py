@@ -18,11 +18,11 @@ import pytest
 
 import fastcloze.runtime.backends.openvino_cpu as openvino_cpu
 from fastcloze import Engine, FastclozeError, provenance
-from fastcloze.bundles.bundle import PROBES
-from fastcloze.bundles.probes import read_probes
 from fastcloze.models.batch import Outputs
+from fastcloze.models.bundles.bundle import PROBES
 from fastcloze.runtime.backends import OutOfMemoryError
 from fastcloze.runtime.device import count_cores
+from fastcloze.runtime.self_check.probes import read_probes
 from tests.support.checkpoints import KINDS, long_context, write_checkpoint
 from tests.support.comparisons import assert_scores_match, assert_vectors_match, digests
 from tests.support.helpers import (
@@ -33,6 +33,7 @@ from tests.support.helpers import (
     n_shards,
     reference,
 )
+from tests.support.internals import bundle_of, executor_of
 
 try:
     HAS_BF16 = openvino_cpu.has_bf16()
@@ -124,7 +125,10 @@ def test_words_and_combined_layers_are_those_of_fp32(in_f32, tiny, tiny_model):
 
 def test_several_threads_may_run_one_session(in_f32, checkpoint):
     engine, wanted = open_engine(checkpoint("modernbert")), Outputs(log_prob=True, layers=(1,))
-    runner, probes = engine.runner(wanted), read_probes(engine.bundle.folder / PROBES) * 10
+    runner, probes = (
+        executor_of(engine).runner(wanted),
+        read_probes(bundle_of(engine).folder / PROBES) * 10,
+    )
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(runner.run_batch, [batch for batch, _ in probes]))
     for found, (_, expected) in zip(results, probes, strict=True):
@@ -133,8 +137,8 @@ def test_several_threads_may_run_one_session(in_f32, checkpoint):
 
 
 def layers_session(model, **options):
-    network = open_engine(model, **options).runner(Outputs(log_prob=True)).network
-    return network.sessions.open(network.body(Outputs(log_prob=True)))
+    network = executor_of(open_engine(model, **options)).runner(Outputs(log_prob=True)).network
+    return network.session(network.body(Outputs(log_prob=True)))
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -161,12 +165,9 @@ def test_a_batch_that_cannot_fit_raises_the_typed_error(in_f32, tiny_model):
         resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
-@pytest.mark.parametrize(("flags", "better"), [({"avx2"}, "fp32"), ({"avx512_vnni"}, "int8")])
-def test_a_cpu_without_bf16_is_told_the_better_choice(tiny_model, monkeypatch, flags, better):
+def test_a_cpu_without_bf16_is_told_the_better_choice(tiny_model, monkeypatch):
     monkeypatch.setattr(openvino_cpu, "has_bf16", lambda: False)
-    monkeypatch.setattr("fastcloze.runtime.device.cpu_flags", lambda: flags)
-    monkeypatch.setattr("fastcloze.kernels.instruction_set", lambda: None)
-    with pytest.raises(FastclozeError, match=f'no bf16 .* Use precision="{better}"'):
+    with pytest.raises(FastclozeError, match=r"no bf16 .* Leave out `precision`"):
         open_engine(tiny_model).score(cloze_rows(2))
 
 

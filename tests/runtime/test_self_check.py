@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from fastcloze import Engine, FastclozeError
-from fastcloze.bundles.bundle import PROBES
-from fastcloze.bundles.probes import read_probes
 from fastcloze.models.batch import Outputs
+from fastcloze.models.bundles.bundle import PROBES
 from fastcloze.runtime.backends import OutOfMemoryError
 from fastcloze.runtime.network import Network
-from fastcloze.runtime.self_check import self_check
+from fastcloze.runtime.self_check.comparison import require_same_results
+from fastcloze.runtime.self_check.probes import read_probes
 from tests.support.helpers import assert_same_rows, cloze_rows
+from tests.support.internals import bundle_of, encoder_of, executor_of
 
 EVERYTHING = Outputs(log_prob=True, top_k=2, layers=(1, 3))
 
@@ -27,11 +28,14 @@ EVERYTHING = Outputs(log_prob=True, top_k=2, layers=(1, 3))
 )
 def test_a_sound_device_passes(tiny_model, precision, wanted, sequences_run):
     engine = Engine(tiny_model, device="cpu", precision=precision)
-    runner = engine.runner(wanted)
-    self_check(
-        read_probes(engine.bundle.folder / PROBES), runner.network.setup, wanted, runner.run_batch
+    runner = executor_of(engine).runner(wanted)
+    require_same_results(
+        read_probes(bundle_of(engine).folder / PROBES),
+        runner.network.setup,
+        wanted,
+        runner.run_batch,
     )
-    assert max(ids.shape[1] for ids in sequences_run) == engine.encoder.sizes.max_tokens
+    assert max(ids.shape[1] for ids in sequences_run) == encoder_of(engine).sizes.max_tokens
 
 
 @pytest.mark.parametrize(
@@ -46,15 +50,15 @@ def test_a_sound_device_passes(tiny_model, precision, wanted, sequences_run):
     ],
 )
 def test_a_faulty_device_fails(tiny, name, spoil):
-    runner = tiny.runner(EVERYTHING)
+    runner = executor_of(tiny).runner(EVERYTHING)
 
     def faulty(batch):
         results = runner.run_batch(batch)
         return results | {name: spoil(results[name])}
 
     with pytest.raises(FastclozeError, match="failed the self-check"):
-        self_check(
-            read_probes(tiny.bundle.folder / PROBES), runner.network.setup, EVERYTHING, faulty
+        require_same_results(
+            read_probes(bundle_of(tiny).folder / PROBES), runner.network.setup, EVERYTHING, faulty
         )
 
 
@@ -68,7 +72,7 @@ def test_halving_after_out_of_memory_changes_no_score(tiny, tiny_model, monkeypa
         return run(network, batch, outputs, head_rows)
 
     monkeypatch.setattr(Network, "run", cramped)
-    engine = Engine(tiny_model, device="cpu")
+    engine = Engine(tiny_model, device="cpu", precision="fp32")
     assert_same_rows(engine.score(rows), expected)
     with pytest.raises(FastclozeError, match="out of memory for one sequence"):
         engine.score({"context": ["a " * 50 + "___"], "target": ["dog"]})

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastcloze.bundles.cache import ModelSource
+from fastcloze.export.cache import ModelSource
 from fastcloze.models.batch import Batch, Outputs
 from fastcloze.models.precisions import PRECISIONS
 from fastcloze.runtime.backends import Setup

@@ -76,11 +76,13 @@ def _linear(name, n_in, n_out):
     return {f"{name}.weight": (n_out, n_in), f"{name}.bias": (n_out,)}
 
 
-def _norm(name, width=HIDDEN):
+def _norm(name, width=None):
+    width = width or HIDDEN
     return {f"{name}.weight": (width,), f"{name}.bias": (width,)}
 
 
-def _embeddings(prefix, width=HIDDEN):
+def _embeddings(prefix, width=None):
+    width = width or HIDDEN
     return {
         f"{prefix}.embeddings.word_embeddings.weight": (len(VOCABULARY), width),
         f"{prefix}.embeddings.position_embeddings.weight": (POSITIONS, width),
@@ -298,3 +300,8 @@ def write_tokenizer(folder):
     roles = ["cls_token", "pad_token", "sep_token", "unk_token", "mask_token"]
     config = dict(zip(roles, _SPECIAL, strict=True), tokenizer_class="PreTrainedTokenizerFast")
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def sharpen_head(tensors):
+    """An `edit` for BERT. Its logits grow, until int16's error passes the default's limit."""
+    tensors["cls.predictions.transform.LayerNorm.weight"] *= np.float32(30)

@@ -19,9 +19,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from fastcloze import Engine, ReadOptions, cli
+from fastcloze import Engine, ReadOptions, cli, kernels
 from fastcloze.engine.tasks.score import Score
-from fastcloze.errors import log
+from fastcloze.errors import Option, log
 from fastcloze.tables.read.source import open_source
 from tests.support.checkpoints import KINDS
 from tests.support.revisions import REVISIONS
@@ -32,6 +32,7 @@ EXAMPLES = ROOT / "examples"
 
 SMALL = "google/bert_uncased_L-2_H-128_A-2"
 BASE = "google-bert/bert-base-uncased"
+CPU_DEFAULT = "fp32" if kernels.why_unavailable() else "int16"
 FASTCLOZE = [sys.executable, "-m", "fastcloze"]
 
 
@@ -74,6 +75,7 @@ def _run_in_this_process(arguments):
     with (
         _logging_and_signals_restored(),
         mock.patch.dict(os.environ),
+        mock.patch.object(Option, "shows_flags", False),
         mock.patch.object(sys, "argv", ["fastcloze", *arguments]),
         redirect_stdout(stdout),
         redirect_stderr(stderr),
@@ -154,6 +156,11 @@ def n_shards(folder):
 def shard_states(folder):
     """A shard that is written again becomes another file, even if it holds the same bytes."""
     return {p: (p.stat().st_ino, p.stat().st_mtime_ns) for p in folder.rglob("part-*.parquet")}
+
+
+def state_of(folder):
+    """Each file's bytes, and None for each folder."""
+    return {p: p.read_bytes() if p.is_file() else None for p in sorted(folder.rglob("*"))}
 
 
 def wait_for(condition, seconds=180):

@@ -1,67 +1,54 @@
-"""The runs whose results are in tests/stored/5581cae. Their names are relative to that folder.
+"""The commands whose results are in tests/stored/RELEASE/finished.
 
-To record a release, run this file in a folder that has the inputs and the bundles, with that
-release's fastcloze on the path. An export records its checkpoint's whole path, so these bundles
-were exported with `Checkpoint.name` shortened to the folder's name.
+To record a release, export the two small checkpoints into its folder with that release, and run
+this file there. A bundle records its checkpoint's whole path, so shorten `model` for the export.
 """
 
-import errno
-from contextlib import suppress
-from itertools import count
+import json
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
-from fastcloze import Engine, FastclozeError, choose, predict
-from fastcloze.tables.write.shards import ParquetFile
-
 MASKED, CAUSAL = "bert-bundle", "gpt2-bundle"
-
-
-def _run(model, method, file="rows.csv", **options):
-    def run(out):
-        engine = Engine(model, device="cpu")
-        return getattr(engine, method)(file, out=out, shard_rows=3, **options).collect()
-
-    return run
-
-
-def _predict(out):
-    engine = Engine(MASKED, device="cpu")
-    return predict("rows.csv", out=out, model=engine, top_k=3, shard_rows=3).collect()
-
-
-def _choose(out):
-    columns = {"option_columns": ["target", "other"], "context_column": "context"}
-    return choose("rows.csv", out, models=Engine(CAUSAL, device="cpu"), shard_rows=3, **columns)
-
-
-RUNS = {
-    "score": _run(MASKED, "score"),
-    "words-by": _run(CAUSAL, "words", "words.csv", text_column="word", by="item"),
-    "per-token": _run(CAUSAL, "words", per_token=True),
-    "per-text": _run(MASKED, "words", per_text=True),
-    "predict": _predict,
-    "embed": _run(MASKED, "embed", word_column="target"),
-    "models": _run(MASKED, "score", models=[MASKED, CAUSAL]),
-    "choose": _choose,
+ROWS = "../inputs/rows.csv"
+_WORDS = "../inputs/words.csv", "--text-column=word", "--by=item"
+_OPTIONS = "--option-column=target", "--option-column=other", "--context-column=context"
+COMMANDS = {
+    "score": ["score", ROWS, "-m", MASKED, "--shard-rows=3"],
+    "vectors.parquet": ["embed", ROWS, "-m", MASKED, "--word-column=target"],
+    "prime": ["prime", "../inputs/stimuli.csv", "-m", MASKED, "--scenario=word"],
+    "similarity": ["similarity", "../inputs/pairs.tsv", "-m", MASKED, "--layers=last"],
+    "words-by": ["words", *_WORDS, "-m", CAUSAL],
+    "choose": ["choose", ROWS, "-m", CAUSAL, *_OPTIONS],
+    "per-token": ["words", ROWS, "-m", CAUSAL, "--per-token"],
+    "models": ["score", ROWS, f"--models={MASKED},{CAUSAL}", "--shard-rows=3"],
 }
-FINISHED = ["score", "models"]
 
 
-def _stop(run, out, n_shards):
-    """Make a run whose disk is full after `n_shards` shards."""
-    commit, commits = ParquetFile.commit, count()
+def write_small_checkpoint(folder, kind):
+    from tests.support import checkpoints
 
-    def commit_or_fail(file, footer):
-        if next(commits) >= n_shards:
-            raise OSError(errno.ENOSPC, "The disk is full.")
-        commit(file, footer)
+    with mock.patch.multiple(checkpoints, HIDDEN=32, WIDE=64, LAYERS=2):
+        return checkpoints.write_checkpoint(folder, kind)
 
-    with mock.patch.object(ParquetFile, "commit", commit_or_fail), suppress(FastclozeError):
-        run(out)
+
+def rewrite_as_version_2(bundle, extras, warnings=(), start=None):
+    """Give a new bundle the manifest of an earlier release, for a model that no sample has."""
+    from fastcloze.files import text_checksum
+
+    record = json.loads((bundle / "bundle.json").read_text())
+    del record["checksum"], record["warnings"]
+    record |= {"format_version": 2, "cautions": list(warnings)}
+    record["config"]["fastcloze"] |= extras
+    record["special"] |= {"before": start} if start else {}
+    record["checksum"] = text_checksum(json.dumps(record, sort_keys=True))
+    (bundle / "bundle.json").write_text(json.dumps(record))
 
 
 if __name__ == "__main__":
-    for name in FINISHED:
-        RUNS[name](f"finished/{name}")
-    for name, run in RUNS.items():
-        _stop(run, f"unfinished/{name}", 3 if name == "models" else 1)
+    for name, command in COMMANDS.items():
+        if not (out := Path("finished", name)).exists():
+            subprocess.run([sys.executable, "-m", "fastcloze", *command, "--out", out])
+    for figure in [*Path("finished").rglob("*.png"), *Path("finished").rglob("*.svg")]:
+        figure.unlink()

@@ -8,7 +8,6 @@ import pytest
 
 import fastcloze
 from fastcloze import FastclozeError
-from fastcloze.engine.tasks.words import Words
 from fastcloze.tables.read.columns import WantedColumn
 from fastcloze.tables.read.source import open_source
 from tests.support.helpers import cloze_columns
@@ -63,18 +62,6 @@ def test_a_json_key_is_an_integer_only_if_all_its_values_are(tmp_path, files, ex
     assert column_a(tmp_path, KEY, *files) == expected
 
 
-@pytest.mark.parametrize(("is_old", "items"), [(False, [0, 0, 1, 1]), (True, [*"0011"])])
-def test_a_run_by_a_json_key_resumes_with_the_type_that_it_began_with(
-    tiny, tmp_path, is_old, items
-):
-    path, out = json_lines(tmp_path / "a.jsonl", REGIONS), tmp_path / "out"
-    # The releases read every wanted column of a JSON file as text.
-    source = open_source(path, [WantedColumn("item", kind="text" if is_old else "key")])
-    tiny.write(Words(by=["item"]), source, out, shard_rows=2)
-    (out / "part-000001.parquet").unlink()
-    assert tiny.words(path, by="item", out=out).collect()["item"].to_list() == items
-
-
 def test_an_integer_of_over_63_bits_keeps_its_digits(tiny):
     result = tiny.score(cloze_columns(2) | {"id": [2**63 + 5, -1]})
     assert result["id"].to_list() == ["9223372036854775813", "-1"]
@@ -120,3 +107,23 @@ def test_an_ordered_category_keeps_its_order_in_a_study(tiny):
     choices = fastcloze.choose(frame, option_columns=["target", "related"], models=tiny).choices
     for result in trials, choices:
         assert result.collect()["level"].dtype == pl.Enum(["low", "high"])
+
+
+def test_a_json_key_for_by_stays_an_integer(tiny, tmp_path):
+    path = json_lines(tmp_path / "a.jsonl", REGIONS)
+    assert tiny.words(path, by="item")["item"].to_list() == [0, 0, 1, 1]
+
+
+def test_keys_that_differ_in_case_are_one_column_unless_an_object_has_both(tmp_path):
+    rows = [{"Target": "a", "n": 1, "N": 2}, {"target": "b", "n": 3}, {" TARGET": 4}]
+    table = open_source(json_lines(tmp_path / "a.jsonl", rows), [WantedColumn("target")]).read_all()
+    assert table.to_pydict() == {"Target": ["a", "b", "4"], "n": [1, 3, None], "N": [2, None, None]}
+
+
+def test_a_json_text_that_looks_like_a_date_stays_text(tmp_path):
+    assert column_a(tmp_path, [], ["2020-01-01"]) == ["2020-01-01"]
+
+
+def test_a_json_integer_that_no_float_holds_keeps_its_digits(tmp_path):
+    path = json_lines(tmp_path / "a.jsonl", [{"id": 2**53 + 1}, {"ID": 1.5}])
+    assert open_source(path).read_all()["id"].to_pylist() == [str(2**53 + 1), "1.5"]

@@ -101,9 +101,9 @@ def test_the_same_scores_from_r_style_headers_and_from_arrow_types(tiny, tmp_pat
     pq.write_table(
         pa.table(ROWS.to_dict(as_series=False), pa.schema(kinds)), tmp_path / "d.parquet"
     )
-    (tmp_path / "z.gz").write_bytes(gzip.compress((tmp_path / "d.parquet").read_bytes()))
+    (tmp_path / "z.parquet.gz").write_bytes(gzip.compress((tmp_path / "d.parquet").read_bytes()))
     expected = tiny.score(ROWS)["surprisal_bits", "status"]
-    for name in "r.csv", "d.parquet", "z.gz":
+    for name in "r.csv", "d.parquet", "z.parquet.gz":
         assert_same_rows(tiny.score(tmp_path / name)[expected.columns], expected, 0)
 
 
@@ -152,6 +152,7 @@ HEADER = "id", "context", "target"
 def test_delimited_tables_round_trip(tmp_path_factory, rows, separator, quoting, encoding, pack):
     text, path = io.StringIO(), tmp_path_factory.getbasetemp() / "generated.txt"
     csv.writer(text, delimiter=separator, quoting=quoting).writerows([HEADER, *rows])
+    path = path if pack is bytes else path.with_suffix(".txt.gz")
     path.write_bytes(pack(text.getvalue().encode(encoding)))
     assert read_or_settle(path, separator, quote='"').rows() == rows
 

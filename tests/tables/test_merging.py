@@ -8,6 +8,7 @@ import subprocess
 import time
 from datetime import UTC, datetime
 from decimal import Decimal
+from unittest import mock
 
 import pandas as pd
 import polars as pl
@@ -15,24 +16,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fastcloze import FastclozeError, stimuli
-from fastcloze.analysis.priming import stimuli as building
+from fastcloze import FastclozeError, choose, stimuli
+from fastcloze.engine.executor import Executor
+from fastcloze.engine.options import ScoreOptions
 from fastcloze.engine.tasks.score import Score
-from fastcloze.tables.read.source import open_source
-from fastcloze.tables.write import single
-from fastcloze.tables.write.shards import claim
-from tests.support.helpers import EXAMPLES, FASTCLOZE, cloze_rows
+from fastcloze.studies.priming import stimuli as building
+from fastcloze.tables.write.locks import locked
+from fastcloze.tables.write.output import Output
+from tests.support.helpers import EXAMPLES, FASTCLOZE, cloze_rows, state_of
+from tests.support.internals import write_rows
 
 ROWS = cloze_rows(6)
 
 
 def write(engine, out, data=ROWS, task=None, **options):
-    return engine.write(task or Score(), open_source(data), out, **{"shard_rows": 2} | options)
-
-
-def state_of(folder):
-    """Each file's bytes, and None for each folder."""
-    return {p: p.read_bytes() if p.is_file() else None for p in sorted(folder.rglob("*"))}
+    return write_rows(engine, data, out, task, **{"shard_rows": 2} | options)
 
 
 def restore(folder, state):
@@ -77,7 +75,7 @@ def results(tiny, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["x[1].csv", "x.parquet"])
 def test_a_kill_at_any_step_of_the_merge(tiny, results, tmp_path, name, sequences_run):
     out = results / name
-    states = states_during(single, "merge", tmp_path, lambda: write(tiny, out))
+    states = states_during(Output, "merge", tmp_path, lambda: write(tiny, out))
     expected = state_of(results)
     assert list(expected) == [out]
     assert len(states) >= 8
@@ -92,10 +90,10 @@ def test_a_kill_at_any_step_of_the_merge(tiny, results, tmp_path, name, sequence
 
 def test_a_kill_on_a_machine_whose_cache_is_lost(tiny, results, tmp_path):
     out = results / "x.csv"
-    states = states_during(single, "merge", results, lambda: write(tiny, out))
+    states = states_during(Output, "merge", results, lambda: write(tiny, out))
     expected = state_of(results)
-    # The last two states are an empty folder of shards, and none. Only the cache can tell those.
-    for state in states[:-2]:
+    # Once the receipt has gone, the folder holds a lock, or nothing. Only the cache can tell then.
+    for state in states[:-3]:
         restore(results, state)
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)
         write(tiny, out)
@@ -105,7 +103,11 @@ def test_a_kill_on_a_machine_whose_cache_is_lost(tiny, results, tmp_path):
 def test_a_csv_file_is_taken_as_finished_only_if_this_run_wrote_it(tiny, results):
     write(tiny, out := results / "x.csv")
     written = out.read_bytes()
-    for other in {"data": ROWS.reverse()}, {"task": Score(top_k=2)}, {"escape": False}:
+    for other in (
+        {"data": ROWS.reverse()},
+        {"task": Score(ScoreOptions(top_k=2))},
+        {"escape": False},
+    ):
         with pytest.raises(FastclozeError, match="already exists"):
             write(tiny, out, **other)
     out.write_bytes(edited := written.replace(b"ok", b"no"))
@@ -126,7 +128,7 @@ def test_a_finished_file_leaves_what_is_not_its_own(tiny, results):
 
 def test_a_second_run_is_turned_away_during_the_merge(tiny, results):
     write(tiny, results / "x.csv")
-    with claim(results / "x.csv.shards"), pytest.raises(FastclozeError, match="Another"):
+    with locked(results / "x.csv.shards"), pytest.raises(FastclozeError, match="Another"):
         write(tiny, results / "x.csv")
 
 
@@ -198,3 +200,47 @@ def test_real_kills_during_the_merge(tiny, tiny_model, tmp_path, name):
         n_killed += process.returncode != 0
         assert write(tiny, out, file).resumed_rows == 600
         assert state_of(results) == expected
+
+
+def test_a_file_that_another_run_finishes_meanwhile_is_left_whole(tiny, results, monkeypatch):
+    write(tiny, results / "x.csv.shards")
+    check = Output.check
+
+    def and_then_the_other_run(output, runs):
+        check(output, runs)
+        monkeypatch.setattr(Output, "check", check)
+        write(tiny, results / "x.csv")
+
+    monkeypatch.setattr(Output, "check", and_then_the_other_run)
+    write(tiny, results / "x.csv")
+    assert [len(pl.read_csv(path)) for path in results.iterdir()] == [6]
+
+
+def test_a_stopped_overwrite_gives_a_file_up_only_to_its_own_command(tiny, results):
+    write(tiny, out := results / "x.csv")
+    before = out.read_bytes()
+    with (
+        mock.patch.object(Executor, "fill", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        write(tiny, out, task=Score(ScoreOptions(top_k=2)), overwrite=True)
+    with pytest.raises(FastclozeError, match="already exists"):
+        write(tiny, out, task=Score(ScoreOptions(top_k=3)))
+    assert out.read_bytes() == before
+
+
+def test_left_over_scores_do_not_let_other_stimuli_replace_a_file(tiny, results):
+    given = EXAMPLES / "triples.csv", EXAMPLES / "corpus.txt", results / "x.csv"
+    (results / "x.csv.shards/notes").mkdir(parents=True)
+    stimuli(*given, models=tiny)
+    with pytest.raises(FastclozeError, match="already exists"):
+        stimuli(*given, models=tiny, seed=5)
+
+
+def test_a_study_leaves_another_commands_rows_alone(tiny, results):
+    tiny.score(ROWS, models=[tiny], out=results / "scores")
+    (results / "scores/INCOMPLETE").touch()
+    before = state_of(results)
+    with pytest.raises(FastclozeError, match="another command's rows"):
+        choose({"a": "a dog", "b": "a cat"}, results, option_columns=["a", "b"], models=tiny)
+    assert state_of(results) == before

@@ -1,6 +1,7 @@
 """No column is lost or retyped, and memory and output follow the data, however it is stored."""
 
 import bz2
+import gzip
 import json
 import lzma
 import pickle
@@ -15,18 +16,18 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
-from fastcloze import FastclozeError, ReadOptions, prime
-from fastcloze.engine.tasks.score import Score
-from fastcloze.errors import option
+from fastcloze import FastclozeError, ReadOptions
+from fastcloze.errors import Option
 from fastcloze.options import USUAL_LIMITS
 from fastcloze.tables.portable import periods_as_text
 from fastcloze.tables.read.columns import WantedColumn
 from fastcloze.tables.read.source import blocks, open_source
 from fastcloze.tables.write.shards import ParquetFile
-from tests.support.helpers import ROOT, cloze_columns, read, research_data
+from tests.support.helpers import cloze_columns, read, research_data
+from tests.support.internals import write_rows
 
 ROWS = pd.DataFrame(cloze_columns(4))
-TEXT = [WantedColumn("text", option("text_column"))]
+TEXT = [WantedColumn("text", Option("text_column"))]
 MONTHS = pd.period_range("2020-01", periods=4, freq="M")
 
 
@@ -52,10 +53,15 @@ def partitioned(folder, rows, *keys):
 def test_a_named_range_index_is_a_column(tmp_path, form):
     table = pa.Table.from_pandas(ROWS.set_axis(pd.RangeIndex(10, 2, -2, name="item")))
     assert "item" not in table.column_names
-    pq.write_table(table, tmp_path / "parquet", row_group_size=3)
-    with pa.ipc.new_file(tmp_path / "feather", table.schema) as writer:
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=3)
+    with pa.ipc.new_file(tmp_path / "a.feather", table.schema) as writer:
         writer.write_table(table, 3)
-    assert read(table if form == "table" else tmp_path / form)["item"].to_list() == [10, 8, 6, 4]
+    assert read(table if form == "table" else tmp_path / f"a.{form}")["item"].to_list() == [
+        10,
+        8,
+        6,
+        4,
+    ]
     assert "item" not in read(table[:2]).columns  # The note no longer fits the rows.
 
 
@@ -102,7 +108,7 @@ def test_periods_stay_periods_and_are_spelled_out_for_polars(tiny, tmp_path, for
         assert found["month"].to_list() == ["2020-01", "2020-02", "2020-03", "2020-04"]
         assert not out or list(pd.read_parquet(out)["month"]) == list(MONTHS)
         assert found["span"][1] == {"left": 1, "right": 2}
-    tiny.write(Score(), open_source(data), tmp_path / "out.csv")
+    write_rows(tiny, data, tmp_path / "out.csv")
     assert pd.read_csv(tmp_path / "out.csv")["month"][0] == "2020-01"
 
 
@@ -156,7 +162,11 @@ def test_a_factor_keeps_its_levels_and_their_order(tiny, tmp_path):
 
 @pytest.mark.parametrize("form", ["dictionary", "category", "list", "struct", "delta", "jsonl"])
 def test_long_rows_are_read_in_batches_of_bounded_size(tmp_path, form):
-    document, n_rows, path = "word " * 8600, 1000 if form == "jsonl" else 2000, tmp_path / "rows"
+    document, n_rows, path = (
+        "word " * 8600,
+        1000 if form == "jsonl" else 2000,
+        tmp_path / "rows.parquet",
+    )
     documents = pa.repeat(document, n_rows)
     column = {
         "category": documents.dictionary_encode(),
@@ -165,7 +175,7 @@ def test_long_rows_are_read_in_batches_of_bounded_size(tmp_path, form):
     }.get(form, documents)
     delta = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
     if form == "jsonl":
-        json_lines(path, *[{"doc": document}] * n_rows)
+        json_lines(path := path.with_suffix(".jsonl"), *[{"doc": document}] * n_rows)
     else:
         pq.write_table(pa.table({"doc": column}), path, **(delta if form == "delta" else {}))
     source = open_source(path)
@@ -203,31 +213,6 @@ def test_blimp_is_one_input(tmp_path):
     assert 0 < table["one_prefix_prefix"].null_count < 67_000
 
 
-@pytest.mark.parametrize(
-    ("value", "message"),
-    [
-        ('1, "target": "dog"', "'target' stands twice"),
-        ('{"a": 1, "a": 2}', "'a' stands twice"),
-        ("[" * 41 + "]" * 41, "limits are 40 lists"),
-        ("[" * 200_000 + "]" * 200_000, "limits are 40 lists"),
-        ('{"a":' * 201 + "1" + "}" * 201, "200 levels"),
-    ],
-    ids=["twice", "twice inside", "lists", "very many lists", "objects"],
-)
-@pytest.mark.parametrize("form", ["{}\n{}\n", "[{},\n{}]"])
-def test_json_that_cannot_be_kept_is_refused_with_the_line(tmp_path, form, value, message):
-    rows = [f'{{"context": "a ___", "target": "key", "m": {v}}}' for v in ("null", value)]
-    with pytest.raises(FastclozeError, match=f"line 2: .*{message}"):
-        read(written(tmp_path / "a.json", form.format(*rows)))
-
-
-def test_json_at_the_limits_of_nesting_is_written(tiny, tmp_path):
-    lists, objects = json.loads("[" * 40 + "1" + "]" * 40), '{"a": ' * 200 + "1" + "}" * 200
-    path = json_lines(tmp_path / "a.jsonl", {"lists": lists, "objects": json.loads(objects)})
-    found = tiny.score(path, out=tmp_path / "out").collect()
-    assert found["lists", "objects"].row(0) == (lists, objects)
-
-
 @pytest.mark.parametrize("indent", [None, 2])
 def test_a_json_array_is_read(tmp_path, indent):
     text = ROWS.to_json(orient="records", indent=indent)
@@ -249,20 +234,6 @@ def test_compressed_text_is_read_unless_it_is_cut_short(tmp_path, suffix):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(FastclozeError, match="Cannot read"):
         read(path)
-
-
-@pytest.mark.parametrize(
-    ("content", "name"),
-    [
-        (lzma.compress(b"context,target\n"), "compressed with xz"),
-        (pickle.dumps([1]), "pickle"),
-        (bz2.compress(b"X\n\0\0\0\3"), "R data file"),
-    ],
-)
-def test_a_format_that_is_not_read_is_named(tmp_path, content, name):
-    (tmp_path / "a").write_bytes(content)
-    with pytest.raises(FastclozeError, match=name):
-        read(tmp_path / "a")
 
 
 def test_a_stray_cell_in_a_workbook_adds_one_column(tmp_path):
@@ -296,7 +267,7 @@ def test_a_file_of_sentences_loses_no_line(tmp_path, sentences):
     path = written(tmp_path / "a.txt", "\ufeff" + "\r\n".join([*sentences, "", " "]))
     with pytest.raises(FastclozeError) as refusal:
         open_source(path, TEXT)
-    assert "--lines" in refusal.value.with_flags
+    assert "lines=True" in refusal.value.hint
     found = open_source(path, [WantedColumn("sentence")], ReadOptions(lines=True)).read_all()
     assert found.to_pydict() == {"sentence": sentences}
 
@@ -325,28 +296,49 @@ def test_arrows_threads_are_given_no_python_object(tmp_path, monkeypatch, encodi
     assert read(tmp_path / "a.csv").rows() == [("café ___", "b")]
 
 
-@pytest.mark.parametrize("form", ["index", "partitions", "frame"])
-def test_a_run_that_began_without_some_columns_is_finished_alike(tiny, tmp_path, form, caplog):
-    ROWS.set_axis(pd.RangeIndex(4, name="added")).to_parquet(tmp_path / "index")
-    partitioned(tmp_path / "hive", ROWS.assign(added=[*"aabb"]), "added")
-    inputs = {"partitions": tmp_path / "hive/*/*", "frame": ROWS.assign(added=MONTHS)}
-    data, out = inputs.get(form, tmp_path / "index"), tmp_path / "out"
-    tiny.write(Score(), open_source(data).as_first_released(), out, shard_rows=2)
-    (out / "part-000001.parquet").unlink()
-    tiny.score(data, out=out)
-    first, second = (pq.read_schema(path) for path in sorted(out.iterdir()))
-    assert first == second
-    assert dict(zip(first.names, first.types, strict=True)).get("added") in {None, pa.string()}
-    assert "keeps the columns that it began with" in caplog.text
-    assert "added" in tiny.score(data, out=out, overwrite=True).collect().columns
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ('1, "target": "dog"', "'target' stands twice"),
+        ('{"a": 1, "a": 2}', "'a' stands twice"),
+        ("[" * 200_000 + "]" * 200_000, "nested too deeply"),
+        ('"\\ud800"', "surrogates"),
+    ],
+    ids=["twice", "twice inside", "very many lists", "half a pair"],
+)
+@pytest.mark.parametrize(("form", "place"), [("{}\n{}\n", "line 2"), ("[{},\n{}]", "a.json")])
+def test_json_that_cannot_be_kept_is_refused(tmp_path, form, place, value, message):
+    rows = [f'{{"context": "a ___", "target": "key", "m": {v}}}' for v in ("null", value)]
+    with pytest.raises(FastclozeError, match=f"{place}: .*{message}"):
+        read(written(tmp_path / "a.json", form.format(*rows)))
 
 
-def test_a_study_that_began_without_the_index_keeps_its_scores(tiny, tmp_path):
-    stimuli = pd.read_csv(ROOT / "tests/stored/v1/stimuli.csv")
-    stimuli = stimuli.assign(month=MONTHS[0]).rename_axis("number")
-    stimuli.to_parquet(tmp_path / "a.parquet")
-    source = open_source(tmp_path / "a.parquet")
-    prime(source.as_first_released(), tmp_path / "out", models=tiny, scenarios="word")
-    found = prime(tmp_path / "a.parquet", tmp_path / "out", models=tiny, scenarios="word")
-    assert all(report.resumed_rows == report.rows for report in found.reports)
-    assert found.trials.select("number", "month").collect().row(0) == (0, "2020-01")
+def test_deeply_nested_json_is_written(tiny, tmp_path):
+    texts = ["[" * n + "1" + "]" * n for n in (40, 41)] + ['{"a": ' * 200 + "1" + "}" * 200]
+    path = json_lines(tmp_path / "a.jsonl", dict(zip("abc", map(json.loads, texts), strict=True)))
+    found = tiny.score(path, out=tmp_path / "out").collect()
+    assert found["a", "b", "c"].row(0) == (json.loads(texts[0]), *texts[1:])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv.xz", lzma.compress(b"context,target\n")),
+        ("a.csv", gzip.compress(b"context,target\n")),
+        ("a.pkl", pickle.dumps([1])),
+        ("a.rds.bz2", bz2.compress(b"X\n\0\0\0\3")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_of_another_format_is_told_the_suffixes(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(FastclozeError, match=r"is not a text file.*\.parquet.*\.gz"):
+        read(tmp_path / name)
+
+
+def test_a_csv_file_is_read_whatever_stands_at_the_place_of_a_tar_mark(tmp_path):
+    start = "context,target\n"
+    context = "a" * (255 - len(start)) + " gustar ___"
+    path = written(tmp_path / "a.csv", f"{start}{context},b\n")
+    assert path.read_bytes()[257:263] == b"ustar "
+    assert read(path).rows() == [(context, "b")]

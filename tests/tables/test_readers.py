@@ -13,10 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastcloze
-from fastcloze import Engine, prime, scan, similarity
+from fastcloze import prime, scan, similarity
+from fastcloze.engine.options import ScoreOptions
 from fastcloze.engine.tasks.score import Score
-from fastcloze.tables.read.source import open_source
 from tests.support.helpers import ROOT, assert_same_rows
+from tests.support.internals import write_rows
 
 STORED = ROOT / "tests/stored/v1"
 RSCRIPT = os.environ.get("FASTCLOZE_TEST_RSCRIPT") or shutil.which("Rscript")
@@ -123,7 +124,7 @@ def test_our_output_as_an_input(tiny, outputs, tmp_path):
 
 
 def test_an_unscored_vector_is_an_empty_cell_in_csv(tiny, tmp_path):
-    tiny.write(Score(layers="last"), open_source(CLOZE), tmp_path / "x.csv", shard_rows=2)
+    write_rows(tiny, CLOZE, tmp_path / "x.csv", Score(ScoreOptions(layers="last")), shard_rows=2)
     assert pl.read_csv(tmp_path / "x.csv")["layer_3"].is_not_null().to_list() == IS_OK
 
 
@@ -134,16 +135,12 @@ def released(tmp_path, monkeypatch):
     return shutil.copytree(STORED / "unscored", tmp_path / "vectors")
 
 
-def test_a_released_folder_opens_and_resumes(released):
-    before = scan(released).collect()
-    assert before["layer_3"].is_not_null().to_list() == IS_OK
-    (released / "part-000002.parquet").unlink()
-    resumed = Engine(STORED / "bundle", device="cpu").embed(STORED / "unscored.csv", out=released)
-    assert_same_rows(resumed, before)
+def test_a_released_folder_with_null_vectors_opens(released):
+    assert scan(released).collect()["layer_3"].is_not_null().to_list() == IS_OK
 
 
 def test_the_docs_line_rewrites_a_released_folder(released):
-    exec(documented("upgrading.md", "old = "), {"fastcloze": fastcloze, "pl": pl})
+    exec(documented("../CHANGELOG.md", "old = "), {"fastcloze": fastcloze, "pl": pl})
     expected = scan(released).collect()["layer_3"].to_list()
     assert pq.read_table("rewritten.parquet")["layer_3"].to_pylist() == expected
     if RSCRIPT:

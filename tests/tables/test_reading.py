@@ -170,5 +170,5 @@ def test_a_table_without_a_byte_order_mark_keeps_its_name_too(tmp_path, name, wo
 
 def test_utf16_that_is_cut_short_is_refused(tmp_path):
     (tmp_path / "a.csv").write_bytes("context,target\na ___,b\nc ___,d".encode("utf-16")[:-1])
-    with pytest.raises(FastclozeError, match=r"is not utf-16 text .*encoding="):
+    with pytest.raises(FastclozeError, match=r"encoding=.*is not utf-16 text"):
         read(tmp_path / "a.csv")

@@ -14,12 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.bench.machine import is_fast_here
-from fastcloze.bench.measure import Record, error_against, idle_like, spread
+from fastcloze.bench.measure import Record, error_against, idle_like, run_alone, spread
 from fastcloze.bench.workloads import TARGETS_PER_CONTEXT, Workload
-from fastcloze.bundles.export.checkpoint import Checkpoint
-from fastcloze.engine.api import Engine
-from fastcloze.engine.job import Output, run
+from fastcloze.engine.executor import Executor
 from fastcloze.errors import FastclozeError
+from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.runtime.device import Device
 from fastcloze.tables.read.columns import text_column
 from fastcloze.tables.read.source import open_source
@@ -76,11 +75,11 @@ def peers_for(device: Device, method: str) -> list[Peer]:
     return [peer for peer in peers if method in peer.methods]
 
 
-def comparable(engine: Engine, workload: Workload, table: pa.Table) -> pa.Table:
+def comparable(executor: Executor, workload: Workload, table: pa.Table) -> pa.Table:
     """The rows that peers can do too: those that fit the model, with a target of one token."""
     if workload.peer_method == "words":  # The built-in texts all fit.
         return table
-    found, _ = run(idle_like(engine).executor, workload.task, open_source(table), Output())
+    found, _ = run_alone(idle_like(executor), workload.task, open_source(table))
     notes = found["note"].cast(pa.string()).fill_null("")
     harmless = pc.is_in(notes, pa.array(["", "right_context_unused"]))
     is_plain = pc.and_(pc.equal(found["status"], "ok"), harmless)
@@ -109,7 +108,7 @@ class TunedPeer:
     def __init__(
         self,
         peer: Peer,
-        engine: Engine,
+        executor: Executor,
         method: str,
         rows: Sequence[Row],
         *,
@@ -121,8 +120,13 @@ class TunedPeer:
         import_module("fastcloze.bench.peers.masked").prepare(threads)
         module, _, name = peer.code.partition(".")
         kind = getattr(import_module(f"fastcloze.bench.peers.{module}"), name)
-        folder = Checkpoint(engine.bundle.model, engine.bundle.revision).whole_folder()
-        self.peer, self._tool = peer, kind(str(folder), str(engine.device), 1, peer.precision)
+        folder = Checkpoint(
+            executor.model.bundle.model, executor.model.bundle.revision
+        ).whole_folder()
+        self.peer, self._tool = (
+            peer,
+            kind(str(folder), str(executor.setup.device), 1, peer.precision),
+        )
         self._method: Callable[..., np.ndarray] = getattr(self._tool, method)
         self._offsets = [at for at, row in enumerate(rows) if self._tool.can_take(*row)]
         if not self._offsets:
@@ -131,7 +135,7 @@ class TunedPeer:
         # A peer that shares work among a context's targets is always given all of them.
         self._together = TARGETS_PER_CONTEXT if method == "completions" and kind.by_length else 1
         self._has_words = method == "words"
-        rate = self._tune(_BATCH_TOKENS[engine.device.kind], threads, seconds)
+        rate = self._tune(_BATCH_TOKENS[executor.setup.device.kind], threads, seconds)
         self._rows = self._rows[: self._whole(min(rate * most_seconds, len(rows)))]
         self.seconds: list[float] = []
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import FastclozeError, Option
 from fastcloze.lazy import ray
 
 # Ray would otherwise look for a TPU, which means asking a cloud's metadata address.
@@ -91,10 +91,10 @@ def _init(address: str, **options: Any) -> None:
         is_terminated = True
         raise
     except (OSError, RuntimeError, ValueError) as error:
-        hint = f"Check {option('ray_address')} with `ray status`."
-        hint = f"Drop {option('workers')}." if address == "local" else hint
+        hint = f"Check {Option('ray_address')} with `ray status`."
+        hint = f"Drop {Option('workers')}." if address == "local" else hint
         cause = " ".join(str(error).split())[:800].rstrip(" .")
-        raise FastclozeError(f"Cannot use Ray at {address}: {cause}. {hint}") from error
+        raise FastclozeError(f"Cannot use Ray at {address}: {cause}.", hint) from error
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_term)  # Ray puts its own in.

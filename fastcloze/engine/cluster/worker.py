@@ -12,18 +12,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from fastcloze.bundles.bundle import MANIFEST, Bundle
-from fastcloze.engine.checks.accuracy import References
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.model import load_model
 from fastcloze.engine.options import EngineConfig
 from fastcloze.engine.tasks.base import Task
-from fastcloze.errors import FastclozeError, log
+from fastcloze.errors import FastclozeError, Option, log
 from fastcloze.files import atomic, cache_folder, checksum, text_checksum, writing_to_cache
 from fastcloze.lazy import ray
+from fastcloze.models.bundles.bundle import MANIFEST, Bundle
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.models.weights import Weights, open_weights, weight_files
 from fastcloze.paths import AnyPath
+from fastcloze.runtime.self_check.accuracy import References
 from fastcloze.tables.footer import INCOMPLETE, Footer
 from fastcloze.tables.read.formats import reading
 from fastcloze.tables.read.input_file import ParquetRows
@@ -95,8 +95,12 @@ class Assignment:
 class Worker:
     """The constructor cannot fail, so that every fault reaches the driver as an ordinary error."""
 
-    def __init__(self, shipment: Shipment, config: EngineConfig, version: str) -> None:
+    def __init__(
+        self, shipment: Shipment, config: EngineConfig, version: str, error_level: int, flags: bool
+    ) -> None:
+        Option.shows_flags = flags  # Its messages reach the driver's user.
         self._shipment, self._config, self._version = shipment, config, version
+        self._error_level = error_level
         self._executor: Executor | None = None
         self._loading = threading.Lock()
         self._notices: SimpleQueue[logging.LogRecord] = SimpleQueue()
@@ -109,27 +113,31 @@ class Worker:
         """Doing it twice is harmless, so Ray may retry it."""
         executor, folder = self._load(assignment.task), assignment.folder
         if not (folder / INCOMPLETE).exists():
-            raise FastclozeError(f"A worker cannot see {folder}. Use a shared disk, or S3.")
-        run = assignment.run | executor.arithmetic
+            raise FastclozeError(f"A worker cannot see {folder}.", "Use a shared disk, or S3.")
+        run = assignment.run | executor.how_computed(assignment.task)
         with ShardWriter(folder, run, assignment.shard_rows, {}) as writer:
             executor.compute(assignment.blocks(), assignment.task, writer.write, lambda rows: None)
         (footer,) = writer.finished.values()
         with self._loading:
             notices = [self._notices.get() for _ in range(self._notices.qsize())]
-        return footer, [vars(notice)["message_with_options"] for notice in notices]
+        return footer, [notice.getMessage() for notice in notices]
 
     def _load(self, task: Task) -> Executor:
         if self._version != __version__:
             raise FastclozeError(
-                f"A worker has fastcloze {__version__}, not {self._version}. Install one version."
+                f"A worker has fastcloze {__version__}, not {self._version}.",
+                "Install one version.",
             )
         with self._loading:
             if self._executor is None:
                 bundle, weights = self._shipment.unpack()
-                model = load_model(str(bundle), self._config)
-                name = PRECISIONS[self._config.precision or EXACT.name].weights
-                model.weights[name] = open_weights(weights, name)
-                model.held_out.references |= self._shipment.references
-                self._executor = Executor(model)
+                precision = PRECISIONS[self._config.precision or EXACT.name]
+                self._executor = Executor(
+                    load_model(str(bundle), self._config),
+                    self._config,
+                    weights=[open_weights(weights, precision.weights)],
+                    error_level=self._error_level,
+                )
+                self._executor.self_check.held_out.references |= self._shipment.references
             self._executor.runner(task.outputs(self._executor.model.encoder.sizes))
             return self._executor

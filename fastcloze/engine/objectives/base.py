@@ -9,21 +9,21 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
-from fastcloze.engine.encode import typos
-from fastcloze.engine.encode.blanks import Spans, without_markers
-from fastcloze.engine.encode.separators import count_separators, joined_as_pairs
-from fastcloze.engine.encode.status import Note, Status, flag
-from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import FastclozeError, Option
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import MultiPiece, Pool
+from fastcloze.ragged import Strings
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.ragged import Strings
+from fastcloze.text import typos
+from fastcloze.text.blanks import Spans, without_markers
+from fastcloze.text.separators import count_separators, joined_as_pairs
+from fastcloze.text.status import Note, Status, flag
+from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
 
 
 @dataclass(frozen=True, kw_only=True)
-class View:
-    """How a task wants the model to see its texts. An objective refuses the options it lacks."""
+class ContextSettings:
+    """How a task's texts are shown to the model. An objective refuses the settings it lacks."""
 
     multi_piece: MultiPiece = "l2r"
     segments: bool = False
@@ -47,7 +47,7 @@ class ScoreReadouts:
     at_blank: np.ndarray  # For each span, the readout that gives its distribution and its vector.
     # With --correct-boundaries: what to add to each span's log probability, or NaN for nothing.
     correction: Callable[[Results], np.ndarray] | None = None
-    # With `View.reads_own_vectors`: a readout of each token itself.
+    # With `ContextSettings.reads_own_vectors`: a readout of each token itself.
     own_tokens: slice | None = None
 
 
@@ -69,19 +69,19 @@ class Objective(ABC):
     sees_both_sides: ClassVar[bool]  # Whether the text after a span affects it.
     notices: tuple[str, ...] = ()  # Warnings about the options, each of which is shown once.
 
-    def __init__(self, encoder: Encoder, view: View) -> None:
-        self.encoder, self.view = encoder, view
-        if view.segments and not encoder.pair_form:
+    def __init__(self, encoder: Encoder, settings: ContextSettings) -> None:
+        self.encoder, self.settings = encoder, settings
+        if settings.segments and not encoder.pair_form:
             raise FastclozeError(
-                f"This model's tokenizer does not join pairs. Drop {option('segments', True)}."
+                "This model's tokenizer does not join pairs.", f"Drop {Option('segments', True)}."
             )
 
     @abstractmethod
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
-        """Make a text of each context and target. Also gives the target's span, and any notes."""
+        """Return the contexts with their targets put in, the targets' spans, and notes."""
 
     def stand_ins(self, contexts: Strings) -> Strings:
-        """Give each context a target that only holds its blank's place, and is never seen."""
+        """Return a placeholder target for each context, which only keeps the blank's place."""
         return Strings.from_arrow(pa.repeat(f" {self.plain_word}", len(contexts)))
 
     @cached_property
@@ -93,23 +93,25 @@ class Objective(ABC):
         return min(letters, key=lambda token: (len(token), not token.islower(), token))
 
     def without_markers(self, texts: Strings) -> tuple[np.ndarray, np.ndarray]:
-        """Give where each text starts and ends, once written start and end tokens are left out."""
+        """Return where each text starts and ends, without written start and end tokens."""
         return without_markers(texts)
 
     def spaced(self, texts: Strings) -> Strings:
         """Apply --leading-space."""
         return texts
 
-    def bare(self, given: Strings) -> tuple[Strings, np.ndarray]:
-        """Give whole texts as they are tokenized, and for each what to add to a place in it to
-        find that place in the given text."""
+    def normalized(self, given: Strings) -> tuple[Strings, np.ndarray]:
+        """Return the normalized texts, and each one's offset into the original.
+
+        Normalizing removes written start and end tokens, and applies --leading-space.
+        """
         starts, ends = self.without_markers(given)
         texts = self.spaced(Strings.from_arrow(given.between(starts, ends)))
         return texts, ends - texts.ends
 
     def locate(self, texts: Strings, spans: Spans) -> Located:
         """Tokenize the texts, and find each span's tokens, its status and the notes on its text."""
-        if self.view.segments and (form := self.encoder.pair_form):
+        if self.settings.segments and (form := self.encoder.pair_form):
             texts, spans = joined_as_pairs(texts, spans, form.separator)
         given, texts = texts, self.spaced(texts)
         if texts is not given:
@@ -117,22 +119,22 @@ class Objective(ABC):
             spans = replace(spans, start=spans.start + shift, end=spans.end + shift)
         tokens = self.encoder.tokenize(texts)
         located, status = self.span_tokens(tokens, spans)
-        if self.view.segments:  # A window might leave out the separator.
+        if self.settings.segments:  # A window might leave out the separator.
             is_pair = count_separators(texts)[spans.row] > 0
             status = flag(status, self.is_windowed(located) & is_pair, Status.TOO_LONG)
         notes = self.context_notes(tokens, spans.row, located)
         return Located(tokens, spans, located, status, notes)
 
     def context_notes(self, tokens: Tokens, row: np.ndarray, located: SpanTokens) -> np.ndarray:
-        """Give the notes on what the model sees around each span. `row` is the span's text."""
+        """Return the notes on what the model sees around each span. `row` is the span's text."""
         is_unknown = self.encoder.has_unknown_context(tokens, row, located, self.seen_to(located))
-        has_separator = count_separators(tokens.texts)[row] > int(self.view.segments)
+        has_separator = count_separators(tokens.texts)[row] > int(self.settings.segments)
         notes = Note.WINDOWED.where(self.is_windowed(located))
         notes |= Note.UNKNOWN_CONTEXT.where(is_unknown)
         return notes | Note.INNER_SEPARATOR.where(has_separator)
 
     def typo_notes(self, texts: Strings, spans: Spans) -> np.ndarray:
-        """Give the notes on what is probably a typo in each span, or just before it."""
+        """Return the notes on what is probably a typo in each span, or just before it."""
         encoder = self.encoder
         is_decomposed = typos.has_decomposed_accents(texts, encoder)
         notes = Note.DECOMPOSED_ACCENTS.where(is_decomposed[spans.row])
@@ -142,11 +144,11 @@ class Objective(ABC):
         return notes
 
     def whole_text_notes(self, tokens: Tokens, spans: SpanTokens) -> np.ndarray:
-        """Give further notes on the spans that `word_tokens` cuts whole texts into."""
+        """Return further notes on the spans that `word_tokens` cuts whole texts into."""
         return np.zeros(len(spans.first), np.int32)
 
     def text_starts(self, tokens: Tokens) -> np.ndarray:
-        """The first token of each text that the model is to see."""
+        """Return the index of each text's first token that the model is to see."""
         return tokens.offsets[:-1]
 
     def span_tokens(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
@@ -154,27 +156,27 @@ class Objective(ABC):
 
     @abstractmethod
     def score_status(self, located: SpanTokens) -> np.ndarray:
-        """For each span, whether this kind of model can score it."""
+        """Return each span's status: OK if this kind of model can score it."""
 
     @abstractmethod
     def seen_to(self, located: SpanTokens) -> np.ndarray:
-        """Where the tokens end that the model sees for each span."""
+        """Return, for each span, the index after the last token that the model sees."""
 
-    def score_notes(self, found: Located) -> np.ndarray:
-        """Further notes, which apply to a span's score but not to its vector."""
-        return np.zeros_like(found.notes)
+    def score_notes(self, targets: Located) -> np.ndarray:
+        """Return further notes, which apply to a span's score but not to its vector."""
+        return np.zeros_like(targets.notes)
 
     @abstractmethod
     def is_windowed(self, located: SpanTokens) -> np.ndarray:
-        """Whether each span is seen with less of its text than the model could use."""
+        """Return a mask of the spans whose context is cut to fit the window."""
 
     @abstractmethod
     def cost(self, located: SpanTokens) -> tuple[np.ndarray, np.ndarray]:
-        """About how many readouts scoring each span takes, and how many tokens are written out."""
+        """Return estimates of each span's number of readouts, and of its input tokens."""
 
     @abstractmethod
     def word_tokens(self, tokens: Tokens) -> np.ndarray:
-        """Which tokens begin a span when a whole text is scored. A span runs to the next one."""
+        """Return a mask of the tokens that begin a span when a whole text is scored."""
 
     @abstractmethod
     def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScoreReadouts: ...
@@ -183,5 +185,7 @@ class Objective(ABC):
     def embed(
         self, tokens: Tokens, located: SpanTokens, pool: Pool
     ) -> tuple[Callable[[], Schedule], np.ndarray]:
-        """Read each span in its text as it stands. Also give how many readouts each one has, whose
-        vectors are still to be pooled."""
+        """Return a function that makes the schedule, and each span's number of readouts.
+
+        The spans are read in their unmasked texts. A span's readouts are still to be pooled.
+        """

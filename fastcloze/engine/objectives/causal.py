@@ -9,17 +9,17 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from fastcloze.engine.encode.blanks import Spans, fill_blanks
-from fastcloze.engine.encode.prefix_trees import pack_trees
-from fastcloze.engine.encode.status import Note, Status, all_ok, flag
-from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.encode.typos import has_mistyped_blank, has_needless_space
-from fastcloze.engine.objectives.base import Objective, ScoreReadouts, View
-from fastcloze.errors import FastclozeError, option
+from fastcloze.engine.objectives.base import ContextSettings, Objective, ScoreReadouts
+from fastcloze.engine.objectives.prefix_trees import pack_trees
+from fastcloze.errors import FastclozeError, Option, OptionError
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
+from fastcloze.ragged import Strings, expand, matches, offsets_of, past_previous_true, ranges
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.ragged import Strings, expand, matches, offsets_of, past_previous_true, ranges
+from fastcloze.text.blanks import Spans, fill_blanks
+from fastcloze.text.status import Note, Status, all_ok, flag
+from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
+from fastcloze.text.typos import has_mistyped_blank, has_needless_space
 
 _DEFAULT_WINDOW_TOKENS = 2048  # On the CPU, attention's memory grows with the square of this.
 _SPAN_TOKENS = 2048
@@ -29,39 +29,39 @@ _PACKING_COST = 4  # Packing a token takes this many times the memory of writing
 class Causal(Objective):
     total_name, sees_both_sides = "log_prob_nats", False
 
-    def __init__(self, encoder: Encoder, view: View) -> None:
-        super().__init__(encoder, view)
+    def __init__(self, encoder: Encoder, settings: ContextSettings) -> None:
+        super().__init__(encoder, settings)
         limit = encoder.sizes.max_tokens
-        window = view.window or min(limit, _DEFAULT_WINDOW_TOKENS)
+        window = settings.window or min(limit, _DEFAULT_WINDOW_TOKENS)
         if not 2 <= window <= limit:
+            raise OptionError(Option("window"), f"must be from 2 to this model's {limit:,} tokens.")
+        if settings.bos and not encoder.special.before:
             raise FastclozeError(
-                f"{option('window')} must be from 2 to this model's {limit:,} tokens."
+                "This model has no special token that could start a text.",
+                f'Add {Option("bos", False)}, or if it was trained with one, set "bos_token" in '
+                "its tokenizer_config.json.",
             )
-        if view.bos and not encoder.special.before:
-            raise FastclozeError(
-                "This model has no special token that could start a text. Add "
-                f'{option("bos", False)}, or if it was trained with one, set "bos_token" in its '
-                "tokenizer_config.json."
-            )
-        if view.multi_piece != "l2r":
-            self.notices = (f"{option('multi_piece')} does not apply to a causal model.",)
-        self.prefix = encoder.special.before if view.bos else []
+        if settings.multi_piece != "l2r":
+            self.notices = (f"{Option('multi_piece')} does not apply to a causal model.",)
+        self.prefix = encoder.special.before if settings.bos else []
         self.capacity = window - len(self.prefix)  # The text's own tokens in a window.
         # Running text has windows at fixed places. A target has one that ends where it does.
-        self.stride = (view.stride or window // 2) if view.is_running_text else None
+        self.stride = (settings.stride or window // 2) if settings.is_running_text else None
         if self.stride and self.stride >= window:
-            raise FastclozeError(
-                f"{option('stride')} must be less than the window's {window:,} tokens."
+            raise OptionError(
+                Option("stride"), f"must be less than the window's {window:,} tokens."
             )
-        if view.segments:
-            raise FastclozeError(
-                f"{option('segments', True)} is for masked models, and this one is causal. Drop it."
+        if settings.segments:
+            raise OptionError(
+                Option("segments", True),
+                "is for masked models, and this one is causal.",
+                "Drop it.",
             )
-        if view.correct_boundaries and not encoder.keeps_spaces:
-            raise FastclozeError(
-                f"{option('correct_boundaries', True)} is for tokens that begin with a space, and "
-                "this model's do not. If they mark the end of a word, the plain figure is already "
-                "right. Drop it."
+        if settings.correct_boundaries and not encoder.keeps_spaces:
+            raise OptionError(
+                Option("correct_boundaries", True),
+                "is for tokens that begin with a space, and this model's do not.",
+                "If they mark the end of a word, the plain figure is already right. Drop it.",
             )
 
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
@@ -82,8 +82,8 @@ class Causal(Objective):
         return starts + len(written) * texts.has_at(starts, written, ends)
 
     def spaced(self, texts: Strings) -> Strings:
-        """A text that begins with white space gets none, nor any whose tokenizer adds its own."""
-        if not self.view.leading_space or self.encoder.marks_first_word:
+        """Put a space before each text, unless it has one or the tokenizer adds one itself."""
+        if not self.settings.leading_space or self.encoder.marks_first_word:
             return texts
         first = self._past_start_token(texts, texts.starts, texts.ends)
         is_bare = (first < texts.ends) & (np.append(texts.data, 0)[first] > ord(" "))
@@ -93,7 +93,7 @@ class Causal(Objective):
     def span_tokens(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
         located, status = super().span_tokens(tokens, spans)
         located = replace(located, text_start=self.text_starts(tokens)[spans.row])
-        if self.view.correct_boundaries:  # All of the spaces before a word belong to it.
+        if self.settings.correct_boundaries:  # All of the spaces before a word belong to it.
             after_text = past_previous_true(~self.encoder.is_only_spaces[tokens.ids])
             first = after_text[located.first].clip(located.text_start, located.first)
             located = replace(located, first=first, count=located.count + located.first - first)
@@ -116,7 +116,7 @@ class Causal(Objective):
             n_tokens = located.count * -(-self.capacity // self.stride)
         else:
             n_tokens = np.minimum(self.seen_to(located) - located.text_start, self.capacity)
-        return located.count * (1 + self.view.reads_own_vectors) + 1, _PACKING_COST * n_tokens
+        return located.count * (1 + self.settings.reads_own_vectors) + 1, _PACKING_COST * n_tokens
 
     def word_tokens(self, tokens: Tokens) -> np.ndarray:
         """A whole text is one span, which without a start token begins at its second token.
@@ -126,7 +126,7 @@ class Causal(Objective):
         begins = np.zeros(len(tokens.ids), bool)
         first = self.text_starts(tokens) + (not self.prefix)
         n_scored = np.maximum(tokens.offsets[1:] - first, 0)
-        is_cut = self.view.reads_own_vectors and not self.view.correct_boundaries
+        is_cut = self.settings.reads_own_vectors and not self.settings.correct_boundaries
         size = _SPAN_TOKENS if is_cut else len(tokens.ids) + 1
         text, step = expand(-(-n_scored // size))
         begins[first[text] + step * size] = True
@@ -154,7 +154,9 @@ class Causal(Objective):
             is_first = located.first == located.text_start
             correction = partial(_correction, bounds, is_spaced, is_first)
         own_tokens = None
-        if self.view.reads_own_vectors:  # Where it predicts the next token, the readout is shared.
+        if (
+            self.settings.reads_own_vectors
+        ):  # Where it predicts the next token, the readout is shared.
             own_tokens = slice(len(read), len(read) + len(token))
             start, read = np.append(start, start[: len(token)]), np.append(read, token)
             target = np.append(target, tokens.ids.take(token + 1, mode="clip"))
@@ -172,7 +174,10 @@ class Causal(Objective):
         return partial(self._pack, tokens, start, token, np.zeros_like(token)), counts
 
     def _window_starts(self, located: SpanTokens, token: np.ndarray) -> np.ndarray:
-        """In running text, a token is scored in the first window that holds it."""
+        """Return the start of the window in which each token is scored.
+
+        In running text, that is the first window that holds the token.
+        """
         if not self.stride:
             return np.maximum(located.text_start, self.seen_to(located) - self.capacity)
         n_strides = (token - located.text_start - self.capacity) // self.stride + 1
@@ -191,7 +196,9 @@ class Causal(Objective):
             ids[offsets_of(lengths)[:-1]] = self.prefix[0]
         readouts = sequence, read - start + n_prefix, target
         schedule = pack_trees(ids, lengths, readouts, self.encoder.sizes)
-        return schedule.with_classes(self._classes) if self.view.correct_boundaries else schedule
+        return (
+            schedule.with_classes(self._classes) if self.settings.correct_boundaries else schedule
+        )
 
     @cached_property
     def _classes(self) -> np.ndarray:

@@ -8,17 +8,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.engine.encode import spacing
-from fastcloze.engine.encode.blanks import Spans, fill_blanks, touches_a_word
-from fastcloze.engine.encode.buckets import Windows, bucket
-from fastcloze.engine.encode.status import Note, Status, all_ok, flag
-from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.objectives.base import Located, Objective, ScoreReadouts, View
-from fastcloze.errors import FastclozeError, option
+from fastcloze.engine.objectives.base import ContextSettings, Located, Objective, ScoreReadouts
+from fastcloze.engine.objectives.buckets import Windows, bucket
+from fastcloze.errors import FastclozeError, Option
 from fastcloze.models.batch import Outputs
 from fastcloze.options import MultiPiece, Pool
+from fastcloze.ragged import Strings, as_bytes, expand, offsets_of, ranges
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.ragged import Strings, as_bytes, expand, offsets_of, ranges
+from fastcloze.text import spacing
+from fastcloze.text.blanks import Spans, fill_blanks, touches_a_word
+from fastcloze.text.status import Note, Status, all_ok, flag
+from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
 
 _PHRASE_TOKENS = 3
 
@@ -26,24 +26,24 @@ _PHRASE_TOKENS = 3
 class Masked(Objective):
     total_name, sees_both_sides = "pll_nats", True
 
-    def __init__(self, encoder: Encoder, view: View) -> None:
-        super().__init__(encoder, view)
+    def __init__(self, encoder: Encoder, settings: ContextSettings) -> None:
+        super().__init__(encoder, settings)
         causal = {
-            option("correct_boundaries", True): view.correct_boundaries,
-            option("bos", False): not view.bos,
-            option("leading_space", True): view.leading_space,
-            option("window"): view.window is not None,
-            option("stride"): view.stride is not None,
+            Option("correct_boundaries", True): settings.correct_boundaries,
+            Option("bos", False): not settings.bos,
+            Option("leading_space", True): settings.leading_space,
+            Option("window"): settings.window is not None,
+            Option("stride"): settings.stride is not None,
         }
         if given := [flag for flag, is_given in causal.items() if is_given]:
             raise FastclozeError(
-                f"{given[0]} is for causal models, and this one is masked. Drop it."
+                f"{given[0]} is for causal models, and this one is masked.", "Drop it."
             )
 
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
         texts, spans, *_ = fill_blanks(contexts, targets)
         notes = np.zeros(len(contexts), np.int32)
-        if not self.view.has_stand_ins and (rows := touches_a_word(texts, spans)).any():
+        if not self.settings.has_stand_ins and (rows := touches_a_word(texts, spans)).any():
             some = (Strings.from_arrow(s.to_arrow().filter(rows)) for s in (contexts, targets))
             notes[rows] = Note.CONTEXT_RETOKENIZED.where(self._changes_its_context(*some))
         return texts, spans, notes
@@ -60,26 +60,26 @@ class Masked(Objective):
         return Strings.from_arrow(pc.if_else(touches, lone, plain))
 
     def _changes_its_context(self, contexts: Strings, targets: Strings) -> np.ndarray:
-        """Whether the tokens around each target differ from those around a mask."""
+        """Return a mask of the rows whose target changes the tokens of its context."""
         around = []
         for fillers in targets, self.stand_ins(contexts):
             texts, spans, *_ = fill_blanks(contexts, fillers)
             tokens = self.encoder.tokenize(texts)
-            found = self.encoder.locate(tokens, spans)[0]
-            ids = np.delete(tokens.ids, ranges(found.first, found.count))
-            around.append(as_bytes(ids, tokens.offsets - offsets_of(found.count)))
+            filler = self.encoder.locate(tokens, spans)[0]
+            ids = np.delete(tokens.ids, ranges(filler.first, filler.count))
+            around.append(as_bytes(ids, tokens.offsets - offsets_of(filler.count)))
         return pc.not_equal(*around).to_numpy(zero_copy_only=False)
 
     def span_tokens(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
         located, status = super().span_tokens(tokens, spans)
-        if self.view.has_stand_ins:  # It may be a token that could not be a target.
+        if self.settings.has_stand_ins:  # It may be a token that could not be a target.
             is_held = (status == Status.UNKNOWN_TARGET) & (located.count > 0)
             status = np.where(is_held, spans.status, status)
         return located, status
 
     def whole_text_notes(self, tokens: Tokens, spans: SpanTokens) -> np.ndarray:
         """In a script without spaces, what SentencePiece takes for a word is a whole phrase."""
-        is_phrase = (spans.count >= _PHRASE_TOKENS) & (self.view.multi_piece != "original")
+        is_phrase = (spans.count >= _PHRASE_TOKENS) & (self.settings.multi_piece != "original")
         if tokens.texts.data.max(initial=0) < 0x80:
             return Note.UNSEGMENTED.where(np.zeros_like(is_phrase))
         starts, ends = self.encoder.places(tokens)
@@ -94,17 +94,17 @@ class Masked(Objective):
     def seen_to(self, located: SpanTokens) -> np.ndarray:
         return located.text_end
 
-    def score_notes(self, found: Located) -> np.ndarray:
-        located, spans = found.span_tokens, found.spans
+    def score_notes(self, targets: Located) -> np.ndarray:
+        located, spans = targets.span_tokens, targets.spans
         at_end = located.first + located.count == located.text_end
-        at_end |= spans.end >= found.tokens.texts.trimmed()[1][spans.row]
+        at_end |= spans.end >= targets.tokens.texts.trimmed()[1][spans.row]
         return Note.BLANK_AT_END.where(at_end)
 
     def is_windowed(self, located: SpanTokens) -> np.ndarray:
         return located.text_end - located.text_start > self.encoder.capacity
 
     def cost(self, located: SpanTokens) -> tuple[np.ndarray, np.ndarray]:
-        n_passes = located.count * (1 + self.view.reads_own_vectors) + (located.count > 1)
+        n_passes = located.count * (1 + self.settings.reads_own_vectors) + (located.count > 1)
         length = np.minimum(located.text_end - located.text_start, self.encoder.capacity)
         return n_passes, n_passes * length
 
@@ -113,9 +113,9 @@ class Masked(Objective):
 
     def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScoreReadouts:
         capacity = self.encoder.capacity
-        windows = _per_piece(located, self.view.multi_piece, capacity)
+        windows = _per_piece(located, self.settings.multi_piece, capacity)
         at_blank = offsets_of(located.count)[:-1]
-        has_own = self.view.reads_own_vectors
+        has_own = self.settings.reads_own_vectors
         if outputs.top_k or (outputs.layers and not has_own):  # These are defined under one mask.
             several = np.flatnonzero(located.count > 1)
             at_blank[several] = len(windows) + np.arange(len(several))
@@ -138,7 +138,7 @@ class Masked(Objective):
     def _bucket(self, tokens: Tokens, windows: Windows) -> Schedule:
         special, form = self.encoder.special, self.encoder.pair_form
         schedule = bucket(tokens.ids, windows, special, special.mask or 0)
-        if self.view.segments and form and form.second_type:
+        if self.settings.segments and form and form.second_type:
             for batch in schedule.buckets:
                 is_separator = batch.ids == form.last_id
                 is_second = is_separator.cumsum(axis=1) > is_separator
@@ -147,7 +147,7 @@ class Masked(Objective):
 
 
 def _per_piece(pieces: SpanTokens, method: MultiPiece, capacity: int) -> Windows:
-    """A pass for each piece of each span, in order."""
+    """Return one forward pass for each token of each span, in order."""
     left, length = _window(pieces, pieces.count, capacity)
     span, step = expand(pieces.count)
     first = left[span]
@@ -164,14 +164,14 @@ def _per_piece(pieces: SpanTokens, method: MultiPiece, capacity: int) -> Windows
 
 
 def _one_mask(pieces: SpanTokens, capacity: int) -> Windows:
-    """A pass for each span with a single mask in its place, however many pieces it has."""
+    """Return one pass for each span, with a single mask in place of all its tokens."""
     one = np.ones_like(pieces.count)
     left, length = _window(pieces, one, capacity)
     return Windows(pieces.first - left, length, left, left + 1, pieces.count - 1, left, one)
 
 
 def _unmasked(pieces: SpanTokens, pool: Pool, capacity: int) -> Windows:
-    """A pass for each span through its text as it stands. Those of one text are one sequence."""
+    """Return one pass for each span through its unmasked text. Equal ones later merge."""
     left, length = _window(pieces, pieces.count, capacity)
     position = left + pieces.count - 1 if pool == "last" else left
     width = pieces.count if pool == "mean" else np.ones_like(left)
@@ -179,9 +179,9 @@ def _unmasked(pieces: SpanTokens, pool: Pool, capacity: int) -> Windows:
 
 
 def _window(pieces: SpanTokens, width: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
-    """How many tokens a window keeps before each span, and how many in all.
+    """Return how many tokens each span's window keeps before the span, and in all.
 
-    It is centred on the span. Room that one side does not need goes to the other.
+    The window is centred on the span. Room that one side does not need goes to the other.
     """
     before = pieces.first - pieces.text_start
     after = pieces.text_end - pieces.first - pieces.count

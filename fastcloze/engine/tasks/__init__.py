@@ -1,1 +1,1 @@
-"""The front ends: each turns rows into readouts, and results into columns."""
+"""What each command computes. A task reads columns, and turns a block of rows into slices."""

@@ -2,62 +2,57 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.status import Status, flag, verdict_columns
-from fastcloze.engine.encode.tokens import Encoder
-from fastcloze.engine.encode.typos import missing_value_in
-from fastcloze.engine.objectives.base import View
-from fastcloze.errors import FastclozeError, log, option
+from fastcloze.engine.options import TaskOptions
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
+from fastcloze.ragged import Strings, expand, offsets_of, split_by_cost
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.ragged import Strings, expand, offsets_of, split_by_cost
 from fastcloze.tables.read.columns import WantedColumn, column_of, text_column
-from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source
+from fastcloze.text.blanks import Spans
+from fastcloze.text.status import Status, flag, verdict_columns
+from fastcloze.text.tokens import Encoder
+from fastcloze.text.typos import missing_value_in
 
 Columns = dict[str, pa.Array]
 
 
 @dataclass(frozen=True)
 class OutputSlice:
-    """Some output rows, with the sequences to run and a function that turns the model's results
-    into their columns."""
+    """Output rows that are computed together: the sequences to run, and how to make the columns."""
 
-    rows: np.ndarray  # The input row of each, within its block.
+    rows: np.ndarray  # For each output row, its input row within the block.
     bucket: Callable[[], Schedule]
     finish: Callable[[Results], Columns]
     notices: tuple[str, ...] = ()  # Each is shown once in a run.
-    # For a task that needs more passes: it runs the first schedule, and then others of its own.
+    # A task that needs further passes runs the first schedule here, and then schedules of its own.
     search: Callable[[Schedule, Callable[[Schedule], Results]], Results] | None = None
 
     def finished_by(self, change: Callable[[Columns], Columns]) -> "OutputSlice":
         return replace(self, finish=lambda results: change(self.finish(results)))
 
     def labelled(self, labels: Columns, rows: slice) -> "OutputSlice":
-        """Put some rows of these columns before the results."""
-        return self.finished_by(lambda found: {n: labels[n][rows] for n in labels} | found)
+        """Put these rows of the `labels` before the result columns."""
+        return self.finished_by(lambda columns: {n: labels[n][rows] for n in labels} | columns)
 
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """A task's fields are its options, and so decide whether a run may be resumed."""
+    """What a command computes: which columns it reads, and which rows and columns it writes."""
 
-    # Set by --models. The output then leaves room for a `model` column, and is alike for any model.
-    among_models: bool = field(default=False, kw_only=True)
+    options: TaskOptions
+    # The table gets a `model` column, and its other columns must be the same for every model.
+    has_model_column: bool = False
 
-    @property
-    def rows_per_input_row(self) -> int:
-        """How many output rows answer an input row's one question, as `predict`'s K words do."""
-        return 1
+    shares_contexts: ClassVar[bool] = False  # Rows with equal texts share a forward pass.
 
     @property
     @abstractmethod
@@ -67,76 +62,42 @@ class Task(ABC):
     @property
     @abstractmethod
     def hint(self) -> str:
-        """What to say of an input in which no row can be scored."""
-
-    @property
-    @abstractmethod
-    def view(self) -> View: ...
+        """What a row needs, for the error when no row can be scored."""
 
     @abstractmethod
     def columns(self) -> list[WantedColumn]:
-        """List the input columns that it needs."""
+        """List the input columns that the task reads."""
 
     @abstractmethod
-    def outputs(self, sizes: Sizes) -> Outputs: ...
+    def outputs(self, sizes: Sizes) -> Outputs:
+        """Return what the model must compute at each readout."""
 
     @abstractmethod
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        """At least one slice, and at least one output row for each input row, in order."""
-
-    def examples(self, table: pa.Table) -> dict[str, Strings]:
-        """What `check` shows of each input row: its `text`, and the `word` if the row names it."""
-        return {"text": text_column(table, self.columns()[0].name)}
+        """Yield at least one slice, and at least one output row for each input row, in order."""
 
     def prepared(self, source: Source) -> Source:
-        """The input as `slices` is to get it. This is the place for checks of the whole input."""
+        """Check the whole input, and return it as `slices` is to get it."""
         return source
 
-    def with_own_files(self, read: ReadOptions | None) -> Self:
-        """Read any file that the options name, in the way that the input is read."""
-        return self
+    def texts(self, table: pa.Table) -> dict[str, Strings]:
+        """Return each input row's `text`, and its `word` if the row names one."""
+        return {"text": text_column(table, self.columns()[0].name)}
 
-    def check(self, source: Source, encoder: Encoder) -> None:
-        """Refuse options that do not suit the model, by encoding an input with no rows."""
-        self.outputs(encoder.sizes)
-        next(self.slices(source.no_rows(), encoder))
-
-    def warn_of_missing_values(self, table: pa.Table) -> None:
-        """A text file cannot tell a missing value from the word that stands for one."""
-        for name in (column.name for column in self.columns() if column.kind != "key"):
-            if cell := missing_value_in(column_of(table, name)):
-                log.warning(
-                    f"The column {name!r} has cells that hold {cell}, which are scored as that "
-                    "text, and affect any words after them. If they stand for missing values, "
-                    'leave them empty. In R, save the table with na = "".'
-                )
-
-    def for_several_models(self) -> Self:
-        """Give the task as it runs among other models, into one table with a `model` column."""
-        return replace(self, among_models=True)
-
-    @staticmethod
-    def refuse(other: str, **given: object) -> None:
-        """Refuse any of the `given` options that is set, because it clashes with the `other`."""
-        for name, value in given.items():
-            if value:
-                named = option(name, True if value is True else None)
-                raise FastclozeError(f"{named} has no meaning with {other}. Drop one of them.")
-
-    def sample_of_shared_rows(self, table: pa.Table, count: int) -> pa.Table | None:
-        """Some rows, among them all that could share their passes. None if rows never do."""
-        return None
-
-    def unrepeated_columns(self, names: list[str]) -> list[str]:
-        """Of the input's columns, those that the output leaves out."""
+    def left_out(self, names: list[str]) -> list[str]:
+        """List those of the input's columns that the output does not repeat."""
         return []
 
-    def options(self) -> dict[str, object]:
-        """One that is true by default is stored as its opposite, as `no_bos` is."""
-        stored = asdict(self)
-        for name in (each.name for each in fields(self) if each.default is True):
-            stored[f"no_{name}"] = not stored.pop(name)
-        return stored
+
+def input_notices(task: Task, table: pa.Table) -> Iterator[str]:
+    """Yield a warning for each scored column with a cell such as NA, which may be no word."""
+    for name in (column.name for column in task.columns() if column.kind != "key"):
+        if cell := missing_value_in(column_of(table, name)):
+            yield (
+                f"The column {name!r} has cells that hold {cell}, which are scored as that text, "
+                "and affect any words after them. If they stand for missing values, leave them "
+                'empty. In R, save the table with na = "".'
+            )
 
 
 def result_bytes(outputs: Outputs, sizes: Sizes) -> int:
@@ -147,7 +108,7 @@ def result_bytes(outputs: Outputs, sizes: Sizes) -> int:
 def slice_ranges(
     n_readouts: np.ndarray, n_tokens: np.ndarray, outputs: Outputs, encoder: Encoder
 ) -> Iterator[slice]:
-    """Cut spans into slices, from the readouts and the written-out tokens that each one takes."""
+    """Yield ranges of spans that fit a slice, given each span's readouts and tokens."""
     cost_bytes = 4 * n_tokens + np.maximum(n_readouts, 1) * result_bytes(outputs, encoder.sizes)
     return split_by_cost(cost_bytes, encoder.limits.slice_bytes)
 
@@ -155,7 +116,7 @@ def slice_ranges(
 def result_columns(
     status: np.ndarray, notes: np.ndarray, values: Columns, checked: list[np.ndarray]
 ) -> Columns:
-    """Give `status`, `note` and the `values`, which have an entry for each row that was run.
+    """Return `status`, `note` and the `values`, which have an entry for each row that was run.
 
     The other rows get nulls, and so does a row that has a NaN or an infinity in `checked`.
     """
@@ -169,7 +130,7 @@ def result_columns(
 
 
 def pooled(vectors: np.ndarray, counts: np.ndarray, pool: Pool) -> np.ndarray:
-    """Make one vector of each run of `counts` tokens' vectors."""
+    """Return one vector for each run of `counts` token vectors."""
     bounds = offsets_of(counts)
     result = vectors[bounds[1:] - 1 if pool == "last" else bounds[:-1]]
     if pool == "mean":  # Most words have one token, and need no sum.
@@ -188,7 +149,7 @@ def vector_columns(vectors: Results) -> dict[str, pa.Array]:
 
 
 def span_columns(texts: Strings, spans: Spans, index_name: str) -> dict[str, pa.Array]:
-    """Each span's number in its row, its place in characters and its text. Null if it has none."""
+    """Return columns with each span's index, character offsets and text, or nulls."""
     has_no_place = spans.status != Status.OK
     _, index = expand(np.bincount(spans.row))
     edges = np.searchsorted(texts.character_starts, [spans.start, spans.end])

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.engine.encode import spans as find
-from fastcloze.engine.encode.blanks import Spans, without_markers
-from fastcloze.engine.encode.status import Status, verdict_columns
-from fastcloze.engine.encode.tokens import Encoder, SpanTokens
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.objectives.base import View
+from fastcloze.engine.objectives.base import ContextSettings
 from fastcloze.engine.options import EmbedOptions, parse_layers
 from fastcloze.engine.tasks.base import (
     Columns,
@@ -27,15 +23,21 @@ from fastcloze.engine.tasks.base import (
     span_columns,
     vector_columns,
 )
-from fastcloze.errors import log, option
+from fastcloze.errors import Option, log
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
-from fastcloze.tables.ragged import Strings
+from fastcloze.ragged import Strings
 from fastcloze.tables.read.columns import WantedColumn, find_column, number_column, text_column
+from fastcloze.text import spans as find
+from fastcloze.text.blanks import Spans, without_markers
+from fastcloze.text.status import Status, verdict_columns
+from fastcloze.text.tokens import Encoder, SpanTokens
 
 
-@dataclass(frozen=True, kw_only=True)
-class Embed(EmbedOptions, Task):
+@dataclass(frozen=True)
+class Embed(Task):
+    options: EmbedOptions = field(default_factory=EmbedOptions)
+
     command = "embed"
     hint = (
         "Mark each word with <strong> tags, or give it in a word column, or in start and end "
@@ -43,55 +45,55 @@ class Embed(EmbedOptions, Task):
     )
 
     @property
-    def view(self) -> View:
-        return View(
-            segments=self.segments,
-            bos=self.bos,
-            leading_space=self.leading_space,
-            window=self.window,
+    def settings(self) -> ContextSettings:
+        return ContextSettings(
+            segments=self.options.segments,
+            bos=self.options.bos,
+            leading_space=self.options.leading_space,
+            window=self.options.window,
         )
 
     def columns(self) -> list[WantedColumn]:
-        wanted = [WantedColumn(self.text_column, option("text_column"))]
-        if self.spans == "offsets":
+        wanted = [WantedColumn(self.options.text_column, Option("text_column"))]
+        if self.options.spans == "offsets":
             wanted += [WantedColumn("start"), WantedColumn("end")]
-        if self.spans == "word" or self.word_column != "word":
-            wanted.append(WantedColumn(self.word_column, option("word_column")))
+        if self.options.spans == "word" or self.options.word_column != "word":
+            wanted.append(WantedColumn(self.options.word_column, Option("word_column")))
         return wanted
 
-    def unrepeated_columns(self, names: list[str]) -> list[str]:
-        return [self.text_column]
+    def left_out(self, names: list[str]) -> list[str]:
+        return [self.options.text_column]
 
     def outputs(self, sizes: Sizes) -> Outputs:
-        layers = parse_layers(self.layers, sizes.n_layers)
-        return Outputs(layers=layers, combine=self.combine, segments=self.segments)
+        layers = parse_layers(self.options.layers, sizes.n_layers)
+        return Outputs(layers=layers, combine=self.options.combine, segments=self.options.segments)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         texts, spans = self.find_spans(table)
         labels = span_columns(texts, spans, "span_index")
         self._warn_of_other_words(table, spans.row, labels["word"])
         texts, spans = find.cut_to(texts, spans, *without_markers(texts))
-        objective = objective_of(encoder, self.view)
+        objective = objective_of(encoder, self.settings)
         placed = objective.locate(texts, spans)
-        tokens, located, status = placed.tokens, placed.span_tokens, placed.status
-        n_tokens = np.minimum(located.text_end - located.text_start, encoder.capacity)
-        n_readouts = np.ones_like(n_tokens) if objective.sees_both_sides else located.count
+        tokens, all_tokens, status = placed.tokens, placed.span_tokens, placed.status
+        n_tokens = np.minimum(all_tokens.text_end - all_tokens.text_start, encoder.capacity)
+        n_readouts = np.ones_like(n_tokens) if objective.sees_both_sides else all_tokens.count
         outputs = self.outputs(encoder.sizes)
         for some in slice_ranges(n_readouts, n_tokens, outputs, encoder):
-            found = located[some][status[some] == Status.OK]
-            bucket, counts = objective.embed(tokens, found, self.pool)
-            finish = partial(_columns, found, counts, status[some], placed.notes[some])
+            span_tokens = all_tokens[some][status[some] == Status.OK]
+            bucket, counts = objective.embed(tokens, span_tokens, self.options.pool)
+            finish = partial(_columns, span_tokens, counts, status[some], placed.notes[some])
             yield OutputSlice(spans.row[some], bucket, finish).labelled(labels, some)
 
     def places(self, table: pa.Table) -> tuple[pa.Array, pa.Table]:
-        """Without a model: the texts, and each span's `row`, `start`, `end` and `status`."""
+        """Return the texts, and each span's `row`, `start`, `end` and `status`, with no model."""
         texts, spans = self.find_spans(table)
-        found = {"row": spans.row} | verdict_columns(spans.status)
-        return texts.to_arrow(), pa.table(found | span_columns(texts, spans, "span_index"))
+        verdicts = {"row": spans.row} | verdict_columns(spans.status)
+        return texts.to_arrow(), pa.table(verdicts | span_columns(texts, spans, "span_index"))
 
     def find_spans(self, table: pa.Table) -> tuple[Strings, Spans]:
-        """The texts without tags, and at least one span, if only a failed one, for each."""
-        texts, tagged = find.from_tags(text_column(table, self.text_column))
+        """Return the texts without tags, and their spans. A text with none gets a failed one."""
+        texts, tagged = find.from_tags(text_column(table, self.options.text_column))
         is_open = ~texts.is_blank()
         groups = [find.failed(np.flatnonzero(~is_open), Status.MISSING_VALUE)]
 
@@ -106,7 +108,7 @@ class Embed(EmbedOptions, Task):
             keep(find.from_offsets(texts, rows, start[rows], end[rows]))
         if self._uses("tags", table):
             keep(tagged[is_open[tagged.row]])
-        if has_words := self._uses("word", table, self.word_column):
+        if has_words := self._uses("word", table, self.options.word_column):
             words = self._words(table)
             rows = np.flatnonzero(is_open & (pc.binary_length(words).to_numpy() > 0))
             keep(find.from_words(texts, rows, words.take(rows).to_pylist()))
@@ -116,24 +118,24 @@ class Embed(EmbedOptions, Task):
 
     def _uses(self, source: str, table: pa.Table, *columns: str) -> bool:
         is_there = all(find_column(table.column_names, name) for name in columns)
-        return self.spans in {"auto", source} and is_there
+        return self.options.spans in {"auto", source} and is_there
 
     def _words(self, table: pa.Table) -> pa.Array:
-        return pc.utf8_trim_whitespace(text_column(table, self.word_column).to_arrow())
+        return pc.utf8_trim_whitespace(text_column(table, self.options.word_column).to_arrow())
 
-    def _warn_of_other_words(self, table: pa.Table, rows: np.ndarray, found: pa.Array) -> None:
+    def _warn_of_other_words(self, table: pa.Table, rows: np.ndarray, span_words: pa.Array) -> None:
         """Offsets that count bytes or tags, or count from 1, can land on another word."""
-        if self.spans != "auto":
+        if self.options.spans != "auto":
             return
         claims: list[dict[str, Any]] = []
-        if self._uses("word", table, self.word_column):
+        if self._uses("word", table, self.options.word_column):
             claims.append({"row": np.arange(len(table)), "word": self._words(table)})
         if self._uses("offsets", table, "start", "end"):
-            texts, tagged = find.from_tags(text_column(table, self.text_column))
+            texts, tagged = find.from_tags(text_column(table, self.options.text_column))
             claims.append({"row": tagged.row, "word": span_columns(texts, tagged, "")["word"]})
         if not claims:
             return
-        used = [(row, word) for row, word in zip(rows, found.to_pylist(), strict=True) if word]
+        used = [(row, word) for row, word in zip(rows, span_words.to_pylist(), strict=True) if word]
         for claim in claims:
             if odd := _disagreements(used, claim["row"], claim["word"]):
                 used_word, other = next(iter(odd.values()))
@@ -141,14 +143,14 @@ class Embed(EmbedOptions, Task):
                     f"In {len(odd):,} rows, offsets, tags and the word column do not agree, and "
                     f"the first of them is used ({used_word!r}, not {other!r}). Offsets count "
                     "characters from 0 without the tags, and end is one past the last. Choose "
-                    f"with {option('spans')}."
+                    f"with {Option('spans')}."
                 )
 
 
 def _disagreements(
     used: list[tuple[int, str]], rows: np.ndarray, words: pa.Array
 ) -> dict[int, tuple[str, str]]:
-    """For each row in which no word that is used is among those claimed, one of each."""
+    """Return (word used, word claimed) for each row in which the two never agree."""
     claimed = defaultdict(list)
     for row, word in zip(rows.tolist(), words.to_pylist(), strict=True):
         if word and word.strip():

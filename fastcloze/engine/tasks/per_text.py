@@ -11,41 +11,43 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.spans import text_status
-from fastcloze.engine.encode.status import Note, Status, flag, warnings_for
-from fastcloze.engine.encode.tokens import Encoder, Tokens
 from fastcloze.engine.objectives import OBJECTIVES, objective_of
 from fastcloze.engine.objectives.base import ScoreReadouts
 from fastcloze.engine.tasks.base import Columns, OutputSlice, pooled, result_columns, vector_columns
 from fastcloze.engine.tasks.running_text import Covering, RunningText, cover
-from fastcloze.engine.tasks.scoring import BITS_PER_NAT, score_spans, surprisals, total_columns
-from fastcloze.errors import option
+from fastcloze.engine.tasks.scoring import score_spans, surprisals, total_columns
+from fastcloze.errors import Option, refuse_beside
 from fastcloze.models.architectures.base import Sizes
-from fastcloze.models.batch import Outputs, Results
+from fastcloze.models.batch import BITS_PER_NAT, Outputs, Results
 from fastcloze.options import Pool
-from fastcloze.tables.ragged import Strings
+from fastcloze.ragged import Strings
 from fastcloze.tables.read.columns import text_column
+from fastcloze.text.blanks import Spans
+from fastcloze.text.spans import text_status
+from fastcloze.text.status import Note, Status, flag, warnings_for
+from fastcloze.text.tokens import Encoder, Tokens
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class PerText(RunningText):
     command = "words --per-text"
     hint = "A text needs no blank, and the model must know all of its characters."
 
     def __post_init__(self) -> None:
         self.refuse_options_of_words("per_text")
-        self.refuse(option("per_text", True), by=self.by, per_token=self.per_token)
+        refuse_beside(
+            Option("per_text", True), by=self.options.by, per_token=self.options.per_token
+        )
         super().__post_init__()
 
-    def unrepeated_columns(self, names: list[str]) -> list[str]:
+    def left_out(self, names: list[str]) -> list[str]:
         return []
 
     def outputs(self, sizes: Sizes) -> Outputs:
         return replace(super().outputs(sizes), top_k=0)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        return self.score_texts(text_column(table, self.text_column), encoder)
+        return self.score_texts(text_column(table, self.options.text_column), encoder)
 
     def score_texts(
         self, given: Strings, encoder: Encoder, faults: np.ndarray | None = None
@@ -54,8 +56,8 @@ class PerText(RunningText):
 
         `faults` are the statuses that the texts have already.
         """
-        objective = objective_of(encoder, self.view)
-        texts, _ = objective.bare(given)
+        objective = objective_of(encoder, self.settings)
+        texts, _ = objective.normalized(given)
         tokens, status = encoder.tokenize(texts), text_status(texts)
         status = status if faults is None else np.where(faults, faults, status)
         status = flag(status, encoder.is_unscorable(tokens), Status.UNKNOWN_TARGET)
@@ -71,10 +73,10 @@ class PerText(RunningText):
         notices = warnings_for(notes[status == Status.OK])
 
         n_tokens = np.bincount(row, spans.count, len(texts)).astype(np.int32)
-        kinds = OBJECTIVES if self.among_models else [encoder.objective]
+        kinds = OBJECTIVES if self.has_model_column else [encoder.objective]
         names = {OBJECTIVES[kind].total_name: kind == encoder.objective for kind in kinds}
         done, outputs, every = 0, self.outputs(encoder.sizes), np.ones(len(row), bool)
-        totals = _Totals(outputs, self.pool, status, n_tokens, notes, names)
+        totals = _Totals(outputs, self.options.pool, status, n_tokens, notes, names)
         for some, readouts in score_spans(objective, tokens, spans, every, outputs):
             ended = np.arange(done, row[some.stop] if some.stop < len(row) else len(texts))
             finish = partial(totals.add, row[some], spans.count[some], readouts, ended)
@@ -124,7 +126,7 @@ class _Totals:
         return result_columns(self.status[ended], self.notes[ended], values, [*totals.values()])
 
     def _of_ended(self, by_token: Results, n_ended: int) -> Results:
-        """Total each text's tokens. Give the first totals, and keep that of the text under way."""
+        """Sum each text's tokens. Return the first `n_ended` sums, and keep the unfinished one."""
         for name, earlier in self.under_way.items():
             by_token[name] = np.concatenate([earlier, by_token[name]])
         texts, firsts, counts = np.unique(by_token["row"], return_index=True, return_counts=True)

@@ -8,10 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.spans import at_every_space, text_status
-from fastcloze.engine.encode.status import Status, flag, warnings_for
-from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.objectives.base import Objective, ScoreReadouts
 from fastcloze.engine.tasks import regions
@@ -24,64 +20,70 @@ from fastcloze.engine.tasks.base import (
 )
 from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.running_text import RunningText, cover
-from fastcloze.engine.tasks.scoring import BITS_PER_NAT, score_spans, surprisals
-from fastcloze.errors import option
-from fastcloze.models.batch import Outputs, Results
-from fastcloze.tables.ragged import Strings, expand, ranges
+from fastcloze.engine.tasks.scoring import score_spans, surprisals
+from fastcloze.errors import Option, refuse_beside
+from fastcloze.models.batch import BITS_PER_NAT, Outputs, Results
+from fastcloze.ragged import Strings, expand, ranges
 from fastcloze.tables.read.columns import text_column
+from fastcloze.text.blanks import Spans
+from fastcloze.text.spans import at_every_space, text_status
+from fastcloze.text.status import Status, flag, warnings_for
+from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class PerToken(RunningText):
     def __post_init__(self) -> None:
         self.refuse_options_of_words("per_token")
-        self.refuse(
-            option("per_token", True),
-            correct_boundaries=self.correct_boundaries,
-            pool=self.pool != "mean" and self.pool,
+        refuse_beside(
+            Option("per_token", True),
+            correct_boundaries=self.options.correct_boundaries,
+            pool=self.options.pool != "mean" and self.options.pool,
         )
         super().__post_init__()
 
     @property
     def command(self) -> str:
-        return "words --by --per-token" if self.by else "words --per-token"
+        return "words --by --per-token" if self.options.by else "words --per-token"
 
     @property
     def hint(self) -> str:
-        return regions.HINT if self.by else PerText.hint
-
-    def options(self) -> dict[str, object]:
-        """Stored runs have `entropy` in place of `surprisal_only`, which they hold as false."""
-        return super().options() | {"surprisal_only": False, "entropy": not self.surprisal_only}
+        return regions.HINT if self.options.by else PerText.hint
 
     def _of_each_token(self, encoder: Encoder) -> Outputs:
-        """A token's entropy is that of its own readout, so none is added for its word's blank."""
+        """Return the outputs without top-k, since each token's own readout has its entropy."""
         return replace(self.outputs(encoder.sizes), top_k=0)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        return self._of_cells(table, encoder) if self.by else self._of_texts(table, encoder)
+        return self._of_cells(table, encoder) if self.options.by else self._of_texts(table, encoder)
 
     def _of_cells(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         """The tokens of a cell are scored as that cell is, so they add up to its score."""
-        objective = objective_of(encoder, self.view)
+        objective = objective_of(encoder, self.settings)
         texts, spans, notes = self.regions.spans_of_cells(table, objective)
         outputs = self._of_each_token(encoder)
-        for some, found, readouts in self.read_targets(objective, texts, spans, notes, outputs):
-            tokens, spans, is_ok = found.tokens, found.spans, found.status == Status.OK
-            cell, step = expand(np.where(is_ok, found.span_tokens.count, 1))
-            status, notes = found.status[cell], found.notes[cell]
+        for some, targets, readouts in self.read_targets(objective, texts, spans, notes, outputs):
+            tokens, spans, is_ok = targets.tokens, targets.spans, targets.status == Status.OK
+            cell, step = expand(np.where(is_ok, targets.span_tokens.count, 1))
+            status, notes = targets.status[cell], targets.notes[cell]
             cells = tokens.texts.gather(spans.start, np.where(is_ok, spans.end, spans.start))
-            token, shift = found.span_tokens.first[cell] + step, (cells.starts - spans.start)[cell]
+            token, shift = (
+                targets.span_tokens.first[cell] + step,
+                (cells.starts - spans.start)[cell],
+            )
             labels = _labels(encoder, tokens, token, cells, cell, shift, status)
             scored = np.flatnonzero(is_ok[cell])
             finish = partial(_columns, outputs, readouts, scored, status, notes)
-            notices = objective.notices + warnings_for(found.notes[is_ok])
+            notices = objective.notices + warnings_for(targets.notes[is_ok])
             output = OutputSlice(some.start + cell, readouts.bucket, finish, notices)
             yield output.labelled(labels, slice(None))
 
     def _of_texts(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        given, objective = text_column(table, self.text_column), objective_of(encoder, self.view)
-        texts, shift = objective.bare(given)
+        given, objective = (
+            text_column(table, self.options.text_column),
+            objective_of(encoder, self.settings),
+        )
+        texts, shift = objective.normalized(given)
         tokens = encoder.tokenize(texts)
         status = flag(text_status(texts), np.diff(tokens.offsets) == 0, Status.UNKNOWN_TARGET)
         spans, _, status = cover(objective, tokens, status)
@@ -106,15 +108,17 @@ class PerToken(RunningText):
         outputs = self._of_each_token(encoder)
         done, n_scored, every = 0, 0, np.ones(len(spans.first), bool)
         for some, readouts in score_spans(objective, tokens, spans, every, outputs):
-            own = scored[n_scored : (n_scored := n_scored + spans.count[some].sum())]
+            slice_scored = scored[n_scored : (n_scored := n_scored + spans.count[some].sum())]
             rows = slice(done, scored[n_scored] if n_scored < len(scored) else len(row))
-            finish = partial(_columns, outputs, readouts, own - done, status[rows], notes[rows])
+            finish = partial(
+                _columns, outputs, readouts, slice_scored - done, status[rows], notes[rows]
+            )
             yield OutputSlice(row[rows], readouts.bucket, finish, notices).labelled(labels, rows)
             done = rows.stop
 
 
 def _typo_notes(objective: Objective, tokens: Tokens) -> np.ndarray:
-    """Give each token the notes of the word that it begins in, with words split at white space."""
+    """Return each token's typo notes, which are those of the word that it begins in."""
     words = at_every_space(tokens.texts)
     notes = np.append(objective.typo_notes(tokens.texts, words), np.int32(0))
     return notes[np.searchsorted(words.end, objective.encoder.places(tokens)[0], "right")]
@@ -149,11 +153,11 @@ def _labels(
     shift: np.ndarray,
     status: np.ndarray,
 ) -> Columns:
-    """Spell each token, and place it in its `row` of `texts`, which is `shift` bytes on."""
+    """Return each token's index, text and offsets. `shift` maps its bytes into `texts`."""
     is_token = status == Status.OK
     token = np.where(is_token, token, len(tokens.ids))
     places = (np.append(place, 0)[token] + shift for place in encoder.places(tokens))
     start, end = (place.clip(texts.starts[row], texts.ends[row]) for place in places)
-    found = span_columns(texts, Spans(row, start, end, status), "token_index")
-    found["token"] = pc.if_else(is_token, encoder.decode(np.append(tokens.ids, 0)[token]), None)
-    return {name: found[name] for name in ("token_index", "token", "start", "end")}
+    labels = span_columns(texts, Spans(row, start, end, status), "token_index")
+    labels["token"] = pc.if_else(is_token, encoder.decode(np.append(tokens.ids, 0)[token]), None)
+    return {name: labels[name] for name in ("token_index", "token", "start", "end")}

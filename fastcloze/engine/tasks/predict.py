@@ -2,33 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.engine.encode import spacing
-from fastcloze.engine.encode.blanks import Spans, has_blank
-from fastcloze.engine.encode.contexts import context_columns, contexts_of, require_one_context
-from fastcloze.engine.encode.prefix_trees import pack_trees
-from fastcloze.engine.encode.status import Note, Status, flag, verdict_columns, warnings_for
-from fastcloze.engine.encode.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.engine.encode.whole_words import whole_words
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.objectives.base import Located, Objective, View
+from fastcloze.engine.objectives.base import ContextSettings, Located, Objective
 from fastcloze.engine.objectives.causal import Causal
+from fastcloze.engine.objectives.prefix_trees import pack_trees
 from fastcloze.engine.options import PredictOptions
 from fastcloze.engine.tasks import word_search
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task
-from fastcloze.engine.tasks.scoring import BITS_PER_NAT
 from fastcloze.engine.tasks.word_search import MAX_PIECES, Prefixes, WordSearch
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import FastclozeError, Option, OptionError
 from fastcloze.models.architectures.base import Sizes
-from fastcloze.models.batch import Outputs, Results
-from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.ragged import (
+from fastcloze.models.batch import BITS_PER_NAT, Outputs, Results
+from fastcloze.ragged import (
     Strings,
     classify,
     expand,
@@ -37,7 +29,14 @@ from fastcloze.tables.ragged import (
     ranges,
     split_by_cost,
 )
+from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.read.columns import WantedColumn
+from fastcloze.text import spacing
+from fastcloze.text.blanks import Spans, has_blank
+from fastcloze.text.contexts import context_columns, contexts_of, require_one_context
+from fastcloze.text.status import Note, Status, flag, verdict_columns, warnings_for
+from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
+from fastcloze.text.whole_words import whole_words
 
 MAX_WORDS = 1000
 _BYTES_PER_TOKEN = 48  # While a prefix is packed, and while a next token is weighed.
@@ -45,56 +44,62 @@ _BYTES_PER_TOKEN = 48  # While a prefix is packed, and while a next token is wei
 Run = Callable[[Schedule], Results]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Predict(PredictOptions, Task):
+@dataclass(frozen=True)
+class Predict(Task):
+    options: PredictOptions = field(default_factory=PredictOptions)
+
     command = "predict"
     hint = "A context needs one blank: [MASK], <mask> or at least three underscores."
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require_one_context(self.context_column != "context", self.context_template)
-        if not 1 <= (self.top_k or 0) <= MAX_WORDS:
-            raise FastclozeError(f"{option('top_k')} is from 1 to {MAX_WORDS:,} words.")
+        require_one_context(self.options.context_column != "context", self.options.context_template)
+        if self.options.top_k > MAX_WORDS:
+            raise OptionError(Option("top_k"), f"is from 1 to {MAX_WORDS:,} words.")
 
     @property
-    def view(self) -> View:
-        return View(
-            bos=self.bos, leading_space=self.leading_space, window=self.window, has_stand_ins=True
+    def settings(self) -> ContextSettings:
+        return ContextSettings(
+            bos=self.options.bos,
+            leading_space=self.options.leading_space,
+            window=self.options.window,
+            has_stand_ins=True,
         )
 
-    @property
-    def rows_per_input_row(self) -> int:
-        return self.top_k
-
     def columns(self) -> list[WantedColumn]:
-        return context_columns(self.context_column, self.context_template)
+        return context_columns(self.options.context_column, self.options.context_template)
 
-    def examples(self, table: pa.Table) -> dict[str, Strings]:
-        return {"text": contexts_of(table, self.context_column, self.context_template)}
+    def texts(self, table: pa.Table) -> dict[str, Strings]:
+        return {
+            "text": contexts_of(table, self.options.context_column, self.options.context_template)
+        }
 
     def outputs(self, sizes: Sizes) -> Outputs:
-        n_next = min(word_search.n_next_tokens(self.top_k), sizes.vocabulary)
+        n_next = min(word_search.n_next_tokens(self.options.top_k), sizes.vocabulary)
         return Outputs(log_prob=True, boundaries=True, n_next=n_next)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        objective = objective_of(encoder, self.view)
+        objective = objective_of(encoder, self.settings)
         searcher = SEARCHERS[encoder.objective](objective)
-        texts, spans, notes = searcher.fill(self.examples(table)["text"])
-        found = objective.locate(texts, spans)
-        located = found.span_tokens
-        status = np.where(found.status == Status.OK, objective.score_status(located), found.status)
-        notes |= found.notes | objective.score_notes(found) | searcher.notes(located)
+        texts, spans, notes = searcher.fill(self.texts(table)["text"])
+        blanks = objective.locate(texts, spans)
+        span_tokens = blanks.span_tokens
+        status = np.where(
+            blanks.status == Status.OK, objective.score_status(span_tokens), blanks.status
+        )
+        notes |= blanks.notes | objective.score_notes(blanks) | searcher.notes(span_tokens)
         notes |= objective.typo_notes(texts, spans) | _spacing_notes(texts, spans)
         notices = warnings_for(notes[status == Status.OK])
 
-        length = np.minimum(located.first - located.text_start, encoder.capacity)
+        length = np.minimum(span_tokens.first - span_tokens.text_start, encoder.capacity)
         width = length + self.outputs(encoder.sizes).n_next
-        costs = _BYTES_PER_TOKEN * word_search.n_prefixes_per_round(self.top_k) * width
+        costs = _BYTES_PER_TOKEN * word_search.n_prefixes_per_round(self.options.top_k) * width
         for some in split_by_cost(costs, encoder.limits.slice_bytes):
             is_ok = status[some] == Status.OK
-            search = WordSearch(searcher.words, int(is_ok.sum()), self.top_k, searcher.max_pieces)
-            state = search, searcher.blanks(found, some.start + np.flatnonzero(is_ok))
-            row, _ = expand(np.where(is_ok, self.top_k, 1))
+            search = WordSearch(
+                searcher.words, int(is_ok.sum()), self.options.top_k, searcher.max_pieces
+            )
+            state = search, searcher.blanks(blanks, some.start + np.flatnonzero(is_ok))
+            row, _ = expand(np.where(is_ok, self.options.top_k, 1))
             yield OutputSlice(
                 rows=some.start + row,
                 bucket=partial(searcher.first_schedule, *state),
@@ -118,7 +123,7 @@ def _spacing_notes(texts: Strings, spans: Spans) -> np.ndarray:
 def _columns(
     search: WordSearch, status: np.ndarray, notes: np.ndarray, row: np.ndarray, _: Results
 ) -> Columns:
-    """Give the words that were found. A context with fewer than K keeps its rows, with nulls."""
+    """Return the words that were found. A context with fewer than K keeps its rows, with nulls."""
     searched, status, notes = np.flatnonzero(status == Status.OK), status.copy(), notes.copy()
     status[searched] = flag(status[searched], search.is_broken, Status.NON_FINITE)
     notes[searched] |= Note.SEARCH_CUT_SHORT.where(search.is_cut_short)
@@ -153,10 +158,13 @@ class Searcher(ABC):
         """Put a stand-in word in each blank, as `Objective.fill` puts a target."""
         return self.objective.fill(contexts, self.objective.stand_ins(contexts))
 
-    def blanks(self, found: Located, chosen: np.ndarray) -> Blanks:
-        """Give some of the blanks. A written mask may have swallowed the space before it."""
-        encoder, tokens = self.objective.encoder, found.tokens
-        stand_ins, starts = found.span_tokens[chosen], found.spans.start[chosen]
+    def blanks(self, located: Located, chosen: np.ndarray) -> Blanks:
+        """Return the `chosen` blanks, each with a target that says if a space precedes it.
+
+        A written mask token may have swallowed that space.
+        """
+        encoder, tokens = self.objective.encoder, located.tokens
+        stand_ins, starts = located.span_tokens[chosen], located.spans.start[chosen]
         is_spaced = tokens.texts.has_at(starts - 1, b" ", starts)
         is_spaced &= stand_ins.first > stand_ins.text_start
         is_spaced |= encoder.begins_with_a_space[tokens.ids[stand_ins.first]]
@@ -201,9 +209,9 @@ class CausalSearcher(Searcher):
     def __init__(self, objective: Causal) -> None:
         if not objective.encoder.keeps_spaces:
             raise FastclozeError(
-                "predict is for tokens that begin with a space, and this model's do not. Use score "
-                f"with {option('target', False)} and {option('top_k')} for its most probable "
-                "tokens."
+                "predict is for tokens that begin with a space, and this model's do not.",
+                f"Use score with {Option('target', False)} and {Option('top_k')} for its most "
+                "probable tokens.",
             )
         super().__init__(objective)
         self.max_pieces = min(MAX_PIECES, max(self.objective.capacity // 2, 1))

@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.engine.encode import spacing
-from fastcloze.engine.encode.blanks import Spans
-from fastcloze.engine.encode.spans import cut_to, text_status, tightened
-from fastcloze.engine.encode.status import Note, Status, all_ok
-from fastcloze.engine.encode.typos import has_needless_space, repeats_itself
 from fastcloze.engine.objectives.base import Objective
-from fastcloze.errors import FastclozeError, log, option
-from fastcloze.tables.ragged import Strings, join
+from fastcloze.errors import FastclozeError, Option, log
+from fastcloze.ragged import Strings, join
 from fastcloze.tables.read.columns import MAX_CELL_BYTES, column_of, text_column
 from fastcloze.tables.read.source import Source
+from fastcloze.text import spacing
+from fastcloze.text.blanks import Spans
+from fastcloze.text.spans import cut_to, text_status, tightened
+from fastcloze.text.status import Note, Status, all_ok
+from fastcloze.text.typos import has_needless_space, repeats_itself
 
 # Each row is given its whole text, and its place there, so that a shard may end anywhere. The
 # names begin with a control character, which keeps them apart from the user's.
@@ -39,19 +39,19 @@ class Regions:
     attach_punctuation: bool
 
     def with_whole_texts(self, source: Source) -> Source:
-        """Give each row its whole text, and its place in it, as the columns `ADDED`."""
+        """Add the columns `ADDED`: each row's whole text, and its byte offsets in that text."""
         self._require_neighbours(source)
 
         def tables() -> Iterator[pa.Table]:
             return (self._with_texts(table, starts) for table, starts in self._whole_texts(source))
 
         schema = pa.schema([*source.schema, *ADDED])
-        return replace(source, schema=schema, tables=tables, parquet=None, as_first_released=None)
+        return replace(source, schema=schema, tables=tables, parquet=None)
 
     def spans_of_cells(
         self, table: pa.Table, objective: Objective
     ) -> tuple[Strings, Spans, np.ndarray]:
-        """Give the distinct texts of rows from `with_whole_texts`, each row's span, and notes."""
+        """Return the distinct texts of rows from `with_whole_texts`, each row's span, and notes."""
         distinct, rows, done = [pa.array([], pa.large_string())], [np.zeros(0, np.int64)], 0
         for chunk in table[_TEXT].chunks:
             coded = chunk.field("text")
@@ -86,7 +86,7 @@ class Regions:
         return [column_of(table, name) for name in self.by]
 
     def _whole_texts(self, source: Source) -> Iterator[tuple[pa.Table, np.ndarray]]:
-        """Tables that end where a text does, each with the first row of each of its texts."""
+        """Yield tables that hold only whole texts, each with the first row of every text."""
         held = source.no_rows()
         for table in filter(len, source.tables()):
             held = pa.concat_tables([held, table])
@@ -96,8 +96,8 @@ class Regions:
             held = held.slice(starts[-1])
             if len(text_column(held, self.text_column).data) > MAX_CELL_BYTES:
                 raise FastclozeError(
-                    f"A text is over the limit of {MAX_CELL_BYTES:,} bytes. Add a {option('by')} "
-                    "column."
+                    f"A text is over the limit of {MAX_CELL_BYTES:,} bytes.",
+                    f"Add a {Option('by')} column.",
                 )
         if len(held):
             yield held, np.zeros(1, np.int64)
@@ -112,14 +112,15 @@ class Regions:
                 name = ", ".join(f"{c} {v!r}" for c, v in zip(self.by, key, strict=True))
                 if any(value is None or value != value or value == "" for value in key):
                     raise FastclozeError(
-                        f"Row {row:,} (counting from 0) has {name}. Fill in {option('by')} for "
-                        "every row."
+                        f"Row {row:,} (counting from 0) has {name}.",
+                        f"Fill in {Option('by')} for every row.",
                     )
                 if seen.setdefault(name, row) != row:
                     raise FastclozeError(
                         f"Row {row:,} (counting from 0) goes back to {name}, which began in row "
-                        f"{seen[name]:,}. Sort the rows so that each text's words are together and "
-                        f"in order, or add another {option('by')} column, such as the participant."
+                        f"{seen[name]:,}.",
+                        "Sort the rows so that each text's words are together and in order, or "
+                        f"add another {Option('by')} column, such as the participant.",
                     )
             words = text_column(table, self.text_column).to_arrow()
             n_repeats += pc.sum(pc.equal(words[1:], words[:-1]), min_count=0).as_py()
@@ -131,13 +132,13 @@ class Regions:
             log.warning(
                 "Many rows repeat the word of the row before, and are scored as such a text. If "
                 "they are other participants' rows, sort by participant, and add that to "
-                f"{option('by')}."
+                f"{Option('by')}."
             )
         elif repeating is not None:
             log.warning(
                 f"The text that begins in row {repeating:,} (counting from 0) repeats itself, and "
                 "a model finds a repeat far less surprising. If these are several readings, add "
-                f"the column that tells them apart, such as the participant, to {option('by')}."
+                f"the column that tells them apart, such as the participant, to {Option('by')}."
             )
 
     def _with_texts(self, table: pa.Table, starts: np.ndarray) -> pa.Table:
@@ -173,7 +174,7 @@ def _is_attached(cells: list[str], bounds: np.ndarray, separator: str) -> np.nda
 
 
 def _changes(keys: list[pa.ChunkedArray]) -> np.ndarray:
-    """The first row, and each row that differs from the one before it in any of the columns."""
+    """Return row 0, and each row whose keys differ from those of the row before it."""
     differs = np.zeros(len(keys[0]) - 1, bool)
     for key in keys:
         plain = key.cast(key.type.value_type) if pa.types.is_dictionary(key.type) else key

@@ -12,9 +12,9 @@ from itertools import compress
 
 import numpy as np
 
-from fastcloze.engine.encode.whole_words import WholeWords, sequel
 from fastcloze.models.batch import Results
-from fastcloze.tables.ragged import Records, expand
+from fastcloze.ragged import Records, expand
+from fastcloze.text.whole_words import WholeWords, ending_of
 
 MAX_PIECES = 12
 _MAX_ROUNDS = 24
@@ -42,12 +42,12 @@ RunPrefixes = Callable[[Prefixes, int | None], Results]  # It is also told `Sche
 
 
 def n_next_tokens(top_k: int) -> int:
-    """How many of the tokens after a prefix are looked at."""
+    """Return how many continuations of each prefix are looked at."""
     return 4 * top_k + 32
 
 
 def n_prefixes_per_round(top_k: int) -> int:
-    """The most that one context may run."""
+    """Return the most prefixes that one context may run in a round."""
     return 2 * top_k + 8
 
 
@@ -98,7 +98,7 @@ class WordSearch:
         self._open = self._open.joined(self._children(due, results))
 
     def _ending(self, due: Prefixes, results: Results, run: RunPrefixes) -> np.ndarray:
-        """Give the probability that each prefix ends there.
+        """Return the probability that each prefix ends there.
 
         Some tokens leave that open: an apostrophe, as in `didn`, `'`, `t`, a joiner, or the first
         bytes of a character. Where one could matter, the model is asked what follows it.
@@ -118,11 +118,15 @@ class WordSearch:
                 [text + words.texts[i] for i in row]
                 for text, row in zip(pending, ids.tolist(), strict=True)
             ]
-            ends, is_undecided = np.array([[*map(sequel, row)] for row in texts]).transpose(2, 0, 1)
+            ends, is_undecided = np.array([[*map(ending_of, row)] for row in texts]).transpose(
+                2, 0, 1
+            )
             following = np.exp(results["next_log_probs"], dtype=np.float64)
             # The model's answer replaces the guess. A listed token is judged with what it follows.
             answers = results["class_probs"][:, 0] + (following * (ends - words.ends[ids])).sum(1)
-            np.add.at(ending, owner, shares * (answers - [sequel(text).ends for text in pending]))
+            np.add.at(
+                ending, owner, shares * (answers - [ending_of(text).ends for text in pending])
+            )
             parent, place = np.nonzero(is_undecided)
             pending = [texts[row][column] for row, column in zip(parent, place, strict=True)]
             owner, shares = owner[parent], shares[parent] * following[parent, place]
@@ -161,7 +165,7 @@ def _pieces(prefixes: Prefixes) -> list[tuple[int, ...]]:
 def _extended(
     parents: Prefixes, results: Results, parent: np.ndarray, place: np.ndarray
 ) -> Prefixes:
-    """Give some prefixes, each with one of its next tokens."""
+    """Return the prefixes `parent`, each extended by its next token at `place`."""
     ids, n_pieces = parents.ids[parent], parents.n_pieces[parent]
     ids[np.arange(len(ids)), n_pieces] = results["next_ids"][parent, place]
     log_prob = parents.log_prob[parent] + results["next_log_probs"][parent, place]

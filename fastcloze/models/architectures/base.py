@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import FastclozeError, Option, OptionError
 from fastcloze.models.batch import Batch
 from fastcloze.models.builder import Builder, Value
 
@@ -70,7 +70,9 @@ class Architecture(ABC):
     size_keys: ClassVar[dict[str, str]] = {}  # The config's keys for `Sizes`, where unusual.
     n_wide_matrices = 2  # In a feed-forward block.
     has_head_transform = True  # A square matrix that comes before the vocabulary's.
-    last_norm = ""  # The weight of the norm that comes just before the decoder, if there is one.
+    # The channels that share a scale in int16's layers. In most families a few tokens have huge
+    # activations, and 64 round those half as much as 384, in a tenth more time.
+    int16_part_channels = 64
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -85,6 +87,11 @@ class Architecture(ABC):
         return self.sizes.vocabulary
 
     @property
+    def int16_exact_layers(self) -> int:
+        """The number of first layers whose matmuls int16 leaves in fp32."""
+        return 0
+
+    @property
     def fault_on_openvino(self) -> str | None:
         """Say why that back end would give wrong numbers, if it would."""
         rounded = "its attention needs fp32, and OpenVINO would round its queries and keys"
@@ -97,6 +104,10 @@ class Architecture(ABC):
     def final_norm(self, g: Builder, rows: Value) -> Value:
         """Apply the norm that only the top layer has been through, if the model has one."""
         return rows
+
+    def norm_before(self, matrix: str) -> str | None:
+        """Name the weight of the norm whose output a matrix reads. The model may lack that norm."""
+        return None
 
     @abstractmethod
     def logits(self, g: Builder, rows: Value) -> Value:
@@ -117,9 +128,11 @@ class Architecture(ABC):
         """What the second token type adds to an embedding. None if the model has only one type."""
         stored = self.config.get(EXTRAS, {}).get("second_segment")
         if stored is None and (self.config.get("type_vocab_size") or 0) > 1:
-            raise FastclozeError(
-                f"{option('segments', True)} needs the model's second token type, which a model "
-                "from optimum and a bundle of version 0.1 lack. Export such a bundle again."
+            raise OptionError(
+                Option("segments", True),
+                "needs the model's second token type, which a model from optimum and a bundle of "
+                "version 0.1 lack.",
+                "Export such a bundle again.",
             )
         return stored
 

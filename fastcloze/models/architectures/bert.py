@@ -1,6 +1,7 @@
 """BERT, and then RoBERTa and DistilBERT, each by how it differs from BERT."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -13,8 +14,7 @@ from fastcloze.models.architectures.base import (
     Tensors,
 )
 from fastcloze.models.batch import Batch
-from fastcloze.models.builder import Builder, Value
-from fastcloze.models.kernel_builder import KernelBuilder
+from fastcloze.models.builder import Attention, Builder, Value
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Names:
 
 
 class Bert(Direct):
-    names, last_norm = Names(), "head_norm.weight"
+    names, int16_part_channels = Names(), 384
 
     @property
     def epsilon(self) -> float:
@@ -78,9 +78,21 @@ class Bert(Direct):
         query = g.linear(x, f"{layer}.query")
         key = g.linear(x, f"{layer}.key")  # Its bias cancels in the softmax.
         value = g.linear(x, f"{layer}.value")  # Its bias is folded into that of `mix`.
-        if isinstance(g, KernelBuilder):
-            return g.attend(query, key, value, self.sizes.hidden // self.sizes.n_heads)
-        return g.attention(query, key, value, self.sizes.n_heads)
+        n_heads = self.sizes.n_heads
+        pattern = Attention(
+            self.sizes.hidden // n_heads, partial(g.plain_attention, n_heads=n_heads)
+        )
+        return g.attention(query, key, value, pattern)
+
+    def norm_before(self, matrix: str) -> str | None:
+        if matrix == "decoder":
+            return "head_norm.weight"
+        if matrix == "head":
+            return f"{self.sizes.n_layers - 1}.down_norm.weight"
+        layer, _, kind = matrix.partition(".")
+        if kind in {"query", "key", "value"}:
+            return "embedding_norm.weight" if layer == "0" else f"{int(layer) - 1}.down_norm.weight"
+        return f"{layer}.mix_norm.weight" if kind == "up" else None
 
     def head(self, g: Builder, x: Value) -> Value:
         return g.norm(g.activated(x, "head", "gelu"), "head_norm", self.epsilon)
@@ -150,6 +162,7 @@ def _norm(checkpoint: CheckpointTensors, theirs: str, ours: str, width: int) -> 
 class Roberta(Bert):
     """RoBERTa and XLM-R: BERT, with positions that count from just above the padding id."""
 
+    int16_part_channels = 64  # With BERT's parts, a token can be off by over 0.03 bit.
     names = Names(
         embeddings="roberta.embeddings",
         layers="roberta.encoder.layer",

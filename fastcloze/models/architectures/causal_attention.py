@@ -7,13 +7,13 @@ A plain batch that fits the window needs no mask, so on CUDA it can take flash a
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnxruntime
 
 from fastcloze.models.batch import Batch
-from fastcloze.models.builder import Builder, Value
-from fastcloze.models.kernel_builder import KernelBuilder
+from fastcloze.models.builder import Attention, Builder, Value
 
 # What is added to a hidden token's score. Pythia's scores outgrow fp16, so it attends in fp32.
 # CUDA's kernel scales the sum, which would overflow if this were fp32's least number.
@@ -122,19 +122,16 @@ class CausalAttention:
     def __call__(
         self, query: Value, key: Value, value: Value, scale: float, *, is_local: bool
     ) -> Value:
+        heads = self._heads
+        standard = partial(self._in_standard_operators, scale=scale, is_local=is_local)
+        window = heads.window if is_local else None
+        pattern = Attention(heads.width, standard, scale, heads.cap, window, is_causal=True)
+        return self._g.attention(query, key, value, pattern)
+
+    def _in_standard_operators(
+        self, query: Value, key: Value, value: Value, scale: float, *, is_local: bool
+    ) -> Value:
         g, heads = self._g, self._heads
-        if isinstance(g, KernelBuilder):
-            return g.attend(
-                query,
-                key,
-                value,
-                heads.width,
-                scale=scale,
-                cap=heads.cap,
-                window=heads.window if is_local else None,
-                ends=g.input("ends", np.int64, ["batch", "length"]),
-                positions=positions(g),
-            )
         settings: dict[str, float] = {"q_num_heads": heads.count, "kv_num_heads": heads.n_key_heads}
         settings |= {"scale": scale} | ({"softcap": heads.cap} if heads.cap else {})
         # CUDA fuses attention with grouped keys only in fp16.

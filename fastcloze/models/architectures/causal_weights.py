@@ -15,7 +15,7 @@ _STRIP_ROWS = 16
 
 class CausalWeights(Direct):
     objective = "causal"
-    has_head_transform, last_norm = False, "fp32.final_norm.weight"
+    has_head_transform = False
     prefixes: tuple[str, ...]  # Of the weights' names. A model saved without its head has none.
     # Where a checkpoint keeps `tokens`, `layers`, and any `final_norm` and learned `positions`.
     names: dict[str, str]
@@ -53,6 +53,14 @@ class CausalWeights(Direct):
 
     def has_bias(self, matrix: str) -> bool:
         return True
+
+    def norm_before(self, matrix: str) -> str | None:
+        if matrix == "decoder":
+            return "fp32.final_norm.weight"
+        layer, _, kind = matrix.partition(".")
+        if kind in {"query", "key", "value"}:
+            return f"fp32.{layer}.attention_norm.weight"
+        return f"fp32.{layer}.feed_norm.weight" if kind in {"up", "gate"} else None
 
     def norm_width(self, norm: str) -> int:
         return self.head_width if norm in {"query_norm", "key_norm"} else self.sizes.hidden

@@ -11,6 +11,7 @@ class Gpt2(CausalLM):
 
     epsilon_key, activation_key = "layer_norm_epsilon", "activation_function"
     prefixes, usual_activation, centres_decoder = ("transformer",), "gelu_new", True
+    int16_part_channels = 384  # Its errors are small enough without shorter parts.
     size_keys = {"n_layers": "n_layer", "hidden": "n_embd", "n_heads": "n_head"}
     size_keys |= {"intermediate": "n_inner", "max_tokens": "n_positions"}
     names = {"tokens": "wte", "positions": "wpe", "layers": "h", "final_norm": "ln_f"}

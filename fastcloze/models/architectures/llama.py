@@ -28,6 +28,12 @@ class Llama(CausalLM):
         self.n_key_heads = config.get("num_key_value_heads") or self.sizes.n_heads
         self.head_width = config.get("head_dim") or self.head_width
 
+    @property
+    def int16_exact_layers(self) -> int:
+        """These layers decide whether a text's first token draws huge activations, as the start
+        token does. On the edge of that, an error in them grows a hundred times."""
+        return self.sizes.n_layers // 10
+
     def has_bias(self, matrix: str) -> bool:
         return bool(self.config.get("mlp_bias" if matrix in _WIDE else "attention_bias"))
 

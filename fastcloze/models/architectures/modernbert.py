@@ -4,7 +4,7 @@ Thousands of tokens run without a length-by-length tensor, in branches that the 
 batch's length. So short rows get the plain, unmasked kernel, which on CUDA is flash attention.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -17,8 +17,7 @@ from fastcloze.models.architectures.base import (
     Tensors,
 )
 from fastcloze.models.batch import Batch
-from fastcloze.models.builder import Builder, Value
-from fastcloze.models.kernel_builder import KernelBuilder
+from fastcloze.models.builder import Attention, Builder, Value
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 _BLOCK_TOKENS = 64
@@ -27,7 +26,7 @@ _LONG_TOKENS, _N_TILES = 1024, 16
 
 
 class ModernBert(Direct):
-    n_wide_matrices, last_norm = 3, "head_norm"
+    n_wide_matrices = 3
 
     @cached_property
     def kinds(self) -> list[str]:
@@ -49,6 +48,12 @@ class ModernBert(Direct):
     @property
     def reach(self) -> int:
         return int(self.config["local_attention"]) // 2
+
+    @property
+    def int16_exact_layers(self) -> int:
+        """These layers decide whether a mask near the start of a text draws huge activations. On
+        the edge of that, an error in them grows a hundred times."""
+        return self.sizes.n_layers // 5
 
     def norm(self, g: Builder, x: Value, name: str) -> Value:
         return g.op("LayerNormalization", x, g.weight(name), epsilon=float(self.config["norm_eps"]))
@@ -100,12 +105,22 @@ class ModernBert(Direct):
         rope = g.weight(f"{kind}.cos"), g.weight(f"{kind}.sin"), positions
         query, key, value = (g.linear(x, f"{layer}.{name}") for name in ("query", "key", "value"))
         query, key = (g.op("RotaryEmbedding", y, *rope, num_heads=n_heads) for y in (query, key))
-        if isinstance(g, KernelBuilder):
-            window = self.reach + 1 if kind == _LOCAL else None
-            return g.attend(query, key, value, self.sizes.hidden // n_heads, window=window)
-        if kind == _LOCAL:
-            return _local_attention(g, query, key, value, self.sizes)
-        return _full_attention(g, query, key, value, self.sizes)
+        standard = partial(
+            _local_attention if kind == _LOCAL else _full_attention, g, sizes=self.sizes
+        )
+        window = self.reach + 1 if kind == _LOCAL else None
+        pattern = Attention(self.sizes.hidden // n_heads, standard, window=window)
+        return g.attention(query, key, value, pattern)
+
+    def norm_before(self, matrix: str) -> str | None:
+        if matrix == "decoder":
+            return "head_norm"
+        if matrix == "head":
+            return f"fp32.{self.sizes.n_layers - 1}.down_norm"
+        layer, _, kind = matrix.partition(".")
+        if kind in {"query", "key", "value"}:
+            return "fp32.embedding_norm" if layer == "0" else f"fp32.{int(layer) - 1}.down_norm"
+        return f"fp32.{layer}.mix_norm" if kind in {"up", "gate"} else None
 
     def final_norm(self, g: Builder, rows: Value) -> Value:
         return self.norm(g, rows, f"fp32.{self.sizes.n_layers - 1}.down_norm")
@@ -151,9 +166,11 @@ def _full_attention(g: Builder, query: Value, key: Value, value: Value, sizes: S
 
     def tiled(g: Builder) -> Value:
         tiles = g.ops("Split", _N_TILES, query, axis=1, num_outputs=_N_TILES)
-        return g.op("Concat", *(g.attention(q, key, value, sizes.n_heads) for q in tiles), axis=1)
+        return g.op(
+            "Concat", *(g.plain_attention(q, key, value, sizes.n_heads) for q in tiles), axis=1
+        )
 
-    return g.branch("is_long", tiled, lambda g: g.attention(query, key, value, sizes.n_heads))
+    return g.branch("is_long", tiled, lambda g: g.plain_attention(query, key, value, sizes.n_heads))
 
 
 def _local_attention(g: Builder, query: Value, key: Value, value: Value, sizes: Sizes) -> Value:
@@ -168,10 +185,10 @@ def _local_attention(g: Builder, query: Value, key: Value, value: Value, sizes: 
             return g.op("Gather", g.reshape(x, -1, sizes.hidden), token_indices)
 
         blocks = take(query, queries), take(key, keys), take(value, keys)
-        return take(g.attention(*blocks, sizes.n_heads, mask), back)
+        return take(g.plain_attention(*blocks, sizes.n_heads, mask), back)
 
     return g.branch(
-        "is_beyond_reach", in_blocks, lambda g: g.attention(query, key, value, sizes.n_heads)
+        "is_beyond_reach", in_blocks, lambda g: g.plain_attention(query, key, value, sizes.n_heads)
     )
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import Option, OptionError
 from fastcloze.models.architectures.base import Architecture, Config, Pick, Sizes
 from fastcloze.models.batch import Batch
 from fastcloze.models.builder import Builder, Value
@@ -49,9 +49,11 @@ class Traced(Architecture):
         return [*states[:depth], pick(states[depth])]
 
     def final_norm(self, g: Builder, rows: Value) -> Value:
-        raise FastclozeError(
-            f"{option('lens')} needs the direct route, and this model is traced with optimum, "
-            "which hides its last norm. Drop it."
+        raise OptionError(
+            Option("lens"),
+            "needs the direct route, and this model is traced with optimum, which hides its last "
+            "norm.",
+            "Drop it.",
         )
 
     def logits(self, g: Builder, rows: Value) -> Value:

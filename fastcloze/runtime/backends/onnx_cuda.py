@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from fastcloze.errors import first_line, option
+from fastcloze.errors import Option, first_line
 from fastcloze.models.graph import Body, Copy, Graph, Trial, UnbranchedBody
 from fastcloze.runtime.backends import OutOfMemoryError, Setup, onnx_cpu
 from fastcloze.runtime.backends.onnx_cpu import LOG_ONLY_FATAL, session_options, typed_out_of_memory
@@ -24,11 +24,14 @@ _STRICT_NORMS = "enable_skip_layer_norm_strict_mode"
 _SHORT_TOKENS = 64
 _MEMORY_EFFICIENT = {"sdpa_kernel": str(2 | 16)}  # That kernel, or else the unfused one.
 _SCHEDULE_AUTO, _SCHEDULE_BLOCKING_SYNC = 0, 4  # The driver's CU_CTX_SCHED_ flags.
-_HINT = (
-    "It needs an NVIDIA driver (see nvidia-smi) and the CUDA libraries. In the fastcloze checkout, "
-    'run pip install ".[cuda]" (CUDA 13, driver 580 or later) or pip install ".[cuda12]" (older '
-    f"drivers). Use {option('device', 'cpu')} to run without a GPU."
-)
+
+
+def _hint() -> str:
+    return (
+        "It needs an NVIDIA driver (see nvidia-smi) and the CUDA libraries. In the fastcloze "
+        'checkout, run pip install ".[cuda]" (CUDA 13, driver 580 or later) or pip install '
+        f'".[cuda12]" (older drivers). Use {Option("device", "cpu")} to run without a GPU.'
+    )
 
 
 class Session(onnx_cpu.Session):
@@ -149,11 +152,12 @@ class Backend:
     def __init__(self, setup: Setup) -> None:
         if _PROVIDER not in ort.get_available_providers():
             raise DeviceError(
-                "CUDA cannot be used: this ONNX Runtime is built for the CPU only. Run pip "
-                f"uninstall onnxruntime onnxruntime-gpu, and then install the GPU build. {_HINT}"
+                "CUDA cannot be used: this ONNX Runtime is built for the CPU only.",
+                "Run pip uninstall onnxruntime onnxruntime-gpu, and then install the GPU build. "
+                + _hint(),
             )
         if nvidia_driver() is None:
-            raise DeviceError(f"CUDA cannot be used: no NVIDIA driver was found. {_HINT}")
+            raise DeviceError("CUDA cannot be used: no NVIDIA driver was found.", _hint())
         self._setup, self._gpu = setup, setup.device.gpu or 0
         self._unloadable = _load_libraries()
         self._weights: _SharedWeights | None = None
@@ -204,10 +208,11 @@ class Backend:
         device = self._setup.device
         if "no kernel image" in str(error):
             return DeviceError(
-                f"onnxruntime-gpu {ort.__version__} has no code for the card at {device}. Its 1.32 "
-                "wheel covers compute capabilities 7.5 to 9.0 and 12.0, and so not a V100, P100 or "
-                'B200. Try pip install ".[cuda12]" for an older card, a build of ONNX Runtime for '
-                f"this one, or {option('device', 'cpu')}."
+                f"onnxruntime-gpu {ort.__version__} has no code for the card at {device}. Its "
+                "1.32 wheel covers compute capabilities 7.5 to 9.0 and 12.0, and so not a V100, "
+                "P100 or B200.",
+                'Try pip install ".[cuda12]" for an older card, a build of ONNX Runtime for this '
+                f"one, or {Option('device', 'cpu')}.",
             )
         if "Invalid device" in str(error):
             return DeviceError(
@@ -218,7 +223,7 @@ class Backend:
         cause = found[0].strip() if found else first_line(error)
         if self._unloadable and "load" in cause:
             cause = self._unloadable
-        return DeviceError(f"CUDA cannot be used on {device}: {cause}. {_HINT}")
+        return DeviceError(f"CUDA cannot be used on {device}: {cause}.", _hint())
 
 
 def _choose_how_to_wait(gpu: int, *, spin: bool) -> None:

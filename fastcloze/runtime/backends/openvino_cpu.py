@@ -17,12 +17,10 @@ import onnx_ir as ir
 import psutil
 
 import fastcloze.runtime.backends.onnx_cpu as onnx_cpu
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import FastclozeError, Option, OptionError
 from fastcloze.models.body_variants import LayerStates, Pooling
 from fastcloze.models.graph import Body, Graph, serialized
-from fastcloze.models.precisions import EXACT
 from fastcloze.runtime.backends import OutOfMemoryError, Session, Setup
-from fastcloze.runtime.device import faster_precision
 
 _TYPE = "bf16"  # As OpenVINO names it. The tests ask for f32 on a CPU that lacks it.
 
@@ -40,9 +38,10 @@ def import_openvino() -> ModuleType:
     try:
         import openvino
     except ImportError as error:
-        raise FastclozeError(
-            f"{option('precision', 'bf16')} needs OpenVINO. In the fastcloze checkout, run: "
-            'pip install ".[openvino]"'
+        raise OptionError(
+            Option("precision", "bf16"),
+            "needs OpenVINO.",
+            'In the fastcloze checkout, run: pip install ".[openvino]"',
         ) from error
     return openvino
 
@@ -52,12 +51,9 @@ def has_bf16() -> bool:
 
 
 def _lack_of_bf16() -> FastclozeError:
-    name = faster_precision()
-    is_other = name and name != "bf16"
-    why = "which this CPU runs quickly" if is_other else "the default"
     return FastclozeError(
-        "This CPU has no bf16 instructions that OpenVINO can use, such as AVX-512 BF16 or AMX. "
-        f"Use {option('precision', name if is_other else EXACT.name)}, {why}."
+        "This CPU has no bf16 instructions that OpenVINO can use, such as AVX-512 BF16 or AMX.",
+        f"Leave out {Option('precision')}, and the run takes this CPU's default.",
     )
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.errors import FastclozeError
-from fastcloze.tables.ragged import Strings
+from fastcloze.errors import FastclozeError, Option
+from fastcloze.ragged import Strings
 
 MAX_CELL_BYTES = 16_000_000
 _NO_VALUE = ["", "na", "n/a", "nan", "null"]
@@ -31,12 +31,12 @@ class WantedColumn:
     """A column that a command reads. A `list` may hold lists, and a `key` groups rows."""
 
     name: str
-    option: str = ""  # The option that names it, as `errors.option` spells it.
+    option: Option | None = None  # The option that names it.
     kind: Literal["text", "list", "key"] = "text"
 
 
 def fold(name: str) -> str:
-    """The form in which names are compared, so that " Context" matches "context"."""
+    """Return the form in which names are compared, so that " Context" matches "context"."""
     return name.strip().casefold()
 
 
@@ -45,7 +45,7 @@ def find_column(names: Sequence[str], wanted: str) -> str | None:
     matches = matches or [name for name in names if fold(name) == fold(wanted)]
     if len(matches) > 1:
         listed = " and ".join(map(repr, matches))
-        raise FastclozeError(f"The columns {listed} could each be {wanted!r}. Rename one.")
+        raise FastclozeError(f"The columns {listed} could each be {wanted!r}.", "Rename one.")
     return matches[0] if matches else None
 
 
@@ -59,7 +59,7 @@ def require_columns(where: str, names: Sequence[str], wanted: Iterable[WantedCol
             hint = "Add or rename a column"
             if column.option:
                 hint = f"Name the right one with {column.option}"
-            raise FastclozeError(f"{no_such_column(where, names, column.name)} {hint}.")
+            raise FastclozeError(no_such_column(where, names, column.name), f"{hint}.")
 
 
 def no_such_column(where: object, names: Sequence[str], wanted: str) -> str:
@@ -74,20 +74,22 @@ def text_column(table: pa.Table, wanted: str) -> Strings:
     is_text = pa.types.is_integer(kind) or "string" in str(kind).partition("<")[0]
     if not is_text and column.null_count < len(column):
         raise FastclozeError(
-            f"The column {wanted!r} holds {column.type}, not text. Convert it, or name another."
+            f"The column {wanted!r} holds {column.type}, not text.", "Convert it, or name another."
         )
     strings = Strings.from_arrow(column if is_text else pa.nulls(len(column)))
     if (largest := np.diff(strings.offsets).max(initial=0)) > MAX_CELL_BYTES:
         raise FastclozeError(
             f"A cell of the column {wanted!r} has {largest:,} bytes, over the limit of "
-            f"{MAX_CELL_BYTES:,}. Split the text into more rows."
+            f"{MAX_CELL_BYTES:,}.",
+            "Split the text into more rows.",
         )
     try:
         if strings.data.max(initial=0) >= 0x80:
             strings.to_arrow().validate(full=True)
     except pa.ArrowInvalid as error:
         raise FastclozeError(
-            f"The column {wanted!r} holds bytes that are not UTF-8. Convert it, and save it again."
+            f"The column {wanted!r} holds bytes that are not UTF-8.",
+            "Convert it, and save it again.",
         ) from error
     return strings
 
@@ -140,12 +142,14 @@ def meaning_of_comma(tables: Iterable[pa.Table], wanted: str) -> Comma:
     if "decimal" in first and (pointed := first.get("point") or first.get("point or thousands")):
         raise FastclozeError(
             f"The column {wanted!r} writes numbers in two ways, as in {first['decimal']!r} and "
-            f"{pointed!r}. Use one decimal mark, and no separator of thousands."
+            f"{pointed!r}.",
+            "Use one decimal mark, and no separator of thousands.",
         )
     if first.keys() - {"point or thousands"} == {"either"}:
         raise FastclozeError(
             f"The column {wanted!r} has {first['either']!r}, whose comma could be a decimal mark "
-            "or could separate thousands. Write it with a point, or without the comma."
+            "or could separate thousands.",
+            "Write it with a point, or without the comma.",
         )
     return "decimal" if "decimal" in first else "thousands"
 

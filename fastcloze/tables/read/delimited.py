@@ -17,7 +17,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.errors import FastclozeError, log, option
+from fastcloze.errors import FastclozeError, Option, log
 from fastcloze.tables.read.columns import (
     WantedColumn,
     distinct_names,
@@ -94,17 +94,17 @@ class Dialect:
                 elif "".join(cells).strip():
                     raise _BrokenError(
                         f"{self.path}, line {self.skip_rows + n_lines + 1:,}: {len(cells)} cells, "
-                        f"where the header has {n_columns}. Put quotes around a cell that holds "
-                        f"{self.separator!r}, or check {option('separator')}, {option('quote')} "
-                        f"and {option('skip_rows')}."
+                        f"where the header has {n_columns}.",
+                        f"Put quotes around a cell that holds {self.separator!r}, or check "
+                        f"{Option('separator')}, {Option('quote')} and {Option('skip_rows')}.",
                     )
                 n_lines = records.line_num
         except csv.Error as error:
             raise _BrokenError(
                 f"{self.path}, line {self.skip_rows + n_lines + 1:,}: a cell opens with a quote "
-                f"mark that does not close at its end ({error}). Quote the cell and double the "
-                f"marks inside it, or give {option('quote', 'none')} if quote marks are ordinary "
-                "text in this file."
+                f"mark that does not close at its end ({error}).",
+                "Quote the cell and double the marks inside it, or give "
+                f"{Option('quote', 'none')} if quote marks are ordinary text in this file.",
             ) from None
         return count
 
@@ -142,8 +142,8 @@ def read_delimited(path: Path, options: ReadOptions, wanted: Sequence[WantedColu
 
     if n_parsed != n_stated:
         raise FastclozeError(
-            f"{path} has {n_stated:,} rows by one reading and {n_parsed:,} by another. "
-            "Check its quote marks and line ends, or save it as parquet."
+            f"{path} has {n_stated:,} rows by one reading and {n_parsed:,} by another.",
+            "Check its quote marks and line ends, or save it as parquet.",
         )
     if dialect.skip_rows and options.skip_rows is None:
         log.warning(f"{path}: the header is taken from line {dialect.skip_rows + 1}.")
@@ -171,10 +171,6 @@ def _find_header(dialect: Dialect, options: ReadOptions, wanted: Sequence[Wanted
     filled = [(at, line) for at, line in enumerate(lines, first) if line.strip(" \r\n,;\t")]
     if not filled:
         raise FastclozeError(f"{dialect.path} is empty. It needs a header line and rows.")
-    if "\0" in filled[0][1]:
-        raise FastclozeError(
-            f"{dialect.path} is not a text file. Give parquet, Arrow, CSV, TSV, JSONL or .xlsx."
-        )
     names = {fold(column.name) for column in wanted}
     candidates = []
     for at, line in filled[:1] if options.skip_rows is not None else filled:
@@ -228,7 +224,8 @@ def _as_r_writes(
                 return form, n_rows
     if escapes:
         raise FastclozeError(
-            f'{error.message} If R wrote its quote marks as \\", save the table with write.csv.'
+            error.cause,
+            f'{error.hint} If R wrote its quote marks as \\", save the table with write.csv.',
         )
     raise error
 
@@ -257,20 +254,21 @@ def _refuse_plain_text(dialect: Dialect, options: ReadOptions, column: WantedCol
         names = dialect.header()
     except csv.Error:
         names = [next(dialect.lines()).strip()]
-    hint = f"If the file is plain text with one text a line, give {option('lines', True)}."
+    hint = f"If the file is plain text with one text a line, give {Option('lines', True)}."
     if find_column(names, column.name) is None:
         other = "add or rename a column"
         if column.option:
             other = f"name the right column with {column.option}"
         problem = no_such_column(dialect.path, names, column.name)
-        raise FastclozeError(f"{problem} {hint} If that line is a header, {other}.")
+        raise FastclozeError(problem, f"{hint} If that line is a header, {other}.")
     above = islice(replace(dialect, skip_rows=0).lines(), dialect.skip_rows)
     could_be_prose = len(names) == 1 or dialect.is_spaced
     if could_be_prose and options.skip_rows is None and any(map(str.strip, above)):
         raise FastclozeError(
             f"{dialect.path}, line {dialect.skip_rows + 1}: this could be a header, but the text "
-            f"above it would then be lost. {hint} If the lines above it are a title, set "
-            f"{option('skip_rows')} to {dialect.skip_rows}."
+            "above it would then be lost.",
+            f"{hint} If the lines above it are a title, set {Option('skip_rows')} to "
+            f"{dialect.skip_rows}.",
         )
 
 
@@ -303,10 +301,11 @@ def _detect_quoting(quoted: Dialect) -> tuple[Dialect, int]:
         with suppress(_BrokenError):  # One column shows no separator, but the file is valid CSV.
             replace(quoted, separator=",").count_rows()
             return quoted, quoted.count_rows()
+    as_text, as_enclosing = Option("quote", "none"), Option("quote", '"')
     raise FastclozeError(
         f"{quoted.path}, line {quoted.skip_rows + line:,}: a cell begins with a quote mark, which "
-        f"could be part of the text or could enclose it. Give {option('quote', 'none')} to keep "
-        "such marks, or " + option("quote", '"') + " to read them as enclosing."
+        "could be part of the text or could enclose it.",
+        f"Give {as_text} to keep such marks, or {as_enclosing} to read them as enclosing.",
     )
 
 

@@ -10,28 +10,24 @@ from typing import Any
 import pyarrow as pa
 
 from fastcloze.errors import FastclozeError, first_line, log
+from fastcloze.tables.read.formats import TABLE_SUFFIXES
 
 Data = Any  # A path, several paths, a polars, pandas or Arrow table, or a dict of columns.
 
-_TABLE_NAME = re.compile(
-    r"^\w+://|\w\.(parquet|arrows?|feather|xlsx?|csv|tsv|txt|jsonl?|ndjson|gz|zst|bz2)$", re.I
-)
+_TABLE_NAME = re.compile(rf"^\w+://|\w({'|'.join(map(re.escape, TABLE_SUFFIXES))})$", re.I)
 _WITH_FOLDER = re.compile(r"[^<]*/[^<]*(?<![.?!])")  # With a slash, but no tag or sentence's end.
 
 
-def to_arrow(data: Data, *, keep_pandas_types: bool = True) -> pa.Table:
-    """Convert a table. The first release did not keep pandas' periods and intervals."""
-
+def to_arrow(data: Data) -> pa.Table:
     def column(name: str, values: Any) -> pa.Array:
         """NaN becomes null. Mixed types, huge integers and pd.cut's bins become text."""
         if isinstance(values, str):
             raise TypeError(f"{name!r} must be a list of values")
         with suppress(pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
             kind = (array := pa.array(values, from_pandas=True)).type
-            if "pandas." not in str(kind) or (keep_pandas_types and is_pandas_type(kind)):
+            if "pandas." not in str(kind) or _is_pandas_type(kind):
                 return array
-        if keep_pandas_types:
-            log.warning(f"The column {name!r} has no one plain type, so it is kept as text.")
+        log.warning(f"The column {name!r} has no one plain type, so it is kept as text.")
         return pa.array([None if is_missing(v) else str(v) for v in values], pa.string())
 
     library = type(data).__module__.partition(".")[0]
@@ -51,12 +47,12 @@ def to_arrow(data: Data, *, keep_pandas_types: bool = True) -> pa.Table:
         return pa.table(data)
     except (pa.ArrowException, TypeError, ValueError, AttributeError) as error:
         raise FastclozeError(
-            f"Cannot read this {type(data).__name__} as a table ({first_line(error)}). Give a "
-            "path, or a polars, pandas or Arrow table whose columns each hold one type."
+            f"Cannot read this {type(data).__name__} as a table ({first_line(error)}).",
+            "Give a path, or a polars, pandas or Arrow table whose columns each hold one type.",
         ) from error
 
 
-def is_pandas_type(kind: pa.DataType) -> bool:
+def _is_pandas_type(kind: pa.DataType) -> bool:
     return str(getattr(kind, "extension_name", "")).startswith("pandas.")
 
 
@@ -103,7 +99,9 @@ def _without_datasets(data: Data) -> Data:
         return data
     if isinstance(data, dict):
         splits = ", ".join(map(repr, data))
-        raise FastclozeError(f"This dataset has the splits {splits}. Give one, as in data[NAME].")
+        raise FastclozeError(
+            f"This dataset has the splits {splits}.", "Give one, as in data[NAME]."
+        )
     if not (hasattr(data, "with_format") and hasattr(data, "num_rows")):
         return list(data)
     is_transformed = data.format["type"] == "custom"
@@ -141,8 +139,8 @@ def _are_paths(texts: list[str], text_column: str | None) -> bool:
 
 def _path_or_text(absent: str, text_column: str) -> FastclozeError:
     return FastclozeError(
-        f"{absent!r} does not exist. Check the path, or if this list holds texts, give it as "
-        f'{{"{text_column}": [...]}}.'
+        f"{absent!r} does not exist.",
+        f'Check the path, or if this list holds texts, give it as {{"{text_column}": [...]}}.',
     )
 
 
@@ -150,8 +148,8 @@ def _require_a_path(text: str, right_call: str) -> None:
     if " " in text.strip() and not (_TABLE_NAME.search(text) or _exists(text)):
         shown = repr(text if len(text) <= 60 else f"{text[:57]}...")
         raise FastclozeError(
-            f"A string is taken as a path, and {shown} does not exist. To give text, write "
-            f"{right_call.replace('{}', shown)}."
+            f"A string is taken as a path, and {shown} does not exist.",
+            f"To give text, write {right_call.replace('{}', shown)}.",
         )
 
 

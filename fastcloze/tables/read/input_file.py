@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastcloze.errors import OVERWRITE, FastclozeError, log
+from fastcloze.files import Stamp, stamp
 from fastcloze.paths import AnyPath
 from fastcloze.tables.portable import period_frequency
 from fastcloze.tables.read.columns import find_column, fold
@@ -19,7 +20,6 @@ from fastcloze.tables.read.reader import Reader
 from fastcloze.tables.read.schemas import conform, plain_schema, spelled_as
 
 Keys = dict[str, pa.Scalar]
-Stamp = tuple[int, int]  # A file's size and the time of its last change.
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,11 @@ class InputFile:
         reader, row = self.reader, 0
         with reading(self.path):
             try:
-                batches = reader.json_batches(schema) if reader.json_batches else reader.batches()
+                batches = (
+                    reader.batches_in_schema(schema)
+                    if reader.batches_in_schema
+                    else reader.batches()
+                )
                 for batch in batches:
                     require_unchanged(self.path, self.stamp)
                     yield conform(self.implied.add_to(pa.table(batch), row), schema)
@@ -106,18 +110,20 @@ def common_schema(files: Sequence[InputFile]) -> pa.Schema:
     required = [name for name in stored if name not in implied_names]
     for number, file in enumerate(files):
         lacking = [name for name in required if number not in holders[name]]
-        if lacking and not file.reader.json_batches:
+        if lacking and not file.reader.batches_in_schema:
             raise FastclozeError(
-                f"{stored[lacking[0]]} and {file.path} differ in the columns {', '.join(lacking)}. "
-                "Give them the same columns, or run them apart."
+                f"{stored[lacking[0]]} and {file.path} differ in the columns {', '.join(lacking)}.",
+                "Give them the same columns, or run them apart.",
             )
     return pa.schema(_common_field(held, files).with_name(name) for name, held in holders.items())
 
 
 def _common_field(held: dict[int, pa.Field], files: Sequence[InputFile]) -> pa.Field:
-    typed = {n: field for n, field in held.items() if field.name not in files[n].reader.null_keys}
+    typed = {number: field for number, field in held.items() if field.type != pa.null()}
+    if not typed and all(files[number].reader.batches_in_schema for number in held):
+        return pa.field("", pa.string())  # A JSON key that is always null.
     fields = list((typed or held).values())
-    periods = {period_frequency(field) for field in fields if field.type != pa.null()}
+    periods = {period_frequency(field) for field in typed.values()}
     kinds = [field.type for field in fields]
     decoded = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds]
     for attempt in (kinds, decoded) if len(periods) <= 1 else ():
@@ -125,12 +131,13 @@ def _common_field(held: dict[int, pa.Field], files: Sequence[InputFile]) -> pa.F
             schemas = [pa.schema({"": kind}) for kind in attempt]
             common = pa.unify_schemas(schemas, promote_options="permissive").field(0)
             return common.with_metadata(fields[0].metadata) if fields[0].metadata else common
-    if all(files[number].reader.json_batches for number in typed):
+    if all(files[number].reader.batches_in_schema for number in typed):
         return pa.field("", pa.string())
     examples = {period_frequency(f) or str(f.type): files[n].path for n, f in typed.items()}
     listed = ", ".join(f"{kind} in {path}" for kind, path in examples.items())
     raise FastclozeError(
-        f"The input files' types differ in the column {fields[0].name!r}: {listed}. Run them apart."
+        f"The input files' types differ in the column {fields[0].name!r}: {listed}.",
+        "Run them apart.",
     )
 
 
@@ -143,7 +150,7 @@ def check_in_each_file(files: Sequence[InputFile], schema: pa.Schema, name: str)
             lacking.append(file.path)
         elif is_text and pa.types.is_list(file.schema.field(key).type):
             raise FastclozeError(
-                f"{name!r} holds lists in {file.path}, but text in another file. Run them apart."
+                f"{name!r} holds lists in {file.path}, but text in another file.", "Run them apart."
             )
     if lacking:
         log.warning(
@@ -152,14 +159,9 @@ def check_in_each_file(files: Sequence[InputFile], schema: pa.Schema, name: str)
         )
 
 
-def stamp(path: AnyPath) -> Stamp | None:
-    stat = path.stat() if path.is_file() else None
-    return stat and (stat.st_size, stat.st_mtime_ns)
-
-
 def require_unchanged(path: AnyPath, before: Stamp | None) -> None:
     if stamp(path) != before:
-        raise FastclozeError(f"{path} changed during the run. Run again with {OVERWRITE}.")
+        raise FastclozeError(f"{path} changed during the run.", f"Run again with {OVERWRITE}.")
 
 
 @dataclass(frozen=True)
@@ -174,7 +176,7 @@ class ParquetRows:
             if first < n_rows and end > 0:
                 if not path.is_file():
                     raise FastclozeError(
-                        f"A worker cannot see {path}. Put it on a shared disk, or on S3."
+                        f"A worker cannot see {path}.", "Put it on a shared disk, or on S3."
                     )
                 row = max(first, 0)
                 for batch in parquet_batches(path, first, end):

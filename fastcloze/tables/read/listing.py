@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from fastcloze.errors import FastclozeError, log
-from fastcloze.paths import AnyPath, S3Path
+from fastcloze.paths import AnyPath, S3Path, natural_order
 from fastcloze.tables.footer import INCOMPLETE, finished_shards, read_footer, shard_paths
 from fastcloze.tables.read.formats import is_named_as_table
 from fastcloze.tables.read.input_file import Keys
@@ -27,7 +27,7 @@ def list_files(inputs: Sequence[AnyPath]) -> list[AnyPath]:
     for file in files:
         if (whole := file.resolve()) in seen:
             raise FastclozeError(
-                f"{file} is given twice, which would double its rows. Give it once."
+                f"{file} is given twice, which would double its rows.", "Give it once."
             )
         seen.add(whole)
     return files
@@ -45,17 +45,17 @@ def _files_of(given: AnyPath) -> list[AnyPath]:
                 "as 'DIR/**/*.csv' reaches them."
             )
     elif given.exists():
-        raise FastclozeError(f"{given} is a pipe. Save it as a file: it is read more than once.")
+        raise FastclozeError(f"{given} is a pipe.", "Save it as a file: it is read more than once.")
     elif _WILDCARD.search(str(given)):
         files = [path for path in _matches(given) if not path.is_dir()]
     else:
-        raise FastclozeError(f"{given} does not exist. Check the path.")
+        raise FastclozeError(f"{given} does not exist.", "Check the path.")
     if not files:
-        raise FastclozeError(f"{given} holds or matches no table. Check the path.")
+        raise FastclozeError(f"{given} holds or matches no table.", "Check the path.")
     for folder in {path.parent for path in files}:
         if (folder / INCOMPLETE).exists():
-            raise FastclozeError(f"{folder} holds an unfinished run. Finish it first.")
-    return sorted(files, key=_natural_order)
+            raise FastclozeError(f"{folder} holds an unfinished run.", "Finish it first.")
+    return sorted(files, key=natural_order)
 
 
 def _folder_contents(folder: AnyPath) -> tuple[list[AnyPath], list[AnyPath]]:
@@ -64,8 +64,8 @@ def _folder_contents(folder: AnyPath) -> tuple[list[AnyPath], list[AnyPath]]:
     A folder with no table of its own gives those of its partitions, such as cond=a.
     """
     entries: list[AnyPath] = [path for path in folder.glob("*") if not _is_hidden(path.name)]
-    files = [path for path in entries if is_named_as_table(path.name) and not path.is_dir()]
-    # Beside other tables, these are often archived copies. The first release passed over them too.
+    files = [path for path in entries if is_named_as_table(path) and not path.is_dir()]
+    # Beside other tables, these are often archived copies.
     files = [path for path in files if path.suffix.lower() not in {".zst", ".bz2", ".lz4"}] or files
     if any(map(read_footer, shard_paths(folder)[:1])):
         finished_shards(folder)  # The folder holds our own output: refuse it if a shard is lost.
@@ -84,7 +84,7 @@ def _matches(pattern: AnyPath) -> list[AnyPath]:
     try:
         matches: list[AnyPath] = [*top.glob("/".join(parts[first:]))]
     except ValueError as error:
-        raise FastclozeError(f"{pattern}: {error}. Write it as in 'DIR/**/*.csv'.") from None
+        raise FastclozeError(f"{pattern}: {error}.", "Write it as in 'DIR/**/*.csv'.") from None
     return [path for path in matches if not any(map(_is_hidden, _parts(path)[first:]))]
 
 
@@ -94,8 +94,8 @@ def would_list(given: AnyPath, file: AnyPath) -> bool:
         folder = file.resolve().parent
         while folder != given.resolve() and _PARTITION.fullmatch(folder.name):
             folder = folder.parent
-        return folder == given.resolve() and is_named_as_table(file.name)
-    if given.exists() or not is_named_as_table(file.name):
+        return folder == given.resolve() and is_named_as_table(file)
+    if given.exists() or not is_named_as_table(file):
         return False
     pattern, name = str(given.resolve()), str(file.resolve())
     return fnmatch(name, pattern.replace("**/", "*")) and (
@@ -113,13 +113,8 @@ def _is_hidden(name: str) -> bool:
     return is_marker or (name.startswith((".", "~$")) and name != "..")
 
 
-def _natural_order(path: AnyPath) -> list[str]:
-    """A sort key that compares numbers by their value, so that list2 comes before list10."""
-    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), str(path)]
-
-
 def partition_keys(paths: Sequence[AnyPath]) -> list[Keys]:
-    """Each file's keys. They are text, unless a key is a plain whole number for every file."""
+    """Return each file's keys. A key is text, unless it is a whole number for every file."""
     folders = [_parts(path.parent) for path in paths]
     # Folders that all the files share count only if they lead straight to those that differ.
     top = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))

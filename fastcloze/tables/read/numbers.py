@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.errors import log, option
+from fastcloze.errors import Option, log
 
 _MISSING = ["", "NA"]
 # A leading zero or plus marks a code, and a whole number of over 18 digits would lose some of them.
@@ -22,7 +22,7 @@ Tables = Callable[[], Iterable[pa.Table]]
 def numeric_types(
     tables: Tables, schema: pa.Schema, kept: Iterable[str | None], keys: Collection[str | None]
 ) -> dict[str, pa.DataType]:
-    """Give a type for each text column that holds only numbers, except for those `kept`.
+    """Return a type for each text column that holds only numbers, except for those `kept`.
 
     The `keys` get one only if it is an integer.
     """
@@ -42,9 +42,9 @@ def numeric_types(
 
 
 def converted(table: pa.Table, types: dict[str, pa.DataType]) -> pa.Table:
-    """Cast columns from text to numbers, or back."""
+    """Cast columns from text to numbers."""
     for name, kind in types.items():
-        cells = table[name] if kind == pa.string() else _cells(table[name])
+        cells = _cells(table[name])
         table = table.set_column(table.column_names.index(name), name, cells.cast(kind))
     return table
 
@@ -57,7 +57,7 @@ def say_they_stay_text(names: list[str]) -> None:
             listed += f" and {len(names) - 5} more"
         log.warning(
             f"Some of your columns hold numbers, but are written as text: {listed}. R would model "
-            f"them as categories. Add {option('parse_numbers', True)} to make them numeric.",
+            f"them as categories. Add {Option('parse_numbers', True)} to make them numeric.",
             extra={"label": "Note"},
         )
 

@@ -1,11 +1,12 @@
 """The options for reading files. The command line imports them, so this module stays light."""
 
 import codecs
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastcloze.errors import FastclozeError, option
+from fastcloze.errors import Option, OptionError
 from fastcloze.options import About, Options
 
 _SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
@@ -48,32 +49,32 @@ class ReadOptions(Options):
         separator = _SEPARATOR_NAMES.get(self.separator or "", self.separator)
         object.__setattr__(self, "separator", separator)
         if separator is not None and not _is_mark(separator):
-            raise FastclozeError(
-                f"{option('separator')} takes one ASCII character, or comma, semicolon, tab."
+            raise OptionError(
+                Option("separator"), "takes one ASCII character, or comma, semicolon, tab."
             )
         if self.quote not in {None, "none"} and not _is_mark(self.quote or ""):
-            raise FastclozeError(f"{option('quote')} takes one ASCII character, or none.")
+            raise OptionError(Option("quote"), "takes one ASCII character, or none.")
         if separator == (self.quote or '"'):
-            raise FastclozeError(f"{option('separator')} and {option('quote')} must differ.")
+            raise OptionError(Option("separator"), f"and {Option('quote')} must differ.")
         if self.lines and (separator or self.quote not in {None, "none"}):
-            raise FastclozeError(
-                f"{option('lines', True)} takes each line whole, with no {option('separator')} or "
-                f"{option('quote')}."
+            raise OptionError(
+                Option("lines", True),
+                f"takes each line whole, with no {Option('separator')} or {Option('quote')}.",
             )
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:
-            raise FastclozeError(
-                f"{option('encoding')} {self.encoding!r} is unknown. Try utf-8, utf-16, cp1252 or "
-                "cp1250."
+            raise OptionError(
+                Option("encoding"),
+                f"{self.encoding!r} is unknown.",
+                "Try utf-8, utf-16, cp1252 or cp1250.",
             ) from None
 
 
-def reading_with(
-    read: ReadOptions | None, *, lines: bool = False, parse_numbers: bool = False
-) -> ReadOptions:
-    """Add to a function's `read` the two switches that also have keywords of their own."""
-    read = read or ReadOptions()
+def reading_in(keywords: Mapping[str, Any]) -> ReadOptions:
+    """Return a function's `read`, with the two switches that also have keywords of their own."""
+    read, switches = keywords["read"] or ReadOptions(), ReadOptions.among(keywords)
+    lines, parse_numbers = switches.lines, switches.parse_numbers
     return replace(
         read, lines=lines or read.lines, parse_numbers=parse_numbers or read.parse_numbers
     )

@@ -81,7 +81,7 @@ def _batch_rows(undecoded: pq.ParquetFile, group: int) -> int:
 
 
 def _longest_value(array: pa.Array) -> int:
-    """The length of the longest text in an array's dictionary, however deeply that is nested."""
+    """Return the length of the longest text in an array's dictionary, at any depth."""
     if pa.types.is_struct(array.type):
         return max(map(_longest_value, array.flatten()), default=0)
     for inner in "dictionary", "values", "storage":

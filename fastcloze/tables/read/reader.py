@@ -3,8 +3,7 @@
 import codecs
 import gzip
 import io
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -13,7 +12,7 @@ from typing import BinaryIO, TextIO, TypeVar, cast
 
 import pyarrow as pa
 
-from fastcloze.errors import FastclozeError, log, option
+from fastcloze.errors import FastclozeError, Option, OptionError, log
 from fastcloze.paths import AnyPath
 
 Batches = Iterator[pa.RecordBatch | pa.Table]
@@ -26,13 +25,7 @@ _BLOCK_BYTES, _SAMPLED_BLOCKS = 1 << 20, 16
 _ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252"
 
 Row = TypeVar("Row")
-# Arrow's name for each kind of compression, and a regular expression for the start of such a file.
-_FIRST_BYTES = {
-    "gzip": rb"\x1f\x8b",
-    "zstd": rb"\x28\xb5\x2f\xfd",
-    "bz2": rb"BZh[1-9]1AY&SY",
-    "lz4": rb"\x04\x22\x4d\x18",
-}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4"}  # In Arrow's names.
 
 
 @dataclass(frozen=True)
@@ -43,17 +36,13 @@ class Reader:
     n_rows: int
     batches: Callable[[], Batches]
     # The choices that decide which rows the bytes give, such as the encoding and the separator.
-    # This is part of the input's fingerprint: a new wording would stop old runs from resuming.
+    # It is part of the input's fingerprint, by which stored runs are known, so keep its wording.
     reading: str = ""
     # Whether a worker can read its own range of rows straight from the user's file.
     is_parquet: bool = False
-    # Only JSON has these three, because its types are worked out from the values. The first reads
-    # the file for the whole input's schema, and the second lists the keys that are always null.
-    json_batches: Callable[[pa.Schema], Batches] | None = None
-    null_keys: Collection[str] = ()
-    integer_keys: Collection[str] = ()  # The wanted `key` columns that hold only integers.
-    # The file as the first release read it, where that gave other columns.
-    first_release: "Reader | None" = None
+    # A format with no header, such as JSON, may lack some of the other files' columns, and has no
+    # types of its own. It gets the whole input's schema here, and returns its batches.
+    batches_in_schema: Callable[[pa.Schema], Batches] | None = None
 
 
 def in_batches(rows: Iterable[Row], size: Callable[[Row], int]) -> Iterator[list[Row]]:
@@ -71,31 +60,30 @@ def in_batches(rows: Iterable[Row], size: Callable[[Row], int]) -> Iterator[list
 
 
 def compression_of(path: AnyPath) -> str | None:
-    with path.open("rb") as file:
-        head = file.read(10)
-    return next((name for name, start in _FIRST_BYTES.items() if re.match(start, head)), None)
+    return COMPRESSIONS.get(path.suffix.lower())
 
 
-def unpacked_name(name: str) -> str:
-    return re.sub(r"\.(gz|zst|bz2|lz4)$", "", name.lower())
+def format_suffix(path: AnyPath) -> str:
+    """Return the suffix that names a file's format, such as .csv for rows.csv.gz."""
+    name = path.name.removesuffix(path.suffix) if compression_of(path) else path.name
+    return Path(name).suffix.lower()
 
 
 @contextmanager
 def open_bytes(path: AnyPath) -> Iterator[BinaryIO]:
     """Open a file for reading, and unpack it on the way if it is compressed."""
-    compression = compression_of(path)
     with path.open("rb") as file:
-        if compression is None:
-            yield file
-        elif compression == "gzip":  # Python's reader can also go back, which Arrow's cannot.
+        if (compression := compression_of(path)) == "gzip":  # Python's reader can also go back.
             with gzip.open(file) as unpacked:
                 yield cast(BinaryIO, unpacked)
-        else:
+        elif compression:
             with io.BufferedReader(pa.CompressedInputStream(file, compression)) as buffered:
                 yield buffered
+        else:
+            yield file
 
 
-def find_encoding(path: Path, stated: str | None) -> str:
+def find_encoding(path: AnyPath, stated: str | None) -> str:
     """Name a file's encoding, as the input's fingerprint spells it.
 
     chardet sees the file's start and its first blocks that are not ASCII, however late they come.
@@ -115,7 +103,7 @@ def find_encoding(path: Path, stated: str | None) -> str:
     if name == "cp1252" and not stated and not data.isascii():
         log.warning(
             f"{path} is not all UTF-8, so it is read as Windows-1252. If it is not in a Western "
-            f"European language, give {option('encoding')}. If it mixes encodings, save it in one."
+            f"European language, give {Option('encoding')}. If it mixes encodings, save it in one."
         )
     return name.removesuffix("-sig")
 
@@ -127,10 +115,8 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
         try:
             yield io.TextIOWrapper(file, encoding.replace("utf-8", "utf-8-sig"), newline="")
         except UnicodeError as error:
-            raise FastclozeError(
-                f"{path} is not {encoding} text ({error}). Name its encoding with "
-                f"{option('encoding')}."
-            ) from None
+            problem = f"must name the encoding of {path}, which is not {encoding} text ({error})."
+            raise OptionError(Option("encoding"), problem) from None
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
@@ -139,6 +125,7 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
             if len(line) == MAX_LINE_CHARACTERS:
                 raise FastclozeError(
                     f"{path}, line {number:,}: it is over the limit of {MAX_LINE_CHARACTERS:,} "
-                    "characters. Split the text into more rows."
+                    "characters.",
+                    "Split the text into more rows.",
                 )
             yield line

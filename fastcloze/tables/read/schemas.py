@@ -31,7 +31,7 @@ def _trimmed(chunk: pa.DictionaryArray) -> pa.DictionaryArray:
 
 
 def decoded_bytes(table: pa.Table) -> int:
-    """The size that the table would have if each categorical cell held its own text."""
+    """Return the table's size as if each categorical cell held a copy of its text."""
     return sum(_decoded_bytes(chunk) for column in table.columns for chunk in column.chunks)
 
 
@@ -81,7 +81,7 @@ def spelled_as(model: list[str], names: list[str]) -> list[str]:
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Give a table the schema's column names, order and types. Absent columns are null."""
+    """Return the table with the schema's column names, order and types. Absent ones are null."""
     names = spelled_as(schema.names, distinct_names(table.column_names))
     given = dict(zip(names, table.columns, strict=True))
     columns = []

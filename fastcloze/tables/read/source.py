@@ -10,13 +10,13 @@ import pyarrow as pa
 import xxhash
 
 from fastcloze.errors import FastclozeError
-from fastcloze.files import checksum, text_checksum
+from fastcloze.files import checksum, stamp, text_checksum
 from fastcloze.options import USUAL_LIMITS, SizeLimits
 from fastcloze.paths import AnyPath, S3Path, as_path
 from fastcloze.tables.read import numbers
-from fastcloze.tables.read.columns import WantedColumn, find_column, fold, require_columns
+from fastcloze.tables.read.columns import WantedColumn, find_column, require_columns
 from fastcloze.tables.read.formats import open_file, reading
-from fastcloze.tables.read.in_memory import Data, is_pandas_type, to_arrow
+from fastcloze.tables.read.in_memory import Data, to_arrow
 from fastcloze.tables.read.input_file import (
     Implied,
     InputFile,
@@ -25,7 +25,6 @@ from fastcloze.tables.read.input_file import (
     check_in_each_file,
     common_schema,
     implied_columns,
-    stamp,
 )
 from fastcloze.tables.read.listing import list_files, partition_keys
 from fastcloze.tables.read.options import ReadOptions
@@ -48,22 +47,10 @@ class Source:
     paths: Sequence[AnyPath] = ()
     parquet: ParquetRows | None = None  # Set when workers can read their own rows from the files.
     given: Sequence[AnyPath] = ()  # The files, folders and patterns that gave `paths`.
-    # The first release lost or retyped some columns, such as partition keys. Where it would have,
-    # this is a hash of the columns, and the function reads the input as that release did.
+    # A hash of the columns that the files only imply, such as partition keys, if there are any.
     columns_fingerprint: str | None = None
-    as_first_released: "Callable[[], Source] | None" = None
-    # Call this before the columns go into parquet. It speaks once, if a text file held numbers.
+    # Call this before the columns go into parquet. It logs one notice if numbers were read as text.
     mention_numbers: Callable[[], None] = lambda: None
-    # JSON keys for --by that are integers here, and were text in the first three releases.
-    integer_keys: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        if self.integer_keys:  # Bound here, so that it keeps the columns that a task has added.
-            object.__setattr__(self, "as_first_released", self._with_keys_as_text)
-
-    def _with_keys_as_text(self) -> "Source":
-        as_text = _converted(self, dict.fromkeys(self.integer_keys, pa.string()))
-        return replace(as_text, integer_keys=(), columns_fingerprint=None, as_first_released=None)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -120,20 +107,13 @@ def _distinct(columns: Sequence[WantedColumn]) -> list[WantedColumn]:
     return list(by_name.values())
 
 
-def _converted(source: Source, types: dict[str, pa.DataType]) -> Source:
+def _with_numbers(source: Source, types: dict[str, pa.DataType]) -> Source:
     return replace(
         source,
         schema=numbers.converted(source.no_rows(), types).schema,
         tables=lambda: (numbers.converted(table, types) for table in source.tables()),
-        parquet=None,
-    )
-
-
-def _with_numbers(source: Source, types: dict[str, pa.DataType]) -> Source:
-    return replace(
-        _converted(source, types),
         identify=lambda: text_checksum(source.fingerprint, "with numbers", *types),
-        as_first_released=None,
+        parquet=None,
     )
 
 
@@ -141,29 +121,19 @@ def _from_memory(data: Data) -> Source:
     given = to_arrow(data)
     implied = implied_columns(given.schema, len(given), {})
     table = implied.add_to(given, 0)
-    source = _from_table(table, plain_schema(table.schema))
-    is_retyped = any(map(is_pandas_type, given.schema.types))
-
-    def earlier() -> Source:
-        table = to_arrow(data, keep_pandas_types=False) if is_retyped else given
-        return _from_table(table, _without_metadata(plain_schema(table.schema)))
-
-    if columns := _columns_fingerprint(source.schema, [implied], is_retyped=is_retyped):
-        source = replace(source, columns_fingerprint=columns, as_first_released=earlier)
-        return replace(source, identify=lambda: earlier().fingerprint)
-    return source
-
-
-def _from_table(table: pa.Table, schema: pa.Schema) -> Source:
-    table = conform(table, schema)
+    table = conform(table, plain_schema(table.schema))
 
     def identify() -> str:
+        schema = pa.schema(field.remove_metadata() for field in plain_schema(given.schema))
         sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table.combine_chunks())
+        with pa.ipc.new_stream(sink, schema) as writer:
+            writer.write_table(conform(given, schema).combine_chunks())
         return xxhash.xxh3_128_hexdigest(sink.getvalue())
 
-    return Source(table.schema, len(table), lambda: iter([table]), identify)
+    columns = _columns_fingerprint(table.schema, [implied])
+    return Source(
+        table.schema, len(table), lambda: iter([table]), identify, columns_fingerprint=columns
+    )
 
 
 def _from_files(given: list[AnyPath], wanted: list[WantedColumn], options: ReadOptions) -> Source:
@@ -177,14 +147,14 @@ def _from_files(given: list[AnyPath], wanted: list[WantedColumn], options: ReadO
             before, reader = stamp(path), open_file(path, options, wanted)
         implied = implied_columns(reader.schema, reader.n_rows, keys)
         files.append(InputFile(path, before, reader, implied))
-        if not reader.json_batches:
+        if not reader.batches_in_schema:
             require_columns(str(path), files[-1].schema.names, wanted)
     schema = common_schema(files)
     require_columns(str(paths[0]), schema.names, wanted)
     for column in wanted:
         check_in_each_file(files, schema, column.name)
     if not (n_rows := sum(file.reader.n_rows for file in files)):
-        raise FastclozeError(f"{paths[0]} has a header but no rows. Check the file.")
+        raise FastclozeError(f"{paths[0]} has a header but no rows.", "Check the file.")
 
     @cache
     def identify() -> str:
@@ -197,61 +167,20 @@ def _from_files(given: list[AnyPath], wanted: list[WantedColumn], options: ReadO
         ]
         return text_checksum(*map(checksum, paths), *readings, *scored_keys)
 
-    def joined(files: list[InputFile], schema: pa.Schema) -> Source:
-        def tables() -> Iterator[pa.Table]:
-            return (table for file in files for table in file.tables(schema))
+    def tables() -> Iterator[pa.Table]:
+        return (table for file in files for table in file.tables(schema))
 
-        rows = [(f.path.resolve(), f.stamp, f.reader.n_rows, f.implied) for f in files]
-        parquet = ParquetRows(rows, schema) if all(f.reader.is_parquet for f in files) else None
-        return Source(schema, n_rows, tables, identify, paths, parquet, given)
-
-    def earlier() -> Source:
-        old = [
-            replace(f, reader=f.reader.first_release or f.reader, implied=Implied()) for f in files
-        ]
-        return joined(old, _without_metadata(common_schema(old)))
-
-    source = joined(files, schema)
-    is_retyped = any(file.reader.first_release for file in files)
-    if columns := _columns_fingerprint(schema, [f.implied for f in files], is_retyped=is_retyped):
-        # A stored run with this fingerprint has its JSON keys as text, so they must stay text.
-        return replace(source, columns_fingerprint=columns, as_first_released=earlier)
-    return source if options.parse_numbers else _with_integer_keys(source, files)
+    rows = [(f.path.resolve(), f.stamp, f.reader.n_rows, f.implied) for f in files]
+    parquet = ParquetRows(rows, schema) if all(f.reader.is_parquet for f in files) else None
+    columns = _columns_fingerprint(schema, [file.implied for file in files])
+    return Source(schema, n_rows, tables, identify, paths, parquet, given, columns)
 
 
-def _with_integer_keys(source: Source, files: Sequence[InputFile]) -> Source:
-    """Convert each wanted key that is an integer in all the files that have a value for it."""
-    readers = [file.reader for file in files]
-    integers = {fold(key) for reader in readers for key in reader.integer_keys}
-    for reader in readers:
-        others = set(reader.schema.names) - {*reader.integer_keys, *reader.null_keys}
-        integers -= set(map(fold, others))
-    names = [name for name in source.schema.names if fold(name) in integers]
-    if not names:
-        return source
-    return replace(
-        _converted(source, dict.fromkeys(names, pa.int64())),
-        integer_keys=names,
-        columns_fingerprint=text_checksum("integer keys", *names),
-    )
-
-
-def _columns_fingerprint(
-    schema: pa.Schema, implied: Sequence[Implied], *, is_retyped: bool
-) -> str | None:
-    """Hash an input's columns, or return None if the first release read the same ones.
-
-    It lost partition keys, a range index and extension types, and kept a sheet's empty columns.
-    """
-    has_more = any(i.keys or i.ranges for i in implied) or any(f.metadata for f in schema)
-    if not (is_retyped or has_more):
+def _columns_fingerprint(schema: pa.Schema, implied: Sequence[Implied]) -> str | None:
+    if not any(each.keys or each.ranges for each in implied):
         return None
     keys = [{name: value.as_py() for name, value in each.keys.items()} for each in implied]
     return text_checksum(json.dumps([schema.names, keys, [each.ranges for each in implied]]))
-
-
-def _without_metadata(schema: pa.Schema) -> pa.Schema:
-    return pa.schema(field.remove_metadata() for field in schema)
 
 
 @dataclass(frozen=True)
@@ -287,7 +216,7 @@ def blocks(
             n_fitting = (limits.block_bytes - held_bytes) // row_bytes + 1
             count = min(len(table), shard_end - row, n_fitting)
             if count <= 0:
-                raise FastclozeError("The input has more rows than it had. Run it again.")
+                raise FastclozeError("The input has more rows than it had.", "Run it again.")
             taken, table, row = table.slice(0, count), table.slice(count), row + count
             if shard in finished:
                 continue

@@ -9,17 +9,16 @@ import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from fastcloze.errors import FastclozeError, first_line, log, option
+from fastcloze.errors import FastclozeError, Option, first_line, log
 from fastcloze.tables.read.columns import WantedColumn, distinct_names, find_column, fold
 from fastcloze.tables.read.options import ReadOptions
-from fastcloze.tables.read.reader import HEADER_SEARCH_LINES, Batches, Reader
+from fastcloze.tables.read.reader import HEADER_SEARCH_LINES, Reader
 
 # A workbook escapes control characters and surrogate pairs, as in _x000D_. Anything else of that
 # shape, such as _x1024_, is the user's own text: openpyxl has already unescaped the underscores.
@@ -36,8 +35,8 @@ def read_workbook(path: Path, options: ReadOptions, wanted: Sequence[WantedColum
         raise
     except Exception as error:
         raise FastclozeError(
-            f"Cannot read {path} as an .xlsx workbook ({first_line(error)}). Save the table again "
-            "as .xlsx or CSV (UTF-8), or unpack the archive."
+            f"Cannot read {path} as an .xlsx workbook ({first_line(error)}).",
+            "Save the table again as .xlsx or CSV (UTF-8), or unpack the archive.",
         ) from error
 
 
@@ -67,7 +66,7 @@ def _read(path: Path, file: Any, options: ReadOptions, wanted: Collection[str]) 
             for number, row in enumerate(body, top + 2):
                 if (cell := row.get(at)) in _ERRORS:
                     raise FastclozeError(
-                        f"{where}, row {number:,}: {name} is {cell}. Mend the cell."
+                        f"{where}, row {number:,}: {name} is {cell}.", "Mend the cell."
                     )
     if top and options.skip_rows is None:
         log.warning(f"{where}: the header is taken from row {top + 1}.")
@@ -77,17 +76,10 @@ def _read(path: Path, file: Any, options: ReadOptions, wanted: Collection[str]) 
     columns = {at: pa.array([row.get(at, "") for row in body], pa.string()) for at in filled}
     names, empty = distinct_names(header), pa.repeat("", len(body))
 
-    def reader(indices: Sequence[int]) -> Reader:
-        def batches() -> Batches:
-            yield pa.table([columns.get(at, empty) for at in indices], schema=schema)
-
-        schema = pa.schema([(names[at], pa.string()) for at in indices])
-        return Reader(schema, len(body), batches, f"{sheet.title} {top}")
-
-    whole = reader(range(len(header)))
-    if len(header) - len(filled) <= _MOST_EMPTY_COLUMNS:
-        return whole
-    return replace(reader(sorted(filled)), first_release=whole)
+    is_sparse = len(header) - len(filled) > _MOST_EMPTY_COLUMNS
+    kept = sorted(filled) if is_sparse else range(len(header))
+    table = pa.table({names[at]: columns.get(at, empty) for at in kept})
+    return Reader(table.schema, len(body), lambda: iter([table]), f"{sheet.title} {top}")
 
 
 def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
@@ -103,7 +95,7 @@ def _find_table(
     if not sheets:
         names = ", ".join(map(repr, book.sheetnames))
         raise FastclozeError(
-            f"{path} has no sheet {options.sheet!r}. Give {option('sheet')} one of {names}."
+            f"{path} has no sheet {options.sheet!r}.", f"Give {Option('sheet')} one of {names}."
         )
     first = options.skip_rows or 0
     last = HEADER_SEARCH_LINES if options.skip_rows is None else first + 1
@@ -115,11 +107,11 @@ def _find_table(
     if len(tables) > 1:
         names = ", ".join(repr(sheet.title) for sheet, _ in tables)
         raise FastclozeError(
-            f"{path} has such a table in the sheets {names}. Pick with {option('sheet')}."
+            f"{path} has such a table in the sheets {names}.", f"Pick with {Option('sheet')}."
         )
     if not tables and (len(sheets) > 1 or options.skip_rows is None):
         log.warning(
-            f"{path}: no row has the needed names. {option('sheet')} and {option('skip_rows')} "
+            f"{path}: no row has the needed names. {Option('sheet')} and {Option('skip_rows')} "
             "pick the header."
         )
     return tables[0] if tables else (sheets[0], first)
@@ -143,7 +135,8 @@ def _require_results(
         at = lacking[0]
         raise FastclozeError(
             f"{where}, row {first_row[at]:,}: the formulas of column {at + 1} have no stored "
-            "results. Open the workbook in a spreadsheet, and save it with their values."
+            "results.",
+            "Open the workbook in a spreadsheet, and save it with their values.",
         )
 
 

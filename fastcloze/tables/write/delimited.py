@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 
-from fastcloze.errors import log, option
+from fastcloze.errors import Option, log
 from fastcloze.files import atomic
 from fastcloze.lazy import pl
 from fastcloze.paths import AnyPath
@@ -16,13 +17,9 @@ _NUMBER = r"^\s*[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?\s*$"
 
 
 def write_delimited(
-    path: AnyPath,
-    frames: Iterable[pl.DataFrame],
-    *,
-    escape: bool = True,
-    when_whole: Callable[[Path], None] = lambda temporary: None,
+    path: AnyPath, frames: Iterable[pl.DataFrame], *, escape: bool = True, into: Path | None = None
 ) -> None:
-    """`when_whole` is given the whole file under its temporary name, before it takes its own."""
+    """Write a file that appears only when it is whole, or write `into` the caller's stand-in."""
     separator = "\t" if path.suffix.lower() == ".tsv" else ","
     n_escaped = 0
 
@@ -34,7 +31,7 @@ def write_delimited(
         n_escaped += int(formulas.sum())
         return ("'" + column).zip_with(formulas, column)
 
-    with atomic(path) as temporary, temporary.open("wb") as file:
+    with nullcontext(into) if into else atomic(path) as temporary, temporary.open("wb") as file:
         for number, frame in enumerate(frames):
             if number == 0:
                 names = escaped(pl.Series(frame.columns))
@@ -43,12 +40,10 @@ def write_delimited(
             flat = pl.DataFrame(dict(zip(names, columns, strict=True)))
             # Given the file itself, polars 1 says nothing if its last bytes find the disk full.
             file.write(flat.write_csv(separator=separator, include_header=number == 0).encode())
-        file.close()
-        when_whole(temporary)
     if n_escaped:
         log.warning(
             f"{path}: {n_escaped:,} cells that a spreadsheet would run as formulas now begin with "
-            f"an apostrophe. {option('escape', False)} leaves them as they are, and so does "
+            f"an apostrophe. {Option('escape', False)} leaves them as they are, and so does "
             "parquet."
         )
 

@@ -45,9 +45,10 @@ def beside_the_input(
 def keep_names(
     given: list[str], results: list[str], *, expected: Collection[str] = (), where: str = ""
 ) -> dict[str, str]:
-    """Give each of the user's columns a name that no result has, in any case, as DuckDB needs.
+    """Return a name for each of the user's columns that differs from every result's name.
 
-    `expected` clashes are part of a command's input format, and draw no warning.
+    Case is ignored, as DuckDB needs. `expected` clashes are part of a command's input format, and
+    draw no warning.
     """
     reserved = set(map(fold, results))
     taken = reserved | set(map(fold, given))

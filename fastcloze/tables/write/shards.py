@@ -1,25 +1,23 @@
-"""A folder of shards: keep other runs out, see what an earlier run left, and write the rest."""
+"""One folder of shards: see what is there, and write more. `output.py` decides when."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from pathlib import Path
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
 
-from fastcloze.errors import OUT, OVERWRITE, RESUME, FastclozeError, log
-from fastcloze.files import atomic, remove_temporary_files
+from fastcloze.errors import OUT, OVERWRITE, FastclozeError, Option
+from fastcloze.files import atomic
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import (
     INCOMPLETE,
     KEY,
     Footer,
     differences,
-    holds_another_run,
+    model_partitions,
     read_footer,
     shard_name,
     shard_paths,
@@ -27,7 +25,6 @@ from fastcloze.tables.footer import (
 from fastcloze.tables.portable import without_null_vectors
 from fastcloze.tables.read.schemas import without_unused_categories
 
-_TEXT = "This fastcloze run is unfinished, and rows are missing. Run the same command to resume.\n"
 _REPETITIVE = {"status", "note", "top_token", "n_pieces", "top_tokens.list.element"}
 
 
@@ -117,114 +114,78 @@ class ShardWriter:
         self.finished[index] = footer
 
 
-class Shards:
-    def __init__(self, folder: AnyPath, run: Footer, shard_rows: int, *, overwrite: bool) -> None:
-        self.folder = folder
-        self.shard_rows = int(shard_rows)
-        self.finished: dict[int, Footer] = {}
-        self.run = run
-        self._overwrite = overwrite
-        self._survey()  # Before anything is touched, so that a refusal leaves no trace.
-
-    @property
-    def finished_rows(self) -> int:
-        return sum(footer["end_row"] - footer["first_row"] for footer in self.finished.values())
-
-    @property
-    def covers_every_row(self) -> bool:
-        return bool(self.finished) and self.finished_rows == self.run["input_rows"]
-
-    @property
-    def is_complete(self) -> bool:
-        return self.covers_every_row and not (self.folder / INCOMPLETE).exists()
-
-    @contextmanager
-    def writing(self) -> Iterator[ShardWriter]:
-        with claim(self.folder):
-            remove_temporary_files(self.folder)
-            for path in self._survey():  # Again: another run may have ended meanwhile.
-                if not self._overwrite:
-                    log.warning(f"{path} is damaged, and will be computed again.")
-                path.unlink()
-            with ShardWriter(self.folder, self.run, self.shard_rows, self.finished) as writer:
-                yield writer
-            if not self.covers_every_row:
-                raise FastclozeError(f"The input ended early. Check it, and run with {OVERWRITE}.")
-            for index in self.finished:  # The workers of a run that was killed may outlive it.
-                path = self.folder / shard_name(index)
-                if not (footer := read_footer(path)) or differences(footer, self.run):
-                    raise FastclozeError(f"{path} changed during the run. Remove it. {RESUME}")
-            remove_temporary_files(self.folder)  # Of a worker that was killed.
-
-    def _survey(self) -> list[AnyPath]:
-        """Note the shards that can be kept, and return those that cannot."""
-        if self.folder.is_file():
-            raise FastclozeError(
-                f"{self.folder} is a file. Give a folder, or a name that ends in .parquet, .csv "
-                "or .tsv."
-            )
-        footers = {path: read_footer(path) for path in shard_paths(self.folder)}
-        self._refuse_foreign(footers)
-        unusable: list[AnyPath] = []
-        self.finished = {}
-        for path, footer in footers.items():
-            if self._overwrite or footer is None:
-                unusable.append(path)
-                continue
-            if faults := differences(footer, self.run):
-                raise holds_another_run(self.folder, "; ".join(faults))
-            index = footer["first_row"] // footer["shard_rows"]
-            is_odd_size = self.finished and footer["shard_rows"] != self.shard_rows
-            if is_odd_size or path.name != shard_name(index):
-                raise FastclozeError(f"{path} is out of place. Remove it, or add {OVERWRITE}.")
-            self.finished[index], self.shard_rows = footer, footer["shard_rows"]
-        return unusable
-
-    def _refuse_foreign(self, footers: dict[AnyPath, Footer | None]) -> None:
-        is_ours = self._overwrite or any(footers.values()) or (self.folder / INCOMPLETE).exists()
-        present: list[AnyPath] = [*self.folder.glob("[!.]*")]
-        for path in sorted(present, key=str):
-            if path.name != INCOMPLETE and footers.get(path, {}) == {}:
-                raise FastclozeError(
-                    f"{self.folder} holds {path.name}, which is not a fastcloze shard. Shards need "
-                    f"a folder to themselves: move the file, or choose another {OUT}."
-                )
-            if not is_ours:
-                raise FastclozeError(f"{path} is damaged. Add {OVERWRITE} to replace it.")
+def count_rows(footers: list[Footer]) -> int:
+    """Count the input rows that these shards cover."""
+    return sum(footer["end_row"] - footer["first_row"] for footer in footers)
 
 
-def mark_unfinished(folder: AnyPath) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with atomic(folder / INCOMPLETE) as temporary:
-        temporary.write_text(_TEXT)
+@dataclass(frozen=True)
+class Survey:
+    """The shards in a folder."""
+
+    kept: dict[int, Footer]  # By the shard's number.
+    unusable: list[AnyPath]  # These are damaged, or are to be overwritten.
 
 
-@contextmanager
-def claim(folder: AnyPath) -> Iterator[None]:
-    """Mark a folder as unfinished and lock it. The marker is removed only if the block succeeds."""
-    folder.mkdir(parents=True, exist_ok=True)
-    # S3 has no locks. Two runs of one command there write equal shards.
-    with _locked(folder) if isinstance(folder, Path) else nullcontext():
-        mark_unfinished(folder)
-        yield
-    (folder / INCOMPLETE).unlink(missing_ok=True)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
+def survey(folder: AnyPath, run: Footer, *, overwrite: bool) -> Survey:
+    """Sort a folder's shards, and refuse one that holds another run or another program's files."""
+    if folder.is_file():
         raise FastclozeError(
-            f"Another fastcloze run is writing to {folder}. Wait for it, or use another "
-            f"{OUT}. If none is running, remove {lock.lock_file}."
-        ) from None
-    except (NotImplementedError, OSError):
-        pass  # Some cluster file systems have no locks. Shards are still written atomically.
-    try:
-        yield
-    finally:
-        lock.release()
-        with suppress(OSError):
-            Path(lock.lock_file).unlink()
+            f"{folder} is a file.", "Give a folder, or a name that ends in .parquet, .csv or .tsv."
+        )
+    footers = {path: read_footer(path) for path in shard_paths(folder)}
+    is_ours = overwrite or any(footers.values()) or (folder / INCOMPLETE).exists()
+    present: list[AnyPath] = [*folder.glob("[!.]*")]
+    for path in sorted(present, key=str):
+        if path.name != INCOMPLETE and footers.get(path, {}) == {}:
+            raise FastclozeError(
+                f"{folder} holds {path.name}, which is not a fastcloze shard.",
+                f"Shards need a folder to themselves: move the file, or choose another {OUT}.",
+            )
+        if not is_ours:
+            raise FastclozeError(f"{path} is damaged.", f"Add {OVERWRITE} to replace it.")
+    shards = Survey({}, [])
+    for path, footer in footers.items():
+        if overwrite or footer is None:
+            shards.unusable.append(path)
+            continue
+        if faults := differences(footer, run):
+            raise FastclozeError(
+                f"{folder} holds a run that differs in: {'; '.join(faults)}.",
+                f"Match it to resume, choose another {OUT}, or add {OVERWRITE} to replace it.",
+            )
+        index = footer["first_row"] // footer["shard_rows"]
+        first = next(iter(shards.kept.values()), footer)
+        if footer["shard_rows"] != first["shard_rows"] or path.name != shard_name(index):
+            raise FastclozeError(f"{path} is out of place.", f"Remove it, or add {OVERWRITE}.")
+        shards.kept[index] = footer
+    return shards
+
+
+def other_partitions(root: AnyPath, named: set[AnyPath], *, overwrite: bool) -> list[AnyPath]:
+    """Return the shards of the models that are not named, which only `overwrite` may remove."""
+    if root.is_file():
+        raise FastclozeError(f"{root} is a file.", f"Choose another {OUT}.")
+    partitions = model_partitions(root)
+    for path in root.glob("[!.]*"):
+        if path.name != INCOMPLETE and path not in partitions.values():
+            raise FastclozeError(
+                f"{root} holds {path.name}, which is no part of a run of several models.",
+                f"Choose another {OUT}.",
+            )
+    shards = []
+    for name, folder in partitions.items():
+        if folder in named:
+            continue
+        if shard_paths(folder) and not overwrite:
+            raise FastclozeError(
+                f"{root} also holds scores of {name}.",
+                f"Name it in {Option('models')} to keep them, or remove {folder}.",
+            )
+        shards += survey(folder, {}, overwrite=True).unusable
+    return shards
+
+
+def remove_if_empty(folder: AnyPath) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,1 +1,0 @@
-"""What is checked before a run: its input, its precision and its process."""

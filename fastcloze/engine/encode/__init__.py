@@ -1,1 +1,0 @@
-"""Text -> token ids, and the masked sequences to run."""

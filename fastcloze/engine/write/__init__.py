@@ -1,1 +1,0 @@
-"""Now `fastcloze.tables.write`."""

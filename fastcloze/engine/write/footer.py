@@ -1,5 +1,0 @@
-"""Released programs may import these names from here."""
-
-from fastcloze.tables.footer import provenance, scan
-
-__all__ = ["provenance", "scan"]

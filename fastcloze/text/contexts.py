@@ -1,0 +1,166 @@
+"""Make each row's context: from several columns, from a sentence in which the target is marked, or
+by cutting a text down to a few words around each span."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastcloze.errors import FastclozeError, Option, OptionError, log
+from fastcloze.ragged import Strings, join, split_by_cost
+from fastcloze.tables.read.columns import WantedColumn, text_column
+from fastcloze.text import spacing
+from fastcloze.text.blanks import Spans
+from fastcloze.text.spans import at_every_space
+from fastcloze.text.status import Note, Status
+
+_BRACES = re.compile(r"(\{\{|}}|\{[^{}]+}|[{}])")
+
+_EXAMPLE = r"as in '\*+(.+?)\*+'"
+
+
+def _parse_template(template: str) -> tuple[list[str], list[str]]:
+    """Return the columns of "{first} {second} ___.", and the texts around them."""
+    names, texts = [], [""]
+    for part in _BRACES.split(template):
+        if part in {"{", "}"}:
+            raise OptionError(
+                Option("context_template"),
+                f"{template!r} has a brace without a column.",
+                "Write a column as {name}, and a brace that is part of the text twice.",
+            )
+        if part in {"{{", "}}"}:
+            texts[-1] += part[0]
+        elif part.startswith("{"):
+            names.append(part[1:-1])
+            texts.append("")
+        else:
+            texts[-1] += part
+    return names, texts
+
+
+def _fill_template(template: str, table: pa.Table) -> Strings:
+    """A row with an empty cell gets an empty context, so that it is not scored without it.
+
+    A cell's stray spaces go where the template has a space of its own, or ends. A doubled space
+    would change the scores of most models.
+    """
+    names, texts = _parse_template(template)
+    parts, is_whole = [pa.repeat(texts[0], len(table))], np.ones(len(table), bool)
+    padded = [" " + texts[0], *texts[1:]]
+    padded[-1] += " "
+    for at, name in enumerate(names):
+        column = text_column(table, name)
+        is_whole &= ~column.is_blank()
+        cells = column.to_arrow()
+        if padded[at][-1:].isspace():
+            cells = pc.utf8_ltrim_whitespace(cells)
+        if padded[at + 1][:1].isspace():
+            cells = pc.utf8_rtrim_whitespace(cells)
+        parts += [cells, texts[at + 1]]
+    return Strings.from_arrow(pc.if_else(is_whole, join(*parts).to_arrow(), None))
+
+
+def require_one_context(is_column_named: bool, template: str | None) -> None:
+    if template is not None and is_column_named:
+        raise FastclozeError(
+            f"Give {Option('context_column')} or {Option('context_template')}, not both."
+        )
+
+
+def context_columns(column: str | None, template: str | None) -> list[WantedColumn]:
+    """List the columns that the contexts come from."""
+    if template is not None:
+        names = dict.fromkeys(_parse_template(template)[0])
+        return [WantedColumn(name, Option("context_template")) for name in names]
+    return [] if column is None else [WantedColumn(column, Option("context_column"))]
+
+
+def contexts_of(table: pa.Table, column: str | None, template: str | None) -> Strings:
+    if template is not None:
+        return _fill_template(template, table)
+    return text_column(table, column or "")
+
+
+def require_one_group(pattern: str) -> None:
+    try:
+        n_groups = re.compile(pattern).groups
+    except re.error as error:
+        raise OptionError(
+            Option("target_pattern"),
+            f"is not a regular expression ({error}).",
+            f"Write it {_EXAMPLE}.",
+        ) from None
+    if n_groups != 1:
+        raise OptionError(
+            Option("target_pattern"),
+            f"needs one group, around the target, {_EXAMPLE}.",
+            "Write any other group as (?:...).",
+        )
+
+
+def take_out_targets(sentences: Strings, pattern: str) -> tuple[Strings, pa.Array, np.ndarray]:
+    """Return the sentences with a blank in place of their match, the targets and statuses."""
+    find, contexts, targets, status = re.compile(pattern).finditer, [], [], []
+    for sentence in sentences.to_arrow().to_pylist():
+        matches = [match for match in find(sentence) if (match[1] or "").strip()]
+        target, fault = None, Status.MULTIPLE_BLANKS if matches else Status.NO_BLANK
+        if len(matches) == 1:
+            (match,), fault = matches, Status.OK
+            before, after = sentence[: match.start()], sentence[match.end() :]
+            target, mark = match[1].strip(), match[0][0]
+            if match.start(1) > match.start() and target[0] == mark and not mark.isalnum():
+                log.warning(
+                    f"Some targets begin with {mark!r}, as their mark does, and are scored with "
+                    f"it. If a mark may be doubled, write {Option('target_pattern')} {_EXAMPLE}."
+                )
+            # A space inside the marks stays only where the words would otherwise run together.
+            before += " " if match[1][0].isspace() and before[-1:].isalnum() else ""
+            after = f" {after}" if match[1][-1].isspace() and after[:1].isalnum() else after
+            sentence = f"{before}[MASK]{after}"
+        contexts.append(sentence)
+        targets.append(target)
+        status.append(fault if sentence.strip() else Status.MISSING_VALUE)
+    blanked = Strings.from_arrow(pa.array(contexts, pa.string()))
+    return blanked, pa.array(targets, pa.string()), np.array(status, np.int8)
+
+
+def limited_contexts(
+    texts: Strings, spans: Spans, n_before: int, n_after: int, max_bytes: int
+) -> Iterator[tuple[slice, Strings, Spans]]:
+    """Cut a short text around each span, and yield them in groups that fit `max_bytes`.
+
+    Words are split at white space. A part of one that touches the span, such as a quote mark,
+    counts as a word.
+    """
+    words = at_every_space(texts)
+    text_start, text_end = texts.starts[spans.row], texts.ends[spans.row]
+    word_starts, word_ends = np.append(-1, words.start), np.append(words.end, len(texts.data))
+    first = np.searchsorted(words.start, spans.start) - n_before  # The first word that is kept.
+    first_start = word_starts[(first + 1).clip(0, len(words.start))]
+    start = np.where(word_starts[first.clip(0)] >= text_start, first_start, text_start)
+    last = np.searchsorted(words.end, spans.end, "right") + n_after - 1
+    end = np.minimum(word_ends[last.clip(0, len(words.end))], text_end) if n_after else spans.end
+
+    is_ok = spans.status == Status.OK
+    start, end = start * is_ok, end * is_ok
+    for some in split_by_cost(end - start, max_bytes):
+        cut = texts.gather(start[some], end[some])
+        within = (np.array([spans.start[some], spans.end[some]]) - start[some]) * is_ok[some]
+        moved = within + cut.starts
+        yield some, cut, Spans(np.arange(len(cut)), moved[0], moved[1], spans.status[some])
+
+
+def uncounted_notes(texts: Strings, spans: Spans) -> np.ndarray:
+    """Note each cut text in which white space does not part the words."""
+    is_uncounted = spacing.count_unspaced(texts, texts.starts, texts.ends) > 0
+    for at in np.flatnonzero(is_uncounted):
+        sides = (texts.starts[at], spans.start[at]), (spans.end[at], texts.ends[at])
+        before, after = (texts.text(*side) for side in sides)
+        touches = any(map(spacing.is_in_unspaced_text, before[-1:] + after[:1]))
+        is_uncounted[at] = touches or any(
+            map(spacing.looks_like_a_phrase, f"{before} {after}".split())
+        )
+    return Note.UNCOUNTED_WORDS.where(is_uncounted)

@@ -1,0 +1,272 @@
+"""Tokenize a batch of texts, and find the tokens of spans in them."""
+
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from tokenizers import Tokenizer
+
+from fastcloze.models.architectures.base import Sizes
+from fastcloze.models.bundles.special_tokens import SpecialTokens
+from fastcloze.options import USUAL_LIMITS, SizeLimits
+from fastcloze.ragged import Records, Strings, any_between, offsets_of, ranges
+from fastcloze.text.alignment import Alignment, space_mark, token_texts
+from fastcloze.text.blanks import Spans
+from fastcloze.text.separators import PairForm
+from fastcloze.text.status import Status, flag
+from fastcloze.text.token_cache import HAS_NO_PLACES, TokenCache, can_cut, cut
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The tokens of a batch of texts, flat, without the model's start and end tokens."""
+
+    ids: np.ndarray
+    offsets: np.ndarray  # [texts + 1]
+    texts: Strings
+    pre_tokens: Strings
+    pre_token_offsets: np.ndarray  # [pre-tokens + 1], into ids
+    entries: np.ndarray  # [pre-tokens], into the token cache
+    token_cache: TokenCache
+
+
+@dataclass(frozen=True)
+class SpanTokens(Records):
+    """For each span: its tokens, and those of its whole text, as indices into `Tokens.ids`."""
+
+    first: np.ndarray
+    count: np.ndarray
+    text_start: np.ndarray
+    text_end: np.ndarray
+
+
+class Encoder:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        special: SpecialTokens,
+        sizes: Sizes,
+        limits: SizeLimits = USUAL_LIMITS,
+    ) -> None:
+        self.objective = "causal" if special.mask is None else "masked"
+        self.tokenizer, self.special, self.sizes = tokenizer, special, sizes
+        self.limits = limits
+        known = special.unscorable
+        self.pair_form = PairForm.of(tokenizer, known[0]) if known else None
+        # We add the start and end tokens, and want offsets that have not been trimmed.
+        self.tokenizer.post_processor = None
+        self.capacity = self.sizes.max_tokens - len(self.special.before + self.special.after)
+        self.token_cache: TokenCache
+        self._spelled: pa.RecordBatch
+        self.forget()
+        self._learning = threading.Lock()
+        self._can_cut = can_cut(self.tokenizer)
+        self._alignment = Alignment(self.tokenizer)
+        self._ids_of = lru_cache(1 << 14)(lambda text: tokenizer.encode(text).ids)
+        self._unknown_id = _unknown_id(self.tokenizer)
+        self._unscorable = np.isin(np.arange(self.sizes.vocabulary), self.special.unscorable)
+
+    def tokenize(self, texts: Strings) -> Tokens:
+        pre_tokens = cut(texts) if self._can_cut else texts
+        coded = pre_tokens.to_arrow().dictionary_encode()
+        with self._learning:  # Or each thread would tokenize the common words for itself.
+            token_cache, entries = self.token_cache.covering(
+                coded.dictionary, self.tokenizer, self._alignment
+            )
+            is_full = token_cache.nbytes > self.limits.token_cache_bytes
+            self.token_cache = TokenCache.empty() if is_full else token_cache
+        entries = entries.take(coded.indices.to_numpy())
+        gathered = pa.LargeListArray.from_arrays(token_cache.offsets, token_cache.ids).take(entries)
+        pre_token_offsets = gathered.offsets.to_numpy()
+        offsets = pre_token_offsets[np.searchsorted(pre_tokens.offsets, texts.offsets)]
+        ids = gathered.values.to_numpy()
+        return Tokens(ids, offsets, texts, pre_tokens, pre_token_offsets, entries, token_cache)
+
+    def locate(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
+        """Return the tokens that overlap each span, and the spans' updated statuses."""
+        ok = np.flatnonzero(spans.status == Status.OK)
+        start, end = spans.start[ok], spans.end[ok]
+        index, places = _tokens_near(tokens, start, end)
+        low = np.searchsorted(places[:, 1], start, "right")
+        high = np.maximum(np.searchsorted(places[:, 0], end), low)
+
+        # A space just before the span that is a token of its own is one of its pieces.
+        is_lone = (places[low - 1, 0] == start - 1) & (places[low - 1, 1] == start) & (high > low)
+        is_lone &= index[low - 1] >= tokens.offsets[spans.row[ok]]
+        low -= is_lone & (tokens.pre_tokens.data[start - 1] == ord(" "))
+
+        n_unscorable = offsets_of(self._unscorable[tokens.ids[index[:-1]]])
+        unknown = (high == low) | (n_unscorable[high] > n_unscorable[low])
+        spills = (places[low, 2] < start) | (places[high - 1, 3] > end)
+        verdict = flag(spans.status[ok], unknown, Status.UNKNOWN_TARGET)
+        verdict = flag(verdict, spills, Status.TARGET_NOT_ALIGNED)
+        verdict = flag(verdict, high - low > self.capacity, Status.TOO_LONG)
+        verdict = self._spelling_checked(tokens, start, end, index[low], high - low, verdict)
+
+        status = spans.status.copy()
+        text_start, text_end = tokens.offsets[spans.row], tokens.offsets[spans.row + 1]
+        first, count = text_start.copy(), np.zeros(len(status), np.int64)
+        first[ok], count[ok], status[ok] = index[low], high - low, verdict
+        return SpanTokens(first, count, text_start, text_end), status
+
+    def has_unknown_context(
+        self, tokens: Tokens, row: np.ndarray, located: SpanTokens, end: np.ndarray
+    ) -> np.ndarray:
+        """Return a mask of the spans whose context has an unknown token or a dropped character.
+
+        Only the tokens before `end` count.
+        """
+        unknown = np.flatnonzero(tokens.ids == self._unknown_id)
+        edges = located.text_start, located.first, located.first + located.count, end
+        start, first, last, stop = (np.searchsorted(unknown, edge) for edge in edges)
+        return (first > start) | (stop > last) | self._loses_characters(tokens)[row]
+
+    def _loses_characters(self, tokens: Tokens) -> np.ndarray:
+        """Return a mask of the texts of which the tokenizer drops a character."""
+        if not tokens.token_cache.offset_faults.any():
+            return np.zeros(len(tokens.offsets) - 1, bool)
+        doubtful = tokens.pre_tokens.starts[tokens.token_cache.offset_faults[tokens.entries] > 0]
+        return np.diff(np.searchsorted(doubtful, tokens.texts.offsets)) > 0
+
+    def _spelling_checked(
+        self,
+        tokens: Tokens,
+        start: np.ndarray,
+        end: np.ndarray,
+        first: np.ndarray,
+        count: np.ndarray,
+        status: np.ndarray,
+    ) -> np.ndarray:
+        """Wherever offsets could mislead, compare a span's tokens with its text.
+
+        They cannot for a span that has all the tokens of its pre-tokens, or for ASCII under a
+        tokenizer that `can_cut`, whose steps then keep every character in its place.
+        """
+        pre_tokens = tokens.pre_tokens
+        left, right = pre_tokens.row_of(start), pre_tokens.row_of(end - 1) + 1
+
+        has_all = count == tokens.pre_token_offsets[right] - tokens.pre_token_offsets[left]
+        has_all &= (start - pre_tokens.offsets[left] <= 1) & (end == pre_tokens.offsets[right])
+        is_doubtful = ~has_all
+        if self._can_cut:
+            is_odd = pre_tokens.data - np.uint8(0x20) > 0x5E
+            is_doubtful &= any_between(is_odd, pre_tokens.offsets[left], pre_tokens.offsets[right])
+        loses = unplaced = np.zeros(len(start), bool)
+        if tokens.token_cache.offset_faults.any():
+            offset_faults = tokens.token_cache.offset_faults[tokens.entries]
+            loses = any_between(offset_faults > 0, left, right)
+            unplaced = any_between(offset_faults == HAS_NO_PLACES, left, right)
+
+        status, spells = status.copy(), cache(lambda i, t: self._alignment.spells(list(i), t))
+        for at in np.flatnonzero((is_doubtful & (status == Status.OK)) | loses):
+            text = pre_tokens.text(start[at], end[at])
+            ids = tuple(tokens.ids[first[at] : first[at] + count[at]].tolist())
+            if loses[at] and self._alignment.drops_any(text):
+                status[at] = Status.UNKNOWN_TARGET
+            elif status[at] == Status.OK and (unplaced[at] or not spells(ids, text)):
+                status[at] = Status.TARGET_NOT_ALIGNED
+        return status
+
+    def places(self, tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
+        """Return every token's start and end byte, without its surrounding white space."""
+        token_cache, counts = tokens.token_cache, np.diff(tokens.pre_token_offsets)
+        places = token_cache.places[ranges(token_cache.offsets[tokens.entries], counts)]
+        places = places + np.repeat(tokens.pre_tokens.starts, counts)[:, None]
+        start, end = np.where(places[:, 2:3] < places[:, 3:], places[:, 2:], places[:, :2]).T
+        return start, end
+
+    @cached_property
+    def keeps_spaces(self) -> bool:
+        """Whether spaces are part of its tokens, as in GPT-2, and not dropped, as in BERT."""
+        return space_mark(self.tokenizer) is not None
+
+    @cached_property
+    def token_texts(self) -> list[bytes]:
+        return token_texts(self.tokenizer, self.sizes.vocabulary)
+
+    @cached_property
+    def begins_with_a_space(self) -> np.ndarray:
+        """For each token of the model's vocabulary, whether its text begins with a space."""
+        return np.array([text.startswith(b" ") for text in self.token_texts])
+
+    @cached_property
+    def marks_first_word(self) -> bool:
+        """Whether it puts a space before a text by itself, as SentencePiece does."""
+        return bool(self.begins_with_a_space[self.tokenizer.encode("a").ids[:1]].any())
+
+    @cached_property
+    def is_only_spaces(self) -> np.ndarray:
+        return np.array([set(text) == {ord(" ")} for text in self.token_texts])
+
+    def tells_apart(self, first: str, second: str) -> bool:
+        """Whether two texts get different tokens."""
+        return self._ids_of(first) != self._ids_of(second)
+
+    def written(self, ids: list[int]) -> str:
+        """Spell special tokens as a user would write them in a text."""
+        return "".join(str(self.tokenizer.id_to_token(i)) for i in ids)
+
+    def begins_word(self, tokens: Tokens) -> np.ndarray:
+        """Return a mask of the tokens that begin a word, as the tokenizer defines words."""
+        distinct, place = np.unique(tokens.entries, return_inverse=True)
+        begins = []
+        for pre_token in tokens.token_cache.pre_tokens.take(distinct).to_pylist():
+            words = self.tokenizer.encode(pre_token, add_special_tokens=False).word_ids
+            begins.append([a != b for a, b in pairwise([None, *words])])
+        gathered = pa.array(begins, pa.large_list(pa.bool_())).take(place)
+        return gathered.flatten().to_numpy(zero_copy_only=False)
+
+    def is_unscorable(self, tokens: Tokens) -> np.ndarray:
+        """Return a mask of the texts with an unknown or special token, or with lost characters."""
+        n_unscorable = np.diff(offsets_of(self._unscorable[tokens.ids])[tokens.offsets])
+        return (n_unscorable > 0) | (np.diff(tokens.offsets) == 0) | self._loses_characters(tokens)
+
+    def decode(self, ids: np.ndarray) -> pa.Array:
+        """Return the tokens as text, without the space that begins a word."""
+        spelled = self._spelled
+        place = pc.index_in(ids, spelled["id"])
+        if place.null_count:
+            new = np.unique(ids[place.is_null().to_numpy(zero_copy_only=False)]).astype(np.int64)
+            texts = self.tokenizer.decode_batch(new[:, None].tolist(), skip_special_tokens=False)
+            names = pa.array([text.strip(" ") or text or " " for text in texts], pa.string())
+            both = pa.Table.from_batches([spelled, pa.record_batch({"id": new, "text": names})])
+            spelled = both.combine_chunks().to_batches()[0]
+            self._spelled, place = spelled, pc.index_in(ids, spelled["id"])
+        return spelled["text"].take(place)
+
+    def forget(self) -> None:
+        """Empty the caches, which the vocabulary and `limits` bound."""
+        self.token_cache = TokenCache.empty()
+        self._spelled = pa.record_batch([[], []], pa.schema({"id": "int64", "text": "string"}))
+
+
+def _unknown_id(tokenizer: Tokenizer) -> int:
+    """Return the unknown token's id, or -1. A Unigram model shows it only by using it."""
+    if hasattr(tokenizer.model, "unk_token"):
+        token_id = tokenizer.token_to_id(tokenizer.model.unk_token or "")
+        return -1 if token_id is None else token_id
+    with suppress(Exception):  # It raises if it has none.
+        (token,) = tokenizer.model.tokenize("\U0010fffd")
+        return token.id
+    return -1
+
+
+def _tokens_near(
+    tokens: Tokens, start: np.ndarray, end: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the indices and offsets of the tokens in the spans' pre-tokens, and a sentinel."""
+    pre_tokens, token_cache = tokens.pre_tokens, tokens.token_cache
+    first = pre_tokens.row_of(start)
+    is_touched = np.zeros(len(pre_tokens), bool)
+    is_touched[ranges(first, pre_tokens.row_of(end - 1) + 1 - first)] = True
+    touched = np.flatnonzero(is_touched)
+    counts = tokens.pre_token_offsets[touched + 1] - tokens.pre_token_offsets[touched]
+    places = token_cache.places[ranges(token_cache.offsets[tokens.entries[touched]], counts)]
+    places = places + np.repeat(pre_tokens.offsets[touched], counts)[:, None]
+    index = np.append(ranges(tokens.pre_token_offsets[touched], counts), len(tokens.ids))
+    return index, np.append(places, np.full((1, 4), len(pre_tokens.data) + 1), axis=0)
