@@ -4,6 +4,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
@@ -88,16 +89,16 @@ def run(
                 )
         return [Job(task, _shards_of(name, model, task, source, output) if output else None)]
 
-    if output is None:
-        results = run_jobs(models, jobs_of, source, None)
-        tables = [
-            with_model_column(r.table, r.model) if models.are_listed else r.table for r in results
-        ]
-        return pa.concat_tables(tables), {result.model: result.report for result in results}
-    with output:
+    with output or nullcontext():
         results = run_jobs(models, jobs_of, source, output)
-        output.merge()
-    return None, {result.model: result.report for result in results}
+        reports = {result.model: result.report for result in results}
+        if output:
+            output.merge()
+            return None, reports
+    tables = [
+        with_model_column(r.table, r.model) if models.are_listed else r.table for r in results
+    ]
+    return pa.concat_tables(tables), reports
 
 
 def _shards_of(name: str, model: Model, task: Task, source: Source, output: Output) -> Run:

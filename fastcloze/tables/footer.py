@@ -25,10 +25,8 @@ Footer = dict[str, Any]
 
 FORMAT_VERSION = 1
 RULES = 5  # Raise this when some rows get other scores, notes or columns. Runs then never mix.
-KEY, STUDY_KEY = (
-    "fastcloze",
-    "fastcloze_study",
-)  # In the metadata of a shard, and of a study's table.
+KEY = "fastcloze"  # In the metadata of a shard.
+STUDY_KEY = "fastcloze_study"  # In that of a study's table.
 INCOMPLETE = "INCOMPLETE"
 ANY: Any = ...  # In a run's identity, this agrees with whatever a shard has.
 MODEL = "model"  # The column, and the key of the partitions, of a run with several models.

@@ -140,8 +140,7 @@ class Output:
             raise FastclozeError("Two of the models are the same.", "Give no model twice.")
         with explained(self.path):
             self._survey()
-        stored = [footer for footers in self._kept.values() for footer in footers]
-        if old := next((footer for footer in stored if footer.get("rules") != RULES), None):
+        if old := self._of_other_rules():
             log.warning(
                 f"{self.path} holds scores of fastcloze {old['fastcloze_version']}, which are "
                 "used as they are. The scoring rules have changed since: see CHANGELOG.md. Add "
@@ -290,9 +289,7 @@ class Output:
             shards = survey(run.folder, run.identity, overwrite=overwrite)
             self._kept[run.folder] = list(shards.kept.values())
             unusable += shards.unusable
-        stored = [footer for footers in self._kept.values() for footer in footers]
-        old = next((footer for footer in stored if footer.get("rules") != RULES), None)
-        if old and not all(map(self.is_finished, self._runs)):
+        if (old := self._of_other_rules()) and not all(map(self.is_finished, self._runs)):
             raise FastclozeError(
                 f"{self.path} was begun by fastcloze {old['fastcloze_version']}, whose scoring "
                 "rules differ, so new scores cannot join it.",
@@ -307,6 +304,10 @@ class Output:
                 f"Choose another {OUT}.",
             )
         return unusable
+
+    def _of_other_rules(self) -> Footer | None:
+        stored = (footer for footers in self._kept.values() for footer in footers)
+        return next((footer for footer in stored if footer.get("rules") != RULES), None)
 
     def _footers_in_file(self) -> dict[AnyPath, list[Footer]]:
         footer = self._footer_by_receipt() if is_text_file(self.path) else read_footer(self.path)
