@@ -12,7 +12,16 @@ log = logging.getLogger("fastcloze")
 
 # Python spells most options as a keyword of the same name. These are the others.
 KEYWORDS = {"option_column": "option_columns", "scenario": "scenarios", "template": "templates"}
-_OF_READING = {"encoding", "separator", "quote", "skip_rows", "sheet", "lines", "parse_numbers"}
+_OF_READING = {
+    "encoding",
+    "separator",
+    "quote",
+    "skip_rows",
+    "sheet",
+    "lines",
+    "header",
+    "parse_numbers",
+}
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def _checked(option: Option, value: Any, kind: Any, about: About, default: Any) 
         return None
     if default == () or about.spell:
         return (about.spell or as_list)(value)
-    if kind is bool:
+    if kind in (bool, bool | None):
         return switch(option, value)
     if about.choices:
         require_choice(option, value, about.choices)

@@ -174,7 +174,7 @@ def matches(texts: pa.Array, pattern: str) -> np.ndarray:
 
 
 def as_bytes(ids: np.ndarray, offsets: np.ndarray) -> pa.Array:
-    """ContextSettings runs of int32 token ids as an array that Arrow can compare and sort."""
+    """View runs of int32 token ids as an array that Arrow can compare and sort."""
     buffers = [None, pa.py_buffer(4 * offsets.astype(np.int64)), pa.py_buffer(ids)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 

@@ -69,20 +69,19 @@ def check(
     config: EngineConfig,
     reading: ReadOptions,
 ) -> None:
-    """Show statuses, notes, several-piece targets and lengths, with the tokenizer alone.
+    """Show what would stop a run, statuses, notes and lengths, with the tokenizer alone.
 
     It takes the options of the command that it checks. Those for output and devices do nothing.
     """
     from fastcloze.engine.tasks import check as checking
-    from fastcloze.engine.tasks.commands import task_for
+    from fastcloze.engine.tasks.commands import open_task
     from fastcloze.export.cache import ModelSource
-    from fastcloze.tables.read.source import open_source
+    from fastcloze.text.status import advise
     from fastcloze.text.tokens import Encoder
 
     given = {name: options[name] for name in options if is_given(context, name)}
-    task = task_for(_options(command, given), reading)
-    source = open_source(inputs, task.columns(), reading)
-    n_unusable = 0
+    task, source = open_task(_options(command, given), inputs, reading)
+    doubts, tokenizers, n_unusable = task.doubts(source), [], 0
     for name in models_of(model, models, config).names:
         checkpoint = ModelSource(name, config.revision, trust_remote_code=config.trust_remote_code)
         encoder = Encoder(*checkpoint.vocabulary())
@@ -90,7 +89,10 @@ def check(
         print(visible(f"{source.n_rows:,} input rows, for {task.command} with {name}."), end="\n\n")
         # A causal model's sequences are packed trees, whose lengths say nothing about the texts.
         _print(findings, encoder.sizes.max_tokens if encoder.objective == "masked" else None)
+        advise(findings.statuses)
+        tokenizers.append(encoder.tokenizer)
         n_unusable += not findings.statuses["ok"]
+    doubts.refuse(*tokenizers)
     if n_unusable:
         raise FastclozeError("No row could be scored: see the statuses above.", task.hint)
 

@@ -1,6 +1,7 @@
 """The commands that stream rows through a model, and `export`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -49,12 +50,13 @@ def _command(name: str, kind: Any, description: str) -> Callable[..., None]:
         reading: ReadOptions,
     ) -> None:
         from fastcloze.engine.run import run
-        from fastcloze.engine.tasks.commands import task_for
-        from fastcloze.tables.read.source import open_source
-        from fastcloze.tables.write.output import Output
+        from fastcloze.engine.tasks.commands import open_task
+        from fastcloze.tables.write.output import Output, is_text_file
 
-        task, named = task_for(options, reading), models_of(model, models, config)
-        source = open_source(inputs, task.columns(), reading)
+        if out is None or is_text_file(out):  # Numbers are then shown as they were written.
+            reading = replace(reading, parse_numbers=False)
+        named = models_of(model, models, config)
+        task, source = open_task(options, inputs, reading)
         n_rows = source.n_rows * (options.top_k if kind is PredictOptions else 1)
         if out is None and (source.n_rows > _MAX_INPUT_ROWS or n_rows > _MAX_PRINTED_ROWS):
             raise FastclozeError(f"{n_rows:,} rows are too many to print.", _ADD_OUT)

@@ -47,7 +47,10 @@ StudyOut = Annotated[Path, _output("--out", "-o", help="The folder for tables an
 
 
 def _as_flag(name: str, kind: Any, about: About, default: Any) -> Parameter:
-    """Declare one field to typer. A field that is true by default becomes `--no-name`."""
+    """Declare one field to typer. A field that is true by default becomes `--no-name`.
+
+    A switch whose default is None gets both forms.
+    """
     text, metavar = about.help, about.metavar or ("COLUMN" if name.endswith("column") else None)
     if default == ():
         kind, default = list[str] | None, None
@@ -58,6 +61,8 @@ def _as_flag(name: str, kind: Any, about: About, default: Any) -> Parameter:
     flag, callback = errors.Option(name, False if default is True else None).flag, None
     if default is True:
         callback, default = lambda is_set: not is_set, False
+    elif kind == bool | None:
+        flag = f"{flag}/{errors.Option(name, False).flag}"
     looks: dict[str, Any] = {"help": text, "metavar": metavar, "rich_help_panel": about.panel}
     annotation = Annotated[kind, Option(flag, min=about.minimum, callback=callback, **looks)]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

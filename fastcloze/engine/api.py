@@ -22,7 +22,7 @@ from fastcloze.engine.options import (
 )
 from fastcloze.engine.run import run
 from fastcloze.engine.several_models import Models, load_executor
-from fastcloze.engine.tasks.commands import task_for
+from fastcloze.engine.tasks.commands import open_task
 from fastcloze.errors import FastclozeError, Option, log
 from fastcloze.forks import claim_thread_pools
 from fastcloze.lazy import pl
@@ -42,7 +42,6 @@ from fastcloze.tables.footer import scan
 from fastcloze.tables.portable import for_polars
 from fastcloze.tables.read.in_memory import Data, as_table
 from fastcloze.tables.read.options import ReadOptions, reading_in
-from fastcloze.tables.read.source import open_source
 from fastcloze.tables.write.output import Output, is_text_file
 
 Out = PathLike | None
@@ -151,8 +150,9 @@ class Engine:
         bos: bool = True,
         leading_space: bool = False,
         window: int | None = None,
+        as_written: bool = False,
         read: ReadOptions | None = None,
-        parse_numbers: bool = False,
+        parse_numbers: bool | None = None,
         out: Out = None,
         shard_rows: int | None = None,
         overwrite: bool = False,
@@ -184,7 +184,9 @@ class Engine:
             bos, window: For a causal model: whether its start token goes first, and how many
                 tokens it sees at once.
             leading_space: For a causal model, put a space before each text's first word.
-            parse_numbers: Make each of your text columns that holds only numbers numeric.
+            as_written: Score the text literally: do not join, clean or doubt it. See docs/text.md.
+            parse_numbers: By default, a column of plain numbers in a text file or a workbook
+                becomes numeric. False keeps it text, and True converts text in any input.
             read: A `ReadOptions`, for text files whose form cannot be worked out.
             out: A folder of shards or a .parquet file to stream to. What is there is resumed.
             shard_rows: The input rows in each shard.
@@ -212,6 +214,8 @@ class Engine:
         *,
         text_column: str = "text",
         word_column: str = "word",
+        start_column: str | None = None,
+        end_column: str | None = None,
         spans: SpanSource = "auto",
         models: ModelList = (),
         layers: Layers = "last",
@@ -221,8 +225,9 @@ class Engine:
         bos: bool = True,
         leading_space: bool = False,
         window: int | None = None,
+        as_written: bool = False,
         read: ReadOptions | None = None,
-        parse_numbers: bool = False,
+        parse_numbers: bool | None = None,
         out: Out = None,
         shard_rows: int | None = None,
         overwrite: bool = False,
@@ -232,12 +237,13 @@ class Engine:
         Parameters:
             data: A list of sentences with tags, or anything that `score` takes.
             text_column, word_column: The names of those columns.
+            start_column, end_column: The names of the offsets, by default `start` and `end`.
             spans: Use only "offsets", "tags" or "word". By default, the first that a row has.
             layers: "last", "last4", "all", "9-12", a number or a list. Layer 0 is the embeddings.
             combine: "sum", "mean" or "concat", to make one `vector` of the layers.
             pool: How a word's tokens make one vector: "mean", "first" or "last".
             models, segments, bos, leading_space, window: As for `score`.
-            read, parse_numbers, out, shard_rows, overwrite: As for `score`.
+            as_written, read, parse_numbers, out, shard_rows, overwrite: As for `score`.
 
         Returns:
             A row for each word, with `row`, your columns but for the text, `span_index`, `start`,
@@ -261,8 +267,10 @@ class Engine:
         words_column: str | None = None,
         word_pattern: str | None = None,
         by: str | Sequence[str] | None = None,
+        one_text: bool = False,
         join: str | None = None,
-        attach_punctuation: bool = False,
+        attach_punctuation: bool | None = None,
+        ignore: str | None = None,
         per_token: bool = False,
         models: ModelList = (),
         stride: int | None = None,
@@ -279,8 +287,9 @@ class Engine:
         bos: bool = True,
         leading_space: bool = False,
         window: int | None = None,
+        as_written: bool = False,
         read: ReadOptions | None = None,
-        parse_numbers: bool = False,
+        parse_numbers: bool | None = None,
         out: Out = None,
         shard_rows: int | None = None,
         overwrite: bool = False,
@@ -294,17 +303,20 @@ class Engine:
             lines: The files are plain text, with one text on each line and no header.
             words_column: A column with your own words: lists, or text split at | or white space.
             word_pattern: A regular expression, each match of which is a word.
-            by, join: Each row is one word. Neighbouring rows that agree in the columns `by` are
-                one text, joined by `join` (a space). The output then has your own rows.
-            attach_punctuation: With `by`, no space goes before closing punctuation, or after
-                opening punctuation.
+            by: Each row is one word, and neighbouring rows that agree in these columns are one
+                text. The output then has your own rows.
+            one_text: Each row is one word, and all rows are one text.
+            join: What joins those words. By default, what a writer would put.
+            attach_punctuation: Leave out the spaces that a writer would. It is on by default,
+                unless `join` or `as_written` is given.
+            ignore: A regular expression. The model does not see what it matches in a cell.
             per_token: Give `token_index`, `token`, `start`, `end`, `surprisal_bits` and
                 `entropy_bits` for each token.
             stride: For a causal model, the tokens between the windows of a long text.
             multi_piece, top_k, surprisal_only, correct_boundaries, models: As for `score`.
             layers, combine, pool: Add each word's, token's or text's own vectors, as for `embed`.
             lens, context_words, segments, bos, leading_space, window: As for `score`.
-            read, parse_numbers, out, shard_rows, overwrite: As for `score`.
+            as_written, read, parse_numbers, out, shard_rows, overwrite: As for `score`.
 
         Returns:
             A row for each word, with `row`, your columns but for the text, `word_index`, `start`,
@@ -332,8 +344,9 @@ class Engine:
         bos: bool = True,
         leading_space: bool = False,
         window: int | None = None,
+        as_written: bool = False,
         read: ReadOptions | None = None,
-        parse_numbers: bool = False,
+        parse_numbers: bool | None = None,
         out: Out = None,
         shard_rows: int | None = None,
         overwrite: bool = False,
@@ -344,7 +357,7 @@ class Engine:
             data: A list of contexts, or anything that `score` takes.
             top_k: How many words to give for each context.
             context_column, context_template, models, bos, leading_space, window: As for `score`.
-            read, parse_numbers, out, shard_rows, overwrite: As for `score`.
+            as_written, read, parse_numbers, out, shard_rows, overwrite: As for `score`.
 
         Returns:
             A row for each context and word, with `row`, your columns, `status`, `note`, `rank`,
@@ -403,8 +416,7 @@ def run_to_frame(
     out = None if keywords["out"] is None else as_path(keywords["out"])
     if out and is_text_file(out):
         raise FastclozeError("out= takes a folder or a .parquet file.", "For CSV, use write_csv.")
-    task = task_for(options, read)
-    source = open_source(data, task.columns(), read)
+    task, source = open_task(options, data, read)
     table, reports = run(models, task, source, Output(out, source, writing) if out else None)
     statuses = sum((report.statuses for report in reports.values()), Counter[str]())
     if failed := [f"{n:,} {status}" for status, n in statuses.items() if status != "ok"]:

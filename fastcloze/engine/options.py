@@ -47,6 +47,9 @@ _Combine = Annotated[
 ]
 _Pool = Annotated[Pool, About("How to pool a word's pieces.", choices=get_args(Pool))]
 Revision = Annotated[str | None, About("A hub model's branch, tag or commit.")]
+AsWritten = Annotated[
+    bool, About("Score the text literally: do not join, clean or doubt it. See docs/text.md.")
+]
 DeviceName = Annotated[str, _device("auto, cpu, cuda or cuda:N.")]
 Threads = Annotated[
     int | None, _device("CPU threads. By default, all that are allotted.", minimum=1)
@@ -114,6 +117,7 @@ class EngineConfig(Options):
 class TaskOptions(Options):
     """A task's options are stored in its shards, and must match for a run to resume."""
 
+    as_written: AsWritten = False
     bos: Annotated[bool, _causal("Do not put the start token first.")] = True
     leading_space: Annotated[bool, _causal("Put a space before each text's first word.")] = False
 
@@ -121,11 +125,12 @@ class TaskOptions(Options):
         """Return the options as a footer has them. An option that a footer lacks counts as off.
 
         So that stored runs still match, a new option's default must be stored as None or False.
-        One that is True by default is stored as its opposite, such as `no_bos`.
+        A switch that is turned off is stored as its opposite, such as `no_bos`.
         """
         stored = asdict(self)
-        for name in (field.name for field in fields(self) if field.default is True):
-            stored[f"no_{name}"] = not stored.pop(name)
+        for field in fields(self):
+            if field.default is True or (field.default is None and stored[field.name] is False):
+                stored[f"no_{field.name}"] = not stored.pop(field.name)
         return stored
 
 
@@ -209,12 +214,17 @@ class WordsOptions(ScoringOptions):
             spell=lambda names: as_list(names) or None,
         ),
     ] = None
-    join: Annotated[str | None, About("With --by, what joins the words. By default a space.")] = (
-        None
-    )
+    one_text: Annotated[bool, About("Rows are words, and all of them are one text.")] = False
+    join: Annotated[
+        str | None, About("What joins the rows' words. By default, what a writer would put.")
+    ] = None
     attach_punctuation: Annotated[
-        bool, About("With --by, put no space before closing punctuation, or after opening.")
-    ] = False
+        bool | None,
+        About("Leave out the spaces that a writer would. On by default, unless --join is given."),
+    ] = None
+    ignore: Annotated[
+        str | None, About("Hide what this matches in a cell from the model.", metavar="REGEX")
+    ] = None
     per_token: Annotated[bool, About("Give a row for each token.")] = False
     per_text: Annotated[bool, About("Give one score for each whole text instead.")] = False
     stride: Annotated[
@@ -223,14 +233,18 @@ class WordsOptions(ScoringOptions):
     ] = None
 
     @property
-    def separator(self) -> str:
-        return " " if self.join is None else self.join
+    def has_cells(self) -> bool:
+        """Whether each row is a word or a region, and not a whole text."""
+        return bool(self.by) or self.one_text
 
     def stored(self) -> dict[str, object]:
         stored = super().stored()
         del stored["per_text"]  # The footer's `command` has it.
-        if self.by:
-            stored["join"] = [self.separator]  # An empty text alone would count as off.
+        if self.has_cells:
+            stored["join"] = [" " if self.join is None else self.join]  # "" would count as off.
+            stored["no_attach_punctuation"] = (
+                self.attach_punctuation is False or self.join == " "
+            ) and not self.attach_punctuation
         if self.per_token:
             stored["entropy"] = not self.surprisal_only
         if self.per_token or self.per_text:
@@ -241,7 +255,9 @@ class WordsOptions(ScoringOptions):
 @dataclass(frozen=True, kw_only=True)
 class EmbedOptions(TaskOptions):
     text_column: _TextColumn = "text"
-    word_column: Annotated[str, About("The column with the word, if any.")] = "word"
+    word_column: Annotated[str, About("The column with the word as it is spelled there.")] = "word"
+    start_column: Annotated[str | None, About("The word's offset. By default start.")] = None
+    end_column: Annotated[str | None, About("The offset past the word. By default end.")] = None
     spans: Annotated[
         SpanSource,
         About("What gives the word. auto tries each in this order.", choices=get_args(SpanSource)),
@@ -271,17 +287,21 @@ class ChoiceOptions(TaskOptions):
         Path | None, About("One list of options for all rows, with one on each line.", "FILE")
     ] = None
     context_column: Annotated[
-        str | None, About("The options fill its blank. Without a context, each is a text.")
+        str | None,
+        About("The options fill its blank. By default context. With none, or '', each is a text."),
     ] = None
     context_template: _ContextTemplate = None
     answer_column: Annotated[
-        str | None, About("Holds the right option's text. By default the first is right.")
+        str | None,
+        About("The right option's text. By default answer. With none, or '', the first is right."),
     ] = None
     by: Annotated[Repeatable, About("Group the summary by this column. Repeatable.", "COLUMN")] = ()
     whole_text: Annotated[
-        bool,
-        About("Score the whole context with each option in its blank, and not only the option."),
-    ] = False
+        bool | None,
+        About(
+            "Score the whole sentence. By default a causal model does, if words follow the blank."
+        ),
+    ] = None
     shared_tokens: Annotated[
         bool, About("Score only the tokens that two texts share, as CrowS-Pairs does.")
     ] = False
@@ -290,6 +310,15 @@ class ChoiceOptions(TaskOptions):
     ] = False
     multi_piece: MultiPieceOption = "l2r"
     listed: tuple[str, ...] = ()  # The lines of the options file, which a worker may not see.
+
+    @property
+    def has_context(self) -> bool:
+        return bool(self.context_column) or self.context_template is not None
+
+    @property
+    def has_answers(self) -> bool:
+        """A file's options come in no order, so its first is not taken to be right."""
+        return bool(self.answer_column) or not self.options_file
 
     def stored(self) -> dict[str, object]:
         """The options of the summary change no score, so runs that differ in them share shards."""

@@ -7,7 +7,7 @@ from itertools import count
 import pyarrow as pa
 
 from fastcloze.engine.overlap import Overlap
-from fastcloze.engine.tasks.base import OutputSlice, Task, input_notices
+from fastcloze.engine.tasks.base import OutputSlice, Task
 from fastcloze.errors import each_notice_once, log
 from fastcloze.models.batch import Results
 from fastcloze.runtime.batching import Schedule
@@ -57,8 +57,6 @@ def stream(
 
 def encode(block: Block, task: Task, encoder: Encoder) -> Iterator[_PlacedSlice]:
     """Tokenize a block and cut it into slices. One is held back, so that the last can be marked."""
-    for notice in input_notices(task, block.table):
-        log.warning(notice)
     slices = task.slices(block.table, encoder)
     output, reached = next(slices), 0
     for following in slices:

@@ -31,8 +31,9 @@ from fastcloze.tables.footer import ANY, FORMAT_VERSION, RULES, Footer, label_of
 from fastcloze.tables.portable import periods_as_text
 from fastcloze.tables.read.source import Source, blocks
 from fastcloze.tables.write.merging import total, with_model_column
-from fastcloze.tables.write.output import Output, Run, is_text_file
+from fastcloze.tables.write.output import Output, Run
 from fastcloze.tables.write.shards import count_rows, count_values
+from fastcloze.text.status import advise
 from fastcloze.version import __version__
 
 
@@ -72,11 +73,12 @@ def run(
 ) -> tuple[pa.Table | None, dict[str, Report]]:
     """Make the table of a command such as `score`. Return it, unless it goes to `output`."""
     task = replace(task, has_model_column=models.are_listed)
-    if output and not is_text_file(output.path):
-        source.mention_numbers()
+    doubts = task.doubts(source)
+    doubts.refuse()
     source, widths = task.prepared(source), dict[str, object]()
 
     def jobs_of(name: str, model: Model) -> list[Job]:
+        doubts.refuse(model.encoder.tokenizer)
         outputs = task.outputs(model.encoder.sizes)
         asked = {"layers": outputs.vector_widths(model.encoder.sizes.hidden), "lens": outputs.lens}
         for option, columns in asked.items():
@@ -118,7 +120,8 @@ def _shards_of(name: str, model: Model, task: Task, source: Source, output: Outp
 def describe(model: Model, task: Task, source: Source) -> Footer:
     """Return the part of a footer that is known before the model runs. See docs/architecture.md."""
     options = task.options.stored() | {"among_models": task.has_model_column}
-    columns = source.columns_fingerprint
+    columns, left_out = source.columns_fingerprint, task.left_out(source.schema.names)
+    numbers = [name for name in source.made_numeric if name not in left_out]
     return {
         "format_version": FORMAT_VERSION,
         "fastcloze_version": __version__,
@@ -135,6 +138,7 @@ def describe(model: Model, task: Task, source: Source) -> Footer:
         "input_fingerprint": source.fingerprint,
         "input_rows": source.n_rows,
         **({"input_columns": columns} if columns else {}),
+        **({"input_numbers": numbers} if numbers else {}),
     }
 
 
@@ -166,6 +170,7 @@ def run_jobs(
                 raise
             log.warning(f"{error} The run goes on with the other models.")
             failures.append(str(error))
+    advise({status for result in results for status in result.report.statuses})
     if failures:
         raise ResumableError(" ".join(failures), "Mend that, or leave the model out.")
     return results

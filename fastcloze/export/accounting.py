@@ -1,10 +1,11 @@
-"""Warn where a checkpoint holds weights that its export did not use."""
+"""Account for the weights in a checkpoint that its export did not use."""
 
 import mmap
 import re
 from itertools import groupby
 from pathlib import Path
 
+from fastcloze.errors import FastclozeError
 from fastcloze.export.checkpoint import Checkpoint
 
 # Buffers that old releases of transformers saved, and parts of a model that no score needs.
@@ -13,31 +14,48 @@ _HARMLESS = re.compile(
     r"|(attn|attention)\.(masked_bias|bias|causal_mask)$|(inv_freq|position_ids|token_type_ids)$"
 )
 WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
-_TRAINING_STATE = re.compile("optimizer|scheduler|rng_state|training_args|scaler|openvino")
+# A trainer's state, and copies whose names say that they are in another layout or precision.
+_NO_RIVAL = re.compile(
+    r"optimizer|scheduler|rng_state|training_args|scaler|openvino|consolidated|\.(fp16|bf16|fp32)\b"
+)
 _SEARCHED_BYTES = 1 << 36  # Each sample takes a search of the file, so a large file gets fewer.
 
 
-def weight_warnings(checkpoint: Checkpoint) -> list[str]:
-    """Call this after the export, which has then read every tensor that the graph needs."""
-    warnings = []
-    if unused := sorted(name for name in checkpoint.unused() if not _HARMLESS.search(name)):
-        warnings.append(
-            f"{checkpoint.name} has {len(unused):,} tensors that its config gives no place, such "
-            f"as {' and '.join(dict.fromkeys([unused[0], unused[-1]]))}. They are not used. If the "
-            "model needs them, its config.json is not its own, and the scores are wrong."
+def refuse_unused_weights(checkpoint: Checkpoint) -> None:
+    """Call this after the export, which has then read every tensor that the graph needs.
+
+    A part that is wholly unused, such as a classifier's head, stands beside the model. An unused
+    tensor in a part that is used belongs to a model other than the one that would run.
+    """
+    parts = set(map(_part_of, checkpoint.used()))
+    inside = (name for name in checkpoint.unused() if _part_of(name) in parts)
+    if unused := sorted(name for name in inside if not _HARMLESS.search(name)):
+        raise FastclozeError(
+            f"{checkpoint.name} has {len(unused):,} trained tensors that its config gives no "
+            f"place, such as {' and '.join(dict.fromkeys([unused[0], unused[-1]]))}, so only a "
+            "part of the model would run.",
+            "Use the config.json that was saved with these weights. If that part is what you "
+            "want, load it with transformers, and save it to a new folder with save_pretrained.",
         )
-    if others := _other_weights(checkpoint):
-        warnings.append(
-            f"{checkpoint.name} holds two sets of weights that differ. "
-            f"{_listed(checkpoint.weight_files)} is used, as in transformers, and not "
-            f"{_listed(others)}. Move the set that you do not mean out of the folder."
+    if checkpoint.is_local and (others := _other_weights(checkpoint)):
+        raise FastclozeError(
+            f"{checkpoint.name} holds two sets of weights that differ: "
+            f"{_listed(checkpoint.weight_files)}, and {_listed(others)}.",
+            "Move the set that you do not mean out of the folder.",
         )
-    if adapter := next(checkpoint.folder.glob("*/adapter_config.json"), None):
-        warnings.append(
-            f"{checkpoint.name} has an adapter in its folder {adapter.parent.name}, which is not "
-            "applied: these are the base model's scores. To score the adapter, merge it first."
-        )
-    return warnings
+
+
+def _part_of(name: str) -> str:
+    """Return such a name as `bert` or `lm_head`. BERT keeps all of its heads under `cls`."""
+    return ".".join(name.split(".")[: 1 + name.startswith("cls.")])
+
+
+def adapter_warnings(checkpoint: Checkpoint) -> list[str]:
+    return [
+        f"{checkpoint.name} has an adapter in its folder {adapter.parent.name}, which is not "
+        "applied: these are the base model's scores. To score the adapter, merge it first."
+        for adapter in sorted(checkpoint.folder.glob("*/adapter_config.json"))[:1]
+    ]
 
 
 def _other_weights(checkpoint: Checkpoint) -> list[Path]:
@@ -49,7 +67,7 @@ def _other_weights(checkpoint: Checkpoint) -> list[Path]:
         path
         for path in sorted(checkpoint.folder.iterdir())
         if path.suffix in WEIGHT_SUFFIXES and path.is_file() and path.stat().st_size
-        if path not in checkpoint.weight_files and not _TRAINING_STATE.search(path.name)
+        if path not in checkpoint.weight_files and not _NO_RIVAL.search(path.name)
     ]
     sets = groupby(others, lambda path: re.sub(r"\d", "", path.name))  # Shards differ in numbers.
     listed = (list(paths) for _, paths in sets)

@@ -50,7 +50,7 @@ from fastcloze.progress import with_progress
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Gpu, count_cores
 
-_CACHE_VERSION = 2  # Of the cache's entries. Raising it has every model exported again.
+_CACHE_VERSION = 3  # Of the cache's entries. Raising it has every model exported again.
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,7 @@ class Checkpoint:
         self.revision = revision
         self.folder = Path(self.name)
         self.left_over: list[str] = []  # Tensors that transformers did not use, if it loaded them.
+        self.loaded: set[str] = set()  # Those that it did use.
         self._read: set[str] = set()
         self.fetch(["config.json", _ADAPTER])
         if not self.is_local:
@@ -219,6 +220,9 @@ class Checkpoint:
                 "saved from a wrapper: save the model inside it with save_pretrained."
             )
         return FastclozeError(f"{self.name} {problem}")
+
+    def used(self) -> set[str]:
+        return self._read or self.loaded
 
     def unused(self) -> list[str]:
         """Name the tensors that the export has not read."""

@@ -130,6 +130,7 @@ def _load(checkpoint: Checkpoint) -> Any:
             f"Use one saved from {loader.__name__}.",
         )
     checkpoint.left_over = list(found["unexpected_keys"])
+    checkpoint.loaded = {*model.state_dict(), *model.base_model.state_dict()}
     model.config.use_cache = False
     _end_with_the_final_norm(model)
     return model.float().eval()

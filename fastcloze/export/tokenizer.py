@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Tokenizer, models
 
 from fastcloze.errors import FastclozeError, first_line
 from fastcloze.export.checkpoint import Checkpoint, import_transformers
-from fastcloze.models.bundles.bundle import switch_off_training
+from fastcloze.models.bundles.bundle import supply_decoder, switch_off_training
 from fastcloze.models.bundles.special_tokens import Named, SpecialTokens, start_and_ends
 from fastcloze.models.bundles.warnings import BundleWarning, sampled_words, vocabulary_warnings
 
@@ -52,6 +52,7 @@ def validate_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ValidatedToke
     tokenizer = _load_saved(checkpoint, folder, wrapper) if is_saved else rebuilt
     had_dropout = switch_off_training(rebuilt) | switch_off_training(tokenizer)
     tokenizer = _without_specials_past(tokenizer, vocab_size)
+    supply_decoder(tokenizer)
     special = _special_tokens(checkpoint, tokenizer, wrapper, vocab_size)
 
     # Texts in many scripts, and the vocabulary's own words, which suit any language.
@@ -65,14 +66,12 @@ def validate_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> ValidatedToke
         named_ends = [*by_tokenizer.ends, *by_config.ends]
         named = [*by_tokenizer.starts, *by_config.starts, *named_ends][:1], sorted(set(named_ends))
     ours = [encoding.ids for encoding in tokenizer.encode_batch(probes)]
-    if not is_saved:
-        if fault := _disagreement(folder, tokenizer, probes):
-            raise FastclozeError(
-                f"The tokenizer that transformers builds for {checkpoint.name} does not match its "
-                f"files: {fault}.",
-                'Check "tokenizer_class" in its tokenizer_config.json, or add its tokenizer.json.',
-            )
-        warnings += _spacing_warnings(checkpoint.name, folder, tokenizer)
+    if not is_saved and (fault := _disagreement(folder, tokenizer, probes)):
+        raise FastclozeError(
+            f"The tokenizer that transformers builds for {checkpoint.name} does not match its "
+            f"files: {fault}.",
+            'Check "tokenizer_class" in its tokenizer_config.json, or add its tokenizer.json.',
+        )
     differing = _differing_texts(rebuilt, probes, ours)
     if plain := [text for text in differing if text.isprintable() and "  " not in text]:
         text = (
@@ -183,7 +182,14 @@ def _special_tokens(
     if not text:
         raise FastclozeError(f"The tokenizer of {checkpoint.name} gives no token at all.", _HINT)
     before, after = sample.ids[: text[0]], sample.ids[text[-1] + 1 :]
+    if not (before or after):  # It has no template, but its model was trained with what it names.
+        before = _named(vocabulary, wrapper.cls_token or wrapper.bos_token)
+        after = _named(vocabulary, wrapper.sep_token or wrapper.eos_token)
     return SpecialTokens(vocabulary[wrapper.mask_token], before, after, sorted(unscorable))
+
+
+def _named(vocabulary: dict[str, int], token: str | None) -> list[int]:
+    return [vocabulary[token]] if token in vocabulary else []
 
 
 def _named_start_and_ends(
@@ -260,24 +266,3 @@ def _disagreement_with_sentencepiece(
 def _sentencepiece_file(folder: Path) -> Path | None:
     has_better = any((folder / name).is_file() for name in ("tokenizer.json", "vocab.txt"))
     return None if has_better else next(iter(sorted(folder.glob("*.model"))), None)
-
-
-def _spacing_warnings(name: str, folder: Path, tokenizer: Tokenizer) -> list[BundleWarning]:
-    """A SentencePiece model may squeeze runs of spaces, which its converted form may not do."""
-    if not (file := _sentencepiece_file(folder)):
-        return []
-    from sentencepiece import SentencePieceProcessor
-
-    original = SentencePieceProcessor(model_file=str(file))
-    if all(
-        (original.encode(text) == original.encode("a b"))
-        == (tokenizer.encode(text).ids == tokenizer.encode("a b").ids)
-        for text in ("a  b", "a   b")
-    ):
-        return []
-    text = (
-        f"The tokenizer that transformers builds for {name} and its {file.name} treat two spaces "
-        "in a row differently, so a text that has them gets tokens that the model was not trained "
-        "on. Keep to single spaces."
-    )
-    return [BundleWarning("tokenizer", text)]

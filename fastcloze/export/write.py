@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastcloze.export.accounting import weight_warnings
+from fastcloze.export.accounting import adapter_warnings, refuse_unused_weights
 from fastcloze.export.calibration import int8_tensors
 from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.export.routes import (
@@ -87,7 +87,10 @@ def write_bundle(
     settings = *architecture.identity(), *validated.named_start_and_ends
     corrected = [validated.differing_ids] if validated.differing_ids else []
     extras = direct.extras(checkpoint) if direct else {}
-    warnings = validated.warnings + [BundleWarning("model", w) for w in weight_warnings(checkpoint)]
+    refuse_unused_weights(checkpoint)
+    warnings = validated.warnings + [
+        BundleWarning("model", w) for w in adapter_warnings(checkpoint)
+    ]
     if architecture.objective == "causal":
         warnings += head_warnings(checkpoint.name, checkpoint.config)
         extras |= {"exact_checksum": exact_checksum}

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
-from fastcloze.engine.options import LAYERS_HELP, MultiPieceOption
+from fastcloze.engine.options import LAYERS_HELP, AsWritten, MultiPieceOption
 from fastcloze.options import About, Options, Repeatable
 
 NEUTRAL_CONTEXT = "the last word of this sentence is [MASK] ."
@@ -35,6 +35,7 @@ class PrimeOptions(Options):
     neutral: Annotated[str, About("The neutral context.")] = NEUTRAL_CONTEXT
     add_neutral: Annotated[bool, About("Do not add the neutral context where it is absent.")] = True
     multi_piece: MultiPieceOption = "l2r"
+    as_written: AsWritten = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,7 @@ class StimuliOptions(Options):
         int, About("Score at most this many sentences for a target.", minimum=1)
     ] = 200
     corpus_encoding: Annotated[str | None, About("The corpus's --encoding.")] = None
+    as_written: AsWritten = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +60,7 @@ class SimilarityOptions(Options):
     ] = "bert"
     submission: Annotated[bool, About("Also write the SemEval task's submission files.")] = False
     seed: Annotated[int, About("The seed of the bootstrap.", minimum=0)] = 0
+    as_written: AsWritten = False
     layers: Annotated[list[str] | None, _bert(f"Sum these. Repeatable. {LAYERS_HELP}")] = None
     sweep: Annotated[bool, _bert("Add each single layer.")] = False
     from_shards: Annotated[

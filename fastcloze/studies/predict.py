@@ -21,8 +21,9 @@ def predict(
     window: int | None = None,
     model: ModelLike = DEFAULT_MODEL,
     models: ModelList = (),
+    as_written: bool = False,
     read: ReadOptions | None = None,
-    parse_numbers: bool = False,
+    parse_numbers: bool | None = None,
     out: PathLike | None = None,
     shard_rows: int | None = None,
     overwrite: bool = False,
@@ -44,7 +45,8 @@ def predict(
 
     Parameters:
         data, top_k, context_column, context_template, bos, leading_space: As for `Engine.predict`.
-        window, read, parse_numbers, out, shard_rows, overwrite: As for `Engine.predict`.
+        window, as_written, read, parse_numbers: As for `Engine.predict`.
+        out, shard_rows, overwrite: As for `Engine.predict`.
         model: A name or an Engine.
         models: Repeatable in its place, as for `Engine.score`.
         device, precision, revision, trust_remote_code, max_batch_tokens, threads, gpu_tuning,

@@ -24,7 +24,7 @@ from fastcloze.tables.portable import (
 Footer = dict[str, Any]
 
 FORMAT_VERSION = 1
-RULES = 5  # Raise this when some rows get other scores, notes or columns. Runs then never mix.
+RULES = 6  # Raise this when some rows get other scores, notes or columns. Runs then never mix.
 KEY = "fastcloze"  # In the metadata of a shard.
 STUDY_KEY = "fastcloze_study"  # In that of a study's table.
 INCOMPLETE = "INCOMPLETE"
@@ -39,6 +39,7 @@ _IDENTITY = {
     "precision": "precision",
     "options": "options",
     "input_columns": "the input's partition keys or index",
+    "input_numbers": "the columns that are read as numbers",
     "start_token": "start token",
 }
 _MAX_NAME_BYTES = 255  # Of a file or a folder, on most file systems.

@@ -1,13 +1,16 @@
 """Put each target into its context's blank."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from fastcloze.ragged import Records, Strings, classify, join
-from fastcloze.text import spacing
+from fastcloze.ragged import Strings, classify, join, matches
+from fastcloze.text import spacing, typos
+from fastcloze.text.cleaning import clean, without_edge_spaces
+from fastcloze.text.edits import Edited, Spans
+from fastcloze.text.joining import needless_spaces
 from fastcloze.text.status import Status, all_ok, flag
 
 _MASKS = b"[MASK]", b"<mask>"
@@ -17,21 +20,10 @@ _MIN_UNDERSCORES = 3
 _SPACES = pa.array(["", " "], pa.large_string())
 
 
-@dataclass(frozen=True)
-class Spans(Records):
-    """Stretches of texts, in the order of their rows. Only those that are `ok` have a place."""
-
-    row: np.ndarray
-    start: np.ndarray
-    end: np.ndarray
-    status: np.ndarray
-
-    def flagged(self, where: np.ndarray, reason: Status) -> "Spans":
-        return Spans(self.row, self.start, self.end, flag(self.status, where, reason))
-
-
-def without_markers(texts: Strings) -> tuple[np.ndarray, np.ndarray]:
-    """Return where each text starts and ends, leaving out a written [CLS] and [SEP]."""
+def without_markers(
+    texts: Strings, start_tokens: Sequence[bytes] = ()
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return where each text starts and ends, without a written [CLS], [SEP] or start token."""
     starts, ends = texts.starts, texts.ends
     first, last = texts.trimmed()
     for marker in _OPENERS:
@@ -43,6 +35,8 @@ def without_markers(texts: Strings) -> tuple[np.ndarray, np.ndarray]:
         if (has_marker := texts.has_at(before, marker, last) & (before >= starts)).any():
             spaced = texts.has_at(before - 1, b" ", last) & (before > starts)
             ends = np.where(has_marker, before - spaced, ends)
+    for token in start_tokens:
+        starts = starts + len(token) * texts.has_at(starts, token, ends)
     return starts, ends
 
 
@@ -64,52 +58,64 @@ def has_blank(texts: Strings) -> np.ndarray:
     return np.bincount(texts.row_of(find_blanks(texts)[0]), minlength=len(texts)) > 0
 
 
+def has_words_after_blank(contexts: Strings) -> np.ndarray:
+    blank_ends, ends = find_blanks(contexts)[1], without_markers(contexts)[1]
+    starts = ends.copy()
+    starts[contexts.row_of(blank_ends - 1)] = blank_ends
+    return matches(contexts.between(starts, ends), r"[\pL\pN]")
+
+
 class Filled(NamedTuple):
     """Contexts with their targets put in."""
 
     texts: Strings
     spans: Spans
     after: pa.Array  # What follows each blank.
-    has_added_space: np.ndarray  # It has no blank, and neither it nor its target had a space there.
 
 
-def fill_blanks(contexts: Strings, targets: Strings, *, is_continuation: bool = False) -> Filled:
+def fill_blanks(
+    contexts: Strings,
+    targets: Strings,
+    start_tokens: Sequence[bytes] = (),
+    *,
+    is_continuation: bool = False,
+    as_written: bool = False,
+) -> Filled:
     """Put each target in its blank. A continuation ends the text, and may also follow a context
     that has no blank."""
-    count = len(contexts)
-    starts, ends = without_markers(contexts)
-    all_starts, all_ends = find_blanks(contexts)
+    if not as_written:
+        contexts, targets = clean(contexts), clean(targets)
+    count, (all_starts, all_ends) = len(contexts), find_blanks(contexts)
     rows = contexts.row_of(all_starts)
     n_blanks = np.bincount(rows, minlength=count)
+    starts, ends = without_markers(contexts, start_tokens)
+    if not as_written:  # With no blank, a space at the end is the one before the target.
+        starts, trimmed_ends = without_edge_spaces(contexts, starts, ends)
+        ends = np.where(n_blanks > 0, trimmed_ends, ends)
     blank_starts, blank_ends = ends.copy(), ends.copy()
     blank_starts[rows], blank_ends[rows] = all_starts, all_ends
 
-    # White space around a target is left out, but not a line break or a leading tab.
-    target_starts, target_ends = targets.trimmed()
-    for at in targets.find(b"\n"), targets.find(b"\r"), targets.find(b"\t"):
-        row = targets.row_of(at)
-        is_break = targets.data[at] != ord("\t")
-        is_kept = (target_starts < target_ends)[row] | (is_break & is_continuation)
-        np.minimum.at(target_starts, row[is_kept], at[is_kept])
-        if is_continuation:
-            np.maximum.at(target_ends, row[is_break], at[is_break] + 1)
-    sizes = np.maximum(target_ends - target_starts, 0)
+    target_starts, sizes = _without_padding(targets, is_continuation, as_written)
     missing = (sizes == 0) | contexts.is_blank()
+    lacks_blank = (n_blanks == 0) & (not is_continuation)
+    if not as_written:
+        missing |= typos.is_missing(contexts) | typos.is_missing(targets)
+        if is_continuation:
+            lacks_blank = typos.has_mistyped_blank(contexts, targets, n_blanks == 0)
     status = flag(all_ok(count), missing, Status.MISSING_VALUE)
-    status = flag(status, (n_blanks == 0) & (not is_continuation), Status.NO_BLANK)
+    status = flag(status, lacks_blank, Status.NO_BLANK)
     status = flag(status, n_blanks > 1, Status.MULTIPLE_BLANKS)
 
-    # The target's own leading space stays if it would otherwise run into the word before it.
-    has_text = blank_starts > starts
-    is_spaced = (sizes > 0) & (target_starts > targets.starts) & has_text
-    is_spaced[is_spaced] = _ends_in_a_word(contexts, blank_starts[is_spaced])
-    if is_continuation:
-        # Here a space is kept or added after anything but a space, and kept at the very start.
-        is_spaced = ((sizes > 0) & (target_starts > targets.starts)) | (has_text & (n_blanks == 0))
+    has_text, has_own_space = blank_starts > starts, (sizes > 0) & (target_starts > targets.starts)
+    if is_continuation:  # A space is kept or added after anything but white space.
+        is_spaced = (has_own_space & (has_text | as_written)) | (has_text & (n_blanks == 0))
         is_spaced[sizes > 0] &= targets.data[target_starts[sizes > 0]] > ord(" ")
         after_text = is_spaced & has_text
         last = contexts.character_before(blank_starts[after_text])
         is_spaced[after_text] = ~classify(last, str.isspace)
+    else:  # The target's own space stays if it would otherwise run into the word before it.
+        is_spaced = has_own_space & has_text
+        is_spaced[is_spaced] = _ends_in_a_word(contexts, blank_starts[is_spaced])
     after = contexts.between(blank_ends, ends)
     filled = join(
         contexts.between(starts, blank_starts),
@@ -119,7 +125,39 @@ def fill_blanks(contexts: Strings, targets: Strings, *, is_continuation: bool = 
     )
     start = filled.starts + (blank_starts - starts) + is_spaced
     spans = Spans(np.arange(count), start, start + sizes, status)
-    return Filled(filled, spans, after, is_spaced & (target_starts == targets.starts))
+    if as_written:
+        return Filled(filled, spans, after)
+    return Filled(*_attached(filled, spans, is_spaced & ~has_own_space), after)
+
+
+def _without_padding(
+    targets: Strings, is_continuation: bool, as_written: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each target's start and size, without the white space around it.
+
+    A leading line break or tab stays, and so does a continuation that is only line breaks.
+    """
+    starts, ends = targets.trimmed()
+    has_text = starts < ends
+    for at in targets.find(b"\n"), targets.find(b"\r"), targets.find(b"\t"):
+        row = targets.row_of(at)
+        is_break = (targets.data[at] != ord("\t")) & is_continuation
+        is_kept = has_text[row] | is_break
+        np.minimum.at(starts, row[is_kept], at[is_kept])
+        is_kept = is_break & (~has_text[row] | as_written)
+        np.maximum.at(ends, row[is_kept], at[is_kept] + 1)
+    return starts, np.maximum(ends - starts, 0)
+
+
+def _attached(texts: Strings, spans: Spans, is_ours: np.ndarray) -> tuple[Strings, Spans]:
+    """Drop the space before each target where a writer would have none."""
+    rows = np.flatnonzero((spans.status == Status.OK) & (spans.start > texts.starts + 1))
+    at = spans.start[rows] - 1
+    is_a_gap = (texts.data[at] == ord(" ")) & (texts.data[at - 1] > ord(" "))
+    at = at[is_a_gap]
+    at = at[needless_spaces(texts, at, is_ours[rows[is_a_gap]])]
+    edited = Edited(texts).replacing(at, at + 1)
+    return edited.texts, edited.forward(spans)
 
 
 def _ends_in_a_word(texts: Strings, ends: np.ndarray) -> np.ndarray:

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.errors import FastclozeError, Option, OptionError, log
+from fastcloze.errors import FastclozeError, Option, OptionError
 from fastcloze.ragged import Strings, join, split_by_cost
 from fastcloze.tables.read.columns import WantedColumn, text_column
-from fastcloze.text import spacing
-from fastcloze.text.blanks import Spans
-from fastcloze.text.spans import at_every_space
-from fastcloze.text.status import Note, Status
+from fastcloze.text import spacing, typos
+from fastcloze.text.cleaning import clean
+from fastcloze.text.edits import Spans
+from fastcloze.text.status import Status
 
 _BRACES = re.compile(r"(\{\{|}}|\{[^{}]+}|[{}])")
 
@@ -41,7 +41,7 @@ def _parse_template(template: str) -> tuple[list[str], list[str]]:
     return names, texts
 
 
-def _fill_template(template: str, table: pa.Table) -> Strings:
+def _fill_template(template: str, table: pa.Table, as_written: bool) -> Strings:
     """A row with an empty cell gets an empty context, so that it is not scored without it.
 
     A cell's stray spaces go where the template has a space of its own, or ends. A doubled space
@@ -53,7 +53,7 @@ def _fill_template(template: str, table: pa.Table) -> Strings:
     padded[-1] += " "
     for at, name in enumerate(names):
         column = text_column(table, name)
-        is_whole &= ~column.is_blank()
+        is_whole &= ~column.is_blank() & (as_written or ~typos.is_missing(column))
         cells = column.to_arrow()
         if padded[at][-1:].isspace():
             cells = pc.utf8_ltrim_whitespace(cells)
@@ -78,9 +78,11 @@ def context_columns(column: str | None, template: str | None) -> list[WantedColu
     return [] if column is None else [WantedColumn(column, Option("context_column"))]
 
 
-def contexts_of(table: pa.Table, column: str | None, template: str | None) -> Strings:
+def contexts_of(
+    table: pa.Table, column: str | None, template: str | None, *, as_written: bool
+) -> Strings:
     if template is not None:
-        return _fill_template(template, table)
+        return _fill_template(template, table, as_written)
     return text_column(table, column or "")
 
 
@@ -101,41 +103,50 @@ def require_one_group(pattern: str) -> None:
         )
 
 
-def take_out_targets(sentences: Strings, pattern: str) -> tuple[Strings, pa.Array, np.ndarray]:
+def take_out_targets(
+    sentences: Strings, pattern: str, *, as_written: bool
+) -> tuple[Strings, pa.Array, np.ndarray]:
     """Return the sentences with a blank in place of their match, the targets and statuses."""
     find, contexts, targets, status = re.compile(pattern).finditer, [], [], []
+    sentences = sentences if as_written else clean(sentences)
     for sentence in sentences.to_arrow().to_pylist():
         matches = [match for match in find(sentence) if (match[1] or "").strip()]
         target, fault = None, Status.MULTIPLE_BLANKS if matches else Status.NO_BLANK
         if len(matches) == 1:
             (match,), fault = matches, Status.OK
             before, after = sentence[: match.start()], sentence[match.end() :]
-            target, mark = match[1].strip(), match[0][0]
-            if match.start(1) > match.start() and target[0] == mark and not mark.isalnum():
-                log.warning(
-                    f"Some targets begin with {mark!r}, as their mark does, and are scored with "
-                    f"it. If a mark may be doubled, write {Option('target_pattern')} {_EXAMPLE}."
-                )
+            target = match[1].strip()
+            if _leaves_a_mark(match) and not as_written:
+                fault = Status.UNKNOWN_TARGET
             # A space inside the marks stays only where the words would otherwise run together.
             before += " " if match[1][0].isspace() and before[-1:].isalnum() else ""
             after = f" {after}" if match[1][-1].isspace() and after[:1].isalnum() else after
             sentence = f"{before}[MASK]{after}"
         contexts.append(sentence)
         targets.append(target)
-        status.append(fault if sentence.strip() else Status.MISSING_VALUE)
+        status.append(fault)
     blanked = Strings.from_arrow(pa.array(contexts, pa.string()))
-    return blanked, pa.array(targets, pa.string()), np.array(status, np.int8)
+    is_missing = sentences.is_blank() | (False if as_written else typos.is_missing(sentences))
+    faults = np.where(is_missing, Status.MISSING_VALUE, status).astype(np.int8)
+    return blanked, pa.array(targets, pa.string()), faults
+
+
+def _leaves_a_mark(match: re.Match[str]) -> bool:
+    """Whether the marks stand twice, as in `**spoon**` where the pattern has one star a side."""
+    sentence, (start, end), (first, last) = match.string, match.span(), match.span(1)
+    opening, closing = sentence[start:first].strip(), sentence[last:end].strip()
+    before, target, after = sentence[:start], match[1].strip(), sentence[end:]
+    is_doubled = opening and (target.startswith(opening) or before.endswith(opening))
+    return bool(is_doubled and closing and (target.endswith(closing) or after.startswith(closing)))
 
 
 def limited_contexts(
-    texts: Strings, spans: Spans, n_before: int, n_after: int, max_bytes: int
+    texts: Strings, spans: Spans, words: Spans, n_before: int, n_after: int, max_bytes: int
 ) -> Iterator[tuple[slice, Strings, Spans]]:
     """Cut a short text around each span, and yield them in groups that fit `max_bytes`.
 
-    Words are split at white space. A part of one that touches the span, such as a quote mark,
-    counts as a word.
+    A part of one of the `words` that touches the span, such as a quote mark, counts as a word.
     """
-    words = at_every_space(texts)
     text_start, text_end = texts.starts[spans.row], texts.ends[spans.row]
     word_starts, word_ends = np.append(-1, words.start), np.append(words.end, len(texts.data))
     first = np.searchsorted(words.start, spans.start) - n_before  # The first word that is kept.
@@ -153,8 +164,8 @@ def limited_contexts(
         yield some, cut, Spans(np.arange(len(cut)), moved[0], moved[1], spans.status[some])
 
 
-def uncounted_notes(texts: Strings, spans: Spans) -> np.ndarray:
-    """Note each cut text in which white space does not part the words."""
+def has_uncounted_words(texts: Strings, spans: Spans) -> np.ndarray:
+    """Return a mask of the cut texts in which white space does not part the words."""
     is_uncounted = spacing.count_unspaced(texts, texts.starts, texts.ends) > 0
     for at in np.flatnonzero(is_uncounted):
         sides = (texts.starts[at], spans.start[at]), (spans.end[at], texts.ends[at])
@@ -163,4 +174,4 @@ def uncounted_notes(texts: Strings, spans: Spans) -> np.ndarray:
         is_uncounted[at] = touches or any(
             map(spacing.looks_like_a_phrase, f"{before} {after}".split())
         )
-    return Note.UNCOUNTED_WORDS.where(is_uncounted)
+    return is_uncounted

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from tokenizers import Tokenizer
 
-from fastcloze.ragged import Strings, offsets_of, ranges
-from fastcloze.text.blanks import CLOSERS, Spans
+from fastcloze.ragged import Strings
+from fastcloze.text.blanks import CLOSERS
+from fastcloze.text.edits import Edited, Spans
 from fastcloze.text.status import Status
 
 
@@ -51,15 +52,15 @@ def count_separators(texts: Strings) -> np.ndarray:
 def joined_as_pairs(texts: Strings, spans: Spans, separator: bytes) -> tuple[Strings, Spans]:
     """Put the model's own separator in place of each written one, and move the spans to match."""
     start, end = find_separators(texts)
-    removed = offsets_of(end - start)
-    kept = np.delete(texts.data, ranges(start, end - start))
-    places = np.repeat(start - removed[:-1], len(separator))
-    data = np.insert(kept, places, np.tile(np.frombuffer(separator, np.uint8), len(start)))
-
-    def moved(positions: np.ndarray) -> np.ndarray:
-        n_before = np.searchsorted(end, positions, "right")
-        return positions - removed[n_before] + n_before * len(separator)
-
+    edited = Edited(texts).replacing(start, end, separator.decode())
     overlaps = np.searchsorted(start, spans.end) > np.searchsorted(end, spans.start, "right")
-    new = Spans(spans.row, moved(spans.start), moved(spans.end), spans.status)
-    return Strings(data, moved(texts.offsets)), new.flagged(overlaps, Status.UNKNOWN_TARGET)
+    return edited.texts, edited.forward(spans).flagged(overlaps, Status.UNKNOWN_TARGET)
+
+
+def has_unknown_separator(texts: Strings, tokenizer: Tokenizer) -> np.ndarray:
+    """Return a mask of the texts with a separator that the model would read letter by letter."""
+    is_found = np.zeros(len(texts), bool)
+    for marker in CLOSERS:
+        if tokenizer.token_to_id(marker.decode()) is None:
+            is_found[texts.row_of(texts.find(marker))] = True
+    return is_found

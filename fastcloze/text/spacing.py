@@ -4,49 +4,51 @@ This is the one place that knows. It goes by Unicode's properties: the general c
 of line breaking (UAX 14) and those of word breaking (UAX 29).
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 import regex
 
-from fastcloze.ragged import Strings, classify
+from fastcloze.ragged import Strings, classify, offsets_of
 
-LOOK_BACK = 2000  # A quotation that opens more characters back than this is not seen.
+_LOOK_BYTES = 2000  # A quotation that opens further back than this is not seen.
 
 
-def _test(character_class: str) -> Callable[[str], bool]:
+def character_test(character_class: str) -> Callable[[str], bool]:
     match = regex.compile(f"[{character_class}]", regex.V1).match
     return cache(lambda character: match(character) is not None)
 
 
-is_letter = _test(r"\p{L}\p{M}")
-is_in_a_word = _test(r"\p{L}\p{M}\p{N}")
+is_letter = character_test(r"\p{L}\p{M}")
+is_in_a_word = character_test(r"\p{L}\p{M}\p{N}")
 _APOSTROPHE = r"[[\p{wb=Single_Quote}\p{wb=MidNumLet}]&&\p{Quotation_Mark}]"
-is_apostrophe = _test(_APOSTROPHE)
-_marks_an_elision = _test(_APOSTROPHE + r"\u02bc\u00b4`")  # People type these in its place.
-_is_currency = _test(r"\p{Sc}")
+is_apostrophe = character_test(_APOSTROPHE)
+_marks_an_elision = character_test(
+    _APOSTROPHE + r"\u02bc\u00b4`"
+)  # People type these in its place.
+_is_currency = character_test(r"\p{Sc}")
 # It is invisible, and does not end a word. Persian and Hindi spell with such joiners.
-is_joiner = _test(r"[\p{wb=Extend}\p{wb=ZWJ}\p{wb=Format}]&&\p{Cf}")
+is_joiner = character_test(r"[\p{wb=Extend}\p{wb=ZWJ}\p{wb=Format}]&&\p{Cf}")
 # A letter of a script without spaces: Han, kana, Thai, Lao, Khmer, Burmese or Tibetan.
 _UNSPACED = r"[[[\p{lb=ID}\p{lb=CJ}\p{lb=NS}\p{lb=SA}\p{Tibetan}]&&[\p{L}\p{M}]]--\p{Hangul}]"
-is_unspaced = _test(_UNSPACED)
+is_unspaced = character_test(_UNSPACED)
 # A stop, a comma or a closing bracket, which follows its word directly.
 _CLOSING = r"\p{Terminal_Punctuation}\p{Pe}"
-is_closing = _test(_CLOSING)
-_is_opening = _test(r"\p{Ps}\p{lb=OP}")
-_is_quote = _test(r"\p{Quotation_Mark}")
-_is_single_quote = _test(
+is_closing = character_test(_CLOSING)
+_is_opening = character_test(r"\p{Ps}\p{lb=OP}")
+_is_quote = character_test(r"\p{Quotation_Mark}")
+_is_single_quote = character_test(
     r"[\p{wb=Single_Quote}\p{wb=MidNumLet}\u201a\u201b\u2039\u203a]&&\p{Quotation_Mark}"
 )
-_never_opens_alone = _test(r"\p{Pf}--\p{Bidi_Mirrored}")  # Guillemets point either way.
-_is_wide_mark = _test(r"[\p{ea=W}\p{ea=F}]&&\p{P}")  # Its glyph holds its own space.
-_is_connecting = _test(r"\p{Pd}\p{lb=SY}")  # A hyphen, a dash or a slash.
-_is_ellipsis = _test(r"\p{lb=IN}")
-_is_hangul = _test(r"\p{Hangul}")
-_is_space = _test(r"\p{Zs}\p{lb=ZW}\p{lb=WJ}")  # Not line breaks or tabs, which are layout.
+_never_opens_alone = character_test(r"\p{Pf}--\p{Bidi_Mirrored}")  # Guillemets point either way.
+_is_wide_mark = character_test(r"[\p{ea=W}\p{ea=F}]&&\p{P}")  # Its glyph holds its own space.
+_is_connecting = character_test(r"\p{Pd}\p{lb=SY}")  # A hyphen, a dash or a slash.
+_is_ellipsis = character_test(r"\p{lb=IN}")
+_is_hangul = character_test(r"\p{Hangul}")
+is_punctuation = character_test(r"\p{P}")
 _SHARED = r"\p{Quotation_Mark}\d"
-_is_shared = _test(_SHARED)
+_is_shared = character_test(_SHARED)
 _SHARED_END = regex.compile(rf"(?r)[[{_SHARED}]--[\p{{ea=W}}\p{{ea=F}}]]+$", regex.V1)
 _QUOTE = regex.compile(r"\p{Quotation_Mark}")
 # Han characters in a long run, or on both sides of a particle. Other scripts have long words.
@@ -54,16 +56,18 @@ _PHRASE = regex.compile(
     rf"\p{{Han}}{{5}}|\p{{Han}}[がをにはでと]\p{{Han}}|{_UNSPACED}{{20}}|{_UNSPACED}[{_CLOSING}]{_UNSPACED}",
     regex.V1,
 )
+_UNSPACED_RUN = regex.compile(f"{_UNSPACED}+", regex.V1)
+_SEGMENTED = regex.compile(rf"{_UNSPACED}\s{_UNSPACED}", regex.V1)
+_HAN = regex.compile(r"\p{Han}")
+_LONGEST_MEAN_WORD = 7
 _CLITIC = regex.compile(r"(?i)(['’](s|re|ve|ll|d|m)|n['’]t)\b")  # English corpora split these off.
-_NOT_ELIDED = regex.compile(r"(?i)(\p{L}s|in|\bol|\d)\S$")  # As in `cats'`, `goin'` and `6'`.
-
-
-@cache
-def closing_marks() -> str:
-    """Return the characters that `is_closing` accepts, for a class in one of Arrow's patterns."""
-    first_plane = "".join(map(chr, range(0xD800))) + "".join(map(chr, range(0xE000, 0x10000)))
-    marks = regex.findall(f"[{_CLOSING}]", first_plane)
-    return "".join(f"\\x{{{ord(mark):x}}}" for mark in marks)
+# As in `cats'`, `goin'`, `un po'` and `6'`.
+_NOT_ELIDED = regex.compile(r"(?ir)(\p{L}s|in|\b(ol|o|an|po)|\d)\S$")
+# A hyphen before one of these is suspended, as in `pre- and post-war`.
+_CONJUNCTION = regex.compile(r"(and|n?or|to|und|oder|bzw\.|bis|en|of|och|eller|og|ja|tai)(\s|$)")
+# These only look like closing marks, as `.5`, `.NET` and `:)` do.
+_NOT_CLOSING = regex.compile(r"\.[\d\p{Lu}]|[:;]-?[()DP](\s|$)")
+_CLOSES_A_QUOTATION = regex.compile(r"['’](\s|$)")
 
 
 def _quote_opens(text: str, at: int, open_quotes: set[bool]) -> bool:
@@ -98,18 +102,49 @@ def _opens(text: str, at: int) -> bool:
     return _quote_opens(text, at, _open_quotes(text, at))
 
 
-def attaches(before: str, after: str, later: Iterable[str] = ()) -> bool:
-    """Whether punctuation leaves no space between two texts: one ends in an opening mark, or the
-    other begins with a closing one. `later` has the cells that follow them."""
-    if _opens(before, len(before) - 1) or _CLITIC.match(after):
+def _text_before(texts: Strings, end: int, text_start: int) -> str:
+    return _with_plain_quotes(texts.text(max(text_start, end - _LOOK_BYTES), end))
+
+
+def _text_after(texts: Strings, start: int, text_end: int) -> str:
+    return _with_plain_quotes(texts.text(start, min(text_end, start + _LOOK_BYTES)))
+
+
+def _with_plain_quotes(text: str) -> str:
+    """TeX and the Penn Treebank write a double quote mark as two single ones."""
+    return text.replace("``", "“").replace("''", "”")
+
+
+def closes(before: str, after: str) -> bool:
+    """Whether a text begins with closing punctuation or a clitic, and so follows with no space."""
+    first, last = after[0], before[-1]
+    if _CLITIC.match(after) or (first == "%" and last.isdigit()):
         return True
-    is_possessive = before[-1] in "sS" and len(after) == 1 and is_apostrophe(after)
-    if is_possessive and not any(is_apostrophe(cell[-1:]) for cell in later):
+    if first == "-":  # As in `well` and `-known`.
+        return is_in_a_word(last) and is_letter(after[1:2])
+    is_possessive = last in "sS" and _CLOSES_A_QUOTATION.match(after)
+    if is_possessive and not _CLOSES_A_QUOTATION.search(after, 1):
         return True
-    if _is_quote(after[0]):
-        return not _opens(f"{before} {after}", len(before) + 1)
-    is_decimal_point = after[0] == "." and after[1:2].isdigit()
-    return (is_closing(after[0]) or _is_ellipsis(after[0])) and not is_decimal_point
+    if _is_quote(first):
+        return not _opens(f"{before} {after[:2]}", len(before) + 1)
+    return (is_closing(first) or _is_ellipsis(first)) and not _NOT_CLOSING.match(after)
+
+
+def where_it_closes(texts: Strings, spaces: np.ndarray) -> np.ndarray:
+    """Apply `closes` to the texts on the two sides of each of these spaces."""
+    first, data = texts.character_at(spaces + 1), texts.data
+    second = data[np.minimum(texts.character_ends(spaces + 1), len(data) - 1)]
+    is_sure = classify(first, is_closing) & (second == ord(" "))
+    may_be_not = ((first | 0x20) == ord("n")) & ((second == ord("'")) | (second == "’".encode()[0]))
+    for at in np.flatnonzero((classify(first, _may_close) | may_be_not) & ~is_sure):
+        row = texts.row_of(space := spaces[at])
+        before = _text_before(texts, space, texts.starts[row])
+        is_sure[at] = closes(before, _text_after(texts, space + 1, texts.ends[row]))
+    return is_sure
+
+
+def _may_close(first: str) -> bool:
+    return first in "%-" or is_closing(first) or _is_quote(first) or _is_ellipsis(first)
 
 
 def is_in_unspaced_text(character: str) -> bool:
@@ -125,27 +160,20 @@ def ends_in_unspaced_text(texts: Strings, ends: np.ndarray) -> np.ndarray:
     last = texts.character_before(ends)
     is_unspaced_end = classify(last, is_in_unspaced_text)
     for at in np.flatnonzero(classify(last, _is_shared)):
-        is_unspaced_end[at] = is_in_unspaced_text(_last_of_script(_text_before(texts, ends[at])))
+        before = _text_before(texts, ends[at], texts.starts[texts.row_of(ends[at] - 1)])
+        is_unspaced_end[at] = is_in_unspaced_text(_last_of_script(before))
     return is_unspaced_end
 
 
-def _text_before(texts: Strings, end: int) -> str:
-    start = max(texts.starts[texts.row_of(np.array([end - 1]))[0]], end - LOOK_BACK)
-    return texts.text(start, end)
-
-
 def runs_on(before: str, after: str) -> bool:
-    """Whether a writer would put a word after a text with no space between them.
+    """Whether a word follows a hyphen, an elision or an opening mark, and so has no space.
 
-    That is so in a script without spaces, and after a hyphen, an elision or an opening mark. A
-    number also follows its currency sign so.
+    A number also follows its currency sign so.
     """
     last, first = before[-1], after[:1]
-    if is_in_unspaced_text(_last_of_script(before)) or is_unspaced(first):
-        return not (_is_hangul(last) or _is_hangul(first))  # Korean has spaces around its Hanja.
     follows_a_word = is_in_a_word(before[-2:-1])
     if _is_connecting(last):
-        return follows_a_word
+        return follows_a_word and not (last == "-" and _CONJUNCTION.match(after))
     if _is_currency(last):
         return first.isdigit() and not follows_a_word
     if _marks_an_elision(last) and follows_a_word:
@@ -155,25 +183,45 @@ def runs_on(before: str, after: str) -> bool:
 
 
 def where_text_runs_on(texts: Strings, ends: np.ndarray, starts: np.ndarray | None) -> np.ndarray:
-    """Apply `runs_on` to the text before each of `ends`, and any known word at `starts`."""
-    last = texts.character_before(ends)
+    """Return where a writer puts no space between the text before `ends` and the word at `starts`.
+
+    That is so in a script without spaces, and where `runs_on`. The words may be unknown.
+    """
+    last, row = texts.character_before(ends), texts.row_of(ends - 1)
     first = np.full_like(last, ord("a")) if starts is None else texts.character_at(starts)
-    is_joined = classify(last, _may_run_on) | classify(first, is_unspaced)
-    for at in np.flatnonzero(is_joined):
-        is_joined[at] = runs_on(_text_before(texts, ends[at]), chr(first[at]))
+    sides = classify(last, is_in_unspaced_text), classify(first, is_in_unspaced_text)
+    is_joined = sides[0] & sides[1]
+    if (is_mixed := sides[0] ^ sides[1]).any():  # Korean has spaces around its Hanja.
+        is_mixed &= ~classify(last, _is_hangul) & ~classify(first, _is_hangul)
+        is_joined |= is_mixed & is_mostly_unspaced(texts)[row]
+    for at in np.flatnonzero(classify(last, may_run_on) & ~is_joined):
+        after = "a" if starts is None else _text_after(texts, starts[at], texts.ends[row[at]])
+        is_joined[at] = runs_on(_text_before(texts, ends[at], texts.starts[row[at]]), after)
     return is_joined
 
 
-def _may_run_on(last: str) -> bool:
-    tests = is_in_unspaced_text, _is_connecting, _is_shared, _is_opening, _marks_an_elision
-    return any(test(last) for test in (*tests, _is_currency))
+def may_run_on(last: str) -> bool:
+    tests = _is_connecting, _is_quote, _is_opening, _marks_an_elision, _is_currency
+    return any(test(last) for test in tests)
+
+
+def is_mostly_unspaced(texts: Strings) -> np.ndarray:
+    """Return a mask of the texts in a script without spaces, though they may quote another.
+
+    One of its letters counts for two Latin ones, and for four if the text begins with one.
+    """
+    is_own = classify(texts.code_points, is_in_unspaced_text)
+    is_other = classify(texts.code_points, is_letter) & ~is_own
+    bounds = np.searchsorted(texts.character_starts, texts.offsets)
+    n_own, n_other = (np.diff(offsets_of(where)[bounds]) for where in (is_own, is_other))
+    return n_own * np.where(np.append(is_own, False)[bounds[:-1]], 4, 2) > n_other
 
 
 @cache
 def unspaced_letters() -> str:
     """Return a pattern for one letter that `is_unspaced`, in a form that polars and Arrow take."""
     every = "".join(map(chr, [*range(0xD800), *range(0xE000, 0x40000)]))
-    runs = regex.findall(f"{_UNSPACED}+", every, regex.V1)
+    runs = _UNSPACED_RUN.findall(every)
     return "[" + "".join(f"{run[0]}-{run[-1]}" for run in runs) + "]"
 
 
@@ -188,13 +236,8 @@ def looks_like_a_phrase(word: str) -> bool:
     return _PHRASE.search(word) is not None
 
 
-def odd_spaces(texts: Strings) -> np.ndarray:
-    """Return the position after each space that is not a plain one, or that follows another."""
-    data = texts.data
-    starts = np.flatnonzero(data >= 0xC0)  # Only the characters beyond ASCII are decoded.
-    ends = texts.character_ends(starts[classify(texts.character_at(starts), _is_space)])
-    is_plain = np.append(data == ord(" "), False)
-    doubled = np.flatnonzero(is_plain[1:] & is_plain[:-1]) + 2
-    after = np.sort(np.concatenate([ends, ends[is_plain[ends]] + 1, doubled]))
-    is_first_plain = np.isin(after - 1, texts.starts) & (data[after - 1] == ord(" "))
-    return after[~is_first_plain]  # The space before that one ends another text.
+def is_segmented(text: str) -> bool:
+    """Whether spaces part the words of a script that has none. Thai has them between phrases."""
+    runs = _UNSPACED_RUN.findall(text)
+    size = sum(map(len, runs)) + len(_HAN.findall(text))  # A Han character counts for two letters.
+    return _SEGMENTED.search(text) is not None and size < _LONGEST_MEAN_WORD * len(runs)

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -13,10 +14,9 @@ from fastcloze.ragged import (
     next_true,
     offsets_of,
     past_previous_true,
-    ranges,
 )
 from fastcloze.text import spacing
-from fastcloze.text.blanks import Spans, has_blank
+from fastcloze.text.edits import Edited, Spans
 from fastcloze.text.status import Status, all_ok, flag
 
 _OPEN, _CLOSE = b"<strong>", b"</strong>"
@@ -31,19 +31,16 @@ def from_tags(tagged: Strings) -> tuple[Strings, Spans]:
     at = np.sort(np.concatenate([opens, closes]))
     is_open = np.isin(at, opens)
     sizes = np.where(is_open, len(_OPEN), len(_CLOSE))
-    removed = offsets_of(sizes)
-    texts = Strings(
-        np.delete(tagged.data, ranges(at, sizes)),
-        tagged.offsets - removed[np.searchsorted(at, tagged.offsets)],
-    )
+    edited = Edited(tagged).replacing(at, at + sizes)
     counts = np.bincount(tagged.row_of(at), minlength=len(tagged))
     row, place = expand(counts)
     is_broken = counts % 2 == 1
     is_broken[row[is_open != (place % 2 == 0)]] = True
-    edges = (at - removed[:-1])[~is_broken[row]]
+    edges = (at - offsets_of(sizes)[:-1])[~is_broken[row]]
     paired = row[~is_broken[row]][::2]
     between_tags = Spans(paired, edges[::2], edges[1::2], all_ok(len(paired)))
-    return texts, merge([between_tags, failed(np.flatnonzero(is_broken), Status.SPAN_NOT_FOUND)])
+    broken = failed(np.flatnonzero(is_broken), Status.SPAN_NOT_FOUND)
+    return edited.texts, merge([between_tags, broken])
 
 
 def from_offsets(texts: Strings, rows: np.ndarray, start: np.ndarray, end: np.ndarray) -> Spans:
@@ -57,20 +54,12 @@ def from_offsets(texts: Strings, rows: np.ndarray, start: np.ndarray, end: np.nd
 
 
 def from_words(texts: Strings, rows: np.ndarray, words: list[str]) -> Spans:
-    """Each word must stand in its text exactly once, as a whole word, in any case."""
-    chosen = texts.to_arrow().take(rows).to_pylist()
-    places = list(map(occurrences, chosen, words))
-    start = np.array([starts[0] if starts else -1 for starts in places], np.int64)
-    spans = from_offsets(texts, rows, start, start + np.array(list(map(len, words)), np.int64))
-    is_repeated = np.array(list(map(_is_repeated, places, chosen, words)), bool)
-    return spans.flagged(is_repeated, Status.AMBIGUOUS_SPAN)
-
-
-def _is_repeated(starts: list[int], text: str, word: str) -> bool:
-    """An accent may be composed in one place and not in another."""
-    if not word.isascii():
-        starts = occurrences(*(unicodedata.normalize("NFC", part) for part in (text, word)))
-    return len(starts) > 1
+    """Return every place at which a row's word stands in its text, as a whole word, in any case."""
+    places = list(map(occurrences, texts.to_arrow().take(rows).to_pylist(), words))
+    counts = np.array(list(map(len, places)), np.int64)
+    start = np.fromiter(chain.from_iterable(places), np.int64)
+    sizes = np.array(list(map(len, words)), np.int64)
+    return from_offsets(texts, np.repeat(rows, counts), start, start + np.repeat(sizes, counts))
 
 
 def occurrences(text: str, word: str) -> list[int]:
@@ -95,12 +84,6 @@ def _joins(neighbour: str, edge: str) -> bool:
     return all(spacing.is_in_a_word(c) and not spacing.is_unspaced(c) for c in (neighbour, edge))
 
 
-def text_status(texts: Strings) -> np.ndarray:
-    """Return each running text's status. It must not be empty, or hold a blank."""
-    status = flag(all_ok(len(texts)), texts.is_blank(), Status.MISSING_VALUE)
-    return flag(status, has_blank(texts), Status.MULTIPLE_BLANKS)
-
-
 def failed(rows: np.ndarray, reason: Status | np.ndarray) -> Spans:
     nowhere = np.zeros(len(rows), np.int64)
     return Spans(rows, nowhere, nowhere, np.full(len(rows), reason, np.int8))
@@ -120,17 +103,6 @@ def tightened(texts: Strings, spans: Spans) -> Spans:
     return tight.flagged(first >= last, Status.SPAN_NOT_FOUND)
 
 
-def cut_to(
-    texts: Strings, spans: Spans, starts: np.ndarray, ends: np.ndarray
-) -> tuple[Strings, Spans]:
-    """Keep a stretch of each text. A span that reaches outside it is not found."""
-    kept = Strings.from_arrow(texts.between(starts, ends))
-    is_outside = (spans.start < starts[spans.row]) | (spans.end > ends[spans.row])
-    shift, nowhere = (kept.starts - starts)[spans.row], kept.starts[spans.row]
-    start, end = np.where(is_outside, nowhere, [spans.start + shift, spans.end + shift])
-    return kept, Spans(spans.row, start, end, flag(spans.status, is_outside, Status.SPAN_NOT_FOUND))
-
-
 def at_white_space(texts: Strings) -> Spans:
     """Return the words between white space, without the punctuation at their edges."""
     is_space = classify(texts.code_points, str.isspace)
@@ -144,15 +116,34 @@ def at_white_space(texts: Strings) -> Spans:
     return Spans(texts.row_of(start), start, end, all_ok(len(start)))
 
 
-def at_every_space(texts: Strings) -> Spans:
-    """Split at white space alone, so that a word keeps its punctuation."""
+def at_every_space(texts: Strings, seams: np.ndarray | None = None) -> Spans:
+    """Split at white space and at any `seams`, so that a word keeps its punctuation."""
     is_solid = ~classify(texts.code_points, str.isspace)
     is_break = np.append(True, ~is_solid[1:] | ~is_solid[:-1])[: len(is_solid)]
     is_break = np.append(is_break, True)
-    is_break[np.searchsorted(texts.character_starts, texts.offsets)] = True
+    breaks = texts.offsets if seams is None else np.append(texts.offsets, seams)
+    is_break[np.searchsorted(texts.character_starts, breaks)] = True
     start = texts.character_starts[:-1][is_break[:-1] & is_solid]
     end = texts.character_starts[1:][is_break[1:] & is_solid]
     return Spans(texts.row_of(start), start, end, all_ok(len(start)))
+
+
+def are_phrases(texts: Strings, words: Spans) -> np.ndarray:
+    """Return a mask of the words between white space that may really be several.
+
+    A text in a script without spaces counts as segmented if spaces cut its letters into short runs.
+    """
+    is_phrase = np.zeros(len(words), bool)
+    if texts.data.max(initial=0) < 0x80:
+        return is_phrase
+    is_phrase = spacing.count_unspaced(texts, words.start, words.end) > 1
+    is_unspaced = spacing.is_mostly_unspaced(texts)
+    for at in np.flatnonzero(is_phrase & ~is_unspaced[words.row]):
+        is_phrase[at] = spacing.looks_like_a_phrase(texts.text(words.start[at], words.end[at]))
+    is_unspaced[is_unspaced] = list(
+        map(spacing.is_segmented, texts.to_arrow().filter(is_unspaced).to_pylist())
+    )
+    return is_phrase & ~is_unspaced[words.row]
 
 
 def _is_core(character: str) -> bool:

@@ -3,7 +3,7 @@
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -16,7 +16,7 @@ from fastcloze.models.bundles.special_tokens import SpecialTokens
 from fastcloze.options import USUAL_LIMITS, SizeLimits
 from fastcloze.ragged import Records, Strings, any_between, offsets_of, ranges
 from fastcloze.text.alignment import Alignment, space_mark, token_texts
-from fastcloze.text.blanks import Spans
+from fastcloze.text.edits import Spans
 from fastcloze.text.separators import PairForm
 from fastcloze.text.status import Status, flag
 from fastcloze.text.token_cache import HAS_NO_PLACES, TokenCache, can_cut, cut
@@ -67,7 +67,6 @@ class Encoder:
         self._learning = threading.Lock()
         self._can_cut = can_cut(self.tokenizer)
         self._alignment = Alignment(self.tokenizer)
-        self._ids_of = lru_cache(1 << 14)(lambda text: tokenizer.encode(text).ids)
         self._unknown_id = _unknown_id(self.tokenizer)
         self._unscorable = np.isin(np.arange(self.sizes.vocabulary), self.special.unscorable)
 
@@ -186,6 +185,12 @@ class Encoder:
         return space_mark(self.tokenizer) is not None
 
     @cached_property
+    def marks_word_starts(self) -> bool:
+        """Whether a space begins the next word's token, and does not end the last word's."""
+        n_ending = sum(text.endswith(b" ") and not text.isspace() for text in self.token_texts)
+        return self.keeps_spaces and n_ending < self.begins_with_a_space.sum()
+
+    @cached_property
     def token_texts(self) -> list[bytes]:
         return token_texts(self.tokenizer, self.sizes.vocabulary)
 
@@ -202,10 +207,6 @@ class Encoder:
     @cached_property
     def is_only_spaces(self) -> np.ndarray:
         return np.array([set(text) == {ord(" ")} for text in self.token_texts])
-
-    def tells_apart(self, first: str, second: str) -> bool:
-        """Whether two texts get different tokens."""
-        return self._ids_of(first) != self._ids_of(second)
 
     def written(self, ids: list[int]) -> str:
         """Spell special tokens as a user would write them in a text."""

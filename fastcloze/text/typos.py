@@ -1,112 +1,81 @@
-"""Find the typos in stimuli that can be scored as they stand, but that are seldom meant."""
+"""Find the rows that could be scored as they stand, but whose number would not be the one meant."""
 
-import unicodedata
+import re
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from tokenizers import Tokenizer
 
 from fastcloze.ragged import Strings, matches
-from fastcloze.text import spacing
-from fastcloze.text.blanks import Spans, has_blank
-from fastcloze.text.tokens import Encoder
+from fastcloze.text.edits import Spans
 
+# What R, pandas and spreadsheets in any language write for no value, such as #NAME? or #WERT!.
+_MISSING = r"^\s*(NA|N/A|<NA>|NaN|#N/[ABDV]|#NV|#[¡¿]?\p{Lu}[\p{Lu}/0_ ]+[!?]|Err:5\d\d)\s*$"
+_LONGEST_MISSING = 32
 _LIKE_A_BLANK = (
-    r"__|＿|\s(_|\*+|-{3,}|\.{3,}|…)(\s\pL|[.,!?\"”]|$)|\b(MASK|BLANK|XXX+)\b|<extra_id_\d+>"
-    r"|[\[<({]\|?\s*(?i:m|mask|blank|gap|target)\s*\|?[\]>)}]|[\[({]\s*(\.\.\.|…)?\s*[\])}]"
+    r"(^|[\s\pP])_\s?_?($|[\s.,!?;:\"”'’])|\s__\pL{1,3}\b|＿|\b(MASK|BLANK|XXX+)\b|<extra_id_\d+>"
+    r"|[\[<{]\|?\s*(?i:m|mask|blank|gap|target)\s*\|?[\]>}]|\((?i:mask|blank|gap)\)"
 )
-_LEAST_REPEATED_SHARE = 1 / 3
-_FIRST_BYTE_OF_MARKS = 0xCC  # In UTF-8, no combining character begins with a lower one.
-_MISSING_VALUES = ["NA", "<NA>", "NaN", "#N/A"]
+# Running text has these too, so they count only at the end, or in a finished sentence.
+_GAP = r"(^|\s)(\*+|-{3,}|\.{3,}|…|[\[({]\s*(\.\.\.|…)?\s*[\])}])"
+_FINISHED = r"[.!?][\"”']?\s*$"
+_LEFT_OVER = re.compile(r"(##|▁)\w.*|\*+\w.*|.*\w\*+|<strong>.*")
+_FIRST_BYTES = np.frombuffer("#*<▁Ġ".encode(), np.uint8)
 
 
-def has_mistyped_blank(contexts: Strings, targets: Strings) -> np.ndarray:
-    """Find the contexts with no blank that hold something like one, or that end in their target."""
-    is_suspect = ~has_blank(contexts)
-    coded = contexts.to_arrow().filter(is_suspect).dictionary_encode()  # Many rows share a context.
-    is_like = pc.match_substring_regex(coded.dictionary, _LIKE_A_BLANK).take(coded.indices)
-    last = pc.extract_regex(coded.dictionary, r"(?P<word>\pL+)[.!?]\s*$").field("word")
-    words = pc.utf8_trim(targets.to_arrow().filter(is_suspect), " .!?")
-    is_filled = pc.and_(pc.equal(last.take(coded.indices), words), pc.not_equal(words, ""))
-    is_suspect[is_suspect] = pc.or_(is_like, is_filled.fill_null(False)).to_numpy(
-        zero_copy_only=False
-    )
-    return is_suspect
+def is_missing(cells: Strings) -> np.ndarray:
+    """Return a mask of the cells that hold only NA, a spreadsheet's error or the like."""
+    is_found = np.zeros(len(cells), bool)
+    marks = np.flatnonzero((cells.data == ord("N")) | (cells.data == ord("#")))
+    rows = cells.row_of(np.append(marks, cells.find(b"Err:")))
+    rows = rows[cells.ends[rows] - cells.starts[rows] <= _LONGEST_MISSING]
+    is_found[rows] = matches(cells.to_arrow().take(rows), _MISSING)
+    return is_found
 
 
-def is_spaced_punctuation(texts: Strings, spans: Spans) -> np.ndarray:
-    """Find the spans that hold closing punctuation after a space, or that begin with it so."""
-    is_spaced = texts.has_at(spans.start - 1, b" ", spans.start)
-    start = spans.start - (is_spaced & (spans.start > texts.starts[spans.row]))
-    is_suspect = spans.end > spans.start
-    words = texts.gather(start[is_suspect], spans.end[is_suspect]).to_arrow()
-    closing = rf" ([{spacing.closing_marks()}”]+(\s|$)|['’](s|re|ve|ll|d|m)\b|n['’]t\b)"
-    is_suspect[is_suspect] = matches(words, closing)
-    return is_suspect
+def has_mistyped_blank(contexts: Strings, targets: Strings, has_no_blank: np.ndarray) -> np.ndarray:
+    """Return a mask of the contexts that hold something like a blank, or have their target in it.
 
-
-def has_odd_space(texts: Strings, spans: Spans, encoder: Encoder) -> np.ndarray:
-    """Find the spans with odd white space in them or just before them, if it changes the tokens."""
-    after = spacing.odd_spaces(texts)
-    spaces, which = np.unique(texts.character_before(after), return_inverse=True)
-    samples = ("  " if space == ord(" ") else chr(space) for space in spaces)
-    matters = [encoder.tells_apart(f"a{sample}a", "a a") for sample in samples]
-    after = after[np.array(matters, bool)[which]]
-    first = np.maximum(spans.start, texts.starts[spans.row] + 1)
-    return np.searchsorted(after, spans.end) > np.searchsorted(after, first)
-
-
-def has_decomposed_accents(texts: Strings, encoder: Encoder) -> np.ndarray:
-    """Find the texts that are shorter in Unicode's composed form, and have other tokens in it."""
-    is_suspect = np.zeros(len(texts), bool)
-    is_suspect[texts.row_of(np.flatnonzero(texts.data >= _FIRST_BYTE_OF_MARKS))] = True
-
-    def is_decomposed(word: str) -> bool:
-        composed = unicodedata.normalize("NFC", word)
-        return len(composed) < len(word) and encoder.tells_apart(word, composed)
-
-    is_suspect[is_suspect] = [
-        not unicodedata.is_normalized("NFC", text) and any(map(is_decomposed, text.split()))
-        for text in texts.to_arrow().filter(is_suspect).to_pylist()
-    ]
-    return is_suspect
-
-
-def has_needless_space(texts: Strings, starts: np.ndarray, encoder: Encoder) -> np.ndarray:
-    """Return a mask of the inserted spaces that are wrong, such as the one in `well- known`.
-
-    Each space stands just before one of `starts`. It counts only if it changes the tokens.
+    The target would be scored after all of that text.
     """
-    is_needless = spacing.where_text_runs_on(texts, starts - 1, starts)
-    if not encoder.keeps_spaces:  # Then it minds only between letters that it would have joined.
-        lasts, firsts = (
-            texts.character_before(starts[is_needless] - 1),
-            texts.character_at(starts[is_needless]),
-        )
-        pairs = zip(map(chr, lasts), map(chr, firsts), strict=True)
-        is_needless[is_needless] = [encoder.tells_apart(f"{a} {b}", a + b) for a, b in pairs]
-    return is_needless
+    rows = np.flatnonzero(has_no_blank)
+    coded = contexts.to_arrow().take(rows).dictionary_encode()  # Many rows share a context.
+
+    def has(pattern: str) -> np.ndarray:
+        return matches(coded.dictionary, pattern)[coded.indices.to_numpy()]
+
+    is_found = np.zeros(len(contexts), bool)
+    is_found[rows] = has(rf"{_LIKE_A_BLANK}|{_GAP}\s?[.!?]\s*$|\s(\*+|-{{3,}})\s*$")
+    rows = rows[has(_FINISHED)]
+    pairs = (pc.utf8_trim_whitespace(each.to_arrow().take(rows)) for each in (contexts, targets))
+    is_found[rows] |= np.fromiter(map(_is_filled, *map(pa.Array.to_pylist, pairs)), bool, len(rows))
+    return is_found
 
 
-def missing_value_in(column: pa.ChunkedArray) -> str | None:
-    """Return a cell that is how R, pandas or Excel writes a missing value, if there is one."""
-    if pa.types.is_dictionary(column.type):
-        column = column.unique().cast(column.type.value_type)
-    elif pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
-        column = pc.list_flatten(column)
-    if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
-        return None
-    column = pc.ascii_trim_whitespace(column)
-    cells = column.filter(pc.is_in(column, pa.array(_MISSING_VALUES, column.type)))
-    return cells[0].as_py() if len(cells) else None
-
-
-def repeats_itself(cells: list[str]) -> bool:
-    """Whether a text is read more than once: whole, or with some of its words skipped each time."""
-    half = len(cells) // 2
-    if len(set(cells)) > 1 and half > 1 and cells[:half] == cells[half:]:
+def _is_filled(sentence: str, target: str) -> bool:
+    """Whether a finished sentence ends in the target, or has its place where it cannot follow."""
+    word = target.strip(".!?")
+    if not word[:1].isalpha():
+        return False
+    place = rf"(?<!\w){re.escape(word)}(?!\w)"
+    if word in sentence and re.search(rf"{place}\s?{_FINISHED}", sentence):
         return True
-    triples = list(zip(cells, cells[1:], cells[2:], strict=False))
-    n_repeats = len(triples) - len(set(triples))
-    # Ordinary prose repeats its triples too, but reaches this share only in a whole book.
-    return len(set(cells)) > 1 and n_repeats >= max(_LEAST_REPEATED_SHARE * len(triples), 2)
+    if not word[0].islower() or sentence.endswith("..."):
+        return False
+    last = re.split(r"(?<=\w[.!?])\s", sentence)[-1]
+    is_inside = word in last and last[:1].isupper() and re.search(place, last)
+    return bool(is_inside or re.search(rf"{_GAP}\s", last))
+
+
+def is_no_word(texts: Strings, spans: Spans, tokenizer: Tokenizer) -> np.ndarray:
+    """Return a mask of the spans in a vocabulary's spelling (##bird), or with a left-over mark."""
+    is_found = spans.end > spans.start + 1
+    first, last = texts.data[spans.start[is_found]], texts.data[spans.end[is_found] - 1]
+    is_found[is_found] = np.isin(first, _FIRST_BYTES) | (last == ord("*"))
+    for at in np.flatnonzero(is_found):
+        word = texts.text(spans.start[at], spans.end[at])
+        # Ġ is a space only to a byte-level vocabulary. It is also a letter of Maltese.
+        is_a_piece = word[0] == "Ġ" and tokenizer.token_to_id(word) is not None
+        is_found[at] = is_a_piece or bool(_LEFT_OVER.fullmatch(word))
+    return is_found

@@ -15,7 +15,7 @@ from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.export.tokenizer import validate_tokenizer
 from fastcloze.options import SizeLimits
 from fastcloze.ragged import Strings
-from fastcloze.text.blanks import Spans
+from fastcloze.text.edits import Spans
 from fastcloze.text.token_cache import can_cut, cut
 from fastcloze.text.tokens import Encoder
 from tests.support.checkpoints import write_checkpoint

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
@@ -15,9 +15,11 @@ from fastcloze.options import MultiPiece, Pool
 from fastcloze.ragged import Strings
 from fastcloze.runtime.batching import Schedule
 from fastcloze.text import typos
-from fastcloze.text.blanks import Spans, without_markers
-from fastcloze.text.separators import count_separators, joined_as_pairs
-from fastcloze.text.status import Note, Status, flag
+from fastcloze.text.blanks import Filled, fill_blanks, has_blank, without_markers
+from fastcloze.text.cleaning import cleaned, without_edge_spaces
+from fastcloze.text.edits import Edited, Spans
+from fastcloze.text.separators import count_separators, has_unknown_separator, joined_as_pairs
+from fastcloze.text.status import Note, Status, all_ok, flag
 from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
 
 
@@ -25,6 +27,7 @@ from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
 class ContextSettings:
     """How a task's texts are shown to the model. An objective refuses the settings it lacks."""
 
+    as_written: bool = False
     multi_piece: MultiPiece = "l2r"
     segments: bool = False
     correct_boundaries: bool = False
@@ -67,6 +70,7 @@ class Located:
 class Objective(ABC):
     total_name: ClassVar[str]  # The name of the column with a whole text's log probability.
     sees_both_sides: ClassVar[bool]  # Whether the text after a span affects it.
+    start_tokens: tuple[bytes, ...] = ()  # Written at a text's start, these stand for ours.
     notices: tuple[str, ...] = ()  # Warnings about the options, each of which is shown once.
 
     def __init__(self, encoder: Encoder, settings: ContextSettings) -> None:
@@ -80,6 +84,17 @@ class Objective(ABC):
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
         """Return the contexts with their targets put in, the targets' spans, and notes."""
 
+    def filled(
+        self, contexts: Strings, targets: Strings, *, is_continuation: bool = False
+    ) -> Filled:
+        return fill_blanks(
+            contexts,
+            targets,
+            self.start_tokens,
+            is_continuation=is_continuation,
+            as_written=self.settings.as_written,
+        )
+
     def stand_ins(self, contexts: Strings) -> Strings:
         """Return a placeholder target for each context, which only keeps the blank's place."""
         return Strings.from_arrow(pa.repeat(f" {self.plain_word}", len(contexts)))
@@ -92,38 +107,54 @@ class Objective(ABC):
         letters = (token for token in self.encoder.tokenizer.get_vocab() if token.isalpha())
         return min(letters, key=lambda token: (len(token), not token.islower(), token))
 
-    def without_markers(self, texts: Strings) -> tuple[np.ndarray, np.ndarray]:
-        """Return where each text starts and ends, without written start and end tokens."""
-        return without_markers(texts)
+    def read(self, given: Edited) -> Edited:
+        """Return whole texts as a reader saw them, without any written start and end tokens."""
+        if self.settings.as_written:
+            return given.cut_to(*without_markers(given.texts, self.start_tokens))
+        texts = (edited := cleaned(given)).texts
+        return edited.cut_to(
+            *without_edge_spaces(texts, *without_markers(texts, self.start_tokens))
+        )
 
-    def spaced(self, texts: Strings) -> Strings:
+    def spaced(self, edited: Edited) -> Edited:
         """Apply --leading-space."""
-        return texts
+        return edited
 
-    def normalized(self, given: Strings) -> tuple[Strings, np.ndarray]:
-        """Return the normalized texts, and each one's offset into the original.
+    def text_status(self, texts: Strings) -> np.ndarray:
+        """Return each whole text's status. It must have a value, and hold no blank."""
+        is_missing = texts.is_blank()
+        if not self.settings.as_written:
+            is_missing |= typos.is_missing(texts)
+        status = flag(all_ok(len(texts)), is_missing, Status.MISSING_VALUE)
+        status = flag(status, has_blank(texts), Status.MULTIPLE_BLANKS)
+        return flag(status, self._has_unknown_separator(texts), Status.UNKNOWN_SEPARATOR)
 
-        Normalizing removes written start and end tokens, and applies --leading-space.
-        """
-        starts, ends = self.without_markers(given)
-        texts = self.spaced(Strings.from_arrow(given.between(starts, ends)))
-        return texts, ends - texts.ends
+    def _has_unknown_separator(self, texts: Strings) -> np.ndarray:
+        if self.settings.as_written or self.settings.segments:
+            return np.zeros(len(texts), bool)
+        return has_unknown_separator(texts, self.encoder.tokenizer)
 
     def locate(self, texts: Strings, spans: Spans) -> Located:
         """Tokenize the texts, and find each span's tokens, its status and the notes on its text."""
         if self.settings.segments and (form := self.encoder.pair_form):
             texts, spans = joined_as_pairs(texts, spans, form.separator)
-        given, texts = texts, self.spaced(texts)
-        if texts is not given:
-            shift = (texts.ends - given.ends)[spans.row]
-            spans = replace(spans, start=spans.start + shift, end=spans.end + shift)
+        spaced = self.spaced(Edited(texts))
+        texts, spans = spaced.texts, spaced.forward(spans)
         tokens = self.encoder.tokenize(texts)
         located, status = self.span_tokens(tokens, spans)
         if self.settings.segments:  # A window might leave out the separator.
             is_pair = count_separators(texts)[spans.row] > 0
             status = flag(status, self.is_windowed(located) & is_pair, Status.TOO_LONG)
         notes = self.context_notes(tokens, spans.row, located)
+        if (notes & Note.INNER_SEPARATOR).any():
+            is_unknown = self._has_unknown_separator(texts)[spans.row]
+            status = flag(status, is_unknown, Status.UNKNOWN_SEPARATOR)
         return Located(tokens, spans, located, status, notes)
+
+    def target_status(self, targets: Located) -> np.ndarray:
+        """Return the statuses that the spans have when they are scored, and not only embedded."""
+        is_ok = targets.status == Status.OK
+        return np.where(is_ok, self.score_status(targets.span_tokens), targets.status)
 
     def context_notes(self, tokens: Tokens, row: np.ndarray, located: SpanTokens) -> np.ndarray:
         """Return the notes on what the model sees around each span. `row` is the span's text."""
@@ -132,24 +163,6 @@ class Objective(ABC):
         notes = Note.WINDOWED.where(self.is_windowed(located))
         notes |= Note.UNKNOWN_CONTEXT.where(is_unknown)
         return notes | Note.INNER_SEPARATOR.where(has_separator)
-
-    def typo_notes(self, texts: Strings, spans: Spans) -> np.ndarray:
-        """Return the notes on what is probably a typo in each span, or just before it."""
-        encoder = self.encoder
-        is_decomposed = typos.has_decomposed_accents(texts, encoder)
-        notes = Note.DECOMPOSED_ACCENTS.where(is_decomposed[spans.row])
-        if encoder.keeps_spaces:
-            notes |= Note.SPACED_PUNCTUATION.where(typos.is_spaced_punctuation(texts, spans))
-            notes |= Note.ODD_SPACE.where(typos.has_odd_space(texts, spans, encoder))
-        return notes
-
-    def whole_text_notes(self, tokens: Tokens, spans: SpanTokens) -> np.ndarray:
-        """Return further notes on the spans that `word_tokens` cuts whole texts into."""
-        return np.zeros(len(spans.first), np.int32)
-
-    def text_starts(self, tokens: Tokens) -> np.ndarray:
-        """Return the index of each text's first token that the model is to see."""
-        return tokens.offsets[:-1]
 
     def span_tokens(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
         return self.encoder.locate(tokens, spans)
@@ -161,10 +174,6 @@ class Objective(ABC):
     @abstractmethod
     def seen_to(self, located: SpanTokens) -> np.ndarray:
         """Return, for each span, the index after the last token that the model sees."""
-
-    def score_notes(self, targets: Located) -> np.ndarray:
-        """Return further notes, which apply to a span's score but not to its vector."""
-        return np.zeros_like(targets.notes)
 
     @abstractmethod
     def is_windowed(self, located: SpanTokens) -> np.ndarray:

@@ -16,10 +16,9 @@ from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
 from fastcloze.ragged import Strings, expand, matches, offsets_of, past_previous_true, ranges
 from fastcloze.runtime.batching import Schedule
-from fastcloze.text.blanks import Spans, fill_blanks
+from fastcloze.text.edits import Edited, Spans
 from fastcloze.text.status import Note, Status, all_ok, flag
 from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
-from fastcloze.text.typos import has_mistyped_blank, has_needless_space
 
 _DEFAULT_WINDOW_TOKENS = 2048  # On the CPU, attention's memory grows with the square of this.
 _SPAN_TOKENS = 2048
@@ -33,8 +32,11 @@ class Causal(Objective):
         super().__init__(encoder, settings)
         limit = encoder.sizes.max_tokens
         window = settings.window or min(limit, _DEFAULT_WINDOW_TOKENS)
-        if not 2 <= window <= limit:
-            raise OptionError(Option("window"), f"must be from 2 to this model's {limit:,} tokens.")
+        least = max(len(encoder.special.before), 1) + 1
+        if not least <= window <= limit:
+            raise OptionError(
+                Option("window"), f"must be from {least} to this model's {limit:,} tokens."
+            )
         if settings.bos and not encoder.special.before:
             raise FastclozeError(
                 "This model has no special token that could start a text.",
@@ -44,10 +46,11 @@ class Causal(Objective):
         if settings.multi_piece != "l2r":
             self.notices = (f"{Option('multi_piece')} does not apply to a causal model.",)
         self.prefix = encoder.special.before if settings.bos else []
+        self.start_tokens = tuple(encoder.written([token]).encode() for token in self.prefix)
         self.capacity = window - len(self.prefix)  # The text's own tokens in a window.
         # Running text has windows at fixed places. A target has one that ends where it does.
         self.stride = (settings.stride or window // 2) if settings.is_running_text else None
-        if self.stride and self.stride >= window:
+        if self.stride and self.stride > window - max(len(self.prefix), 1):
             raise OptionError(
                 Option("stride"), f"must be less than the window's {window:,} tokens."
             )
@@ -57,7 +60,7 @@ class Causal(Objective):
                 "is for masked models, and this one is causal.",
                 "Drop it.",
             )
-        if settings.correct_boundaries and not encoder.keeps_spaces:
+        if settings.correct_boundaries and not encoder.marks_word_starts:
             raise OptionError(
                 Option("correct_boundaries", True),
                 "is for tokens that begin with a space, and this model's do not.",
@@ -65,34 +68,19 @@ class Causal(Objective):
             )
 
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
-        texts, spans, after, has_added_space = fill_blanks(contexts, targets, is_continuation=True)
-        notes = Note.MISTYPED_BLANK.where(has_mistyped_blank(contexts, targets))
-        added = np.flatnonzero(has_added_space & (spans.status == Status.OK))
-        is_needless = has_needless_space(texts, spans.start[added], self.encoder)
-        notes[added] |= Note.ADDED_SPACE.where(is_needless)
-        return texts, spans, notes | Note.RIGHT_CONTEXT_UNUSED.where(matches(after, r"[\pL\pN]"))
+        texts, spans, after = self.filled(contexts, targets, is_continuation=True)
+        return texts, spans, Note.RIGHT_CONTEXT_UNUSED.where(matches(after, r"[\pL\pN]"))
 
-    def without_markers(self, texts: Strings) -> tuple[np.ndarray, np.ndarray]:
-        """A start token that the user has written out stands for ours."""
-        starts, ends = super().without_markers(texts)
-        return self._past_start_token(texts, starts, ends), ends
-
-    def _past_start_token(self, texts: Strings, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        written = self.encoder.written(self.prefix).encode()
-        return starts + len(written) * texts.has_at(starts, written, ends)
-
-    def spaced(self, texts: Strings) -> Strings:
+    def spaced(self, edited: Edited) -> Edited:
         """Put a space before each text, unless it has one or the tokenizer adds one itself."""
         if not self.settings.leading_space or self.encoder.marks_first_word:
-            return texts
-        first = self._past_start_token(texts, texts.starts, texts.ends)
-        is_bare = (first < texts.ends) & (np.append(texts.data, 0)[first] > ord(" "))
-        data = np.insert(texts.data, first[is_bare], ord(" "))
-        return Strings(data, texts.offsets + offsets_of(is_bare))
+            return edited
+        firsts = edited.texts.starts[edited.texts.ends > edited.texts.starts]
+        bare = firsts[edited.texts.data[firsts] > ord(" ")]
+        return edited.replacing(bare, bare, " ")
 
     def span_tokens(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
         located, status = super().span_tokens(tokens, spans)
-        located = replace(located, text_start=self.text_starts(tokens)[spans.row])
         if self.settings.correct_boundaries:  # All of the spaces before a word belong to it.
             after_text = past_previous_true(~self.encoder.is_only_spaces[tokens.ids])
             first = after_text[located.first].clip(located.text_start, located.first)
@@ -124,21 +112,13 @@ class Causal(Objective):
         With vectors it is several, so that a long text's vectors need not be in memory together.
         """
         begins = np.zeros(len(tokens.ids), bool)
-        first = self.text_starts(tokens) + (not self.prefix)
+        first = tokens.offsets[:-1] + (not self.prefix)
         n_scored = np.maximum(tokens.offsets[1:] - first, 0)
         is_cut = self.settings.reads_own_vectors and not self.settings.correct_boundaries
         size = _SPAN_TOKENS if is_cut else len(tokens.ids) + 1
         text, step = expand(-(-n_scored // size))
         begins[first[text] + step * size] = True
         return begins
-
-    def text_starts(self, tokens: Tokens) -> np.ndarray:
-        """Pass over a written start token, in a text that `without_markers` has not cut."""
-        starts = tokens.offsets[:-1]
-        if not self.prefix:
-            return starts
-        is_written = np.append(tokens.ids, -1)[starts] == self.prefix[0]
-        return starts + (is_written & (starts < tokens.offsets[1:]))
 
     def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScoreReadouts:
         span, step = expand(located.count)
@@ -191,9 +171,9 @@ class Causal(Objective):
         ends = starts.copy()  # A window runs as far as the last token that is read in it.
         np.maximum.at(ends, sequence, read + 1)
         lengths = ends - starts + n_prefix
-        ids = tokens.ids[ranges(starts - n_prefix, lengths)]
-        if self.prefix:
-            ids[offsets_of(lengths)[:-1]] = self.prefix[0]
+        ids = tokens.ids.take(ranges(starts - n_prefix, lengths), mode="clip")
+        for step, token in enumerate(self.prefix):
+            ids[offsets_of(lengths)[:-1] + step] = token
         readouts = sequence, read - start + n_prefix, target
         schedule = pack_trees(ids, lengths, readouts, self.encoder.sizes)
         return (

@@ -13,14 +13,13 @@ from fastcloze.engine.objectives.buckets import Windows, bucket
 from fastcloze.errors import FastclozeError, Option
 from fastcloze.models.batch import Outputs
 from fastcloze.options import MultiPiece, Pool
-from fastcloze.ragged import Strings, as_bytes, expand, offsets_of, ranges
+from fastcloze.ragged import Strings, as_bytes, classify, expand, join, offsets_of, ranges
 from fastcloze.runtime.batching import Schedule
 from fastcloze.text import spacing
-from fastcloze.text.blanks import Spans, fill_blanks, touches_a_word
+from fastcloze.text.blanks import touches_a_word
+from fastcloze.text.edits import Spans
 from fastcloze.text.status import Note, Status, all_ok, flag
 from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
-
-_PHRASE_TOKENS = 3
 
 
 class Masked(Objective):
@@ -41,33 +40,44 @@ class Masked(Objective):
             )
 
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
-        texts, spans, *_ = fill_blanks(contexts, targets)
+        texts, spans, _ = self.filled(contexts, targets)
         notes = np.zeros(len(contexts), np.int32)
         if not self.settings.has_stand_ins and (rows := touches_a_word(texts, spans)).any():
-            some = (Strings.from_arrow(s.to_arrow().filter(rows)) for s in (contexts, targets))
-            notes[rows] = Note.CONTEXT_RETOKENIZED.where(self._changes_its_context(*some))
+            notes[rows] = Note.CONTEXT_RETOKENIZED.where(self._changes_context(texts, spans[rows]))
         return texts, spans, notes
 
     def stand_ins(self, contexts: Strings) -> Strings:
-        """A word would change the tokens of letters that it touches, so there a lone token serves.
+        """A word would change the tokens of letters that it touches, so there one token serves."""
+        plain = pa.repeat(self.plain_word, len(contexts))
+        touches = touches_a_word(*self.filled(contexts, Strings.from_arrow(plain))[:2])
+        return Strings.from_arrow(
+            pc.if_else(touches, self._lone_token if touches.any() else "", plain)
+        )
 
-        SentencePiece would put a space after a written mask, but not after an unknown character.
-        """
-        encoder, plain = self.encoder, pa.repeat(self.plain_word, len(contexts))
-        mask = encoder.written([encoder.special.mask or 0])
-        touches = touches_a_word(*fill_blanks(contexts, Strings.from_arrow(plain))[:2])
-        lone = "\U0010fffd" if touches.any() and encoder.marks_first_word else mask
-        return Strings.from_arrow(pc.if_else(touches, lone, plain))
+    @property
+    def _lone_token(self) -> str:
+        """SentencePiece puts a space after a written mask, but not after an unknown character."""
+        encoder = self.encoder
+        return (
+            "\U0010fffd"
+            if encoder.marks_first_word
+            else encoder.written([encoder.special.mask or 0])
+        )
 
-    def _changes_its_context(self, contexts: Strings, targets: Strings) -> np.ndarray:
-        """Return a mask of the rows whose target changes the tokens of its context."""
-        around = []
-        for fillers in targets, self.stand_ins(contexts):
-            texts, spans, *_ = fill_blanks(contexts, fillers)
-            tokens = self.encoder.tokenize(texts)
-            filler = self.encoder.locate(tokens, spans)[0]
-            ids = np.delete(tokens.ids, ranges(filler.first, filler.count))
-            around.append(as_bytes(ids, tokens.offsets - offsets_of(filler.count)))
+    def _changes_context(self, texts: Strings, spans: Spans) -> np.ndarray:
+        """Return a mask of the targets that change the tokens of the text around them."""
+        before = texts.between(texts.starts[spans.row], spans.start)
+        after, around = texts.between(spans.end, texts.ends[spans.row]), []
+        for filler in texts.between(spans.start, spans.end), self._lone_token:
+            filled = join(before, filler, after)
+            start = filled.starts + (spans.start - texts.starts[spans.row])
+            end = filled.ends - (texts.ends[spans.row] - spans.end)
+            tokens = self.encoder.tokenize(filled)
+            pieces = self.encoder.locate(
+                tokens, Spans(np.arange(len(spans)), start, end, spans.status)
+            )[0]
+            ids = np.delete(tokens.ids, ranges(pieces.first, pieces.count))
+            around.append(as_bytes(ids, tokens.offsets - offsets_of(pieces.count)))
         return pc.not_equal(*around).to_numpy(zero_copy_only=False)
 
     def span_tokens(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
@@ -77,16 +87,6 @@ class Masked(Objective):
             status = np.where(is_held, spans.status, status)
         return located, status
 
-    def whole_text_notes(self, tokens: Tokens, spans: SpanTokens) -> np.ndarray:
-        """In a script without spaces, what SentencePiece takes for a word is a whole phrase."""
-        is_phrase = (spans.count >= _PHRASE_TOKENS) & (self.settings.multi_piece != "original")
-        if tokens.texts.data.max(initial=0) < 0x80:
-            return Note.UNSEGMENTED.where(np.zeros_like(is_phrase))
-        starts, ends = self.encoder.places(tokens)
-        edges = starts[spans.first[is_phrase]], ends[(spans.first + spans.count - 1)[is_phrase]]
-        is_phrase[is_phrase] = spacing.count_unspaced(tokens.texts, *edges) >= _PHRASE_TOKENS
-        return Note.UNSEGMENTED.where(is_phrase)
-
     def score_status(self, located: SpanTokens) -> np.ndarray:
         is_long = located.count > self.encoder.capacity
         return flag(all_ok(len(is_long)), is_long, Status.TOO_LONG)
@@ -94,11 +94,18 @@ class Masked(Objective):
     def seen_to(self, located: SpanTokens) -> np.ndarray:
         return located.text_end
 
-    def score_notes(self, targets: Located) -> np.ndarray:
-        located, spans = targets.span_tokens, targets.spans
+    def target_status(self, targets: Located) -> np.ndarray:
+        """In place of a last word with no punctuation after it, the model expects a full stop."""
+        status = super().target_status(targets)
+        if self.settings.as_written:
+            return status
+        located, spans, texts = targets.span_tokens, targets.spans, targets.tokens.texts
         at_end = located.first + located.count == located.text_end
-        at_end |= spans.end >= targets.tokens.texts.trimmed()[1][spans.row]
-        return Note.BLANK_AT_END.where(at_end)
+        at_end = (at_end | (spans.end >= texts.trimmed()[1][spans.row])) & (status == Status.OK)
+        at_end[at_end] = ~classify(
+            texts.character_before(spans.end[at_end]), spacing.is_punctuation
+        )
+        return flag(status, at_end, Status.BLANK_AT_END)
 
     def is_windowed(self, located: SpanTokens) -> np.ndarray:
         return located.text_end - located.text_start > self.encoder.capacity
@@ -109,7 +116,12 @@ class Masked(Objective):
         return n_passes, n_passes * length
 
     def word_tokens(self, tokens: Tokens) -> np.ndarray:
-        return self.encoder.begins_word(tokens)
+        """In a script without spaces, SentencePiece would take a whole phrase for one word."""
+        begins, texts = self.encoder.begins_word(tokens), tokens.texts
+        if self.settings.as_written or texts.data.max(initial=0) < 0x80:
+            return begins
+        is_unspaced = spacing.count_unspaced(texts, *self.encoder.places(tokens)) > 0
+        return begins | is_unspaced | np.append(False, is_unspaced)[:-1]
 
     def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScoreReadouts:
         capacity = self.encoder.capacity

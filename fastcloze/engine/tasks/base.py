@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +15,12 @@ from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
 from fastcloze.ragged import Strings, expand, offsets_of, split_by_cost
 from fastcloze.runtime.batching import Schedule
-from fastcloze.tables.read.columns import WantedColumn, column_of, text_column
+from fastcloze.tables.read.columns import WantedColumn, text_column
 from fastcloze.tables.read.source import Source
-from fastcloze.text.blanks import Spans
+from fastcloze.text.doubts import Doubts
+from fastcloze.text.edits import Spans
 from fastcloze.text.status import Status, flag, verdict_columns
 from fastcloze.text.tokens import Encoder
-from fastcloze.text.typos import missing_value_in
 
 Columns = dict[str, pa.Array]
 
@@ -76,8 +76,16 @@ class Task(ABC):
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         """Yield at least one slice, and at least one output row for each input row, in order."""
 
+    def fitted(self, source: Source) -> Self:
+        """Return the task with the options that the input's own columns imply."""
+        return self
+
+    def doubts(self, source: Source) -> Doubts:
+        """Go through the whole input for what must stop a run."""
+        return Doubts()
+
     def prepared(self, source: Source) -> Source:
-        """Check the whole input, and return it as `slices` is to get it."""
+        """Return the input as `slices` is to get it."""
         return source
 
     def texts(self, table: pa.Table) -> dict[str, Strings]:
@@ -87,17 +95,6 @@ class Task(ABC):
     def left_out(self, names: list[str]) -> list[str]:
         """List those of the input's columns that the output does not repeat."""
         return []
-
-
-def input_notices(task: Task, table: pa.Table) -> Iterator[str]:
-    """Yield a warning for each scored column with a cell such as NA, which may be no word."""
-    for name in (column.name for column in task.columns() if column.kind != "key"):
-        if cell := missing_value_in(column_of(table, name)):
-            yield (
-                f"The column {name!r} has cells that hold {cell}, which are scored as that text, "
-                "and affect any words after them. If they stand for missing values, leave them "
-                'empty. In R, save the table with na = "".'
-            )
 
 
 def result_bytes(outputs: Outputs, sizes: Sizes) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from fastcloze.engine.tasks.base import OutputSlice, Task, input_notices
+from fastcloze.engine.tasks.base import OutputSlice, Task
 from fastcloze.errors import each_notice_once, log
 from fastcloze.models.batch import Results
 from fastcloze.tables.read.source import Block, Source, blocks
@@ -38,8 +38,6 @@ def check(task: Task, source: Source, encoder: Encoder) -> Findings:
     source = task.prepared(source)
     findings, outputs = Findings(), task.outputs(encoder.sizes)
     for block in blocks(source, _BLOCK_ROWS):
-        for notice in input_notices(task, block.table):
-            log.warning(notice)
         given = {key: texts.to_arrow() for key, texts in task.texts(block.table).items()}
         for output in task.slices(block.table, encoder):
             for notice in output.notices:

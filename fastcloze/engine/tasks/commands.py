@@ -17,7 +17,9 @@ from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.predict import Predict
 from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.tasks.words import words_task
+from fastcloze.tables.read.in_memory import Data
 from fastcloze.tables.read.options import ReadOptions
+from fastcloze.tables.read.source import Source, open_source
 
 _TASKS: dict[type, Callable[[Any], Task]] = {
     ScoreOptions: Score,
@@ -27,8 +29,12 @@ _TASKS: dict[type, Callable[[Any], Task]] = {
 }
 
 
-def task_for(options: TaskOptions, read: ReadOptions) -> Task:
-    """Make the task. A file that the options name is read in the input's encoding."""
-    if isinstance(options, ChoiceOptions):
-        return choose_task(options, read)
-    return _TASKS[type(options)](options)
+def open_task(options: TaskOptions, data: Data, read: ReadOptions) -> tuple[Task, Source]:
+    """Make the task, and open its input. A file that the options name shares its encoding."""
+    task = (
+        choose_task(options, read)
+        if isinstance(options, ChoiceOptions)
+        else _TASKS[type(options)](options)
+    )
+    source = open_source(data, task.columns(), read)
+    return task.fitted(source), source

@@ -1,10 +1,8 @@
 """Contextual vectors of words in unmasked text."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,15 +21,23 @@ from fastcloze.engine.tasks.base import (
     span_columns,
     vector_columns,
 )
-from fastcloze.errors import Option, log
+from fastcloze.errors import Option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.ragged import Strings
-from fastcloze.tables.read.columns import WantedColumn, find_column, number_column, text_column
+from fastcloze.tables.read.columns import (
+    Kind,
+    WantedColumn,
+    find_column,
+    number_column,
+    text_column,
+)
 from fastcloze.text import spans as find
-from fastcloze.text.blanks import Spans, without_markers
+from fastcloze.text.cleaning import cleaned
+from fastcloze.text.edits import Edited, Spans
 from fastcloze.text.status import Status, verdict_columns
 from fastcloze.text.tokens import Encoder, SpanTokens
+from fastcloze.text.typos import is_missing
 
 
 @dataclass(frozen=True)
@@ -47,19 +53,26 @@ class Embed(Task):
     @property
     def settings(self) -> ContextSettings:
         return ContextSettings(
+            as_written=self.options.as_written,
             segments=self.options.segments,
             bos=self.options.bos,
             leading_space=self.options.leading_space,
             window=self.options.window,
         )
 
+    @property
+    def _offset_columns(self) -> tuple[str, str]:
+        return self.options.start_column or "start", self.options.end_column or "end"
+
     def columns(self) -> list[WantedColumn]:
-        wanted = [WantedColumn(self.options.text_column, Option("text_column"))]
-        if self.options.spans == "offsets":
-            wanted += [WantedColumn("start"), WantedColumn("end")]
-        if self.options.spans == "word" or self.options.word_column != "word":
-            wanted.append(WantedColumn(self.options.word_column, Option("word_column")))
-        return wanted
+        options = self.options
+        wanted = [WantedColumn(options.text_column, Option("text_column"))]
+        if options.spans == "offsets" or options.start_column or options.end_column:
+            flags = Option("start_column"), Option("end_column")
+            wanted += map(WantedColumn, self._offset_columns, flags)
+        is_needed = options.spans == "word" or options.word_column != "word"
+        kind: Kind = "text" if is_needed else "optional"
+        return [*wanted, WantedColumn(options.word_column, Option("word_column"), kind)]
 
     def left_out(self, names: list[str]) -> list[str]:
         return [self.options.text_column]
@@ -71,10 +84,8 @@ class Embed(Task):
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         texts, spans = self.find_spans(table)
         labels = span_columns(texts, spans, "span_index")
-        self._warn_of_other_words(table, spans.row, labels["word"])
-        texts, spans = find.cut_to(texts, spans, *without_markers(texts))
         objective = objective_of(encoder, self.settings)
-        placed = objective.locate(texts, spans)
+        placed = objective.locate(*_carried_over(objective.read(Edited(texts)), spans))
         tokens, all_tokens, status = placed.tokens, placed.span_tokens, placed.status
         n_tokens = np.minimum(all_tokens.text_end - all_tokens.text_start, encoder.capacity)
         n_readouts = np.ones_like(n_tokens) if objective.sees_both_sides else all_tokens.count
@@ -87,77 +98,85 @@ class Embed(Task):
 
     def places(self, table: pa.Table) -> tuple[pa.Array, pa.Table]:
         """Return the texts, and each span's `row`, `start`, `end` and `status`, with no model."""
-        texts, spans = self.find_spans(table)
+        given, spans = self.find_spans(table)
+        texts, spans = _carried_over(self._read(given), spans)
         verdicts = {"row": spans.row} | verdict_columns(spans.status)
         return texts.to_arrow(), pa.table(verdicts | span_columns(texts, spans, "span_index"))
 
     def find_spans(self, table: pa.Table) -> tuple[Strings, Spans]:
         """Return the texts without tags, and their spans. A text with none gets a failed one."""
         texts, tagged = find.from_tags(text_column(table, self.options.text_column))
-        is_open = ~texts.is_blank()
+        is_open = self._has_value(texts)
         groups = [find.failed(np.flatnonzero(~is_open), Status.MISSING_VALUE)]
+        is_disputed, cross_checks = np.zeros(len(texts), bool), not self.options.as_written
 
         def keep(spans: Spans) -> None:
-            groups.append(spans)
+            groups.append(find.tightened(texts, spans[is_open[spans.row]]))
             is_open[spans.row] = False
 
-        has_offsets = self._uses("offsets", table, "start", "end")
-        if has_offsets:
-            (start, has_start), (end, has_end) = (number_column(table, n) for n in ("start", "end"))
-            rows = np.flatnonzero(is_open & (has_start | has_end))
+        if has_offsets := self._uses("offsets", table, *self._offset_columns):
+            (start, has_start), (end, has_end) = (
+                number_column(table, n) for n in self._offset_columns
+            )
+            rows = np.flatnonzero(has_start | has_end)
             keep(find.from_offsets(texts, rows, start[rows], end[rows]))
         if self._uses("tags", table):
-            keep(tagged[is_open[tagged.row]])
+            if cross_checks and has_offsets:
+                claimed = find.tightened(texts, tagged)
+                is_disputed |= _disagree(find.merge(groups), claimed, len(texts), np.equal)
+            keep(tagged)
         if has_words := self._uses("word", table, self.options.word_column):
-            words = self._words(table)
-            rows = np.flatnonzero(is_open & (pc.binary_length(words).to_numpy() > 0))
-            keep(find.from_words(texts, rows, words.take(rows).to_pylist()))
+            rows, places = self._places_of_words(table, texts)
+            if cross_checks:
+                is_disputed |= _disagree(find.merge(groups), places, len(texts), np.less_equal)
+            counts = np.bincount(places.row, minlength=len(texts))
+            keep(places[counts[places.row] == 1])
+            keep(find.failed(rows[counts[rows] > 1], Status.AMBIGUOUS_SPAN))
+            keep(find.failed(rows, Status.SPAN_NOT_FOUND))
         reason = Status.MISSING_VALUE if has_offsets or has_words else Status.SPAN_NOT_FOUND
         keep(find.failed(np.flatnonzero(is_open), reason))
-        return texts, find.tightened(texts, find.merge(groups))
+        spans = find.merge(groups)
+        return texts, spans.flagged(is_disputed[spans.row], Status.AMBIGUOUS_SPAN)
 
     def _uses(self, source: str, table: pa.Table, *columns: str) -> bool:
         is_there = all(find_column(table.column_names, name) for name in columns)
         return self.options.spans in {"auto", source} and is_there
 
-    def _words(self, table: pa.Table) -> pa.Array:
-        return pc.utf8_trim_whitespace(text_column(table, self.options.word_column).to_arrow())
+    def _read(self, cells: Strings) -> Edited:
+        return Edited(cells) if self.options.as_written else cleaned(Edited(cells))
 
-    def _warn_of_other_words(self, table: pa.Table, rows: np.ndarray, span_words: pa.Array) -> None:
-        """Offsets that count bytes or tags, or count from 1, can land on another word."""
-        if self.options.spans != "auto":
-            return
-        claims: list[dict[str, Any]] = []
-        if self._uses("word", table, self.options.word_column):
-            claims.append({"row": np.arange(len(table)), "word": self._words(table)})
-        if self._uses("offsets", table, "start", "end"):
-            texts, tagged = find.from_tags(text_column(table, self.options.text_column))
-            claims.append({"row": tagged.row, "word": span_columns(texts, tagged, "")["word"]})
-        if not claims:
-            return
-        used = [(row, word) for row, word in zip(rows, span_words.to_pylist(), strict=True) if word]
-        for claim in claims:
-            if odd := _disagreements(used, claim["row"], claim["word"]):
-                used_word, other = next(iter(odd.values()))
-                log.warning(
-                    f"In {len(odd):,} rows, offsets, tags and the word column do not agree, and "
-                    f"the first of them is used ({used_word!r}, not {other!r}). Offsets count "
-                    "characters from 0 without the tags, and end is one past the last. Choose "
-                    f"with {Option('spans')}."
-                )
+    def _has_value(self, cells: Strings) -> np.ndarray:
+        return ~cells.is_blank() & (self.options.as_written or ~is_missing(cells))
+
+    def _places_of_words(self, table: pa.Table, texts: Strings) -> tuple[np.ndarray, Spans]:
+        """Return the rows that name a word, and every place at which it stands in their texts."""
+        words, read = (
+            self._read(text_column(table, self.options.word_column)).texts,
+            self._read(texts),
+        )
+        rows = np.flatnonzero(self._has_value(words))
+        named = pc.utf8_trim_whitespace(words.to_arrow().take(rows)).to_pylist()
+        return rows, read.back(find.from_words(read.texts, rows, named))
 
 
-def _disagreements(
-    used: list[tuple[int, str]], rows: np.ndarray, words: pa.Array
-) -> dict[int, tuple[str, str]]:
-    """Return (word used, word claimed) for each row in which the two never agree."""
-    claimed = defaultdict(list)
-    for row, word in zip(rows.tolist(), words.to_pylist(), strict=True):
-        if word and word.strip():
-            claimed[row].append(word)
-    pairs = [(row, word, other) for row, word in used for other in claimed.get(row, ())]
-    agreeing = {row for row, word, other in pairs if word.strip().lower() == other.strip().lower()}
-    return {row: (word, other) for row, word, other in pairs if row not in agreeing}
+def _carried_over(read: Edited, spans: Spans) -> tuple[Strings, Spans]:
+    """Return the edited texts and the spans there. One of which nothing is left is not found."""
+    return read.texts, find.tightened(read.texts, read.forward(spans)) if read.steps else spans
+
+
+def _disagree(used: Spans, claimed: Spans, n_rows: int, fits: np.ufunc) -> np.ndarray:
+    """Return a mask of the rows that have both kinds of span, and none in the same place.
+
+    Offsets that count bytes or tags, or count from 1, land on another word. `fits` compares the
+    edges: a word need only lie inside the span that is used, which may be a phrase.
+    """
+    used, claimed = used[used.status == Status.OK], claimed[claimed.status == Status.OK]
+    claimed = claimed[np.isin(claimed.row, used.row)]
+    nearest = used[np.searchsorted(used.start, claimed.start, "right") - 1]
+    agrees = fits(nearest.start, claimed.start) & fits(claimed.end, nearest.end)
+    is_disputed = np.bincount(claimed.row, minlength=n_rows) > 0
+    is_disputed[claimed.row[agrees]] = False
+    return is_disputed
 
 
 def _columns(

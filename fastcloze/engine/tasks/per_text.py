@@ -21,10 +21,8 @@ from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import BITS_PER_NAT, Outputs, Results
 from fastcloze.options import Pool
 from fastcloze.ragged import Strings
-from fastcloze.tables.read.columns import text_column
-from fastcloze.text.blanks import Spans
-from fastcloze.text.spans import text_status
-from fastcloze.text.status import Note, Status, flag, warnings_for
+from fastcloze.text.edits import Edited
+from fastcloze.text.status import Note, Status, flag
 from fastcloze.text.tokens import Encoder, Tokens
 
 
@@ -36,7 +34,10 @@ class PerText(RunningText):
     def __post_init__(self) -> None:
         self.refuse_options_of_words("per_text")
         refuse_beside(
-            Option("per_text", True), by=self.options.by, per_token=self.options.per_token
+            Option("per_text", True),
+            by=self.options.by,
+            one_text=self.options.one_text,
+            per_token=self.options.per_token,
         )
         super().__post_init__()
 
@@ -47,7 +48,7 @@ class PerText(RunningText):
         return replace(super().outputs(sizes), top_k=0)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        return self.score_texts(text_column(table, self.options.text_column), encoder)
+        return self.score_texts(self.shown_texts(table).texts, encoder)
 
     def score_texts(
         self, given: Strings, encoder: Encoder, faults: np.ndarray | None = None
@@ -57,20 +58,15 @@ class PerText(RunningText):
         `faults` are the statuses that the texts have already.
         """
         objective = objective_of(encoder, self.settings)
-        texts, _ = objective.normalized(given)
-        tokens, status = encoder.tokenize(texts), text_status(texts)
+        texts = objective.spaced(objective.read(Edited(given))).texts
+        tokens, status = encoder.tokenize(texts), objective.text_status(texts)
         status = status if faults is None else np.where(faults, faults, status)
         status = flag(status, encoder.is_unscorable(tokens), Status.UNKNOWN_TARGET)
         spans, row, status = cover(objective, tokens, status)
-        n_seen = tokens.offsets[1:] - objective.text_starts(tokens)
+        n_seen = np.diff(tokens.offsets)
         notes = Note.FIRST_TOKEN_UNSCORED.where(np.bincount(row, spans.count, len(texts)) < n_seen)
         spans, row, status = self.narrowed(encoder, tokens, (spans, row, status))
-        of_spans = objective.context_notes(tokens, row, spans)
-        np.bitwise_or.at(notes, row, of_spans | objective.whole_text_notes(tokens, spans))
-        notes |= objective.typo_notes(
-            texts, Spans(np.arange(len(texts)), texts.starts, texts.ends, status)
-        )
-        notices = warnings_for(notes[status == Status.OK])
+        np.bitwise_or.at(notes, row, objective.context_notes(tokens, row, spans))
 
         n_tokens = np.bincount(row, spans.count, len(texts)).astype(np.int32)
         kinds = OBJECTIVES if self.has_model_column else [encoder.objective]
@@ -80,7 +76,7 @@ class PerText(RunningText):
         for some, readouts in score_spans(objective, tokens, spans, every, outputs):
             ended = np.arange(done, row[some.stop] if some.stop < len(row) else len(texts))
             finish = partial(totals.add, row[some], spans.count[some], readouts, ended)
-            yield OutputSlice(ended, readouts.bucket, finish, notices)
+            yield OutputSlice(ended, readouts.bucket, finish)
             done += len(ended)
 
     def narrowed(self, encoder: Encoder, tokens: Tokens, covering: Covering) -> Covering:

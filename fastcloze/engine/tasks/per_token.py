@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastcloze.engine.objectives import objective_of
-from fastcloze.engine.objectives.base import Objective, ScoreReadouts
+from fastcloze.engine.objectives.base import ScoreReadouts
 from fastcloze.engine.tasks import regions
 from fastcloze.engine.tasks.base import (
     Columns,
@@ -25,9 +25,8 @@ from fastcloze.errors import Option, refuse_beside
 from fastcloze.models.batch import BITS_PER_NAT, Outputs, Results
 from fastcloze.ragged import Strings, expand, ranges
 from fastcloze.tables.read.columns import text_column
-from fastcloze.text.blanks import Spans
-from fastcloze.text.spans import at_every_space, text_status
-from fastcloze.text.status import Status, flag, warnings_for
+from fastcloze.text.edits import Spans
+from fastcloze.text.status import Status, flag
 from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
 
 
@@ -44,48 +43,53 @@ class PerToken(RunningText):
 
     @property
     def command(self) -> str:
-        return "words --by --per-token" if self.options.by else "words --per-token"
+        return "words --by --per-token" if self.options.has_cells else "words --per-token"
 
     @property
     def hint(self) -> str:
-        return regions.HINT if self.options.by else PerText.hint
+        return regions.HINT if self.options.has_cells else PerText.hint
 
     def _of_each_token(self, encoder: Encoder) -> Outputs:
         """Return the outputs without top-k, since each token's own readout has its entropy."""
         return replace(self.outputs(encoder.sizes), top_k=0)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        return self._of_cells(table, encoder) if self.options.by else self._of_texts(table, encoder)
+        return (
+            self._of_cells(table, encoder)
+            if self.options.has_cells
+            else self._of_texts(table, encoder)
+        )
 
     def _of_cells(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         """The tokens of a cell are scored as that cell is, so they add up to its score."""
         objective = objective_of(encoder, self.settings)
-        texts, spans, notes = self.regions.spans_of_cells(table, objective)
-        outputs = self._of_each_token(encoder)
-        for some, targets, readouts in self.read_targets(objective, texts, spans, notes, outputs):
-            tokens, spans, is_ok = targets.tokens, targets.spans, targets.status == Status.OK
+        texts, spans, seams, n_skipped = self.regions.cells_of(table, objective)
+        trimmed = pc.utf8_trim_whitespace(text_column(table, self.options.text_column).to_arrow())
+        read = self.regions.read(given := Strings.from_arrow(trimmed))
+        firsts, outputs = read.texts.trimmed()[0] + n_skipped, self._of_each_token(encoder)
+        for some, targets, readouts in self.read_targets(
+            objective, texts, spans, outputs, 0, seams
+        ):
+            is_ok = targets.status == Status.OK
             cell, step = expand(np.where(is_ok, targets.span_tokens.count, 1))
-            status, notes = targets.status[cell], targets.notes[cell]
-            cells = tokens.texts.gather(spans.start, np.where(is_ok, spans.end, spans.start))
-            token, shift = (
-                targets.span_tokens.first[cell] + step,
-                (cells.starts - spans.start)[cell],
+            status, notes, whole = targets.status[cell], targets.notes[cell], targets.spans[cell]
+            token = np.where(
+                is_ok[cell], targets.span_tokens.first[cell] + step, len(targets.tokens.ids)
             )
-            labels = _labels(encoder, tokens, token, cells, cell, shift, status)
+            edges = np.clip(_places(encoder, targets.tokens, token), whole.start, whole.end)
+            start, end = (edges - whole.start + firsts[some][cell]) * is_ok[cell]
+            places = read.back(Spans(some.start + cell, start, end, status))
+            labels = _labels(encoder, targets.tokens, token, given, places)
             scored = np.flatnonzero(is_ok[cell])
             finish = partial(_columns, outputs, readouts, scored, status, notes)
-            notices = objective.notices + warnings_for(targets.notes[is_ok])
-            output = OutputSlice(some.start + cell, readouts.bucket, finish, notices)
+            output = OutputSlice(some.start + cell, readouts.bucket, finish, objective.notices)
             yield output.labelled(labels, slice(None))
 
     def _of_texts(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        given, objective = (
-            text_column(table, self.options.text_column),
-            objective_of(encoder, self.settings),
-        )
-        texts, shift = objective.normalized(given)
-        tokens = encoder.tokenize(texts)
-        status = flag(text_status(texts), np.diff(tokens.offsets) == 0, Status.UNKNOWN_TARGET)
+        objective = objective_of(encoder, self.settings)
+        read = objective.spaced(objective.read(self.shown_texts(table)))
+        tokens, status = encoder.tokenize(read.texts), objective.text_status(read.texts)
+        status = flag(status, np.diff(tokens.offsets) == 0, Status.UNKNOWN_TARGET)
         spans, _, status = cover(objective, tokens, status)
 
         # An output row for each token, and one for each text that cannot be scored.
@@ -93,17 +97,17 @@ class PerToken(RunningText):
         status, is_token = status[row], status[row] == Status.OK
         token = np.where(is_token, tokens.offsets[row] + step, len(tokens.ids))
         ids = np.append(tokens.ids, 0)[token]
-        labels = _labels(encoder, tokens, token, given, row, shift[row], status)
+        places = read.back(Spans(row, *_places(encoder, tokens, token), status))
+        labels = _labels(
+            encoder, tokens, token, text_column(table, self.options.text_column), places
+        )
 
         scored = np.flatnonzero(is_token)
         scored = scored[np.searchsorted(token[scored], ranges(spans.first, spans.count))]
         status = flag(status, np.bincount(scored, minlength=len(row)) == 0, Status.NO_CONTEXT)
         status = flag(status, np.isin(ids, encoder.special.unscorable), Status.UNKNOWN_TARGET)
-        edges = objective.text_starts(tokens)[row], tokens.offsets[row + 1]
+        edges = tokens.offsets[row], tokens.offsets[row + 1]
         notes = objective.context_notes(tokens, row, SpanTokens(token, np.ones_like(row), *edges))
-        notes[is_token] |= _typo_notes(objective, tokens)[token[is_token]]
-        notes[scored] |= np.repeat(objective.whole_text_notes(tokens, spans), spans.count)
-        notices = warnings_for(notes[status == Status.OK])
 
         outputs = self._of_each_token(encoder)
         done, n_scored, every = 0, 0, np.ones(len(spans.first), bool)
@@ -113,15 +117,8 @@ class PerToken(RunningText):
             finish = partial(
                 _columns, outputs, readouts, slice_scored - done, status[rows], notes[rows]
             )
-            yield OutputSlice(row[rows], readouts.bucket, finish, notices).labelled(labels, rows)
+            yield OutputSlice(row[rows], readouts.bucket, finish).labelled(labels, rows)
             done = rows.stop
-
-
-def _typo_notes(objective: Objective, tokens: Tokens) -> np.ndarray:
-    """Return each token's typo notes, which are those of the word that it begins in."""
-    words = at_every_space(tokens.texts)
-    notes = np.append(objective.typo_notes(tokens.texts, words), np.int32(0))
-    return notes[np.searchsorted(words.end, objective.encoder.places(tokens)[0], "right")]
 
 
 def _columns(
@@ -144,20 +141,16 @@ def _columns(
     return result_columns(status, notes, values, [*bits.values(), *vectors.values()])
 
 
+def _places(encoder: Encoder, tokens: Tokens, token: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the start and the end of each chosen token. An index past the last stands for none."""
+    start, end = encoder.places(tokens)
+    return np.append(start, 0)[token], np.append(end, 0)[token]
+
+
 def _labels(
-    encoder: Encoder,
-    tokens: Tokens,
-    token: np.ndarray,
-    texts: Strings,
-    row: np.ndarray,
-    shift: np.ndarray,
-    status: np.ndarray,
+    encoder: Encoder, tokens: Tokens, token: np.ndarray, given: Strings, places: Spans
 ) -> Columns:
-    """Return each token's index, text and offsets. `shift` maps its bytes into `texts`."""
-    is_token = status == Status.OK
-    token = np.where(is_token, token, len(tokens.ids))
-    places = (np.append(place, 0)[token] + shift for place in encoder.places(tokens))
-    start, end = (place.clip(texts.starts[row], texts.ends[row]) for place in places)
-    labels = span_columns(texts, Spans(row, start, end, status), "token_index")
-    labels["token"] = pc.if_else(is_token, encoder.decode(np.append(tokens.ids, 0)[token]), None)
+    """Return each token's index and text, and its offsets in the user's own text."""
+    labels, texts = span_columns(given, places, "token_index"), np.append(tokens.ids, 0)[token]
+    labels["token"] = pc.if_else(places.status == Status.OK, encoder.decode(texts), None)
     return {name: labels[name] for name in ("token_index", "token", "start", "end")}

@@ -32,9 +32,10 @@ from fastcloze.ragged import (
 from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.read.columns import WantedColumn
 from fastcloze.text import spacing
-from fastcloze.text.blanks import Spans, has_blank
+from fastcloze.text.blanks import has_blank
 from fastcloze.text.contexts import context_columns, contexts_of, require_one_context
-from fastcloze.text.status import Note, Status, flag, verdict_columns, warnings_for
+from fastcloze.text.edits import Spans
+from fastcloze.text.status import Note, Status, flag, verdict_columns
 from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.text.whole_words import whole_words
 
@@ -59,6 +60,7 @@ class Predict(Task):
     @property
     def settings(self) -> ContextSettings:
         return ContextSettings(
+            as_written=self.options.as_written,
             bos=self.options.bos,
             leading_space=self.options.leading_space,
             window=self.options.window,
@@ -69,9 +71,8 @@ class Predict(Task):
         return context_columns(self.options.context_column, self.options.context_template)
 
     def texts(self, table: pa.Table) -> dict[str, Strings]:
-        return {
-            "text": contexts_of(table, self.options.context_column, self.options.context_template)
-        }
+        column, template = self.options.context_column, self.options.context_template
+        return {"text": contexts_of(table, column, template, as_written=self.options.as_written)}
 
     def outputs(self, sizes: Sizes) -> Outputs:
         n_next = min(word_search.n_next_tokens(self.options.top_k), sizes.vocabulary)
@@ -81,14 +82,11 @@ class Predict(Task):
         objective = objective_of(encoder, self.settings)
         searcher = SEARCHERS[encoder.objective](objective)
         texts, spans, notes = searcher.fill(self.texts(table)["text"])
+        if not self.options.as_written:
+            spans = spans.flagged(_is_unspaced(texts, spans), Status.UNSPACED_BLANK)
         blanks = objective.locate(texts, spans)
-        span_tokens = blanks.span_tokens
-        status = np.where(
-            blanks.status == Status.OK, objective.score_status(span_tokens), blanks.status
-        )
-        notes |= blanks.notes | objective.score_notes(blanks) | searcher.notes(span_tokens)
-        notes |= objective.typo_notes(texts, spans) | _spacing_notes(texts, spans)
-        notices = warnings_for(notes[status == Status.OK])
+        span_tokens, status = blanks.span_tokens, objective.target_status(blanks)
+        notes |= blanks.notes | searcher.notes(span_tokens)
 
         length = np.minimum(span_tokens.first - span_tokens.text_start, encoder.capacity)
         width = length + self.outputs(encoder.sizes).n_next
@@ -104,20 +102,23 @@ class Predict(Task):
                 rows=some.start + row,
                 bucket=partial(searcher.first_schedule, *state),
                 finish=partial(_columns, search, status[some], notes[some], row),
-                notices=notices,
                 search=partial(searcher.run, *state),
             )
 
 
-def _spacing_notes(texts: Strings, spans: Spans) -> np.ndarray:
-    """Note each blank that touches the text before it, where a writer would put a space."""
-    notes = np.zeros(len(spans.row), np.int32)
-    rows = np.flatnonzero((spans.status == Status.OK) & (spans.start > texts.starts))
-    rows = rows[~classify(texts.character_before(spans.start[rows]), str.isspace)]
-    follows_a_marker = texts.has_at(spans.start[rows] - 1, b">", spans.start[rows])
-    runs_on = spacing.where_text_runs_on(texts, spans.start[rows], None)
-    notes[rows] = Note.UNSPACED_BLANK.where(~runs_on & ~follows_a_marker)
-    return notes
+def _is_unspaced(texts: Strings, spans: Spans) -> np.ndarray:
+    """Return a mask of the blanks that touch the text before them, where a writer would not."""
+    is_found = (spans.status == Status.OK) & (spans.start > texts.starts)
+    is_found[is_found] = ~classify(texts.character_before(spans.start[is_found]), str.isspace)
+    starts = spans.start[is_found]
+    follows_a_marker = texts.has_at(starts - 1, b">", starts)
+    is_found[is_found] = ~_runs_on(texts, starts) & ~follows_a_marker
+    return is_found
+
+
+def _runs_on(texts: Strings, ends: np.ndarray) -> np.ndarray:
+    is_unspaced = spacing.ends_in_unspaced_text(texts, ends)
+    return is_unspaced | spacing.where_text_runs_on(texts, ends, None)
 
 
 def _columns(
@@ -207,7 +208,7 @@ class CausalSearcher(Searcher):
     objective: Causal
 
     def __init__(self, objective: Causal) -> None:
-        if not objective.encoder.keeps_spaces:
+        if not objective.encoder.marks_word_starts:
             raise FastclozeError(
                 "predict is for tokens that begin with a space, and this model's do not.",
                 f"Use score with {Option('target', False)} and {Option('top_k')} for its most "
@@ -224,7 +225,7 @@ class CausalSearcher(Searcher):
         """
         rows = np.flatnonzero(~has_blank(contexts) & (contexts.ends > contexts.starts))
         runs_on = np.zeros(len(contexts), bool)
-        runs_on[rows] = spacing.where_text_runs_on(contexts, contexts.ends[rows], None)
+        runs_on[rows] = _runs_on(contexts, contexts.ends[rows])
         contexts = join(contexts.to_arrow(), pc.if_else(runs_on, "___", ""))
         stand_ins = Strings.from_arrow(pa.repeat(self.objective.plain_word, len(contexts)))
         texts, spans, notes = self.objective.fill(contexts, stand_ins)
@@ -232,7 +233,6 @@ class CausalSearcher(Searcher):
         rows = np.flatnonzero((spans.status == Status.OK) & (spans.start > texts.starts))
         is_unspaced = np.zeros(len(contexts), bool)
         is_unspaced[rows] = spacing.ends_in_unspaced_text(texts, spans.start[rows])
-        notes |= Note.NO_SPACE_ADDED.where(runs_on)
         return texts, spans.flagged(is_unspaced, Status.NO_WORD_BOUNDARIES), notes
 
     def notes(self, blanks: SpanTokens) -> np.ndarray:
@@ -255,8 +255,8 @@ class CausalSearcher(Searcher):
         n_context = np.minimum(blanks.first - blanks.text_start, self._context_tokens)
         lengths = len(start) + n_context + prefixes.n_pieces
         ids, firsts = np.empty(lengths.sum(), np.int32), offsets_of(lengths)[:-1]
-        if start:
-            ids[firsts] = start[0]
+        for step, token in enumerate(start):
+            ids[firsts + step] = token
         context = every.tokens.ids[ranges(blanks.first - n_context, n_context)]
         ids[ranges(firsts + len(start), n_context)] = context
         pieces = prefixes.ids[np.arange(MAX_PIECES) < prefixes.n_pieces[:, None]]

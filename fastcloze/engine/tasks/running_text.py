@@ -15,6 +15,10 @@ from fastcloze.errors import FastclozeError, Option, OptionError, refuse_beside
 from fastcloze.ragged import Strings
 from fastcloze.tables.read.columns import WantedColumn, text_column
 from fastcloze.tables.read.source import Source
+from fastcloze.text.cleaning import ignoring
+from fastcloze.text.doubts import Doubts
+from fastcloze.text.doubts.words import doubts_about_texts
+from fastcloze.text.edits import Edited
 from fastcloze.text.status import Status, all_ok, flag
 from fastcloze.text.tokens import SpanTokens, Tokens
 
@@ -31,27 +35,29 @@ class RunningText(Scoring):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (
-            self.options.join is not None or self.options.attach_punctuation
-        ) and not self.options.by:
-            named = Option("attach_punctuation" if self.options.attach_punctuation else "join")
-            raise FastclozeError(f"{named} needs {Option('by')}, to say which rows make a text.")
-        if self.options.words_column and self.options.word_pattern:
+        options, attach = self.options, self.options.attach_punctuation
+        if (options.join is not None or attach) and not options.has_cells:
+            raise OptionError(
+                Option("attach_punctuation", True) if attach else Option("join"),
+                f"needs {Option('by')} or {Option('one_text', True)}, to say which rows make a "
+                "text.",
+            )
+        if options.words_column and options.word_pattern:
             raise FastclozeError(
                 f"Give {Option('words_column')} or {Option('word_pattern')}, not both."
             )
-        if self.options.by:
-            self._refuse_own_words(Option("by"))
-        if self.options.context_words:  # Each word then has a window of its own.
-            refuse_beside(Option("context_words"), stride=self.options.stride)
-        try:
-            re.compile(self.options.word_pattern or "")
-        except re.error as error:
-            raise OptionError(
-                Option("word_pattern"),
-                f"is not a regular expression ({error}).",
-                "Try \\S+ or \\w+.",
-            ) from None
+        if options.by:
+            refuse_beside(Option("by"), one_text=options.one_text)
+        if options.has_cells:
+            self._refuse_own_words(Option("by") if options.by else Option("one_text", True))
+        if options.context_words:  # Each word then has a window of its own.
+            refuse_beside(Option("context_words"), stride=options.stride)
+        for name, example in {"word_pattern": r"\S+ or \w+", "ignore": r"<EOS>|\{BR\}"}.items():
+            try:
+                re.compile(getattr(options, name) or "")
+            except re.error as error:
+                problem = f"is not a regular expression ({error})."
+                raise OptionError(Option(name), problem, f"Try {example}.") from None
 
     def _refuse_own_words(self, other: Option) -> None:
         refuse_beside(
@@ -61,7 +67,7 @@ class RunningText(Scoring):
     def refuse_options_of_words(self, mode: str) -> None:
         self._refuse_own_words(Option(mode, True))
         refuse_beside(Option(mode, True), top_k=self.options.top_k, segments=self.options.segments)
-        if self.options.context_words and not self.options.by:
+        if self.options.context_words and not self.options.has_cells:
             raise OptionError(
                 Option("context_words"),
                 f"cuts the text around each word, and {Option(mode, True)} has no words.",
@@ -79,10 +85,7 @@ class RunningText(Scoring):
 
     @property
     def regions(self) -> Regions:
-        options = self.options
-        return Regions(
-            options.by or [], options.text_column, options.separator, options.attach_punctuation
-        )
+        return Regions(self.options)
 
     def columns(self) -> list[WantedColumn]:
         keys = [WantedColumn(name, Option("by"), "key") for name in self.options.by or []]
@@ -91,24 +94,38 @@ class RunningText(Scoring):
             wanted.append(WantedColumn(self.options.words_column, Option("words_column"), "list"))
         return wanted
 
+    def doubts(self, source: Source) -> Doubts:
+        options = self.options
+        if options.has_cells:
+            return self.regions.doubts(source)
+        if options.as_written:
+            return Doubts()
+        says_what_words_are = bool(options.per_text or options.words_column or options.word_pattern)
+        columns = (self.shown_texts(table).texts for table in source.tables())
+        return doubts_about_texts(columns, may_be_single_words=says_what_words_are)
+
     def prepared(self, source: Source) -> Source:
-        return self.regions.with_whole_texts(source) if self.options.by else source
+        return self.regions.with_whole_texts(source) if self.options.has_cells else source
 
     def left_out(self, names: list[str]) -> list[str]:
-        return (
-            regions.ADDED.names if self.options.by else [column.name for column in self.columns()]
-        )
+        if self.options.has_cells:
+            return regions.ADDED.names
+        return [column.name for column in self.columns()]
 
     def texts(self, table: pa.Table) -> dict[str, Strings]:
         cells = text_column(table, self.options.text_column)
-        return {"text": cells, "word": cells} if self.options.by else {"text": cells}
+        return {"text": cells, "word": cells} if self.options.has_cells else {"text": cells}
+
+    def shown_texts(self, table: pa.Table) -> Edited:
+        """Return each row's text without what the user has asked to ignore."""
+        return ignoring(Edited(text_column(table, self.options.text_column)), self.options.ignore)
 
 
 def cover(objective: Objective, tokens: Tokens, status: np.ndarray) -> Covering:
     """Cut whole texts into the spans that the objective scores at once."""
     first = np.flatnonzero(objective.word_tokens(tokens))
     row = np.searchsorted(tokens.offsets, first, "right") - 1
-    text_start, text_end = objective.text_starts(tokens)[row], tokens.offsets[row + 1]
+    text_start, text_end = tokens.offsets[row], tokens.offsets[row + 1]
     count = np.minimum(np.append(first[1:], len(tokens.ids)), text_end) - first
     spans = SpanTokens(first, count, text_start, text_end)
     worst = all_ok(len(status))

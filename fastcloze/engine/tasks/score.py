@@ -98,7 +98,7 @@ class Score(Scoring):
         labels, faults = {}, all_ok(len(contexts))
         if self.options.target_pattern is not None:
             contexts, labels["target"], faults = take_out_targets(
-                contexts, self.options.target_pattern
+                contexts, self.options.target_pattern, as_written=self.options.as_written
             )
             targets = Strings.from_arrow(labels["target"])
         elif self.options.target:
@@ -111,4 +111,5 @@ class Score(Scoring):
             yield output.labelled(labels, some)
 
     def _contexts(self, table: pa.Table) -> Strings:
-        return contexts_of(table, self.options.context_column, self.options.context_template)
+        column, template = self.options.context_column, self.options.context_template
+        return contexts_of(table, column, template, as_written=self.options.as_written)

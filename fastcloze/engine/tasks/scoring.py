@@ -1,7 +1,7 @@
 """Score spans of texts. `score`, `words` and the studies differ only in where the spans are, and in
 how they add up the tokens' log probabilities."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
@@ -25,10 +25,12 @@ from fastcloze.errors import FastclozeError, Option, OptionError, refuse_beside
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import BITS_PER_NAT, Outputs, Results
 from fastcloze.ragged import Strings, offsets_of
-from fastcloze.text.blanks import Spans
-from fastcloze.text.contexts import limited_contexts, uncounted_notes
-from fastcloze.text.status import Note, Status, flag, warnings_for
+from fastcloze.text.contexts import has_uncounted_words, limited_contexts
+from fastcloze.text.edits import Spans
+from fastcloze.text.spans import at_every_space
+from fastcloze.text.status import Status, flag
 from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
+from fastcloze.text.typos import is_no_word
 
 
 def score_spans(
@@ -74,6 +76,7 @@ class Scoring(Task):
     @property
     def settings(self) -> ContextSettings:
         return ContextSettings(
+            as_written=self.options.as_written,
             multi_piece=self.options.multi_piece,
             segments=self.options.segments,
             correct_boundaries=self.options.correct_boundaries,
@@ -110,34 +113,46 @@ class Scoring(Task):
         self, objective: Objective, texts: Strings, spans: Spans, notes: np.ndarray | int = 0
     ) -> Located:
         """Return each span's tokens, with the status and the notes that it has as a target."""
+        if not self.options.as_written:
+            is_marked = is_no_word(texts, spans, objective.encoder.tokenizer)
+            spans = spans.flagged(is_marked, Status.UNKNOWN_TARGET)
         targets = objective.locate(texts, spans)
         is_cut = objective.is_windowed(targets.span_tokens) & (not self.may_window)
-        status = flag(targets.status, is_cut, Status.TOO_LONG)
-        status = np.where(status == Status.OK, objective.score_status(targets.span_tokens), status)
-        notes = notes | targets.notes | objective.score_notes(targets)
-        notes |= objective.typo_notes(texts, spans)
-        notes |= Note.VOCABULARY_PIECE.where(_is_a_piece(texts, spans, objective.encoder))
-        notes |= Note.TARGET_LINE_BREAK.where(texts.has_at(spans.end - 1, b"\n", spans.end))
-        return replace(targets, status=status, notes=notes)
+        targets = replace(targets, status=flag(targets.status, is_cut, Status.TOO_LONG))
+        return replace(
+            targets, status=objective.target_status(targets), notes=notes | targets.notes
+        )
+
+    def _contexts_of(
+        self, objective: Objective, texts: Strings, spans: Spans, seams: np.ndarray | None
+    ) -> Iterator[tuple[slice, Strings, Spans]]:
+        """Yield the texts whole, or with --context-words some cut ones at a time."""
+        if not (n_words := self.options.context_words):
+            yield slice(0, len(spans.row)), texts, spans
+            return
+        n_after = n_words if objective.sees_both_sides else 0
+        words, max_bytes = at_every_space(texts, seams), objective.encoder.limits.block_bytes // 8
+        for some, cut, in_cut in limited_contexts(texts, spans, words, n_words, n_after, max_bytes):
+            is_counted = seams is not None or self.options.as_written
+            is_lost = np.zeros(len(cut), bool) if is_counted else has_uncounted_words(cut, in_cut)
+            yield some, cut, in_cut.flagged(is_lost, Status.NO_WORD_BOUNDARIES)
 
     def read_targets(
         self,
         objective: Objective,
         texts: Strings,
         spans: Spans,
-        notes: np.ndarray | int,
         outputs: Outputs,
+        notes: np.ndarray | int = 0,
+        seams: np.ndarray | None = None,
     ) -> Iterator[tuple[slice, Located, ScoreReadouts]]:
-        """Yield (range of spans, their tokens and statuses, their readouts) for each slice."""
-        parts: Iterable[tuple[slice, Strings, Spans]] = [(slice(0, len(spans.row)), texts, spans)]
-        if n_words := self.options.context_words:
-            n_after = n_words if objective.sees_both_sides else 0
-            max_bytes = objective.encoder.limits.block_bytes // 8
-            parts = limited_contexts(texts, spans, n_words, n_after, max_bytes)
+        """Yield (range of spans, their tokens and statuses, their readouts) for each slice.
+
+        `seams` are the places at which words meet with no space, if those are known.
+        """
         notes = np.broadcast_to(notes, len(spans.row))
-        for part, part_texts, part_spans in parts:
-            part_notes = notes[part] | (uncounted_notes(part_texts, part_spans) if n_words else 0)
-            targets = self._find_targets(objective, part_texts, part_spans, part_notes)
+        for part, part_texts, part_spans in self._contexts_of(objective, texts, spans, seams):
+            targets = self._find_targets(objective, part_texts, part_spans, notes[part])
             span_tokens, is_ok = targets.span_tokens, targets.status == Status.OK
             for some, readouts in score_spans(
                 objective, targets.tokens, span_tokens, is_ok, outputs
@@ -149,14 +164,20 @@ class Scoring(Task):
                 )
 
     def score_targets(
-        self, texts: Strings, spans: Spans, encoder: Encoder, notes: np.ndarray | int = 0
+        self,
+        texts: Strings,
+        spans: Spans,
+        encoder: Encoder,
+        notes: np.ndarray | int = 0,
+        seams: np.ndarray | None = None,
     ) -> Iterator[tuple[slice, OutputSlice]]:
         """Yield (range of spans, output slice), with one output row for each span."""
         objective, outputs = objective_of(encoder, self.settings), self.outputs(encoder.sizes)
-        for some, targets, readouts in self.read_targets(objective, texts, spans, notes, outputs):
-            notices = objective.notices + warnings_for(targets.notes[targets.status == Status.OK])
+        for some, targets, readouts in self.read_targets(
+            objective, texts, spans, outputs, notes, seams
+        ):
             finish = partial(self._columns, encoder, targets, readouts)
-            yield some, OutputSlice(spans.row[some], readouts.bucket, finish, notices)
+            yield some, OutputSlice(spans.row[some], readouts.bucket, finish, objective.notices)
 
     def _columns(
         self, encoder: Encoder, targets: Located, readouts: ScoreReadouts, results: Results
@@ -202,16 +223,6 @@ class Scoring(Task):
             values["top_tokens"] = _lists(encoder.decode(top_ids.ravel()), self.options.top_k)
             values["top_probs"] = _lists(pa.array(top_probs.ravel()), self.options.top_k)
         return values
-
-
-def _is_a_piece(texts: Strings, spans: Spans, encoder: Encoder) -> np.ndarray:
-    """Return a mask of the spans that are written as vocabulary entries, such as ##bird."""
-    is_piece = np.zeros(len(spans.row), bool)
-    for mark in "##", "Ġ", "▁":
-        for at in np.flatnonzero(texts.has_at(spans.start, mark.encode(), spans.end - 1)):
-            word = texts.text(spans.start[at], spans.end[at])
-            is_piece[at] = encoder.tokenizer.token_to_id(word) is not None
-    return is_piece
 
 
 def _lists(flat: pa.Array, size: int) -> pa.Array:

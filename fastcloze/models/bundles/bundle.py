@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 from fastcloze.errors import FastclozeError
 from fastcloze.files import atomic, text_checksum
@@ -51,6 +51,7 @@ class Bundle:
     def load_tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.from_file(str(self.folder / TOKENIZER))
         switch_off_training(tokenizer)
+        supply_decoder(tokenizer)
         return tokenizer
 
 
@@ -62,6 +63,14 @@ def switch_off_training(tokenizer: Tokenizer) -> bool:
     for name in settings:
         setattr(tokenizer.model, name, None)
     return bool(settings)
+
+
+def supply_decoder(tokenizer: Tokenizer) -> None:
+    """With no decoder, a token's text would be in the vocabulary's spelling, such as Ġthe."""
+    steps = tokenizer.pre_tokenizer.__getstate__() if tokenizer.pre_tokenizer else b""
+    for kind in decoders.ByteLevel, decoders.Metaspace:
+        if tokenizer.decoder is None and f'"{kind.__name__}"'.encode() in steps:
+            tokenizer.decoder = kind()
 
 
 def is_bundle(folder: Path) -> bool:

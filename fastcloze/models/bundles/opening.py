@@ -9,12 +9,13 @@ from tokenizers import Tokenizer
 from fastcloze.files import text_checksum
 from fastcloze.models.architectures.base import EXTRAS
 from fastcloze.models.bundles.bundle import TOKENIZER, Bundle, read_manifest, switch_off_training
-from fastcloze.models.bundles.special_tokens import Named, start_and_ends
+from fastcloze.models.bundles.special_tokens import Named, put_first, start_and_ends
 from fastcloze.models.bundles.warnings import BundleWarning, head_warnings, vocabulary_warnings
 
 # Versions 1 and 2 store each warning as a plain sentence.
 _OF_THE_TOKENIZER = re.compile(r"^The tokenizer rewrites|(is followed|single spaces)\.$")
 _GUESSED_START = re.compile(r"The model's files name no special token .*? is taken\.")
+_SEVERAL_STARTS = "only the first of those tokens is used"
 
 
 def open_bundle(folder: Path) -> Bundle:
@@ -27,11 +28,13 @@ def open_bundle(folder: Path) -> Bundle:
     extras = bundle.config.get(EXTRAS, {})
     checks = int(extras.get("checks", extras.get("is_tokenizer_proved", 0)))
     if bundle.special.mask is not None:
-        return bundle if checks else _with_tokenizer_checked(bundle)
+        return _with_frame(bundle if checks else _with_tokenizer_checked(bundle))
     if checks < 2:
         bundle = _with_start_checked(bundle)
     elif checks == 2 and not set(bundle.special.before) <= set(bundle.special.unscorable):
         bundle = _with_start_chosen_again(bundle)
+    if any(_SEVERAL_STARTS in warning.text for warning in bundle.warnings):
+        bundle = _with_every_start(bundle)
     headless = head_warnings(bundle.model, bundle.config) if checks < 3 else []
     return replace(bundle, warnings=bundle.warnings + headless)
 
@@ -50,6 +53,24 @@ def _with_tokenizer_checked(bundle: Bundle) -> Bundle:
     if switch_off_training(tokenizer):
         return replace(bundle, fingerprint=text_checksum(bundle.fingerprint, "without dropout"))
     return bundle
+
+
+def _with_frame(bundle: Bundle) -> Bundle:
+    """Supply the start and end tokens that a masked model's tokenizer has, but does not add."""
+    if (special := bundle.special).before or special.after:
+        return bundle
+    tokenizer = bundle.load_tokenizer()
+    for names in ("[CLS]", "[SEP]"), ("<s>", "</s>"):
+        start, end = map(tokenizer.token_to_id, names)
+        if start in special.unscorable and end in special.unscorable:
+            return replace(bundle, special=replace(special, before=[start], after=[end]))
+    return bundle
+
+
+def _with_every_start(bundle: Bundle) -> Bundle:
+    special = replace(bundle.special, before=put_first(bundle.load_tokenizer()))
+    kept = [warning for warning in bundle.warnings if _SEVERAL_STARTS not in warning.text]
+    return replace(bundle, special=special, warnings=kept)
 
 
 def _with_start_checked(bundle: Bundle) -> Bundle:

@@ -41,7 +41,7 @@ class Named:
 def start_and_ends(
     tokenizer: Tokenizer, by_tokenizer: Named, by_config: Named
 ) -> tuple[list[int], list[int], list[BundleWarning]]:
-    """Return the start token (in a list, empty if there is none), the ends and warnings."""
+    """Return the tokens before a text, the ends and warnings. Only a template gives several."""
     added = tokenizer.get_added_tokens_decoder()
     special = {i for i, token in added.items() if token.special}
     fillers = set(by_tokenizer.fillers) - {*by_tokenizer.starts, *by_tokenizer.ends}
@@ -54,7 +54,7 @@ def start_and_ends(
     def ids_of(*texts: str) -> list[int]:
         return [i for i in map(tokenizer.token_to_id, texts) if i is not None]
 
-    template = _put_first(tokenizer)
+    template = put_first(tokenizer)
     ends = [*filter(is_special, [*by_tokenizer.ends, *by_config.ends])]
     declared = [i for i in [*by_config.starts, *ids_of(_DOCUMENT_END)] if i in added]
 
@@ -68,7 +68,7 @@ def start_and_ends(
     usual = [i for i in ids_of(*_USUAL_STARTS) if not is_ordinary(i)]
     configured = [i for i in by_config.starts if i in usual or not usual]
     others = [*by_tokenizer.starts, *configured, *usual, *ids_of(_DOCUMENT_END), *ends]
-    start = [*template, *filter(is_special, others)][:1]
+    start = template or [*filter(is_special, others)][:1]
 
     warnings = []
     if start and start[0] not in [*template, *by_tokenizer.starts, *by_config.starts, *ends]:
@@ -77,12 +77,6 @@ def start_and_ends(
             f"{tokenizer.id_to_token(start[0])} is taken."
         )
         warnings.append(BundleWarning("guessed_start", guess))
-    if len(template) > 1:
-        several = (
-            f"The tokenizer puts {tokenizer.decode(template, skip_special_tokens=False)!r} before "
-            "a text, and only the first of those tokens is used. Write the others in your texts."
-        )
-        warnings.append(BundleWarning("model", several))
     return start, sorted(set(ends or filter(is_special, ids_of(*_USUAL_ENDS)))), warnings
 
 
@@ -94,7 +88,7 @@ def _is_learned(tokenizer: Tokenizer, i: int) -> bool:
     return [piece.id for piece in pieces] == [i]
 
 
-def _put_first(tokenizer: Tokenizer) -> list[int]:
+def put_first(tokenizer: Tokenizer) -> list[int]:
     """Return the tokens that the tokenizer's own template puts before a text."""
     sample = tokenizer.encode("a " + str(tokenizer.id_to_token(tokenizer.get_vocab_size() // 2)))
     text = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]

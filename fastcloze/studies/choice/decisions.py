@@ -7,6 +7,7 @@ import polars as pl
 import pyarrow as pa
 
 from fastcloze.engine.options import ChoiceOptions
+from fastcloze.engine.tasks.choice_table import for_comparing
 from fastcloze.paths import AnyPath
 from fastcloze.tables.footer import finished_shards
 from fastcloze.tables.read.columns import text_column
@@ -50,20 +51,19 @@ def _whole_rows(shards: AnyPath) -> Iterator[pl.DataFrame]:
     yield held.rechunk()
 
 
-def answers_of(table: pa.Table, column: str) -> pl.Series:
-    return pl.Series(text_column(table, column).to_arrow()).str.strip_chars().str.normalize()
-
-
 def decide(
     given: pa.Table, scores: pl.DataFrame, model: str, options: ChoiceOptions
 ) -> pl.DataFrame:
     """`row` and the results. If one of a row's options has no score, the row has no choice."""
-    status, is_answer = pl.col("status"), pl.col("option_index") == 0
+    status = pl.col("status")
+    is_answer = pl.col("option_index") == 0 if options.has_answers else pl.lit(None, pl.Boolean)
     faults = [pl.when(status != "ok").then(status)]
     faults.append(pl.when(pl.len().over("row") < 2).then(pl.lit("single_option")))
     if options.answer_column is not None:
-        answers = answers_of(given, options.answer_column)[scores["row"] - scores["row"][0]]
-        is_answer = (pl.col("option").str.normalize() == answers) & (answers != "")
+        cells = text_column(given, options.answer_column).to_arrow(), scores["option"].to_arrow()
+        answers, written = (pl.Series(for_comparing(each, options)) for each in cells)
+        answers = answers[scores["row"] - scores["row"][0]]
+        is_answer = pl.lit((written == answers) & (answers != ""))
         faults.append(
             pl.when(~pl.col("is_answer").any().over("row")).then(pl.lit("answer_not_found"))
         )

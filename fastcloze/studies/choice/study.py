@@ -12,12 +12,12 @@ from fastcloze.engine.api import ModelList, models_in
 from fastcloze.engine.options import ChoiceOptions
 from fastcloze.engine.run import Report
 from fastcloze.engine.several_models import Models
-from fastcloze.engine.tasks.choose import Choose, choose_task
-from fastcloze.errors import FastclozeError, Option, OptionError, log
+from fastcloze.engine.tasks.choose import choose_task
+from fastcloze.errors import Option, OptionError
 from fastcloze.options import DEFAULT_MODEL, MultiPiece, Repeatable, Writing
 from fastcloze.paths import AnyPath, PathLike
 from fastcloze.studies import common, scores
-from fastcloze.studies.choice.decisions import answers_of, decide, result_columns, scored_rows
+from fastcloze.studies.choice.decisions import decide, result_columns, scored_rows
 from fastcloze.studies.choice.summary import COLUMNS, Tally, draw_accuracy
 from fastcloze.tables.read.columns import find_column, fold
 from fastcloze.tables.read.in_memory import Data, as_table
@@ -52,15 +52,16 @@ def choose(
     context_template: str | None = None,
     answer_column: str | None = None,
     by: Repeatable = (),
-    whole_text: bool = False,
+    whole_text: bool | None = None,
     shared_tokens: bool = False,
     per_token_mean: bool = False,
     multi_piece: MultiPiece = "l2r",
     bos: bool = True,
     leading_space: bool = False,
     models: ModelList = DEFAULT_MODEL,
+    as_written: bool = False,
     read: ReadOptions | None = None,
-    parse_numbers: bool = False,
+    parse_numbers: bool | None = None,
     shard_rows: int | None = None,
     overwrite: bool = False,
     escape: bool = True,
@@ -85,14 +86,17 @@ def choose(
         options_column: Or one column with all of them: lists, or text that is split at |.
         options_file: Or a text file with one option on each line, which serve for all rows.
         context_column, context_template: A context whose blank the options fill, as for
-            `Engine.score`. Without one, each option is a whole text.
-        answer_column: Holds the right option's text. By default the first option is right.
+            `Engine.score`. By default the column `context`. With none, or "", each option is a
+            whole text.
+        answer_column: Holds the right option's text. By default the column `answer`. With none,
+            or "", the first option is right, but an `options_file` then has no right one.
         models: One model or several, each a name or an Engine.
         by: Your own columns, to group the summary by.
-        whole_text: Score the whole context with the option in its blank.
+        whole_text: Score the whole context with the option in its blank. By default a causal
+            model does so where words follow the blank.
         shared_tokens: Score only the tokens that two texts share, as CrowS-Pairs does.
         per_token_mean: Compare the options' mean surprisal for a token, and not their sums.
-        multi_piece, bos, leading_space, read, parse_numbers: As for `Engine.score`.
+        multi_piece, bos, leading_space, as_written, read, parse_numbers: As for `Engine.score`.
         shard_rows, overwrite: As for `Engine.score`.
         escape: In summary.csv, put an apostrophe before text that looks like a formula.
         device, precision, revision, trust_remote_code, max_batch_tokens, threads, gpu_tuning,
@@ -126,17 +130,15 @@ def run_study(
     task = choose_task(options, read)
     data = as_table(data, None, 'choose([{"a": {}, "b": ...}])')
     source = open_source(data, task.columns(), read, options.by)
-    groups = _groups(source.schema, options.by)
-    _look_for_mistakes(source, task)
+    groups, task = _groups(source.schema, options.by), task.fitted(source)
+    task.doubts(source).refuse()
     names = keep_names(source.schema.names, ["row", *result_columns(task.options)])
-    if out is not None:
-        source.mention_numbers()
 
     with scores.study_output(out, source, writing, Study("choose", _FILES)) as output:
-        scored = scores.score(
-            models, {"": task}, task.prepared(source), output, "Scoring with {model}."
-        )
-        tallies = [Tally(model, groups) for model in scored.folders]
+        scored = scores.score(models, {"": task}, source, output, "Scoring with {model}.")
+        tallies = [
+            Tally(model, groups, has_answers=task.options.has_answers) for model in scored.folders
+        ]
         with output.making_results():
             rows = _choices(source, task.options, scored.folders, names, tallies)
             record = {"models": scored.records, "options": vars(task.options)}
@@ -151,7 +153,7 @@ def run_study(
             if out is None:
                 return Choices(choices.collect().lazy(), summary, statuses, scored.reports)
             write_delimited(output.path / "summary.csv", [summary], escape=writing.escape)
-            if statuses["ok"]:
+            if statuses["ok"] and task.options.has_answers:
                 draw_accuracy(output.path / "accuracy", tables, groups)
     return Choices(choices, summary, statuses, scored.reports)
 
@@ -169,48 +171,6 @@ def _groups(schema: pa.Schema, by: Repeatable) -> list[str]:
                 "Name another.",
             )
     return groups
-
-
-def _look_for_mistakes(source: Source, task: Choose) -> None:
-    """The first rows show the commonest ones, before a model has run for hours."""
-    if not source.n_rows:
-        raise FastclozeError("The table has no rows.", "Give at least one choice.")
-    first = next(filter(len, source.tables())).slice(
-        0, max(10_000 // (len(task.options.listed) or 1), 10)
-    )
-    counts, cells = task.options_of(first)
-    options = pl.Series(cells).str.strip_chars().str.normalize()
-    if counts.max() < 2:
-        raise OptionError(
-            Option("options_column"),
-            f"{task.options.options_column!r} holds one option in a row, such as "
-            f"{options[0][:60]!r}.",
-            "Put | between the options, or give lists in parquet or JSON.",
-        )
-    if task.options.answer_column is not None:
-        answers = answers_of(first, task.options.answer_column)[
-            np.repeat(np.arange(len(first)), counts)
-        ]
-        if len(filled := answers.filter(answers != "")) and not (answers == options).any():
-            raise OptionError(
-                Option("answer_column"),
-                f"must hold the right option's own text, but {filled[0][:60]!r} is not an option "
-                f"such as {options[0][:60]!r}.",
-                "Write the text there.",
-            )
-    if task.has_context:
-        return
-    unused = find_column(first.column_names, "context")
-    if unused and fold(unused) not in [fold(column.name) for column in task.columns()]:
-        log.warning(
-            f"The column {unused!r} is not used, and each option is scored as a whole text. If the "
-            f"options fill its blank, name it with {Option('context_column')}."
-        )
-    elif options.str.contains(r"^[\p{Latin}'’-]*$").all():
-        log.warning(
-            "The options are single words, and each is scored as a whole text. If they fill a "
-            f"blank, give {Option('context_column')} or {Option('context_template')}."
-        )
 
 
 def _choices(

@@ -18,12 +18,10 @@ COLUMNS = ["n", "excluded", "accuracy", "accuracy_low", "accuracy_high"]
 
 _NOTES = {
     "tie": "are ties, which do not count as right",
-    "blank_at_end": "end at the blank, where a masked model mostly predicts a full stop",
     "right_context_unused": "have words after the blank, which a causal model does not see",
     "unknown_context": "have an unknown token in their context",
     "windowed": "were cut to fit the model",
     "inner_separator": "have a separator token inside the text",
-    "vocabulary_piece": "have an option that is written as a piece of the vocabulary",
 }
 _MAX_GROUPS = 80
 
@@ -31,8 +29,8 @@ _MAX_GROUPS = 80
 class Tally:
     """Of one model, by the input's columns `groups`. Every count is of input rows."""
 
-    def __init__(self, model: str, groups: list[str]) -> None:
-        self.model, self.groups = model, groups
+    def __init__(self, model: str, groups: list[str], *, has_answers: bool) -> None:
+        self.model, self.groups, self._has_answers = model, groups, has_answers
         self.statuses, self._warnings = Counter[str](), Counter[str]()
         self._first_excluded: int | None = None
         self._sums: list[pl.DataFrame] = []
@@ -81,7 +79,7 @@ class Tally:
         labels = [name for name in sums.columns if name.startswith("group_")]
         pooled = _summed(sums.with_columns(pl.lit(ALL).alias(name) for name in labels))
         sums = pl.concat([pooled, sums]) if labels else pooled
-        n = pl.when(pl.col("n") > 0).then("n")
+        n = pl.when(pl.col("n") > 0, self._has_answers).then("n")
         sums = sums.with_columns(accuracy=pl.col("right") / n, chance=pl.col("chance") / n)
         size = sums.select(n).to_series().to_numpy()
         low, high = wilson_interval(sums["accuracy"].to_numpy(), size, ndtri(0.975))
@@ -99,10 +97,11 @@ class Tally:
             if count := self._warnings[note]:
                 log.warning(f"{self.model}: {count:,} of {n_rows:,} rows {meaning} (note {note}).")
         if compares_sums and (count := self._warnings["uneven"]):
+            right = f", which in {self._warnings['short']:,} of them is the right one"
             log.warning(
                 f"{self.model}: in {count:,} of {n_rows:,} rows the options differ in length, and "
-                f"a sum over tokens favours the shortest, which in {self._warnings['short']:,} of "
-                f"them is the right one. {Option('per_token_mean', True)} compares means instead."
+                f"a sum over tokens favours the shortest{right if self._has_answers else ''}. "
+                f"{Option('per_token_mean', True)} compares means instead."
             )
 
 

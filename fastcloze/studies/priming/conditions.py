@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,8 +15,11 @@ from fastcloze.errors import FastclozeError, Option, OptionError, require_choice
 from fastcloze.ragged import Strings, join
 from fastcloze.tables.read.columns import WantedColumn, text_column
 from fastcloze.text.blanks import count_blanks, has_blank
+from fastcloze.text.cleaning import clean
+from fastcloze.text.edits import Edited
 from fastcloze.text.status import Status
 from fastcloze.text.tokens import Encoder
+from fastcloze.text.typos import is_missing
 
 PRIMES = ["related", "unrelated"]
 TRIPLE = ["target", *PRIMES]
@@ -85,32 +87,30 @@ class Condition(Scoring):
         contexts = text_column(table, self.options.context_column or "context")
         targets = text_column(table, self.options.target_column or "target")
         objective = objective_of(encoder, self.settings)
-        if self.options.template and self.options.prime_column:
-            if (
-                not objective.sees_both_sides
-                and _PRIME not in self.options.template.partition(_CONTEXT)[0]
-            ):
-                objective.notices += (
-                    f"A causal model never sees a prime that follows the blank, as in "
-                    f"{self.options.template!r}.",
+        template, as_written = self.options.template, self.options.as_written
+        if template and self.options.prime_column:
+            if not objective.sees_both_sides and _PRIME not in template.partition(_CONTEXT)[0]:
+                raise OptionError(
+                    Option("template"),
+                    f"{template!r} has the prime after the blank, where a causal model never sees "
+                    "it.",
+                    f"Put {_PRIME} before {_CONTEXT}.",
                 )
-            given = text_column(table, self.options.prime_column).to_arrow()
-            primes = Strings.from_arrow(pc.utf8_trim_whitespace(given))
-            bare = contexts.between(*objective.without_markers(contexts))
-            texts, spans, notes = objective.fill(
-                _primed(self.options.template, primes, bare), targets
-            )
-            if not self.options.template.endswith(
-                _CONTEXT
-            ):  # Then a causal model needs the blank written.
+            given = text_column(table, self.options.prime_column)
+            given = given if as_written else clean(given)
+            primes = Strings.from_arrow(pc.utf8_trim_whitespace(given.to_arrow()))
+            bare = objective.read(Edited(contexts)).texts.to_arrow()
+            texts, spans, notes = objective.fill(_primed(template, primes, bare), targets)
+            if not template.endswith(_CONTEXT):  # Then a causal model needs the blank written.
                 spans = spans.flagged(~has_blank(contexts), Status.NO_BLANK)
-            spans = spans.flagged(np.diff(primes.offsets) == 0, Status.MISSING_VALUE)
+            is_lost = primes.is_blank() | (False if as_written else is_missing(primes))
+            spans = spans.flagged(is_lost, Status.MISSING_VALUE)
             is_unknown = encoder.is_unscorable(encoder.tokenize(primes))
             spans = spans.flagged(is_unknown, Status.UNKNOWN_PRIME)
         else:
             texts, spans, notes = objective.fill(contexts, targets)
         for _, output in self.score_targets(texts, spans, encoder, notes):
-            yield replace(output, notices=output.notices + objective.notices)
+            yield output
 
 
 def _primed(template: str, primes: Strings, contexts: pa.Array) -> Strings:

@@ -17,10 +17,10 @@ from fastcloze.engine.several_models import Models
 from fastcloze.errors import FastclozeError, Option, OptionError, log
 from fastcloze.files import text_checksum
 from fastcloze.options import DEFAULT_MODEL, Writing
-from fastcloze.paths import AnyPath, PathLike, local_path
+from fastcloze.paths import AnyPath, PathLike, as_path, local_path
 from fastcloze.studies import common, scores
 from fastcloze.studies.options import StimuliOptions
-from fastcloze.studies.priming.conditions import TRIPLE, Condition
+from fastcloze.studies.priming.conditions import TRIPLE, Condition, ConditionOptions
 from fastcloze.studies.priming.trials import N_BINS, bin_of
 from fastcloze.tables.footer import scan
 from fastcloze.tables.portable import for_polars
@@ -56,8 +56,9 @@ def stimuli(
     seed: int = 0,
     max_candidates: int = 200,
     corpus_encoding: str | None = None,
+    as_written: bool = False,
     read: ReadOptions | None = None,
-    parse_numbers: bool = False,
+    parse_numbers: bool | None = None,
     overwrite: bool = False,
     escape: bool = True,
     device: str = "auto",
@@ -80,7 +81,7 @@ def stimuli(
         out: A .csv, .tsv or .parquet file to write.
         models: One model or several, each a name or an Engine. Their constraints are averaged.
         seed, max_candidates: Of the sample of sentences that is scored for each target.
-        read, parse_numbers, corpus_encoding: How to read the triples, and the corpus.
+        as_written, read, parse_numbers, corpus_encoding: How to read the triples, and the corpus.
         overwrite: Replace `out`.
         escape: In CSV and TSV, keep out text that a spreadsheet would take for a formula.
         device, precision, revision, trust_remote_code, max_batch_tokens, threads, gpu_tuning,
@@ -113,6 +114,8 @@ def run_study(
     writing: Writing,
 ) -> Stimuli:
     triples = as_table(triples, None, 'stimuli([{"target": {}, ...}], corpus)')
+    if out is not None and is_text_file(as_path(out)):  # It keeps numbers as they were written.
+        read = replace(read, parse_numbers=False)
     source = open_source(triples, [WantedColumn(name) for name in TRIPLE], read)
     corpus = local_path(corpus, "The corpus")
     inputs = replace(source, paths=[*source.paths, corpus])
@@ -131,7 +134,8 @@ def run_study(
             )
         log.info(f"{len(sample):,} candidate sentences for {len(distinct):,} targets.")
 
-        shards = scores.score(models, {"": Condition()}, open_source(sample), output)
+        unprimed = Condition(ConditionOptions(as_written=options.as_written))
+        shards = scores.score(models, {"": unprimed}, open_source(sample), output)
         scored = _with_constraint(sample, list(shards.folders.values()))
         if scored.is_empty():
             raise FastclozeError(
@@ -178,13 +182,11 @@ def _safe_from_escaping(sample: pl.DataFrame, triples: pa.Table) -> pl.DataFrame
 
 
 def _with_constraint(sample: pl.DataFrame, shards: list[AnyPath]) -> pl.DataFrame:
-    """The sentences that every model could score, and that do not end at the blank."""
-    is_at_end = pl.col("note").str.contains("blank_at_end").fill_null(False)
-    top = pl.when(~is_at_end).then("top_prob")
-    tops = [scan(folder).select(top).collect().to_series() for folder in shards]
+    """The sentences that every model could score."""
+    tops = [scan(folder).select("top_prob").collect().to_series() for folder in shards]
     scored = sample.with_columns(constraint=sum(tops) / len(tops)).drop_nulls()
     if n_unusable := len(sample) - len(scored):
-        log.warning(f"{n_unusable:,} candidates cannot be scored or end at the blank: left out.")
+        log.warning(f"{n_unusable:,} candidates cannot be scored, and are left out.")
     return scored.with_columns(bin=bin_of(pl.col("constraint")))
 
 

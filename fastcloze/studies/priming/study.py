@@ -65,8 +65,9 @@ def prime(
     neutral: str = NEUTRAL_CONTEXT,
     add_neutral: bool = True,
     multi_piece: MultiPiece = "l2r",
+    as_written: bool = False,
     read: ReadOptions | None = None,
-    parse_numbers: bool = False,
+    parse_numbers: bool | None = None,
     shard_rows: int | None = None,
     overwrite: bool = False,
     escape: bool = True,
@@ -95,7 +96,7 @@ def prime(
         templates: More scenarios, such as "I thought of {prime}."
         by: Also group the summary by "model", or by your own columns.
         neutral, add_neutral: The neutral context, and whether to add it where a triple lacks it.
-        multi_piece, read, parse_numbers, shard_rows, overwrite: As for `Engine.score`.
+        multi_piece, as_written, read, parse_numbers, shard_rows, overwrite: As for `Engine.score`.
         escape: In summary.csv, put an apostrophe before text that looks like a formula.
         device, precision, revision, trust_remote_code, max_batch_tokens, threads, gpu_tuning,
         self_check, workers, ray_address, progress: As for `Engine`, for models given by name.
@@ -135,6 +136,7 @@ def run_study(
     triple = options.target_column, options.related_column, options.unrelated_column
     asked = StimulusColumns(*triple, options.context_column or "context")
     unprimed = ConditionOptions(
+        as_written=options.as_written,
         multi_piece=options.multi_piece,
         target_column=None if asked.target == "target" else asked.target,
         context_column=None if asked.context == "context" else asked.context,
@@ -151,8 +153,6 @@ def run_study(
     measures = {name: effects(source, prepared.columns, name) for name in options.human}
     names = keep_names(prepared.given.schema.names, RESULTS)
     columns, groups = prepared.columns.renamed(names), _groups(options.by, names)
-    if out is not None:
-        source.mention_numbers()
 
     with scores.study_output(out, source, writing, Study("prime", _FILES)) as output:
         scored = scores.score(models, tasks, prepared.stimuli, output, "{model}: {task}")
@@ -219,10 +219,9 @@ def _count(table: pl.LazyFrame) -> Counter[str]:
     statuses = Counter(dict(counts.group_by("status").agg(pl.col("len").sum()).rows()))
     if excluded := [f"{n:,} {status}" for status, n in statuses.most_common() if status != "ok"]:
         log.warning(f"Trials excluded (see the status column): {', '.join(excluded)}.")
-    for note, meaning in {
-        "blank_at_end": "end at the blank, where a model mostly predicts a full stop",
-        "partial_constraint": "take their constraint from only the models that could score them",
-    }.items():
-        if count := counts.filter(pl.col("note").str.contains(note))["len"].sum():
-            log.warning(f"{count:,} trials {meaning} (note {note}).")
+    if count := counts.filter(pl.col("note").str.contains("partial_constraint"))["len"].sum():
+        log.warning(
+            f"{count:,} trials take their constraint from only the models that could score them "
+            "(note partial_constraint)."
+        )
     return statuses

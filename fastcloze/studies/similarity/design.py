@@ -1,6 +1,7 @@
 """What a similarity table asks to compare, and its ratings from the vectors of either method."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -69,8 +70,11 @@ def _finders(table: pa.Table, texts: list[str], words: list[str]) -> tuple[list[
 class Design:
     """Either one word across two texts, or two words within each of one or two texts."""
 
-    def __init__(self, table: pa.Table, texts: list[str], words: list[str]) -> None:
-        self.finders, self.is_across = _finders(table, texts, words)
+    def __init__(
+        self, table: pa.Table, texts: list[str], words: list[str], *, as_written: bool
+    ) -> None:
+        finders, self.is_across = _finders(table, texts, words)
+        self.finders = [Embed(replace(each.options, as_written=as_written)) for each in finders]
         self.n_words = 1 if self.is_across else 2  # In each text.
         self.n_ratings = 1 if self.is_across else len(self.finders)  # Of each row.
 

@@ -61,8 +61,9 @@ def similarity(
     link_prepositions: bool = False,
     model: ModelLike = DEFAULT_MODEL,
     models: ModelList = (),
+    as_written: bool = False,
     read: ReadOptions | None = None,
-    parse_numbers: bool = False,
+    parse_numbers: bool | None = None,
     shard_rows: int | None = None,
     overwrite: bool = False,
     device: str = "auto",
@@ -96,7 +97,7 @@ def similarity(
             and whether words that a preposition links count as neighbours.
         submission: Also write the SemEval task's files.
         seed: Of the bootstrap.
-        read, parse_numbers, shard_rows, overwrite: As for `Engine.score`.
+        as_written, read, parse_numbers, shard_rows, overwrite: As for `Engine.score`.
         device, precision, revision, trust_remote_code, max_batch_tokens, threads, gpu_tuning,
         self_check, workers, ray_address, progress: As for `Engine`, for models given by name.
 
@@ -152,14 +153,12 @@ def run_study(
     source = open_source(data, wanted_columns(texts, words), read)
     common.find_columns(source.schema.names, named_gold, "gold")
     table = source.read_all()
-    design = Design(table, texts, words)
+    design = Design(table, texts, words, as_written=options.as_written)
     if options.submission and design.n_ratings != 2:
         raise OptionError(
             Option("submission", True), "needs two words in each of two contexts.", "Drop it."
         )
     human = design.gold(table, named_gold)
-    if out is not None:
-        source.mention_numbers()
 
     with scores.study_output(out, source, writing, Study(method, _FILES)) as output:
         folders: dict[str, AnyPath] = {"": as_path(stored or output.root)}

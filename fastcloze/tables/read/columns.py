@@ -23,16 +23,20 @@ _NUMERALS = {
     "decimal": r"^[+-]?\d*,\d+([eE].*)?$",
 }
 
+Kind = Literal["text", "list", "key", "optional"]
 Comma = Literal["decimal", "thousands"]
 
 
 @dataclass(frozen=True)
 class WantedColumn:
-    """A column that a command reads. A `list` may hold lists, and a `key` groups rows."""
+    """A column that a command reads.
+
+    A `list` may hold lists, a `key` groups rows, and an `optional` one is text if it is there.
+    """
 
     name: str
     option: Option | None = None  # The option that names it.
-    kind: Literal["text", "list", "key"] = "text"
+    kind: Kind = "text"
 
 
 def fold(name: str) -> str:
@@ -67,16 +71,19 @@ def no_such_column(where: object, names: Sequence[str], wanted: str) -> str:
     return f"{where} has no column {wanted!r}. It has: {listed}."
 
 
+def is_text(kind: pa.DataType) -> bool:
+    """Whole numbers will do for text, but other types have lost their spelling."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_integer(kind)) or "string" in str(kind).partition("<")[0]
+
+
 def text_column(table: pa.Table, wanted: str) -> Strings:
-    """Take a column as text. Whole numbers will do, but other types have lost their spelling."""
     column = column_of(table, wanted)
-    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-    is_text = pa.types.is_integer(kind) or "string" in str(kind).partition("<")[0]
-    if not is_text and column.null_count < len(column):
+    if not is_text(column.type) and column.null_count < len(column):
         raise FastclozeError(
             f"The column {wanted!r} holds {column.type}, not text.", "Convert it, or name another."
         )
-    strings = Strings.from_arrow(column if is_text else pa.nulls(len(column)))
+    strings = Strings.from_arrow(column if is_text(column.type) else pa.nulls(len(column)))
     if (largest := np.diff(strings.offsets).max(initial=0)) > MAX_CELL_BYTES:
         raise FastclozeError(
             f"A cell of the column {wanted!r} has {largest:,} bytes, over the limit of "

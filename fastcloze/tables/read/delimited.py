@@ -58,10 +58,17 @@ class Dialect:
     is_spaced: bool = False  # A space follows each separator, as people type it.
     has_row_names: bool = False  # Each row begins with a cell for which the header has no name.
     is_escaped: bool = False  # A quote mark inside a cell is written \", and is not doubled.
+    alignment: str | None = None  # The pattern of the spaces that pad its columns, if any do.
+    n_unnamed: int = 0  # The number of columns, if the file has no header.
 
     def lines(self) -> Iterator[str]:
         """Yield the lines from the header on, with R's forms changed into those of plain CSV."""
         lines: Iterator[str] = islice(read_lines(self.path, self.encoding), self.skip_rows, None)
+        if self.alignment:
+            lines = (re.sub(self.alignment, "\t", line.strip()) + "\n" for line in lines)
+        if self.n_unnamed:
+            names = (f"column_{number}" for number in range(1, self.n_unnamed + 1))
+            lines = chain([self.separator.join(names) + "\n"], lines)
         if self.has_row_names:
             lines = chain([self.separator + next(lines)], lines)
         if self.is_escaped:  # R leaves other backslashes as they are, so `escapechar` cannot serve.
@@ -79,6 +86,10 @@ class Dialect:
             strict=True,
         )
 
+    def line_number(self, n_read: int) -> int:
+        """Return the file's own number for the line after the first `n_read` of `lines`."""
+        return self.skip_rows + n_read + (not self.n_unnamed)
+
     def header(self) -> list[str]:
         return [name.strip() for name in next(self.records())]
 
@@ -93,7 +104,7 @@ class Dialect:
                     count += 1
                 elif "".join(cells).strip():
                     raise _BrokenError(
-                        f"{self.path}, line {self.skip_rows + n_lines + 1:,}: {len(cells)} cells, "
+                        f"{self.path}, line {self.line_number(n_lines):,}: {len(cells)} cells, "
                         f"where the header has {n_columns}.",
                         f"Put quotes around a cell that holds {self.separator!r}, or check "
                         f"{Option('separator')}, {Option('quote')} and {Option('skip_rows')}.",
@@ -101,7 +112,7 @@ class Dialect:
                 n_lines = records.line_num
         except csv.Error as error:
             raise _BrokenError(
-                f"{self.path}, line {self.skip_rows + n_lines + 1:,}: a cell opens with a quote "
+                f"{self.path}, line {self.line_number(n_lines):,}: a cell opens with a quote "
                 f"mark that does not close at its end ({error}).",
                 "Quote the cell and double the marks inside it, or give "
                 f"{Option('quote', 'none')} if quote marks are ordinary text in this file.",
@@ -112,15 +123,20 @@ class Dialect:
 def read_delimited(path: Path, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Reader:
     encoding = find_encoding(path, options.encoding)
     quote = None if options.quote == "none" else options.quote or '"'
-    dialect = _find_header(Dialect(path, encoding, ",", quote, 0), options, wanted)
-    if len(wanted) == 1:
+    dialect = Dialect(path, encoding, ",", quote, 0)
+    dialect = (
+        _find_header(dialect, options, wanted) if options.header else _unnamed(dialect, options)
+    )
+    if len(wanted) == 1 and options.header:
         _refuse_plain_text(dialect, options, wanted[0])
     try:
-        if dialect.separator == "\t" and not options.quote:
+        if dialect.separator == "\t" and dialect.quote and not options.quote:
             dialect, n_stated = _detect_quoting(dialect)
         else:
             n_stated = dialect.count_rows()
     except _BrokenError as error:
+        if dialect.n_unnamed or dialect.alignment:
+            raise
         dialect, n_stated = _as_r_writes(dialect, options, error)
     header = dialect.header()
     for column in wanted:
@@ -129,7 +145,7 @@ def read_delimited(path: Path, options: ReadOptions, wanted: Sequence[WantedColu
 
     # Arrow would take the quote marks after a space for text, and does not know R's forms.
     is_plain = not (dialect.is_spaced or dialect.has_row_names or dialect.is_escaped)
-    suits_arrow = dialect.encoding == "utf-8" and is_plain
+    suits_arrow = dialect.encoding == "utf-8" and is_plain and not dialect.alignment
     parse = _parse_with_arrow if suits_arrow else _parse_with_python
     try:
         n_parsed, n_rows = _count(parse(dialect, schema)) if n_stated else (0, 0)
@@ -145,7 +161,7 @@ def read_delimited(path: Path, options: ReadOptions, wanted: Sequence[WantedColu
             f"{path} has {n_stated:,} rows by one reading and {n_parsed:,} by another.",
             "Check its quote marks and line ends, or save it as parquet.",
         )
-    if dialect.skip_rows and options.skip_rows is None:
+    if dialect.skip_rows and options.skip_rows is None and options.header:
         log.warning(f"{path}: the header is taken from line {dialect.skip_rows + 1}.")
     if dialect.has_row_names:
         log.warning(
@@ -155,7 +171,9 @@ def read_delimited(path: Path, options: ReadOptions, wanted: Sequence[WantedColu
     if n_rows < n_parsed:
         log.warning(f"{path}: {n_parsed - n_rows:,} rows with no text in any cell are passed over.")
     reading = f"{dialect.encoding} {dialect.separator} {dialect.quote} {dialect.skip_rows}"
-    return Reader(schema, n_rows, batches, reading)
+    return Reader(
+        schema, n_rows, batches, reading + " no header" * (not options.header), is_untyped=True
+    )
 
 
 def _count(batches: Batches) -> tuple[int, int]:
@@ -164,14 +182,51 @@ def _count(batches: Batches) -> tuple[int, int]:
     return sum(n for n, _ in counts), sum(n for _, n in counts)
 
 
-def _find_header(dialect: Dialect, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Dialect:
-    """Find the first line that names the wanted columns, and the separator between them."""
+def _first_lines(dialect: Dialect, options: ReadOptions) -> list[tuple[int, str]]:
+    """Return the first lines that have any text, with their numbers from 0."""
     first = options.skip_rows or 0
     lines = islice(replace(dialect, skip_rows=first).lines(), HEADER_SEARCH_LINES)
     filled = [(at, line) for at, line in enumerate(lines, first) if line.strip(" \r\n,;\t")]
     if not filled:
         raise FastclozeError(f"{dialect.path} is empty. It needs a header line and rows.")
-    names = {fold(column.name) for column in wanted}
+    return filled
+
+
+def _unnamed(dialect: Dialect, options: ReadOptions) -> Dialect:
+    """Find the separator of a file with no header: the first that parts all lines alike."""
+    filled = _first_lines(dialect, options)
+    dialect = replace(dialect, skip_rows=filled[0][0])
+    forms = [replace(dialect, separator=each) for each in options.separator or "\t;,"]
+    if options.separator in {None, " "} and (aligned := _aligned(dialect, filled)):
+        forms.insert(0 if options.separator else len(forms), aligned)
+    for form in forms:
+        for reading in form, replace(form, quote=None):
+            with suppress(csv.Error):
+                rows = [cells for cells in islice(reading.records(), len(filled)) if any(cells)]
+                if len(sizes := set(map(len, rows))) == 1 and (size := sizes.pop()) > 1:
+                    is_spaced = all(cell.startswith(" ") for row in rows for cell in row[1:])
+                    return replace(
+                        form, n_unnamed=size, is_spaced=is_spaced and form.separator != "\t"
+                    )
+    return replace(forms[0], n_unnamed=len(filled[0][1].split(forms[0].separator)))
+
+
+def _aligned(dialect: Dialect, filled: list[tuple[int, str]]) -> Dialect | None:
+    """Return the dialect of columns that runs of spaces align, if the first lines have such.
+
+    Where the cells hold single spaces themselves, only longer runs part them.
+    """
+    lines = [line.strip() for _, line in filled]
+    for pattern in (r"[ \t]+", r"[ \t]{2,}|\t") if any("  " in line for line in lines) else ():
+        sizes = {len(re.split(pattern, line)) for line in lines}
+        if len(sizes) == 1 and sizes != {1}:
+            return replace(dialect, separator="\t", quote=None, alignment=pattern)
+    return None
+
+
+def _find_header(dialect: Dialect, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Dialect:
+    """Find the first line that names the wanted columns, and the separator between them."""
+    filled, names = _first_lines(dialect, options), {fold(column.name) for column in wanted}
     candidates = []
     for at, line in filled[:1] if options.skip_rows is not None else filled:
         for separator in options.separator or _SEPARATORS:
@@ -181,8 +236,12 @@ def _find_header(dialect: Dialect, options: ReadOptions, wanted: Sequence[Wanted
             score = matched == names, -at, len(matched), len(cells)
             candidates.append((score, at, separator, is_spaced and separator != "\t"))
     (has_names, *_), at, separator, is_spaced = max(candidates, key=lambda candidate: candidate[0])
-    if not options.separator and not (names and has_names) and _has_spaces_between(filled, names):
-        return replace(dialect, separator=" ", skip_rows=filled[0][0])
+    if options.separator in {None, " "} and not (names and has_names and not options.separator):
+        aligned = _aligned(replace(dialect, skip_rows=filled[0][0]), filled)
+        if aligned and names and names <= set(map(fold, aligned.header())):
+            return aligned
+        if not options.separator and _has_spaces_between(filled, names):
+            return replace(dialect, separator=" ", skip_rows=filled[0][0])
     return replace(dialect, separator=separator, skip_rows=at, is_spaced=is_spaced)
 
 
@@ -260,7 +319,8 @@ def _refuse_plain_text(dialect: Dialect, options: ReadOptions, column: WantedCol
         if column.option:
             other = f"name the right column with {column.option}"
         problem = no_such_column(dialect.path, names, column.name)
-        raise FastclozeError(problem, f"{hint} If that line is a header, {other}.")
+        unnamed = f"If it is a table with no header, give {Option('header', False)}."
+        raise FastclozeError(problem, f"{hint} {unnamed} If that line is a header, {other}.")
     above = islice(replace(dialect, skip_rows=0).lines(), dialect.skip_rows)
     could_be_prose = len(names) == 1 or dialect.is_spaced
     if could_be_prose and options.skip_rows is None and any(map(str.strip, above)):
@@ -303,8 +363,8 @@ def _detect_quoting(quoted: Dialect) -> tuple[Dialect, int]:
             return quoted, quoted.count_rows()
     as_text, as_enclosing = Option("quote", "none"), Option("quote", '"')
     raise FastclozeError(
-        f"{quoted.path}, line {quoted.skip_rows + line:,}: a cell begins with a quote mark, which "
-        "could be part of the text or could enclose it.",
+        f"{quoted.path}, line {quoted.line_number(line - 1):,}: a cell begins with a quote mark, "
+        "which could be part of the text or could enclose it.",
         f"Give {as_text} to keep such marks, or {as_enclosing} to read them as enclosing.",
     )
 
@@ -356,7 +416,7 @@ def _parse_with_arrow(dialect: Dialect, schema: pa.Schema) -> Batches:
     convert = csv.ConvertOptions(column_types=schema, strings_can_be_null=False)
     with pa.input_stream(dialect.path, compression=compression_of(dialect.path)) as stream:
         batches = csv.open_csv(stream, read, parse, convert)
-        yield next(iter(batches)).slice(1)  # The header.
+        yield next(iter(batches)).slice(0 if dialect.n_unnamed else 1)  # Without the header.
         yield from batches
 
 

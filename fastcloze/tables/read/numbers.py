@@ -1,7 +1,7 @@
-"""Find the text columns that hold only numbers, and turn them into numeric ones on request."""
+"""Find the text columns that hold only numbers, and turn them into numeric ones."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,30 +15,94 @@ _NUMBER = r"^-?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE](-\d{1,3}|\+?\d\d?))?$"
 # What people take for a number, such as 300,5 or +1 or 12%, and for a missing one, such as #N/A.
 _LIKE_NUMBER = r"^[-+\x{2212}<>\p{Sc}]?[.,]?\d[\d.,'\p{Zs}]*([eE][-+]?\d+)?[%\p{Sc}]?$"
 _LIKE_MISSING = r"(?i)^(#.*|<?n[./]?a\.?>?|nan|null|none|missing|[-+]?inf(inity)?|[\p{Pd}.?]+)$"
+_CODE = r"^(0\d+|\d{19,})$"
+_SAMPLED_CELLS = 1000
 
 Tables = Callable[[], Iterable[pa.Table]]
 
 
 def numeric_types(
-    tables: Tables, schema: pa.Schema, kept: Iterable[str | None], keys: Collection[str | None]
+    tables: Tables,
+    schema: pa.Schema,
+    kept: Iterable[str | None],
+    keys: Collection[str | None],
+    *,
+    may_merge: bool,
 ) -> dict[str, pa.DataType]:
     """Return a type for each text column that holds only numbers, except for those `kept`.
 
-    The `keys` get one only if it is an integer.
+    The `keys` get one only if it is an integer. Without `may_merge`, nor does a column in which two
+    spellings are one number, as 1.1 and 1.10 are.
     """
     candidates = set(_text_columns(schema, kept))
     types: dict[str, pa.DataType] = {}
     for table in tables() if candidates else ():
-        for name in list(candidates):
+        for name in sorted(candidates):
             cells = _cells(table[name]).drop_null()
-            if _unmatched(cells[:1], _NUMBER) or _unmatched(cells := cells.unique(), _NUMBER):
+            if len(_unmatched(cells[:1], _NUMBER)) or len(_unmatched(cells.unique(), _NUMBER)):
+                candidates.remove(name)
+                _blame_odd_cell(name, cells, had_numbers=name in types)
+            elif name in keys and len(cells) < len(table) and not may_merge:  # NA names a group.
                 candidates.remove(name)
             elif len(cells) and types.get(name) != pa.float64():
-                types[name] = pa.float64() if _unmatched(cells, _WHOLE) else pa.int64()
+                types[name] = pa.float64() if len(_unmatched(cells, _WHOLE)) else pa.int64()
         if not candidates:
             break
-    candidates -= {name for name in keys if name in types and types[name] != pa.int64()}
+    fractional = {name for name in candidates if types.get(name) == pa.float64()}
+    candidates -= fractional & set(keys)
+    if not may_merge:
+        candidates -= _with_two_spellings(tables, fractional & candidates)
     return {name: types[name] for name in schema.names if name in candidates and name in types}
+
+
+def _with_two_spellings(tables: Tables, names: set[str]) -> set[str]:
+    """Return the columns in which two different cells are one number.
+
+    One of any such pair differs from Arrow's own spelling, so only those cells are kept in memory.
+    """
+
+    def distinct_cells(wanted: set[str]) -> Iterator[tuple[str, pa.Array, pa.Array, pa.Array]]:
+        for table in tables() if wanted else ():
+            for name in wanted:
+                cells = _cells(table[name]).drop_null().unique()
+                values = pc.add(cells.cast(pa.float64()), 0.0)  # This makes 0 of -0.
+                yield name, cells, values, pc.equal(values.cast(cells.type), cells)
+
+    parts = defaultdict[str, list[pa.Array]](list)
+    for name, cells, _, is_usual in distinct_cells(names):
+        parts[name].append(cells.filter(pc.invert(is_usual)))
+    unusual = {
+        n: pc.add(pa.chunked_array(p).unique().cast(pa.float64()), 0.0) for n, p in parts.items()
+    }
+    merged = {name for name, values in unusual.items() if len(values.unique()) < len(values)}
+    for name, _, values, is_usual in distinct_cells({n for n in names - merged if len(unusual[n])}):
+        if pc.any(pc.is_in(values.filter(is_usual), unusual[name])).as_py():
+            merged.add(name)
+    for name in sorted(merged):
+        _say_it_stays_text(
+            name,
+            "it spells one number in two ways, as 1.1 and 1.10 do. To make it numeric all the "
+            f"same, add {Option('parse_numbers', True)}",
+        )
+    return merged
+
+
+def _blame_odd_cell(name: str, cells: pa.ChunkedArray, *, had_numbers: bool) -> None:
+    """Say why a column of mostly numbers stays text. A code such as 007 needs no reason."""
+    sample = cells[:_SAMPLED_CELLS]
+    unlike = _unmatched(sample, _LIKE_NUMBER)
+    if had_numbers or len(sample) - len(unlike) >= max(len(_unmatched(unlike, _LIKE_MISSING)), 1):
+        for odd in _unmatched(_unmatched(cells, _NUMBER), _CODE)[:1].to_pylist():
+            _say_it_stays_text(
+                name,
+                f"its cell {odd[:40]!r} is not a plain number. To make it numeric, write numbers "
+                "as in -1234.5, and missing ones as NA",
+            )
+
+
+def _say_it_stays_text(name: str, cause: str) -> None:
+    """R's `lm` fits a coefficient for each distinct value of such a column, without a word."""
+    log.warning(f"The column {name!r} stays text, because {cause}.", extra={"label": "Note"})
 
 
 def converted(table: pa.Table, types: dict[str, pa.DataType]) -> pa.Table:
@@ -47,48 +111,6 @@ def converted(table: pa.Table, types: dict[str, pa.DataType]) -> pa.Table:
         cells = _cells(table[name])
         table = table.set_column(table.column_names.index(name), name, cells.cast(kind))
     return table
-
-
-def say_they_stay_text(names: list[str]) -> None:
-    """R's `lm` fits a coefficient for each distinct value of such a column, without a word."""
-    if names:
-        listed = ", ".join(map(repr, names[:5]))
-        if len(names) > 5:
-            listed += f" and {len(names) - 5} more"
-        log.warning(
-            f"Some of your columns hold numbers, but are written as text: {listed}. R would model "
-            f"them as categories. Add {Option('parse_numbers', True)} to make them numeric.",
-            extra={"label": "Note"},
-        )
-
-
-def say_why_they_stay_text(tables: Tables, schema: pa.Schema, kept: Iterable[str | None]) -> None:
-    """Name each text column of mostly numbers that is not `kept`, and the cell to blame."""
-    names = _text_columns(schema, kept)
-    numbers, others = Counter[str](), Counter[str]()
-    odd_cells: dict[str, str] = {}
-    fractions: dict[str, str] = {}  # A key that has no odd cell is text because of such a one.
-    for table in tables() if names else ():
-        for name in names:
-            cells = _cells(table[name]).drop_null()
-            unlike = _unmatched(cells, _LIKE_NUMBER)
-            numbers[name] += len(cells) - len(unlike)
-            others[name] += len(_unmatched(unlike, _LIKE_MISSING))
-            for examples, pattern in (odd_cells, _NUMBER), (fractions, _WHOLE):
-                if name not in examples and len(unmatched := _unmatched(cells, pattern)):
-                    examples[name] = unmatched[0].as_py()
-    for name in names:
-        if numbers[name] >= max(others[name], 1):
-            if name in odd_cells:
-                cause = (
-                    f"its cell {odd_cells[name][:40]!r} is not a plain number. To make it numeric, "
-                    "write numbers as in -1234.5, and missing ones as NA"
-                )
-            else:
-                cause = f"it groups the rows, and its cell {fractions[name]!r} is not an integer"
-            log.warning(
-                f"The column {name!r} stays text, because {cause}.", extra={"label": "Note"}
-            )
 
 
 def _text_columns(schema: pa.Schema, kept: Iterable[str | None]) -> list[str]:

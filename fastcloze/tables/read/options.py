@@ -24,7 +24,8 @@ class ReadOptions(Options):
         skip_rows: The number of lines above the header.
         sheet: The name of a workbook's sheet.
         lines: The file is plain text with one text on each line, and has no header.
-        parse_numbers: A text column whose cells are all numbers, empty or NA becomes numeric.
+        header: False if the first line is a row. The columns are then column_1 and so on.
+        parse_numbers: As for `Engine.score`.
 
     Example:
         >>> read = fastcloze.ReadOptions(encoding="utf-8", separator="comma")
@@ -40,9 +41,13 @@ class ReadOptions(Options):
     ] = None
     sheet: Annotated[str | None, _about("The name of a workbook's sheet.")] = None
     lines: Annotated[bool, _about("Read plain text, one text a line, with no header.")] = False
-    parse_numbers: Annotated[bool, _about("Make a column numeric if it holds only numbers.")] = (
-        False
+    header: Annotated[bool, _about("The first line is a row. Columns are column_1 and so on.")] = (
+        True
     )
+    parse_numbers: Annotated[
+        bool | None,
+        _about("Make columns of plain numbers numeric. On by default, unless that merges cells."),
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,10 +79,8 @@ class ReadOptions(Options):
 def reading_in(keywords: Mapping[str, Any]) -> ReadOptions:
     """Return a function's `read`, with the two switches that also have keywords of their own."""
     read, switches = keywords["read"] or ReadOptions(), ReadOptions.among(keywords)
-    lines, parse_numbers = switches.lines, switches.parse_numbers
-    return replace(
-        read, lines=lines or read.lines, parse_numbers=parse_numbers or read.parse_numbers
-    )
+    numbers = read.parse_numbers if switches.parse_numbers is None else switches.parse_numbers
+    return replace(read, lines=switches.lines or read.lines, parse_numbers=numbers)
 
 
 def _is_mark(text: str) -> bool:

@@ -12,7 +12,7 @@ from typing import BinaryIO, TextIO, TypeVar, cast
 
 import pyarrow as pa
 
-from fastcloze.errors import FastclozeError, Option, OptionError, log
+from fastcloze.errors import FastclozeError, Option, OptionError
 from fastcloze.paths import AnyPath
 
 Batches = Iterator[pa.RecordBatch | pa.Table]
@@ -22,7 +22,7 @@ BATCH_ROWS = 16_384
 BATCH_BYTES = 8 << 20
 MAX_LINE_CHARACTERS = 4_000_000
 _BLOCK_BYTES, _SAMPLED_BLOCKS = 1 << 20, 16
-_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252"
+_LEAST_CONFIDENCE = 0.1
 
 Row = TypeVar("Row")
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4"}  # In Arrow's names.
@@ -40,6 +40,7 @@ class Reader:
     reading: str = ""
     # Whether a worker can read its own range of rows straight from the user's file.
     is_parquet: bool = False
+    is_untyped: bool = False  # Every cell is text, since the format has no other type.
     # A format with no header, such as JSON, may lack some of the other files' columns, and has no
     # types of its own. It gets the whole input's schema here, and returns its batches.
     batches_in_schema: Callable[[pa.Schema], Batches] | None = None
@@ -88,35 +89,58 @@ def find_encoding(path: AnyPath, stated: str | None) -> str:
 
     chardet sees the file's start and its first blocks that are not ASCII, however late they come.
     """
+    return codecs.lookup(stated or _detected_encoding(path)).name.removesuffix("-sig")
+
+
+def _detected_encoding(path: AnyPath) -> str:
     import chardet
 
-    if stated is None:
-        with open_bytes(path) as file:
-            blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
-            telling = (block for n, block in enumerate(blocks) if not (n and block.isascii()))
-            data = b"".join(islice(telling, _SAMPLED_BLOCKS))
-        detected = chardet.detect(
-            data, include_encodings=_ENCODINGS.split(), max_bytes=len(data) + 1
+    with open_bytes(path) as file:
+        blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
+        telling = (block for n, block in enumerate(blocks) if not (n and block.isascii()))
+        data = b"".join(islice(telling, _SAMPLED_BLOCKS))
+    guess = chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=True)
+    name = guess["encoding"] or "utf-8"
+    if name.lower().startswith("utf"):
+        return name
+    lines = [line for line in data.splitlines() if not line.isascii()]
+    # A line in another encoding is seldom valid UTF-8 by chance. So a file with many such lines is
+    # UTF-8 with stray bytes, and reading it names the first line to blame.
+    if 4 * sum("\ufffd" not in line.decode(errors="replace") for line in lines) >= len(lines):
+        return "utf-8"
+    if guess["confidence"] < _LEAST_CONFIDENCE:
+        raise OptionError(
+            Option("encoding"),
+            f"must name the encoding of {path}, which is not UTF-8 and is hard to tell. As "
+            f"{name}, it has the line {_excerpt(lines[0].decode(name, 'replace'))!r}.",
+            "Name that if the line is right, and else one such as cp1252, or save it as UTF-8.",
         )
-    name = codecs.lookup(stated or (detected["encoding"] or "ascii").replace("ascii", "utf-8")).name
-    # chardet gives this name to ASCII with a control character too, and fingerprints hold it.
-    if name == "cp1252" and not stated and not data.isascii():
-        log.warning(
-            f"{path} is not all UTF-8, so it is read as Windows-1252. If it is not in a Western "
-            f"European language, give {Option('encoding')}. If it mixes encodings, save it in one."
-        )
-    return name.removesuffix("-sig")
+    return name
+
+
+def _excerpt(line: str) -> str:
+    """Return the part of a line around its first character beyond ASCII."""
+    at = next((at for at, character in enumerate(line) if not character.isascii()), 0)
+    return line[max(at - 40, 0) : at + 60].strip()
 
 
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     """Open a file with its line ends unchanged, and without a byte order mark."""
-    with open_bytes(path) as file:
-        try:
-            yield io.TextIOWrapper(file, encoding.replace("utf-8", "utf-8-sig"), newline="")
-        except UnicodeError as error:
-            problem = f"must name the encoding of {path}, which is not {encoding} text ({error})."
-            raise OptionError(Option("encoding"), problem) from None
+    codec = encoding.replace("utf-8", "utf-8-sig")
+    try:
+        with open_bytes(path) as file:
+            yield io.TextIOWrapper(file, codec, newline="")
+    except UnicodeDecodeError as error:
+        with open_bytes(path) as file:
+            lines = enumerate(io.TextIOWrapper(file, codec, "replace"), 1)
+            number, line = next(((n, line) for n, line in lines if "\ufffd" in line), (1, ""))
+        raise OptionError(
+            Option("encoding"),
+            f"must name the encoding of {path}, whose line {number:,} is not {encoding} text: "
+            f"{_excerpt(line)!r} ({error.reason}).",
+            "If the file mixes encodings, mend that line, and save it as UTF-8.",
+        ) from None
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:

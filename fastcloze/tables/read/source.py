@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
 import pyarrow as pa
 import xxhash
@@ -49,8 +49,8 @@ class Source:
     given: Sequence[AnyPath] = ()  # The files, folders and patterns that gave `paths`.
     # A hash of the columns that the files only imply, such as partition keys, if there are any.
     columns_fingerprint: str | None = None
-    # Call this before the columns go into parquet. It logs one notice if numbers were read as text.
-    mention_numbers: Callable[[], None] = lambda: None
+    is_untyped: bool = False  # Its files have no types, so a column of text may be one of numbers.
+    made_numeric: Sequence[str] = ()  # The columns that became numbers by default.
 
     @cached_property
     def fingerprint(self) -> str:
@@ -72,7 +72,7 @@ def open_source(
 ) -> Source:
     """Open an input that must have `columns`. Rows will also be grouped by the columns `keys`."""
     options = options or ReadOptions()
-    wanted = _distinct(columns)
+    wanted = _distinct([column for column in columns if column.kind != "optional"])
     if isinstance(data, Source):
         require_columns("The table", data.schema.names, wanted)
         return data
@@ -83,19 +83,16 @@ def open_source(
     else:
         source = _from_memory(data)
         require_columns("The table", source.schema.names, wanted)
+    is_asked = options.parse_numbers is True
+    if not (is_asked or (options.parse_numbers is None and source.is_untyped)):
+        return source
     # What a task reads as text stays as it is spelled. So does a key of --by that is not whole,
     # since 1.1 and 1.10 would become one key.
-    texts = [find_column(source.schema.names, c.name) for c in wanted if c.kind != "key"]
+    texts = [find_column(source.schema.names, c.name) for c in columns if c.kind != "key"]
     by = [*keys, *(column.name for column in wanted if column.kind == "key")]
     groups = [find_column(source.schema.names, name) for name in by]
-    find = partial(numbers.numeric_types, source.tables, source.schema, texts, groups)
-    if options.parse_numbers:
-        types = find()
-        numbers.say_why_they_stay_text(source.tables, source.schema, [*texts, *types])
-        return _with_numbers(source, types) if types else source
-    if source.paths and not source.parquet:
-        return replace(source, mention_numbers=cache(lambda: numbers.say_they_stay_text([*find()])))
-    return source
+    types = numbers.numeric_types(source.tables, source.schema, texts, groups, may_merge=is_asked)
+    return _with_numbers(source, types, is_asked) if types else source
 
 
 def _distinct(columns: Sequence[WantedColumn]) -> list[WantedColumn]:
@@ -107,13 +104,18 @@ def _distinct(columns: Sequence[WantedColumn]) -> list[WantedColumn]:
     return list(by_name.values())
 
 
-def _with_numbers(source: Source, types: dict[str, pa.DataType]) -> Source:
-    return replace(
+def _with_numbers(source: Source, types: dict[str, pa.DataType], is_asked: bool) -> Source:
+    """By default the fingerprint stays, since stored studies know their input by it."""
+    numeric = replace(
         source,
         schema=numbers.converted(source.no_rows(), types).schema,
         tables=lambda: (numbers.converted(table, types) for table in source.tables()),
-        identify=lambda: text_checksum(source.fingerprint, "with numbers", *types),
         parquet=None,
+    )
+    if not is_asked:
+        return replace(numeric, made_numeric=[*types])
+    return replace(
+        numeric, identify=lambda: text_checksum(source.fingerprint, "with numbers", *types)
     )
 
 
@@ -173,7 +175,8 @@ def _from_files(given: list[AnyPath], wanted: list[WantedColumn], options: ReadO
     rows = [(f.path.resolve(), f.stamp, f.reader.n_rows, f.implied) for f in files]
     parquet = ParquetRows(rows, schema) if all(f.reader.is_parquet for f in files) else None
     columns = _columns_fingerprint(schema, [file.implied for file in files])
-    return Source(schema, n_rows, tables, identify, paths, parquet, given, columns)
+    is_untyped = all(file.reader.is_untyped for file in files)
+    return Source(schema, n_rows, tables, identify, paths, parquet, given, columns, is_untyped)
 
 
 def _columns_fingerprint(schema: pa.Schema, implied: Sequence[Implied]) -> str | None:

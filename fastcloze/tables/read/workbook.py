@@ -1,7 +1,7 @@
 """Read an .xlsx sheet as text. A sheet has at most about a million rows, so it is held whole.
 
 openpyxl is used, though fastexcel is faster. To fastexcel, a formula with no stored result and an
-error such as #N/A are both empty cells, so a broken sheet could not be refused.
+error such as #N/A are both empty cells, so a broken sheet could not be told.
 """
 
 import datetime
@@ -24,7 +24,6 @@ from fastcloze.tables.read.reader import HEADER_SEARCH_LINES, Reader
 # shape, such as _x1024_, is the user's own text: openpyxl has already unescaped the underscores.
 _ESCAPED = re.compile("_x00[01][0-9A-F]_|_xD[89AB][0-9A-F]{2}__xD[C-F][0-9A-F]{2}_")
 _MOST_EMPTY_COLUMNS = 20  # If more columns than this have no name and no cell, they are left out.
-_ERRORS = {"#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A"}
 
 
 def read_workbook(path: Path, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Reader:
@@ -44,7 +43,7 @@ def _read(path: Path, file: Any, options: ReadOptions, wanted: Collection[str]) 
     from openpyxl import load_workbook
 
     with closing(load_workbook(file, read_only=True, data_only=True)) as book:
-        sheet, top = _find_table(path, book, options, wanted)
+        sheet, top = _find_table(path, book, options, wanted if options.header else ())
         rows = list(islice(_rows(sheet), top, None))
     where = f"{path}, sheet {sheet.title!r}"
     if any(None in row for row in rows):
@@ -58,20 +57,16 @@ def _read(path: Path, file: Any, options: ReadOptions, wanted: Collection[str]) 
         {at: text for at, cell in enumerate(row) if cell is not None and (text := _text(cell))}
         for row in rows
     )
-    filled = set(top_row).union(*body)
+    if not options.header:
+        top_row, body = {}, [top_row, *body]
+    filled, n_given = set(top_row).union(*body), len(body)
     header = [top_row.get(at, "").strip() for at in range(max(filled, default=-1) + 1)]
     for name in wanted:
-        if spelling := find_column(header, name):
-            at = header.index(spelling)
-            for number, row in enumerate(body, top + 2):
-                if (cell := row.get(at)) in _ERRORS:
-                    raise FastclozeError(
-                        f"{where}, row {number:,}: {name} is {cell}.", "Mend the cell."
-                    )
+        find_column(header, name)  # Refuse a wanted name that stands twice in the header.
     if top and options.skip_rows is None:
         log.warning(f"{where}: the header is taken from row {top + 1}.")
     body = [row for row in body if "".join(row.values()).strip()]
-    if n_empty := len(rows) - 1 - len(body):
+    if n_empty := n_given - len(body):
         log.warning(f"{where}: {n_empty:,} rows with no text in any cell are passed over.")
     columns = {at: pa.array([row.get(at, "") for row in body], pa.string()) for at in filled}
     names, empty = distinct_names(header), pa.repeat("", len(body))
@@ -79,7 +74,13 @@ def _read(path: Path, file: Any, options: ReadOptions, wanted: Collection[str]) 
     is_sparse = len(header) - len(filled) > _MOST_EMPTY_COLUMNS
     kept = sorted(filled) if is_sparse else range(len(header))
     table = pa.table({names[at]: columns.get(at, empty) for at in kept})
-    return Reader(table.schema, len(body), lambda: iter([table]), f"{sheet.title} {top}")
+    return Reader(
+        table.schema,
+        len(body),
+        lambda: iter([table]),
+        f"{sheet.title} {top}{'' if options.header else ' no header'}",
+        is_untyped=True,
+    )
 
 
 def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:

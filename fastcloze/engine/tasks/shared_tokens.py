@@ -1,0 +1,47 @@
+"""The measure of CrowS-Pairs, for `choose --shared-tokens`."""
+
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+
+import numpy as np
+
+from fastcloze.engine.tasks.per_text import PerText
+from fastcloze.engine.tasks.running_text import Covering
+from fastcloze.ragged import expand
+from fastcloze.text.status import Status, flag
+from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
+
+_START, _END = -1, -2  # CrowS-Pairs aligns two texts with their start and end tokens.
+
+
+@dataclass(frozen=True)
+class SharedTokens(PerText):
+    """Score only the tokens that two texts share, as CrowS-Pairs does (Nangia et al., 2020).
+
+    Texts 0 and 1 are a pair, and so on. Each shared token is a span, and so is masked alone.
+    """
+
+    def narrowed(self, encoder: Encoder, tokens: Tokens, covering: Covering) -> Covering:
+        spans, row, status = covering
+        status = flag(status, np.diff(tokens.offsets) > encoder.capacity, Status.TOO_LONG)
+        status = np.where(status == Status.OK, status.reshape(-1, 2)[:, ::-1].ravel(), status)
+        is_shared = np.zeros(len(tokens.ids), bool)
+        for pair in np.flatnonzero(status[::2] == Status.OK):
+            start, middle, end = tokens.offsets[2 * pair : 2 * pair + 3]
+            first, second = tokens.ids[start:middle], tokens.ids[middle:end]
+            is_shared[start:middle], is_shared[middle:end] = _matched(first, second)
+        span, step = expand(spans.count)
+        token = spans.first[span] + step
+        span, token = span[is_shared[token]], token[is_shared[token]]
+        alone = SpanTokens(token, np.ones_like(token), spans.text_start[span], spans.text_end[span])
+        has_none = np.bincount(row[span], minlength=len(status)) == 0
+        return alone, row[span], flag(status, has_none, Status.NO_SHARED_TOKENS)
+
+
+def _matched(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return, for each text, a mask of the tokens that align with the other text's."""
+    a, b = ([_START, *ids.tolist(), _END] for ids in (first, second))
+    in_a, in_b = np.zeros(len(a), bool), np.zeros(len(b), bool)
+    for at_a, at_b, size in SequenceMatcher(None, a, b).get_matching_blocks():
+        in_a[at_a : at_a + size] = in_b[at_b : at_b + size] = True
+    return in_a[1:-1], in_b[1:-1]
