@@ -12,7 +12,7 @@ model <- if (length(arguments) > 1) arguments[2] else "openai-community/gpt2"
 out <- tempfile(fileext = ".parquet")
 status <- system2("fastcloze", c(
   "words", shQuote(arguments[1]), "--text-column word --by text_id --model", shQuote(model),
-  "--correct-boundaries --surprisal-only --parse-numbers --out", shQuote(out)
+  "--correct-boundaries --surprisal-only --out", shQuote(out)
 ))
 if (status != 0) stop("fastcloze failed. Its message is above.", call. = FALSE)
 words <- as.data.frame(arrow::read_parquet(out))

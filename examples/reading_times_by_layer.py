@@ -2,7 +2,7 @@
 
     python examples/reading_times_by_layer.py FIGURE.png SCORES.parquet [SCORES.parquet ...]
 
-Each file is from `fastcloze words --by text_id --lens all --parse-numbers`, on a table with the
+Each file is from `fastcloze words --by text_id --lens all`, on a table with the
 columns text_id, time, word_len and freq, and becomes one line. The regression is that of
 reading_times.R.
 """

@@ -63,6 +63,7 @@ def write_the_users_files(folder):
         words.write_csv(folder / name, separator="\t" if name.endswith("tsv") else ",")
     for name in "starred.txt", "stimuli.txt":
         (folder / name).write_text("The dog saw a *cat*.\n")
+    (folder / "senses.tsv").write_text("context\tfirst\tlast\nThe dogs ran.\t4\t8\n")
     (folder / "candidates.txt").write_text("key\ndog\n")
     return rows.with_columns(text="context").with_columns(pl.col("text").str.replace("_+", "key"))
 

@@ -107,6 +107,7 @@ def test_a_finished_study_is_summarised_again_from_its_scores(release, name, tmp
     assert shard_states(out) == shards
     found = pl.read_parquet(out / TABLES[name])
     names = [name for name in released.columns if name != "model"]  # It is now named as given.
+    released = released.cast(dict(found.schema))  # The user's columns of numbers were text.
     assert_same_rows(found[names], released[names], 1e-6)
     assert list(out.glob("*.png"))
 

@@ -60,7 +60,7 @@ def test_check_has_every_option_of_the_commands_that_it_checks(command):
 
 
 def test_check_follows_the_options_of_its_command(check, tmp_path):
-    columns = {"text": ["the dog saw the hummingbird"], "mine": [["the dog saw", "the", "x"]]}
+    columns = {"text": ["the dog saw the hummingbird."], "mine": [["the dog saw", "the", "x"]]}
     columns |= {"noun": ["dog"], "start": [8], "end": [11]}
     assert "ok 5" in check(columns, "--for", "words")
     assert "ok 2" in check(columns, "--for", "words", "--word-pattern", "the")
@@ -84,9 +84,9 @@ def test_check_refuses_an_option_that_its_command_lacks(check, option):
 
 
 def test_check_counts_each_note_of_a_row_that_has_several(check):
-    contexts = ["a " * 99 + "___", "a " * 99 + "___ .", "a ___"]
+    contexts = ["a " * 99 + "___ 🦩.", "a " * 99 + "___ .", "🦩 ___ ."]
     printed = check({"context": contexts, "target": ["dog"] * 3})
-    assert {"ok 3", "ok, windowed 2", "ok, blank_at_end 2"} <= printed
+    assert {"ok 3", "ok, windowed 2", "ok, unknown_context 2"} <= printed
 
 
 def test_export_to_s3_is_refused_and_makes_no_folder(run, tiny_model, tmp_path, monkeypatch):

@@ -50,7 +50,9 @@ def test_the_pieces_of_an_ok_row_spell_its_target(tokenizer, rows):
     sizes = SimpleNamespace(max_tokens=99, vocabulary=99)
     encoder = Encoder(Tokenizer.from_str(tokenizer.to_str()), SpecialTokens(0, [], [], [0]), sizes)
     columns = [f"{a}___{b}" for a, _, b in rows], [target for _, target, _ in rows]
-    texts, spans, *_ = fill_blanks(*(Strings.from_arrow(pa.array(column)) for column in columns))
+    texts, spans, *_ = fill_blanks(
+        *(Strings.from_arrow(pa.array(column)) for column in columns), as_written=True
+    )
     tokens = encoder.tokenize(texts)
     found, status = encoder.locate(tokens, spans)
     for row, text in enumerate(texts.to_arrow().to_pylist()):
@@ -73,8 +75,6 @@ def test_the_pieces_of_an_ok_row_spell_its_target(tokenizer, rows):
         ("🔓 🚪 ___ 🎉.", "key", "unknown_context"),
         ("a [SEP] b ___ .", "key", "inner_separator"),
         ("[CLS] a ___ . [SEP]", "key", None),
-        ("a humming___ .", "##bird", "vocabulary_piece"),
-        ("a ___ .", "##qqzz", None),
     ],
 )
 def test_notes_on_odd_text(small, context, target, note):
@@ -88,12 +88,3 @@ def test_a_targets_leading_space_is_kept_after_a_letter_or_digit(tiny, before):
     found = tiny.score(rows)
     assert found["n_pieces"].to_list() == [1, 1]
     assert found["surprisal_bits"].n_unique() == 1
-
-
-def test_unspaced_text_draws_one_warning_unless_it_is_segmented(tiny, caplog, tmp_path):
-    texts = ["猫が魚を食べた。", "犬が水を飲んだ。"]
-    tiny.words(texts, word_pattern=r"\w")
-    tiny.words(["猫 が 魚 を 食べ た 。", "コンピューター を 使う 。", "สวัสดี ครับ"])
-    assert "no spaces" not in caplog.text
-    tiny.words(texts, out=tmp_path, shard_rows=1)
-    assert caplog.text.count("no spaces") == 1

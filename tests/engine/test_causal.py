@@ -109,7 +109,7 @@ def test_a_long_context_keeps_its_end_and_a_written_start_token_counts_once(gpt2
         " lift alone and then",
         "<|endoftext|> lift alone and then",
     ]
-    found = gpt2.score({"context": contexts, "target": "we"}, window=6)
+    found = gpt2.score({"context": contexts, "target": "we"}, window=6, as_written=True)
     assert found["note"].to_list() == ["windowed", None, None]
     assert np.ptp(found["surprisal_bits"].to_numpy()) < 1e-4
 

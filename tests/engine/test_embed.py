@@ -49,8 +49,8 @@ def test_layers_combine(tiny, combine, join):
 def test_every_way_to_give_a_word_gives_the_same_vector(tiny):
     rows = [
         {"text": "é a dog, dogs ran.", "start": "4", "end": "7.0"},
-        {"text": "é a<strong> dog</strong>, dogs ran.", "start": "NA", "word": "a"},
-        {"text": "é <strong>a</strong> dog, dogs ran.", "start": "4", "end": "7"},
+        {"text": "é a<strong> dog</strong>, dogs ran.", "start": "NA", "word": "dog"},
+        {"text": "é <strong>a</strong> <strong>dog</strong>, dogs ran.", "start": "4", "end": "7"},
         {"text": "é a dog, dogs ran.", "word": " Dog "},
         {"text": "[CLS] é a dog, dogs ran. [SEP]", "word": "dog"},
     ]
@@ -100,20 +100,6 @@ def test_null_vectors_keep_their_places_among_rows_of_many_lengths(tiny):
     found = tiny.score(rows, layers="last")
     assert 0 < found["layer_3"].null_count() < len(rows)
     assert found["layer_3"].is_null().to_list() == (found["status"] != "ok").to_list()
-
-
-@pytest.mark.parametrize(
-    ("row", "warns"),
-    [
-        ({"text": "é a dog", "start": 2, "end": 3, "word": "dog"}, True),
-        ({"text": "é a <strong>dog</strong>", "start": 2, "end": 3}, True),
-        ({"text": "é <strong>a</strong> dog", "word": "dog"}, True),
-        ({"text": "<strong>a</strong> <strong>dog</strong>", "word": "Dog"}, False),
-    ],
-)
-def test_ways_to_give_a_word_that_disagree_draw_a_warning(tiny, caplog, row, warns):
-    tiny.embed([row])
-    assert ("'a', not 'dog'" in caplog.text) == warns
 
 
 @pytest.mark.parametrize("layers", ["4", "last5", "last0", "2-1", "-1", "top", ""])

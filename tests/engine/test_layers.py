@@ -16,6 +16,7 @@ from tests.support.internals import encoder_of, executor_of
 WORDS = given.SHORT.split()
 CELLS = {"item": 1, "word": WORDS}
 BY = {"text_column": "word", "by": "item"}
+UNSTOPPED = {"as_written": True}  # The stored texts have no full stop.
 BLANKS = {
     "context": [" ".join([*WORDS[:at], "___", *WORDS[at + 1 :]]) for at in range(len(WORDS))],
     "target": WORDS,
@@ -54,13 +55,13 @@ def assert_matches(table, expected, pool="mean"):
 @with_models(*given.MODELS)
 def test_every_family_matches_transformers(engine):
     engine, expected = engine
-    everything = {"layers": "all", "lens": "all"}
+    everything = {"layers": "all", "lens": "all"} | UNSTOPPED
     short = engine.words([given.SHORT], **everything)
     assert short["n_pieces"].max() > 1
     assert_matches(short, expected["short"])
     assert_matches(engine.score(BLANKS, vector_at="target", **everything), expected["short"])
 
-    limited = engine.words([given.SHORT], context_words=given.N_CONTEXT_WORDS)
+    limited = engine.words([given.SHORT], context_words=given.N_CONTEXT_WORDS, **UNSTOPPED)
     assert largest_difference(limited["surprisal_bits"], expected["limited"]) < 0.001
 
     words, is_causal = given.LONG.split(), encoder_of(engine).objective == "causal"
@@ -75,7 +76,7 @@ def test_every_family_matches_transformers(engine):
 def test_cells_tokens_and_texts_pool_their_own_tokens(engine, pool, set_limits):
     engine, expected = engine
     set_limits(engine, slice_bytes=9000)  # A text then spans several slices.
-    options, short = {"layers": "all", "lens": "all"}, expected["short"]
+    options, short = {"layers": "all", "lens": "all"} | UNSTOPPED, expected["short"]
     assert_matches(engine.words(CELLS, pool=pool, **BY, **options), short, pool)
     tokens = [token for word in short for token in word["tokens"]]
     whole = {"lens": np.sum([word["lens"] for word in short], 0), "tokens": tokens}
@@ -91,7 +92,7 @@ def test_cells_tokens_and_texts_pool_their_own_tokens(engine, pool, set_limits):
 def test_limited_contexts_by_every_route(engine, set_limits):
     engine, expected = engine
     set_limits(engine, block_bytes=400)
-    options = {"context_words": given.N_CONTEXT_WORDS}
+    options = {"context_words": given.N_CONTEXT_WORDS} | UNSTOPPED
     tokens = engine.words(CELLS, per_token=True, **BY, **options)
     by_cell = tokens.group_by("row", maintain_order=True).agg(pl.sum("surprisal_bits"))
     for found in engine.score(BLANKS, **options), engine.words(CELLS, **BY, **options), by_cell:
@@ -107,15 +108,6 @@ def test_corrected_boundaries_and_vectors_leave_each_other_alone(engine, more):
     both = run(correct_boundaries=True, layers="all")
     for alone in run(correct_boundaries=True), run(layers="all"):
         assert_same_rows(both.select(alone.columns), alone)
-
-
-@with_models("gpt2")
-def test_words_that_white_space_cannot_count_get_a_note(engine, caplog):
-    cells = {"item": 1, "word": ["私", "は", "本"]}
-    spaced, joined = (engine[0].words(cells, join=j, context_words=1, **BY) for j in (" ", ""))
-    assert not spaced["note"].str.contains("uncounted").any()
-    assert joined["note"].to_list() == [None, "uncounted_words", "uncounted_words"]
-    assert "more words than you asked for" in caplog.text
 
 
 @with_models("llama")

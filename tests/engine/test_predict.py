@@ -116,8 +116,8 @@ def test_a_context_that_ends_in_an_opening_sign_needs_no_blank(causal):
     bare, written = (
         predict([f'she saw "{end}', f"a dog-{end}"], model=causal) for end in ("", "___")
     )
-    assert_same_rows(bare.drop("context", "note"), written.drop("context", "note"))
-    assert set(bare["note"]) == {"no_space_added"}
+    assert_same_rows(bare.drop("context"), written.drop("context"))
+    assert set(bare["status"]) == {"ok"}
 
 
 def test_a_curly_apostrophe_that_gpt2_spells_in_two_tokens_does_not_end_a_word(gpt2):

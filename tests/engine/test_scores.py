@@ -49,12 +49,12 @@ def test_unscorable_rows_get_their_status_and_nulls(base):
         ("the __ .", "key", "no_blank", None),
         ("the <mask> and ____ .", "key", "multiple_blanks", None),
         ("the ___ .", "[SEP]", "unknown_target", None),
-        ("the ___ .", "\u200b", "unknown_target", None),
+        ("the ___ .", "\u200b", "missing_value", None),
         ("the k___ .", "ey", "target_not_aligned", None),
         ("the ___ .", "dog " * 70, "too_long", None),
-        ("the ___", "key", "ok", "blank_at_end"),
-        ("[CLS] the ___ [SEP]", "key", "ok", "blank_at_end"),
-        ("a " * 70 + "___ ", "key", "ok", "windowed,blank_at_end"),
+        ("the ___", "key", "blank_at_end", None),
+        ("[CLS] the ___ [SEP]", "key", "blank_at_end", None),
+        ("a " * 70 + "___ 🦩.", "key", "ok", "windowed,unknown_context"),
     ],
 )
 def test_status_and_note(tiny, context, target, status, note):
@@ -78,7 +78,7 @@ def test_underscores_do_not_join_across_rows(tiny):
     found = tiny.score(
         {"context": ["the dog __", "_ ran", "the ___", "___ ran"], "target": ["a"] * 4}
     )
-    assert found["status"].to_list() == ["no_blank", "no_blank", "ok", "ok"]
+    assert found["status"].to_list() == ["no_blank", "no_blank", "blank_at_end", "ok"]
 
 
 def test_a_row_scores_the_same_alone_shuffled_and_in_any_batch(tiny, tiny_model):

@@ -17,7 +17,7 @@ GPT2 = "openai-community/gpt2"
 RESULTS = ["status", "surprisal_bits", "n_pieces"]
 CELLS = {
     "item": [1] * 6 + [2] * 2,
-    "text": ["the dog", "ran", ",", "", "she saw", "'s key.", ")", "é cat"],
+    "text": ["the dog", "ran", ",", "", "she saw", "'s key.", ")", "é cat."],
 }
 
 
@@ -44,16 +44,18 @@ def test_a_leading_space_is_as_if_it_were_written(causal, tiny):
     written = [" the dog ran", " a cat", "<|endoftext|> she saw"]
     for options in {}, {"per_text": True}, {"per_token": True}:
         found = causal.words(texts, leading_space=True, **options)
-        assert_same_rows(found[RESULTS[:2]], causal.words(written, **options)[RESULTS[:2]], 1e-4)
+        assert_same_rows(
+            found[RESULTS[:2]], causal.words(written, as_written=True, **options)[RESULTS[:2]], 1e-4
+        )
     places = causal.words(texts, leading_space=True, per_token=True)["row", "start", "end"]
     assert [texts[row][start:end] for row, start, end in places.rows()] == re.findall(
         r"(?<![|\w])\w+", " ".join(texts)
     )
     found = causal.score({"context": [*texts, "___ ran"], "target": "key"}, leading_space=True)
-    expected = causal.score({"context": [*written, " ___ ran"], "target": "key"})
+    expected = causal.score({"context": [*written, " ___ ran"], "target": "key"}, as_written=True)
     assert_same_rows(found[RESULTS], expected[RESULTS], 1e-4)
     with pytest.raises(FastclozeError, match="is for causal models"):
-        tiny.words(texts, leading_space=True)
+        tiny.words(texts[:1], leading_space=True)
 
 
 def test_a_marked_target_is_scored_as_in_a_blank(either, tmp_path):
@@ -74,13 +76,15 @@ def test_a_marked_target_is_scored_as_in_a_blank(either, tmp_path):
             either.score(lines, target_pattern=pattern)
 
 
-def test_attached_punctuation_has_no_space_before_it(causal, caplog):
-    found = causal.words(CELLS, by="item", attach_punctuation=True)
-    spaced = CELLS | {"text": ["the dog", " ran", ",", "", " she saw", "'s key.", ")", " é cat"]}
-    assert_same_rows(found[RESULTS], causal.words(spaced, by="item", join="")[RESULTS], 1e-4)
-    assert "attach_punctuation" not in caplog.text
-    causal.words(CELLS, by="item")
-    assert "attach_punctuation=True" in caplog.text
+def test_attached_punctuation_has_no_space_before_it(causal, tmp_path):
+    spaced = CELLS | {"text": ["the dog", " ran", ",", "", " she saw", "'s key.", ")", " é cat."]}
+    expected = causal.words(spaced, by="item", join="")[RESULTS]
+    for options in {}, {"attach_punctuation": True, "as_written": True}:
+        assert_same_rows(causal.words(CELLS, by="item", **options)[RESULTS], expected, 1e-4)
+    apart = causal.words(CELLS, by="item", attach_punctuation=False, out=tmp_path)
+    assert_same_rows(apart, causal.words(CELLS, by="item", as_written=True), 1e-4)
+    with pytest.raises(FastclozeError, match="differs in: no_attach_punctuation"):
+        causal.words(CELLS, by="item", out=tmp_path)
 
 
 def test_the_tokens_of_a_cell_add_up_to_it(either, tmp_path):
@@ -94,8 +98,8 @@ def test_the_tokens_of_a_cell_add_up_to_it(either, tmp_path):
 
 
 def test_a_tokens_entropy_is_that_of_its_blank(either):
-    tokens = either.words(["the dog saw a cat"], per_token=True)
-    words = either.words(["the dog saw a cat"])
+    tokens = either.words(["the dog saw a cat."], per_token=True)[:-1]
+    words = either.words(["the dog saw a cat."])
     assert largest_difference(tokens["entropy_bits"], words["entropy_bits"]) < 1e-4
 
 
@@ -124,29 +128,29 @@ def test_choose_takes_the_causal_conventions(causal, option):
     )
 
 
-def test_numbers_stay_text_with_a_note_unless_they_are_parsed(tiny, tmp_path, caplog):
-    columns = {"context": ["a ___"] * 3, "target": ["2.50", "3", "4"], "rt": ["1.5e2", "NA", " -3"]}
+def test_a_text_files_columns_of_numbers_become_numeric(tiny, tmp_path):
+    columns = {
+        "context": ["a ___ ."] * 3,
+        "target": ["2.50", "3", "4"],
+        "rt": ["1.5e2", "NA", " -3"],
+    }
     columns |= {"n": ["0", "", "12"], "id": ["1", "007", "2"], "late": ["1", "2", "x"]}
     columns |= {"long": ["1", "2", "9" * 19], "empty": ["", "NA", ""]}
     pl.DataFrame(columns).write_csv(file := tmp_path / "rows.csv")
-    plain = tiny.score(file, out=tmp_path / "plain.parquet").collect()
+    plain = tiny.score(file, out=tmp_path / "plain.parquet", parse_numbers=False).collect()
     assert plain["rt"].to_list() == columns["rt"]
-    assert (
-        caplog.text.count("written as text: 'rt', 'n'. R")
-        == caplog.text.count("parse_numbers=True")
-        == 1
-    )
-    parsed = tiny.score(file, out=tmp_path / "parsed", parse_numbers=True).collect()
+    parsed = tiny.score(file, out=tmp_path / "parsed").collect()
     assert parsed["rt", "n"].rows() == [(150.0, 0), (None, None), (-3.0, 12)]
     assert_same_rows(parsed.drop("rt", "n"), plain.drop("rt", "n"), 1e-4)
-    with pytest.raises(FastclozeError, match="differs in: input"):
-        tiny.score(file, out=tmp_path / "parsed")
+    with pytest.raises(FastclozeError, match="differs in: the columns that are read as numbers"):
+        tiny.score(file, out=tmp_path / "parsed", parse_numbers=False)
+    assert tiny.score(columns)["rt"].to_list() == columns["rt"]
 
 
 def test_whole_floats_are_integers(tiny_model, tmp_path):
     engine = Engine(tiny_model, threads=1.0, max_batch_tokens=64.0)
     options = {"top_k": 3.0, "layers": [1.0, 2.0], "shard_rows": 2.0, "out": tmp_path}
-    found = engine.score({"context": "a ___", "target": "dog"}, **options).collect()
+    found = engine.score({"context": "a ___ .", "target": "dog"}, **options).collect()
     assert (len(found["top_tokens"][0]), found.columns[-2:]) == (3, ["layer_1", "layer_2"])
     assert repr(provenance(tmp_path)[0]["options"]["top_k"]) == "3"
     with pytest.raises(FastclozeError, match="whole number"):

@@ -74,7 +74,7 @@ def test_a_run_does_not_resume_under_another_template(tiny, tmp_path):
 def test_without_a_target_the_distribution_matches_transformers(base, file, model):
     rows = pl.read_csv(REFERENCE / f"{file}.tsv", separator="\t").filter(model=model).drop("target")
     engine = base if model == BASE else Engine(model, device="cpu", precision="fp32")
-    found = engine.score(rows, target=False, top_k=2)
+    found = engine.score(rows, target=False, top_k=2, as_written=True)
     assert found.columns[len(rows.columns) + 1 :] == [
         *("status", "note", "top_token", "top_prob", "entropy_bits", "top_tokens", "top_probs")
     ]

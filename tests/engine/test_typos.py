@@ -1,4 +1,4 @@
-"""Slips in stimuli draw a note or a warning, and text is scored as it is written."""
+"""Written start tokens and line breaks, ratings with commas, and messages for slips."""
 
 import multiprocessing
 import pickle
@@ -11,10 +11,8 @@ from tests.support.helpers import (
     ROOT,
     assert_same_rows,
     cloze_rows,
-    fastcloze,
     largest_difference,
     reference,
-    research_data,
 )
 
 START = "<|endoftext|>"
@@ -22,63 +20,13 @@ START = "<|endoftext|>"
 
 @pytest.fixture(scope="module")
 def causal(checkpoint):
-    return Engine(checkpoint("llama"), device="cpu")
-
-
-def test_a_mistyped_blank_is_noted_and_check_counts_it(causal, checkpoint, tmp_path, caplog):
-    slips = ["she saw a __.", "she saw a [mask].", "a <MASK> ran", "a ... ran", "she saw a dog."]
-    rows = pl.DataFrame({"context": ["she saw a ___.", "she saw a", *slips], "target": "dog"})
-    assert causal.score(rows)["note"].to_list() == [None] * 2 + ["mistyped_blank"] * 5
-    assert caplog.text.count("Write a blank as ___") == 1
-    rows.write_csv(tmp_path / "rows.csv")
-    done = fastcloze("check", tmp_path / "rows.csv", "-m", checkpoint("llama"))
-    assert ["ok,", "mistyped_blank", "5"] in map(str.split, done.stdout.splitlines())
-    assert "Write a blank as ___" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("text", "repeats"),
-    [
-        ("a dog ran " * 2, True),
-        ("we saw the dog with her keys the dog with her keys we saw the dog with her", True),
-        ("the dog saw the cat and the dog saw a bird in the door", False),
-    ],
-)
-def test_a_text_that_repeats_itself_draws_a_warning(causal, text, repeats, caplog):
-    causal.words({"id": 1, "text": text.split()}, by="id")
-    assert ("repeats itself" in caplog.text) == repeats
-
-
-def test_punctuation_after_a_space_is_noted_where_the_model_sees_spaces(causal, tiny, caplog):
-    cells = {"id": 1, "text": ["the dog", ",", "a cat", "'s key", ".5", "ran ,"]}
-    assert tiny.words(cells, by="id")["note"].to_list()[:4] == [None] * 4
-    assert not caplog.text
-    noted = causal.words(cells, by="id")["note"] == "spaced_punctuation"
-    assert noted.fill_null(False).to_list() == [False, True, False, True, False, True]
-    assert "attach_punctuation=True" in caplog.text
-
-
-def test_a_group_in_a_word_pattern_draws_a_warning(causal, caplog):
-    causal.words(["a *dog* ran"], word_pattern=r"(?:\w)+")
-    assert not caplog.text
-    causal.words(["a *dog* ran"], word_pattern=r"\*(.+?)\*")
-    assert "has a group, which is ignored" in caplog.text
-
-
-def test_an_answer_column_that_is_not_used_draws_a_warning(tiny, caplog):
-    rows = {"s": "a", "options": ["dog|cat"], "Answer": "cat"}
-    options = {"options_column": "options", "context_template": "{s} ___ .", "models": tiny}
-    choose(rows, answer_column="answer", **options)
-    assert "is not used" not in caplog.text
-    choose(rows, **options)
-    assert "The column 'Answer' is not used" in caplog.text
+    return Engine(checkpoint("llama"), device="cpu", precision="fp32")
 
 
 def test_line_breaks_in_a_target_are_scored_as_written(causal):
     right = reference("odd_causal")["line_breaks"]
-    found = causal.score({"context": "a dog.___", "target": list(right)})
+    found = causal.score({"context": "a dog.___", "target": list(right)}, as_written=True)
     assert largest_difference(found["surprisal_bits"], list(right.values())) < 1e-3
-    assert found["note"].to_list() == [None, "target_line_break", "target_line_break", None]
     unblanked = causal.score({"context": "a dog.", "target": "\nthe"})["surprisal_bits"]
     assert unblanked.item() == pytest.approx(right["\nthe"], abs=1e-3)
 
@@ -124,14 +72,6 @@ def test_a_gold_column_is_read_by_one_rule(cells, expected):
             read()
     else:
         assert pl.Series(read()).fill_nan(None).to_list() == expected
-
-
-def test_the_published_corpora_draw_no_warning(checkpoint):
-    model = ["-m", "openai-community/gpt2"]
-    provo = research_data("provo/published_gpt2.tsv"), "--text-column", "word", "--by", "text_id"
-    assert "Warning" not in fastcloze("check", *provo, "--for", "words", *model).stderr
-    stimuli = research_data("priming/stimuli.csv")
-    assert "Warning" not in fastcloze("check", stimuli, *model).stderr
 
 
 def test_a_long_list_of_options_is_not_repeated_for_each_of_them(tiny):
@@ -199,12 +139,10 @@ def test_an_unreadable_bundle_is_not_blamed_on_the_output(monkeypatch, tmp_path)
         engine.score(cloze_rows(2), out=tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("text", "note", "tokens"),
-    [("the dog , a cat", "spaced_punctuation", ","), ("a </s> a", "inner_separator", "a</s>a")],
-)
-def test_whole_texts_and_tokens_get_the_notes_of_words(checkpoint, text, note, tokens):
-    engine = Engine(checkpoint("gpt2"))
-    assert engine.words([text, "a dog, a cat"], per_text=True)["note"].to_list() == [note, None]
-    noted = engine.words([text, "a dog, a cat"], per_token=True).filter(note=note)
-    assert "".join(noted["token"]).replace(" ", "") == tokens
+def test_whole_texts_and_tokens_get_the_notes_of_words(checkpoint):
+    engine, texts = Engine(checkpoint("gpt2")), ["a </s> a", "a dog, a cat"]
+    whole, tokens = (
+        engine.words(texts, as_written=True, **{way: True}) for way in ("per_text", "per_token")
+    )
+    assert whole["note"].to_list() == ["inner_separator", None]
+    assert "".join(tokens.filter(note="inner_separator")["token"]).replace(" ", "") == "a</s>a"

@@ -41,7 +41,7 @@ def test_each_word_is_scored_as_in_a_blank(tiny, method):
         "target": [texts[row][start:end] for row, start, end in places],
     }
     expected = tiny.score(cloze, multi_piece=method, top_k=2).drop("row", "context", "target")
-    assert set(expected["note"]) >= {"windowed", "blank_at_end", "unknown_context"}
+    assert set(expected["note"]) >= {"windowed", "unknown_context"}
     assert_same_rows(found[expected.columns], expected, 1e-4)
 
 
@@ -56,7 +56,7 @@ def test_words_are_split_at_white_space_and_lose_their_edge_punctuation(texts):
 
 
 def test_a_text_with_nothing_to_score_still_gets_a_row(tiny):
-    texts = {"text": [None, "...", "a ___ ran", "dog ran", " "]}
+    texts = {"text": [None, "...", "a ___ ran", "dog ran.", " "]}
     assert tiny.words(texts)["row", "word", "status"].rows() == [
         (0, None, "missing_value"),
         (1, None, "span_not_found"),
@@ -133,7 +133,7 @@ def test_the_command_writes_what_python_gives(tiny, tiny_model, tmp_path):
     assert_same_rows(scan(tmp_path), tiny.words(EXAMPLES / "texts.csv"))
 
 
-CORPUS = {"item": [1, 1, 1, 1, 2, 2], "word": ["we", "saw", None, " a dog.", "she", "ran"]}
+CORPUS = {"item": [1, 1, 1, 1, 2, 2], "word": ["we", "saw", None, " a dog.", "she", "ran."]}
 BY = {"text_column": "word", "by": "item"}
 
 
@@ -142,20 +142,18 @@ def test_rows_that_are_words_are_scored_in_their_texts(tiny, tmp_path, shard_row
     found = tiny.words(CORPUS, out=tmp_path, shard_rows=shard_rows, **BY).collect()
     assert found.select(list(CORPUS)).to_dict(as_series=False) == CORPUS
     assert found["status"][2] == "missing_value"
-    texts = {"text": ["we saw a dog.", "she ran"], "own": ["we|saw|a dog.", "she|ran"]}
+    texts = {"text": ["we saw a dog.", "she ran."], "own": ["we|saw|a dog.", "she|ran."]}
     expected = tiny.words(texts, words_column="own")["surprisal_bits"]
     assert largest_difference(found["surprisal_bits"].drop_nulls(), expected) < 1e-4
     with pytest.raises(FastclozeError, match="differs in: join"):
         tiny.words(CORPUS, out=tmp_path, join="", **BY)
 
 
-def test_a_text_whose_rows_are_apart_is_an_error_and_single_words_draw_a_warning(tiny, caplog):
-    with pytest.raises(FastclozeError, match=r"Row 5 .* item 1, which began in row 0"):
-        tiny.words(CORPUS | {"item": [1, 1, 1, 2, 2, 1]}, **BY)
-    tiny.words(CORPUS, text_column="word")
-    assert "single word" not in caplog.text
-    tiny.words({"text": ["she", "ran"]})
-    assert "with `by`" in caplog.text
+def test_a_text_whose_rows_are_apart_is_an_error_even_as_written(tiny):
+    with pytest.raises(
+        FastclozeError, match=r"Row 5 .* item 1, which began in row 0.*participant.$"
+    ):
+        tiny.words(CORPUS | {"item": [1, 1, 1, 2, 2, 1]}, as_written=True, **BY)
 
 
 def test_the_tokens_of_a_text_add_up_to_it(tiny, set_limits):

@@ -22,7 +22,9 @@ def test_a_bundle_gets_the_start_of_a_new_export(case, tmp_path):
     new = ModelSource(str(checkpoint)).export(tmp_path / "bundle", ["fp32"])
     stated = json.loads((checkpoint / "config.json").read_text()).get("bos_token_id")
     extras = {"checks": 2, "former_marks": [[] if stated is None else [stated], []]}
-    rewrite_as_version_2(new.folder, extras, [GUESS], [new.load_tokenizer().token_to_id("<s>")])
+    rewrite_as_version_2(
+        new.folder, extras, [GUESS], before=[new.load_tokenizer().token_to_id("<s>")]
+    )
     engine = Engine(new.folder, device="cpu", precision="fp32")
     assert largest_difference(engine.score(ROWS)["surprisal_bits"], [RIGHT[case]] * 2) < 1e-3
     assert bundle_of(engine).warnings == new.warnings

@@ -19,7 +19,9 @@ def test_every_length_matches_transformers(model, tmp_path):
     if model == "modernbert":
         model = write_checkpoint(tmp_path / "model", model, max_position_embeddings=1300)
     cloze = [{"context": long_context(row["length"], row["at"]), "target": "dog"} for row in rows]
-    found = Engine(model, device="cpu", precision="fp32", max_batch_tokens=4096).score(cloze)
+    found = Engine(model, device="cpu", precision="fp32", max_batch_tokens=4096).score(
+        cloze, as_written=True
+    )
     assert largest_difference(found["surprisal_bits"], [row["bits"] for row in rows]) < 1e-3
 
 

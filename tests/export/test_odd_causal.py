@@ -11,10 +11,12 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fastcloze import Engine, FastclozeError, provenance
+from fastcloze.export.cache import ModelSource
 from tests.support import odd_causal as odd
 from tests.support.checkpoints import CAUSAL_VOCABULARY, write_checkpoint
 from tests.support.helpers import largest_difference, reference
 from tests.support.internals import bundle_of, encoder_of
+from tests.support.stored_runs import rewrite_as_version_2
 
 RIGHT = reference("odd_causal")
 ROW = {"context": odd.CONTEXT, "target": odd.TARGET}
@@ -87,7 +89,7 @@ def test_a_special_token_past_the_models_vocabulary_is_dropped(tmp_path):
 
 def test_tokens_of_real_spaces_end_a_word_and_belong_to_the_next(tmp_path):
     engine = Engine(odd.write_with_runs_of_spaces(tmp_path / "m"), device="cpu", precision="fp32")
-    found = engine.words([odd.SPACED_TEXT], correct_boundaries=True)
+    found = engine.words([odd.SPACED_TEXT], correct_boundaries=True, as_written=True)
     assert largest_difference(found["corrected_surprisal_bits"], RIGHT["spaces"]) < 1e-3
 
 
@@ -135,16 +137,18 @@ def test_an_adapter_is_refused(place, tmp_path):
 
 @pytest.mark.parametrize("other", ["model-00001-of-00001.safetensors", "pytorch_model.bin"])
 @pytest.mark.parametrize("seed", [0, 1])
-def test_a_second_set_of_weights_draws_a_warning_unless_it_is_a_copy(other, seed, tmp_path, caplog):
+def test_a_second_set_of_weights_is_refused_unless_it_is_a_copy(other, seed, tmp_path):
     folder = write_checkpoint(tmp_path / "m", "llama")
     second = write_checkpoint(tmp_path / "second", "llama", seed=seed) / "model.safetensors"
     shutil.copy(second, folder / other)
     (folder / "optimizer.pt").write_bytes(b"not weights")
     index = {"weight_map": dict.fromkeys(load_file(second), other)}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    if seed:
+        with pytest.raises(FastclozeError, match=f"differ: model.safetensors, and {other}. Move"):
+            bits(folder)
+        (folder / other).unlink()
     assert bits(folder) == pytest.approx(RIGHT["plain"], abs=1e-3)
-    warning = f"model.safetensors is used, as in transformers, and not {other}."
-    assert (warning in caplog.text) == bool(seed)
 
 
 @pytest.mark.parametrize(
@@ -155,11 +159,56 @@ def test_a_second_set_of_weights_draws_a_warning_unless_it_is_a_copy(other, seed
         ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq", True),
         ("gpt2", "transformer.h.0.attn.masked_bias", True),
         ("bert", "bert.pooler.dense.weight", True),
+        ("bert", "cls.other_head.weight", True),
+        ("llama", "v_head.summary.0.weight", True),
         ("bert", "bert.encoder.layer.0.output.adapters.down.weight", False),
     ],
 )
-def test_a_trained_tensor_that_is_not_used_draws_a_warning(kind, name, is_harmless, tmp_path):
+def test_a_trained_tensor_that_is_not_used_is_refused(kind, name, is_harmless, tmp_path):
     extra = {name: np.ones(4, np.float32)}
     folder = write_checkpoint(tmp_path / "m", kind, edit=lambda tensors: tensors.update(extra))
-    warnings = bundle_of(Engine(folder, device="cpu")).warnings
-    assert [name in warning.text for warning in warnings] == [True] * (not is_harmless)
+    if is_harmless:
+        assert bundle_of(Engine(folder, device="cpu")).warnings == []
+    else:
+        with pytest.raises(FastclozeError, match=f"gives no place, such as {name}"):
+            Engine(folder, device="cpu")
+
+
+def test_every_start_token_of_a_template_goes_first(tmp_path):
+    engine = Engine(odd.write_with_two_starts(tmp_path / "m"), device="cpu", precision="fp32")
+    contexts = [odd.CONTEXT, f"<go><s>{odd.CONTEXT}"]
+    scores = engine.score(ROW | {"context": contexts})["surprisal_bits"]
+    last = engine.words([f"{odd.CONTEXT} {odd.TARGET}"])["surprisal_bits"][-1]
+    assert largest_difference([*scores, last], [RIGHT["two_starts"]] * 3) < 1e-3
+    bundle = ModelSource(str(tmp_path / "m")).export(tmp_path / "old", ["fp32"]).folder
+    warning = (
+        "The tokenizer puts '<go><s>' before a text, and only the first of those tokens is used."
+    )
+    rewrite_as_version_2(bundle, {"checks": 3}, [warning], before=[0])
+    assert bits(bundle) == pytest.approx(RIGHT["two_starts"], abs=1e-3)
+
+
+def test_a_tokenizer_with_no_decoder_gives_tokens_as_text(tmp_path, caplog):
+    folder = odd.write_odd(tmp_path / "m", *odd.STARTS["qwen saved again"][:4])
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    as_if_lower_cased = {"type": "Replace", "pattern": {"String": "Ġ"}, "content": "ġ"}
+    changes = {"decoder": None, "normalizer": as_if_lower_cased}
+    (folder / "tokenizer.json").write_text(json.dumps(saved | changes))
+    found = Engine(folder, device="cpu").words(["a b"], per_token=True)
+    assert found["token"].to_list() == ["a", "b"]
+    assert "rewrites" not in caplog.text
+
+
+def test_tokens_that_end_in_their_space_need_no_correction(tmp_path):
+    folder = odd.write_odd(tmp_path / "m", *odd.STARTS["the end in the config"][:4])
+    tokens = ["<s>", "</s>", " ", "a", "b", "a ", "b "]
+    tokenizer = Tokenizer(
+        models.BPE(dict(zip(tokens, range(7), strict=True)), [("a", " "), ("b", " ")])
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.add_special_tokens(tokens[:2])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    engine = Engine(folder, device="cpu")
+    assert engine.words(["a b a"])["n_pieces"].to_list() == [1, 1, 1]
+    with pytest.raises(FastclozeError, match="the plain figure is already right"):
+        engine.words(["a b a"], correct_boundaries=True)

@@ -104,6 +104,7 @@ def test_the_modules_of_sentence_transformers_need_not_be_cached(repository, mon
 
 def test_what_transformers_has_cached_is_enough(repository, monkeypatch):
     download_and_go_offline(repository, LOADED, monkeypatch)
+    (repository / "model-00001-of-00001.safetensors").unlink()
     offline, local = (Engine(model, device="cpu") for model in (NAME, repository))
     assert bundle_of(offline).revision == COMMIT
     assert_same_rows(offline.score(cloze_rows(4)), local.score(cloze_rows(4)), 0)

@@ -8,9 +8,11 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 from fastcloze import Engine, FastclozeError
 from fastcloze.export import routes
+from fastcloze.export.cache import ModelSource
 from fastcloze.export.checkpoint import Checkpoint, import_transformers
 from tests.support.checkpoints import VOCABULARY, write_checkpoint
-from tests.support.helpers import ROOT, fastcloze, largest_difference
+from tests.support.comparisons import assert_scores_match
+from tests.support.helpers import ROOT, fastcloze, largest_difference, reference
 from tests.support.stored_runs import rewrite_as_version_2
 
 SPECIAL = VOCABULARY[:5]
@@ -166,7 +168,8 @@ PAIRS = {
 
 def test_an_inner_separator_gets_a_note_or_joins_a_pair(base):
     plain, paired = (base.score(PAIRS, segments=segments) for segments in (False, True))
-    assert plain["note"].to_list() == ["inner_separator"] * 3
+    assert plain["note"].to_list() == ["inner_separator", None, "inner_separator"]
+    assert plain["status"][1] == "unknown_separator"
     assert largest_difference(plain["surprisal_bits"][::2], [2.5477, 6.4622]) < 1e-3
     assert paired["note"].null_count() == 3
     assert largest_difference(paired["surprisal_bits"], [3.6322, 1.2271, 6.9496]) < 1e-3
@@ -179,3 +182,15 @@ def test_an_inner_separator_gets_a_note_or_joins_a_pair(base):
 def test_a_released_bundle_asks_to_be_exported_again_for_segments():
     with pytest.raises(FastclozeError, match="second token type"):
         Engine(ROOT / "tests/stored/v1/bundle").score(PAIRS, segments=True)
+
+
+def test_a_masked_model_gets_the_start_and_end_that_its_template_lacks(tmp_path):
+    folder = write_checkpoint(tmp_path / "m")
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps(saved | {"post_processor": None}))
+    old = ModelSource(str(folder)).export(tmp_path / "old", ["fp32"]).folder
+    rewrite_as_version_2(old, {"checks": 3}, before=[], after=[])
+    for model in folder, old:
+        assert_scores_match(
+            Engine(model, device="cpu", precision="fp32"), reference("scores")["bert"]
+        )

@@ -59,6 +59,9 @@ if __name__ == "__main__":
                 for case, (*layout, start) in odd.STARTS.items()
             },
             "spaces": corrected_bits(odd.write_with_runs_of_spaces(scratch / "spaces")),
+            "two_starts": bits(
+                odd.write_with_two_starts(scratch / "two"), "<go>", f"<s>{row[0]}", row[1]
+            ),
             "yarn": bits(odd.write_yarn(scratch / "yarn"), end, *row),
             "plain": bits(plain, end, *row),
             "line_breaks": {text: bits(plain, end, "a dog.", text) for text in LINE_BREAKS},

@@ -193,11 +193,6 @@ def test_mistakes_are_refused_before_anything_runs(tiny, tmp_path, options, mess
     assert not (tmp_path / "out").exists()
 
 
-def test_a_context_that_was_not_named_draws_a_warning(tiny, caplog):
-    choose([{"a": "key", "b": "dog", "context": CONTEXT}], models=tiny, **AB)
-    assert "'context' is not used" in caplog.text
-
-
 def test_the_command_on_the_example(tmp_path):
     options = "--option-column=good", "--option-column=bad", "--by=phenomenon", "-o", tmp_path
     done = fastcloze("choose", EXAMPLES / "minimal_pairs.csv", "-m", SMALL, *options)

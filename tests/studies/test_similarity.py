@@ -101,7 +101,7 @@ def test_ratings_are_cosines_of_summed_layers(tiny):
         units = vectors["vector"].to_numpy() / np.linalg.norm(vectors["vector"], axis=1)[:, None]
         assert largest_difference(found[f"sim{number}"], (units[::2] * units[1::2]).sum(1)) < 1e-5
     assert found["change"].equals(found["sim2"] - found["sim1"])
-    assert found["input_sim1"][0] == "8.5"
+    assert found["input_sim1"][0] == 8.5
 
 
 def test_the_command_writes_tables_figures_and_submissions(tiny_model, tmp_path):

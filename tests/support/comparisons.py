@@ -32,7 +32,7 @@ def assert_tricky_rows(engine, model):
     rows = TRICKY.filter(model=model)
     assert len(rows)
     for method in METHODS:
-        found = engine.score(rows, multi_piece=method)
+        found = engine.score(rows, multi_piece=method, as_written=True)
         assert largest_difference(found["surprisal_bits"], rows[f"expected_{method}_bits"]) < 1e-3
         assert largest_difference(found["entropy_bits"], rows["expected_entropy_bits"]) < 1e-3
         assert largest_difference(found["top_prob"], rows["expected_top_prob"]) < 1e-4

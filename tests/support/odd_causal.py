@@ -63,7 +63,7 @@ def write_odd(folder, special, settings, bos_id, eos_id, *, added=(), kind="llam
     tokenizer.add_special_tokens(special)
     tokenizer.add_tokens(list(added))
     if first := settings.pop("template", None):
-        marks = [(first, vocabulary[first])]
+        marks = [(token, vocabulary[token]) for token in first.split()]
         tokenizer.post_processor = processors.TemplateProcessing(f"{first} $A", None, marks)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -74,6 +74,10 @@ def write_with_runs_of_spaces(folder):
     """As in Pythia, runs of spaces are added tokens, which are spelled with real spaces."""
     roles = {"bos_token": "<s>", "eos_token": "</s>"}
     return write_odd(folder, ["<s>", "</s>"], roles, 0, 1, added=["   ", "  "])
+
+
+def write_with_two_starts(folder):
+    return write_odd(folder, ["<go>", "<s>", "</s>"], {"template": "<go> <s>"}, 1, 2)
 
 
 def write_yarn(folder):

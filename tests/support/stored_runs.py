@@ -33,7 +33,7 @@ def write_small_checkpoint(folder, kind):
         return checkpoints.write_checkpoint(folder, kind)
 
 
-def rewrite_as_version_2(bundle, extras, warnings=(), start=None):
+def rewrite_as_version_2(bundle, extras, warnings=(), **special):
     """Give a new bundle the manifest of an earlier release, for a model that no sample has."""
     from fastcloze.files import text_checksum
 
@@ -41,7 +41,7 @@ def rewrite_as_version_2(bundle, extras, warnings=(), start=None):
     del record["checksum"], record["warnings"]
     record |= {"format_version": 2, "cautions": list(warnings)}
     record["config"]["fastcloze"] |= extras
-    record["special"] |= {"before": start} if start else {}
+    record["special"] |= special
     record["checksum"] = text_checksum(json.dumps(record, sort_keys=True))
     (bundle / "bundle.json").write_text(json.dumps(record))
 

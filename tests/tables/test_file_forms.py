@@ -13,9 +13,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from fastcloze import FastclozeError
-from fastcloze.tables.read.columns import MAX_CELL_BYTES
+from fastcloze import FastclozeError, ReadOptions
+from fastcloze.tables.read.columns import MAX_CELL_BYTES, WantedColumn
 from fastcloze.tables.read.reader import MAX_LINE_CHARACTERS
+from fastcloze.tables.read.source import open_source
 from tests.support.helpers import assert_same_rows, cloze_rows, read
 
 ROWS = cloze_rows(6)
@@ -32,12 +33,12 @@ def workbook(path, **sheets):
     return path
 
 
-def test_a_workbook_gives_its_cells_as_text(tmp_path):
+def test_a_workbook_is_read_as_a_text_file_is(tmp_path):
     rows = [["Study 1"], [], [None, " Context", "TARGET", "n"], [1, "a\n___", "007", 0.1 + 0.2]]
     rows += [[], [2, "b ___", 7, None]]
     found = read(workbook(tmp_path / "a.xlsx", notes=[["by the lab"]], items=rows))
     assert found.columns == ["column_1", "Context", "TARGET", "n"]
-    assert found.rows() == [("1", "a\n___", "007", "0.3"), ("2", "b ___", "7", "")]
+    assert found.rows() == [(1, "a\n___", "007", 0.3), (2, "b ___", "7", None)]
 
 
 def test_only_a_workbooks_own_escapes_are_undone(tmp_path):
@@ -53,10 +54,25 @@ def test_two_sheets_need_the_option(tmp_path):
     assert read(path, sheet="two").rows() == [("c", "d")]
 
 
-@pytest.mark.parametrize(("cell", "message"), [("=A1", "no stored results"), ("#N/A", "is #N/A")])
-def test_a_cell_without_a_value_is_refused(tmp_path, cell, message):
-    with pytest.raises(FastclozeError, match=f"row 2.*{message}"):
-        read(workbook(tmp_path / "a.xlsx", one=[["context", "target"], ["a ___", cell]]))
+def test_a_formula_without_a_value_is_refused_and_an_error_is_a_missing_value(tiny, tmp_path):
+    with pytest.raises(FastclozeError, match=r"row 2.*no stored results"):
+        read(workbook(tmp_path / "a.xlsx", one=[["context", "target"], ["a ___", "=A1"]]))
+    path = workbook(tmp_path / "b.xlsx", one=[["context", "target"], ["a ___ .", "#N/A"]])
+    assert tiny.score(path)["status"].item() == "missing_value"
+
+
+def test_a_table_may_lack_its_header(tmp_path):
+    rows, unnamed = [["a, b", "1.5"], ["c", "2"]], ReadOptions(header=False)
+    texts = {
+        "a.csv": '"a, b",1.5\nc,2',
+        "b.csv": "a, b;1.5\r\nc;2",
+        "c.txt": "\na, b   1.5\nc        2",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text, newline="")
+    for path in *map(tmp_path.joinpath, texts), workbook(tmp_path / "a.xlsx", one=rows):
+        table = open_source(path, [WantedColumn("column_1")], unnamed).read_all()
+        assert table.to_pydict() == {"column_1": ["a, b", "c"], "column_2": [1.5, 2]}
 
 
 @pytest.mark.parametrize("pattern", ["", "*.*v", "**/list*"])
@@ -146,7 +162,7 @@ HEADER = "id", "context", "target"
     rows=TABLES,
     separator=st.sampled_from(",;\t"),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     pack=st.sampled_from([bytes, gzip.compress]),
 )
 def test_delimited_tables_round_trip(tmp_path_factory, rows, separator, quoting, encoding, pack):
@@ -172,10 +188,10 @@ def test_unquoted_tsv_round_trips(tmp_path_factory, rows):
 def read_or_settle(path, separator, quote):
     """A tab-separated file may be refused as ambiguous, but never misread."""
     try:
-        return read(path)
+        return read(path, parse_numbers=False)
     except FastclozeError as error:
         assert (separator, "quote=" in str(error)) == ("\t", True), error
-        return read(path, quote=quote)
+        return read(path, quote=quote, parse_numbers=False)
 
 
 @given(rows=TABLES, encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))

@@ -293,7 +293,7 @@ def test_arrows_threads_are_given_no_python_object(tmp_path, monkeypatch, encodi
 
     monkeypatch.setattr(pyarrow.csv, "open_csv", checked)
     (tmp_path / "a.csv").write_bytes("context,target\n \ncafé ___,b\n,,,\n".encode(encoding))
-    assert read(tmp_path / "a.csv").rows() == [("café ___", "b")]
+    assert read(tmp_path / "a.csv", encoding=encoding).rows() == [("café ___", "b")]
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def test_write_table_is_read(file, caplog, separator, end, names, text):
         separator.join('"' + cell.replace('"', '\\"') + '"' for cell in row)
         for row in [("context", "target"), *rows]
     )
-    table = read(file(*lines, end=end))
+    table = read(file(*lines, end=end), parse_numbers=False)
     assert table.rows() == rows
     assert table.columns[-2:] == ["context", "target"]
     assert ("row name, into the column 'column_1'" in caplog.text) == bool(names)
@@ -41,7 +41,7 @@ def test_write_table_is_read(file, caplog, separator, end, names, text):
 def test_row_names_are_read_without_quotes(file, separator):
     rows = [("item", "word"), ("1", "7", "The"), ("3", "7", 'dog"')]
     table = open_source(file(*map(separator.join, rows)), WORD).read_all()
-    assert table.to_pydict() == {"column_1": [*"13"], "item": [*"77"], "word": ["The", 'dog"']}
+    assert table.to_pydict() == {"column_1": [1, 3], "item": [7, 7], "word": ["The", 'dog"']}
 
 
 def test_quote_marks_are_text_below_an_unquoted_header(file):
@@ -97,7 +97,7 @@ def test_escapes_that_cannot_be_read_are_named(file):
         (["1", ".", ".", "."], "."),
         (["1 200", "5"], "1 200"),
         (["1", "\u22122"], "\u22122"),
-        (["1", "007"], "007"),
+        (["1", "007"], None),
         ([*["250"] * 20_000, "timeout"], "timeout"),
         (["300.5", "", "NA"], None),
         (["one", "two", "3"], None),
@@ -113,10 +113,22 @@ def test_a_column_of_mostly_numbers_that_stays_text_is_named(file, caplog, cells
         assert table["rt"].to_pylist() == cells
 
 
-def test_a_key_with_fractions_is_named_too(file, caplog):
-    path = file("word,item", "a,1", "b,1.10")
-    open_source(path, WORD, ReadOptions(parse_numbers=True), ["item"])
-    assert "'item' stays text, because it groups the rows, and its cell '1.10'" in caplog.text
+@pytest.mark.parametrize(
+    ("cells", "is_numeric"),
+    [
+        (["1.1", *["2"] * 20_000, "1.10"], False),
+        (["2.0", "2.00"], False),
+        (["0", "-0.0"], False),
+        (["1.10", "2.0", "3", "1.10", "NA", ""], True),
+    ],
+)
+def test_a_column_stays_text_if_two_of_its_cells_are_one_number(file, caplog, cells, is_numeric):
+    path = file("word,x", *(f"a,{cell}" for cell in cells))
+    assert (open_source(path, WORD).schema.field("x").type == "double") == is_numeric
+    assert ("spells one number in two ways" in caplog.text) != is_numeric
+    assert (
+        open_source(path, WORD, ReadOptions(parse_numbers=True)).schema.field("x").type == "double"
+    )
 
 
 @pytest.mark.parametrize("word", ["cafe", "café"])

@@ -38,7 +38,6 @@ def text_file(tmp_path, text, name="rows.tsv", encoding="utf-8"):
         ("semi.csv", lambda rows, path: rows.write_csv(path, separator=";", include_bom=True)),
         ("crlf.csv", lambda rows, path: rows.write_csv(path, line_terminator="\r\n")),
         ("wide.csv", lambda rows, path: path.write_bytes(rows.write_csv().encode("utf-16"))),
-        ("old.csv", lambda rows, path: path.write_bytes(rows.write_csv().encode("cp1252"))),
         ("a.csv.gz", lambda rows, path: path.write_bytes(gzip.compress(rows.write_csv().encode()))),
         ("title.csv", lambda rows, path: path.write_text(f"Study 1\n\n{rows.write_csv()},\n \n")),
     ],
@@ -100,10 +99,25 @@ def test_a_broken_file_is_refused_with_the_place(tmp_path, name, text, message):
         read(text_file(tmp_path, text, name))
 
 
-def test_mixed_encodings_draw_a_warning(tmp_path, caplog):
-    (tmp_path / "a.csv").write_bytes("context,target\né,b\n".encode() + b"caf\xe9,b\n")
-    assert read(tmp_path / "a.csv")["context"][1] == "café"
-    assert "If it mixes encodings, save it in one" in caplog.text
+@pytest.mark.parametrize(
+    ("encoding", "context"),
+    [
+        ("cp1252", "Après la journée d’été, les élèves étaient très fatigués et déjà à la ___."),
+        ("cp1251", "Вчера вечером мы долго гуляли по парку и потом пошли в ___."),
+        ("cp932", "昨日の夜、私たちは公園を散歩してから___へ行きました。"),
+    ],
+)
+def test_an_older_encoding_is_found(tmp_path, encoding, context):
+    path = text_file(tmp_path, f"context\ttarget\n{context}\tx\n", encoding=encoding)
+    assert read(path)["context"].item() == context
+    assert find_encoding(path, None) == encoding  # Stored fingerprints have this spelling.
+
+
+def test_a_doubtful_encoding_is_asked_for(tmp_path):
+    path = text_file(tmp_path, "context\ttarget\nHe didn’t ___.\tknow\n", encoding="cp1252")
+    with pytest.raises(FastclozeError, match=r"encoding=.* hard to tell. As .* 'He didn.t ___"):
+        read(path)
+    assert read(path, encoding="cp1252")["context"].item() == "He didn’t ___."
 
 
 def test_json_keys_and_types_may_first_appear_late(tmp_path):
@@ -148,7 +162,6 @@ def test_pandas_index_bins_and_nan(tiny, tmp_path):
     [
         ("", "utf-8", "utf-8"),
         ("\ufeff", "utf-8", "utf-8"),
-        ("", "cp1252", "cp1252"),
         ("\ufeff", "utf-16-le", "utf-16"),
         ("\ufeff", "utf-16-be", "utf-16"),
         ("\ufeff", "utf-32-le", "utf-32"),

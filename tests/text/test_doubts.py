@@ -61,7 +61,8 @@ def test_only_a_masked_models_last_word_needs_its_punctuation(tiny, causal):
 
 @pytest.mark.parametrize(
     ("text", "has_words"),
-    [("我们 明天 去 图书馆", True), ("The word 明天 means tomorrow", True), ("他喝茶。 她看书。", False),
+    [("我们 明天 去 图书馆", True), ("The word 明天 means tomorrow", True),
+     ("他喝茶。 她看书。", False),
      ("ฉันดื่มน้ำทุกวัน แต่เขาดื่มกาแฟ", False), ("iPhoneを買った", False)],
 )  # fmt: skip
 def test_words_need_boundaries(causal, text, has_words):

@@ -41,7 +41,8 @@ def test_a_possessive_is_told_from_an_opening_quote_mark(written):
 
 @pytest.mark.parametrize(
     "text",
-    ["一杯|水", "食べる|の", "ฉันดื่ม|น้ำ", "好。|他", "他说：|“|你好|。|”|然后", "我|有|3|个", "我|喜欢|iPhone|。",
+    ["一杯|水", "食べる|の", "ฉันดื่ม|น้ำ", "好。|他", "他说：|“|你好|。|”|然后", "我|有|3|个",
+     "我|喜欢|iPhone|。",
      "iPhone|を|買った", "a well-|known man", "well|-known", "and/|or", "de l’|eau", "dell'|acqua",
      "de lʼ|eau", "de l´|eau", "he|'s here", "did|n't go", "2|,000 men", "``|no|''"],
 )  # fmt: skip
@@ -51,7 +52,8 @@ def test_these_cells_run_on(text):
 
 @pytest.mark.parametrize(
     "text",
-    ["나는|커피를", "大韓民國|국민", "the cats'|bowl", "was goin'|home", 'said "no"|twice', "said 'no'|twice",
+    ["나는|커피를", "大韓民國|국민", "the cats'|bowl", "was goin'|home", 'said "no"|twice',
+     "said 'no'|twice",
      "sagte „nein“|dazu", "so -|then", "«oui»|ici", "Good ol'|Tom", "He was 6'|tall", "5$|5",
      "pre-|and|post-war", "Ein-|und|Ausgang", "un po'|di", "the word|猫|means cat", "at|-5|degrees",
      "in|.NET", "only|.5", "fine|:)", "in the|'90s", "a ``masterpiece''|last"],

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -108,7 +109,8 @@ def _detected_encoding(path: AnyPath) -> str:
     # UTF-8 with stray bytes, and reading it names the first line to blame.
     if 4 * sum("\ufffd" not in line.decode(errors="replace") for line in lines) >= len(lines):
         return "utf-8"
-    if guess["confidence"] < _LEAST_CONFIDENCE:
+    has_controls = re.search("[\x80-\x9f]", b"".join(lines).decode(name, "replace"))
+    if guess["confidence"] < _LEAST_CONFIDENCE or has_controls:  # No text has those characters.
         raise OptionError(
             Option("encoding"),
             f"must name the encoding of {path}, which is not UTF-8 and is hard to tell. As "
