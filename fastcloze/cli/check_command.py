@@ -103,7 +103,7 @@ def _options(command: str, given: dict[str, Any]) -> TaskOptions:
         if command not in (owners := _commands_with(name)):
             flag = errors.Option(name, False if value is False else None)
             raise FastclozeError(
-                f"{command} has no option {flag}.", f"Drop it, or give --for {owners[0]}."
+                f"{command} has no option {flag}.", f"Drop it, or give --for {' or '.join(owners)}."
             )
     return _COMMANDS[command](**given)
 

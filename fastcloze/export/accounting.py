@@ -5,6 +5,9 @@ import re
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
+from ml_dtypes import bfloat16
+
 from fastcloze.errors import FastclozeError
 from fastcloze.export.checkpoint import Checkpoint
 
@@ -71,15 +74,27 @@ def _other_weights(checkpoint: Checkpoint) -> list[Path]:
     ]
     sets = groupby(others, lambda path: re.sub(r"\d", "", path.name))  # Shards differ in numbers.
     listed = (list(paths) for _, paths in sets)
-    return [path for paths in listed if _differs(checkpoint, paths) for path in paths]
+    least_bytes = _n_bytes(checkpoint.weight_files) / 5  # A smaller file is no whole model.
+    rivals = (paths for paths in listed if _n_bytes(paths) > least_bytes)
+    return [path for paths in rivals if _differs(checkpoint, paths) for path in paths]
+
+
+def _n_bytes(paths: list[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
 
 
 def _differs(checkpoint: Checkpoint, paths: list[Path]) -> bool:
-    lacking = checkpoint.samples(_SEARCHED_BYTES // sum(p.stat().st_size for p in paths) + 8)
+    lacking = checkpoint.samples(_SEARCHED_BYTES // _n_bytes(paths) + 8)
     for path in paths:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            lacking = [sample for sample in lacking if data.find(sample) < 0]
+            lacking = [sample for sample in lacking if not _holds(data, sample)]
     return bool(lacking)
+
+
+def _holds(data: mmap.mmap, sample: np.ndarray) -> bool:
+    """Whether the values stand in the file, as they are or in another precision."""
+    kinds = dict.fromkeys([sample.dtype, np.dtype("f2"), np.dtype(bfloat16), np.dtype("f4")])
+    return any(data.find(sample.astype("f4").astype(kind).tobytes()) >= 0 for kind in kinds)
 
 
 def _listed(paths: list[Path]) -> str:

@@ -228,14 +228,14 @@ class Checkpoint:
         """Name the tensors that the export has not read."""
         return [n for n in self._tensors if n not in self._read] if self._read else self.left_over
 
-    def samples(self, most: int) -> list[bytes]:
-        """Give some bytes, as they are stored, from inside up to `most` trained tensors."""
+    def samples(self, most: int) -> list[np.ndarray]:
+        """Give some values, as they are stored, from inside up to `most` trained tensors."""
         names = sorted(name for name in self._read if name.endswith((".weight", ".bias")))
         names = names or sorted(n for n in self._tensors if n.endswith(".weight"))
         blocks = (
             next(self._blocks(name, is_used=False)) for name in names[:: len(names) // most + 1]
         )
-        return [block.ravel()[block.size // 2 :][:32].tobytes() for block in blocks]
+        return [block.ravel()[block.size // 2 :][:32].copy() for block in blocks]
 
     def _blocks(self, name: str, *, is_used: bool = True) -> Iterator[np.ndarray]:
         if is_used:

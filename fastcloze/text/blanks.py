@@ -13,7 +13,7 @@ from fastcloze.text.edits import Edited, Spans
 from fastcloze.text.joining import needless_spaces
 from fastcloze.text.status import Status, all_ok, flag
 
-_MASKS = b"[MASK]", b"<mask>"
+MASKS = b"[MASK]", b"<mask>"
 _OPENERS = b"[CLS]", b"<s>"
 CLOSERS = b"[SEP]", b"</s>"
 _MIN_UNDERSCORES = 3
@@ -42,8 +42,8 @@ def without_markers(
 
 def find_blanks(texts: Strings) -> tuple[np.ndarray, np.ndarray]:
     """Return the starts and the ends of all blanks, in no order."""
-    starts = [texts.find(mask) for mask in _MASKS]
-    ends = [mask_starts + len(mask) for mask_starts, mask in zip(starts, _MASKS, strict=True)]
+    starts = [texts.find(mask) for mask in MASKS]
+    ends = [mask_starts + len(mask) for mask_starts, mask in zip(starts, MASKS, strict=True)]
     under = np.flatnonzero(texts.data == ord("_"))
     if len(under):
         breaks = (np.diff(under) > 1) | (np.diff(texts.row_of(under)) > 0)

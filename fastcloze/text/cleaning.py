@@ -19,6 +19,8 @@ _SPACE, _RETURN = ord(" "), ord("\r")
 _is_invisible = character_test(r"\u00ad\u200b\u2060\ufeff\p{Bidi_Control}")
 _is_odd_space = character_test(r"\p{Zs}--[\u0020\u1680\u3000]")
 _may_compose = character_test(r"\P{NFC_QC=Y}\P{ccc=0}")
+_INNER_MARKS = {*"-'’"}
+_BRACKETS = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"}
 _SPACES = re.compile(r"(?P<at_end> *+\r?(?=\n)(?<=[ \r]))|(?<=\n)[ \t]++(?!\r?\n)|(?P<run> {2,})")
 
 
@@ -65,6 +67,15 @@ def _single_spaces(text: str) -> Iterator[tuple[int, int, str]]:
             yield match.start() + (match.lastgroup == "run"), match.end(), ""
 
 
+def with_brackets(edited: Edited) -> Edited:
+    """Read the cells in which a treebank spells a bracket, such as -LRB-, as that bracket."""
+    cells = edited.texts
+    rows = np.flatnonzero(cells.has_at(cells.starts + 3, b"B-", cells.ends))
+    return edited.rewriting(
+        rows, lambda cell: [(0, 5, _BRACKETS[cell])] if cell in _BRACKETS else []
+    )
+
+
 def without_edge_spaces(
     texts: Strings, starts: np.ndarray, ends: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -81,7 +92,7 @@ def ignoring(edited: Edited, pattern: str | None) -> Edited:
 
 
 def _matches(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, int, str]]:
-    """A match that parts two letters does not count, so `sp` for a pause leaves `spoon` whole."""
+    """A match that cuts a word does not count, so `sp` for a pause leaves `spoon` whole."""
     skipped = len(text) - len(text.lstrip())
     for match in pattern.finditer(text.strip()):
         start, end = match.start() + skipped, match.end() + skipped
@@ -90,4 +101,9 @@ def _matches(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, int, st
 
 
 def _is_inside_a_word(text: str, at: int) -> bool:
-    return all(is_letter(c) and not is_unspaced(c) for c in (text[at - 1 : at], text[at : at + 1]))
+    """A hyphen or an apostrophe between two letters is part of their word, as in `uh-huh`."""
+    before, after = text[max(at - 2, 0) : at], text[at : at + 2]
+    sides = [(before[-1:], after[:1])]
+    sides += [(before[-1:], after[1:])] if after[:1] in _INNER_MARKS else []
+    sides += [(before[:-1], after[:1])] if before[-1:] in _INNER_MARKS else []
+    return any(all(is_letter(c) and not is_unspaced(c) for c in pair) for pair in sides)

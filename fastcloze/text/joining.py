@@ -72,16 +72,17 @@ class Joining:
         sides = pieces.data[pieces.starts[later] - 1], pieces.data[pieces.starts[later]]
         has_gap[later] = (sides[0] != ord("\n")) & (sides[1] != ord("\n"))
         if self.separator is None and len(pieces.data) < len(cells.data):
-            is_written, keeps_own = _own_spaces(cells, pieces, text, has_gap)
+            is_written, keeps_own, is_lacking = _own_spaces(cells, pieces, text, has_gap)
             pieces = Strings.from_arrow(pc.if_else(keeps_own, given, trimmed))
-            has_gap, is_ours = has_gap & ~keeps_own, ~is_written
+            has_gap, is_ours = has_gap & (~keeps_own | is_lacking), ~is_written
         return pieces, has_gap, is_ours
 
 
 def _own_spaces(
     cells: Strings, pieces: Strings, text: np.ndarray, has_gap: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return masks of the cells after a written space, and of those whose text brings its own.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return masks of the cells after a written space, of those whose text brings its own spaces,
+    and of those that need one all the same, since they cannot be the rest of a word.
 
     A speech recogniser writes a space before most words, and spaCy one after nearly all. Stray
     spaces and padding must not be taken for that, or `dog` and `ran` would become `dogran`.
@@ -97,12 +98,17 @@ def _own_spaces(
     is_word = matches(pieces.to_arrow(), r"^[\pL\pN]") & ~matches(pieces.to_arrow(), _CLITIC_START)
     wants_space = has_gap & is_word & ~is_written
     last = pieces.character_before(pieces.starts[wants_space])
+    follows_a_stop = wants_space.copy()
+    follows_a_stop[wants_space] = classify(last, spacing.is_closing)
     wants_space[wants_space] = ~classify(last, spacing.may_run_on)
+    has_regions = count(matches(pieces.to_arrow(), " ")) > 0
+    is_lacking = wants_space & has_regions[text]
+    is_lacking |= follows_a_stop & matches(pieces.to_arrow(), r"^\pL")
     n_leading, n_trailing = count(leads & is_filled), count(trails & is_filled)
     least = count(wants_space) * np.where(n_trailing > 0, 4, 1)
     is_a_convention = (count(is_written & is_word) > least) & ((n_leading == 0) | (n_trailing == 0))
     keeps_own = is_a_convention & (count(has_gap & ~is_written) > 0)
-    return is_written & is_a_convention[text], keeps_own[text]
+    return is_written & is_a_convention[text], keeps_own[text], is_lacking
 
 
 def _are_seams(pieces: Strings) -> np.ndarray:

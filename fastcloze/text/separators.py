@@ -55,12 +55,3 @@ def joined_as_pairs(texts: Strings, spans: Spans, separator: bytes) -> tuple[Str
     edited = Edited(texts).replacing(start, end, separator.decode())
     overlaps = np.searchsorted(start, spans.end) > np.searchsorted(end, spans.start, "right")
     return edited.texts, edited.forward(spans).flagged(overlaps, Status.UNKNOWN_TARGET)
-
-
-def has_unknown_separator(texts: Strings, tokenizer: Tokenizer) -> np.ndarray:
-    """Return a mask of the texts with a separator that the model would read letter by letter."""
-    is_found = np.zeros(len(texts), bool)
-    for marker in CLOSERS:
-        if tokenizer.token_to_id(marker.decode()) is None:
-            is_found[texts.row_of(texts.find(marker))] = True
-    return is_found

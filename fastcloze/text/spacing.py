@@ -60,11 +60,20 @@ _UNSPACED_RUN = regex.compile(f"{_UNSPACED}+", regex.V1)
 _SEGMENTED = regex.compile(rf"{_UNSPACED}\s{_UNSPACED}", regex.V1)
 _HAN = regex.compile(r"\p{Han}")
 _LONGEST_MEAN_WORD = 7
-_CLITIC = regex.compile(r"(?i)(['’](s|re|ve|ll|d|m)|n['’]t)\b")  # English corpora split these off.
-# As in `cats'`, `goin'`, `un po'` and `6'`.
-_NOT_ELIDED = regex.compile(r"(?ir)(\p{L}s|in|\b(ol|o|an|po)|\d)\S$")
+# English corpora split these off. The `'s` of Dutch `'s avonds` is a word.
+_CLITIC = regex.compile(
+    r"(?i)(['’](s|re|ve|ll|d|m)|n['’]t)\b(?! (avond|morgen|middag|nacht|ochtend)s)"
+)
+# Words that join the next one, as `l'` and `dell'` do, and `cats'` and `hab'` do not.
+_ELIDED = regex.compile(
+    r"(?ir)\b([^\W\daeiou]|(?-i:O)|\p{L}*(qu|ll)|(ness|qualc|ciasc)?un|quest|anch|co[ms]|dov|senz"
+    r"|tutt|sant|mezz|vent|aujourd|entr)\S$"
+)
+_REST_OF_A_CLITIC = regex.compile(r"(?i)(s|t|re|ve|ll|d|m)\b")
 # A hyphen before one of these is suspended, as in `pre- and post-war`.
-_CONJUNCTION = regex.compile(r"(and|n?or|to|und|oder|bzw\.|bis|en|of|och|eller|og|ja|tai)(\s|$)")
+_CONJUNCTION = regex.compile(
+    r"(and|n?or|to|than|versus|vs\.?|und|oder|sowie|als|bzw\.|bis|en|of|och|eller|og|ja|tai)(\s|$)"
+)
 # These only look like closing marks, as `.5`, `.NET` and `:)` do.
 _NOT_CLOSING = regex.compile(r"\.[\d\p{Lu}]|[:;]-?[()DP](\s|$)")
 _CLOSES_A_QUOTATION = regex.compile(r"['’](\s|$)")
@@ -173,12 +182,15 @@ def runs_on(before: str, after: str) -> bool:
     last, first = before[-1], after[:1]
     follows_a_word = is_in_a_word(before[-2:-1])
     if _is_connecting(last):
+        if last == "—" and before.rfind(" —") == before.rfind("—", 0, -1) - 1 >= 0:
+            return False  # It closes an aside, as in Spanish.
         return follows_a_word and not (last == "-" and _CONJUNCTION.match(after))
     if _is_currency(last):
         return first.isdigit() and not follows_a_word
     if _marks_an_elision(last) and follows_a_word:
         closes_a_quotation = True in _open_quotes(before, len(before) - 1)
-        return is_letter(first) and not (closes_a_quotation or _NOT_ELIDED.search(before))
+        is_elided = _ELIDED.search(before[-20:]) or _REST_OF_A_CLITIC.match(after)
+        return is_letter(first) and bool(is_elided) and not closes_a_quotation
     return _opens(before, len(before) - 1)
 
 

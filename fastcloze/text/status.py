@@ -26,7 +26,7 @@ class Status(IntEnum):
     NO_WORD_BOUNDARIES = auto()
     BLANK_AT_END = auto()
     UNSPACED_BLANK = auto()
-    UNKNOWN_SEPARATOR = auto()
+    UNKNOWN_MARKER = auto()
     IGNORED = auto()
 
 
@@ -71,9 +71,10 @@ def advise(statuses: Container[str]) -> None:
             "different places. Offsets count characters from 0 without the tags, and the end is "
             f"one past the last. In embed, {Option('spans')} names the one to use."
         ),
-        "unknown_separator": (
-            "A [SEP] or </s> inside a text is not this model's. Remove it, or for a masked model "
-            f"add {Option('segments', True)}."
+        "unknown_marker": (
+            "A text holds a marker, such as <EOS> or [SEP], that is not one of this model's "
+            "tokens. Remove it. To join a pair of texts for a masked model, add "
+            f"{Option('segments', True)}."
         ),
     }
     for status, text in advice.items():

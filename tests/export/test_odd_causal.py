@@ -142,6 +142,9 @@ def test_a_second_set_of_weights_is_refused_unless_it_is_a_copy(other, seed, tmp
     second = write_checkpoint(tmp_path / "second", "llama", seed=seed) / "model.safetensors"
     shutil.copy(second, folder / other)
     (folder / "optimizer.pt").write_bytes(b"not weights")
+    (folder / "value_head.pt").write_bytes(b"too small for a model")
+    halved = {name: t.astype("f2") for name, t in load_file(folder / "model.safetensors").items()}
+    save_file(halved, folder / "half.safetensors")
     index = {"weight_map": dict.fromkeys(load_file(second), other)}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     if seed:

@@ -169,7 +169,7 @@ PAIRS = {
 def test_an_inner_separator_gets_a_note_or_joins_a_pair(base):
     plain, paired = (base.score(PAIRS, segments=segments) for segments in (False, True))
     assert plain["note"].to_list() == ["inner_separator", None, "inner_separator"]
-    assert plain["status"][1] == "unknown_separator"
+    assert plain["status"][1] == "unknown_marker"
     assert largest_difference(plain["surprisal_bits"][::2], [2.5477, 6.4622]) < 1e-3
     assert paired["note"].null_count() == 3
     assert largest_difference(paired["surprisal_bits"], [3.6322, 1.2271, 6.9496]) < 1e-3

@@ -61,6 +61,17 @@ def test_a_formula_without_a_value_is_refused_and_an_error_is_a_missing_value(ti
     assert tiny.score(path)["status"].item() == "missing_value"
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [('1,"He left; she baked."\n2,"a; b"', "He left; she baked."), ("0.5 we\n1.5 ran", "we"),
+     ('1   "we"\n20  "ran"', "we")],
+)  # fmt: skip
+def test_the_separator_of_a_table_with_no_header(tmp_path, text, expected):
+    (path := tmp_path / "a.csv").write_text(text)
+    table = open_source(path, [WantedColumn("column_2")], ReadOptions(header=False)).read_all()
+    assert table["column_2"][0].as_py() == expected
+
+
 def test_a_table_may_lack_its_header(tmp_path):
     rows, unnamed = [["a, b", "1.5"], ["c", "2"]], ReadOptions(header=False)
     texts = {

@@ -113,6 +113,19 @@ def test_an_older_encoding_is_found(tmp_path, encoding, context):
     assert find_encoding(path, None) == encoding  # Stored fingerprints have this spelling.
 
 
+@pytest.mark.parametrize(
+    ("encoding", "cell"),
+    [("cp1252", "She didn’t like the"), ("cp1251", "Мама мыла раму"), ("cp1250", "Zażółć gęślą")],
+)
+@pytest.mark.parametrize("n_others", [1, 30])
+def test_a_few_cells_beyond_ascii_are_read_right_or_not_at_all(tmp_path, encoding, cell, n_others):
+    text = f"context,target\n{cell},soup\n" + "The dog chased the,cat\n" * n_others
+    try:
+        assert read(text_file(tmp_path, text, "a.csv", encoding))["context"][0] == cell
+    except FastclozeError as error:
+        assert "is hard to tell" in str(error)
+
+
 def test_a_doubtful_encoding_is_asked_for(tmp_path):
     path = text_file(tmp_path, "context\ttarget\nHe didn’t ___.\tknow\n", encoding="cp1252")
     with pytest.raises(FastclozeError, match=r"encoding=.* hard to tell. As .* 'He didn.t ___"):

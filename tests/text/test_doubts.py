@@ -15,8 +15,8 @@ def causal(checkpoint):
     return Engine(checkpoint("llama"), device="cpu", precision="fp32")
 
 
-def table(words=STORY, **columns):
-    return {"id": 1, "text": words} | columns
+def table(words=STORY, item=1, **columns):
+    return {"item": item, "text": words} | columns
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,12 @@ def table(words=STORY, **columns):
         *(("a ___", lost, "missing_value") for lost in ["NA", " #N/A", "#WERT!", "#DIV/0!"]),
         *(("a ___", word, "ok") for word in ["Na", "nan", "#1", "#MeToo", "TRUE", "Ġurnata", "*"]),
         *(("a ___", piece, "unknown_target") for piece in ["##s", "▁dog", "*dog*", "dog**"]),
-        ("a dog [SEP] a", "cat", "unknown_separator"),
+        ("a dog [SEP] a", "cat", "unknown_marker"),
+        ("we {BR} saw a", "cat", "unknown_marker"),
+        ("we saw a", "cat.<EOS>", "unknown_marker"),
+        ("we saw <b>{x}</b> [1] <|endoftext|> a", "A*", "ok"),
+        ("Super Bowl XXX was won by", "Dallas", "ok"),
+        *((f"We saw a{gap}", "dog", "no_blank") for gap in ["...", " …", " [ ]", " XXX."]),
     ],
 )
 def test_a_doubtful_row_gets_a_status(causal, context, target, status):
@@ -106,9 +111,24 @@ def test_offsets_may_have_other_names(tiny):
         (table(n=[1, 2, 3, 4, 5, 6, 2, 3, 4, 5, 6, 7]), "Row 6 .* n 2 after 6"),
         (table(n=[f"{n:02}" for n in (1, 2, 3, *range(5, 14))]), "Row 3 .* n 5 after 3"),
         (
-            table(id=[1] * 4 + [2] * 4 + [3] * 4, n=[1, 2, 3, 4] * 2 + [2, 3, 4, 5]),
+            table(item=[1] * 4 + [2] * 4 + [3] * 4, n=[1, 2, 3, 4] * 2 + [2, 3, 4, 5]),
             "Row 8 .* n 2 at",
         ),
+        (
+            table(word_id=[1, 2, 4, 7, 8, 11, 13, 14, 17, 20, 21, 24], n=range(12)),
+            "Row 2 .* word_id",
+        ),
+        (table(n=[4, 9, 1, 7, 2, 12, 6, 3, 11, 5, 10, 8]), "Row 1 .* n 9 after 4"),
+        (table(item=[1] * 6 + [2] * 6, word_number=[*range(2, 8)] * 2), "Row 0 .* 2 at the start"),
+        (table(ID=["1", "2-3", *map(str, range(2, 12))]), "Row 2 .* ID 2 after 2"),
+        (
+            table([*STORY[:6], "we", "saw", "the", "old", "dog"], cond=[*"aaaaaabbbbb"]),
+            "'cond' tells",
+        ),
+        (table(["we", "saw"] * 2), "Row 0 .* repeats itself"),
+        (table([*STORY, "\xa0", "x"]), "Row 12 .* has no word"),
+        (table([*STORY, "hum", "##ming"]), "Row 13 .* a vocabulary's token"),
+        (table([*STORY, "&-um"]), "Row 12 .* holds &-um"),
         (table([*STORY, None, "x"]), "Row 12 .* has no word"),
         (table([*STORY, "FALSE"]), "Row 12 .* has FALSE"),
         (table(["we", "[laughter]", "saw"]), r"Row 1 .* holds \[laughter]"),
@@ -118,8 +138,8 @@ def test_offsets_may_have_other_names(tiny):
 )
 def test_a_doubtful_table_stops_the_run_unless_it_is_to_be_taken_as_written(causal, rows, message):
     with pytest.raises(FastclozeError, match=message):
-        causal.words(rows, by="id")
-    assert len(causal.words(rows, by="id", as_written=True)) == len(rows["text"])
+        causal.words(rows, by="item")
+    assert len(causal.words(rows, by="item", as_written=True)) == len(rows["text"])
 
 
 @pytest.mark.parametrize(
@@ -145,17 +165,26 @@ def test_a_doubtful_table_stops_the_run_unless_it_is_to_be_taken_as_written(caus
         ),
         table(["he", "had", "had", "it"]),
         table(n=[1, 2, 3, 4, 5, 1, 2, 3, 1, 2, 3, 4], length=list(map(len, STORY))),
-        table(id=[1] * 6 + [2] * 6, n=[*range(70, 76), *range(20, 26)]),
+        table(item=[1] * 6 + [2] * 6, n=[*range(70, 76), *range(20, 26)]),
         table(n=range(12), region=[1, 2, 3, 3, 4, 5, 6, 7, 7, 8, 9, 10]),
         table(["we", "saw", ",", "a", "dog", "run"], n=[1, 2, 2, 3, 4, 5]),
         table(["a", "to", "the", "door", "we"], length=[1, 2, 3, 4, 2]),
         table(["the dog", "", "saw", "a cat", "run"]),
+        table(IA_ID=range(1, 13), fixation=[1, 2, 3, 5, 6, 7, 8, 10, 11, 12, 14, 15]),
+        table(region=[1, 2, 3, 4, 5, 5, 6, 7, 8, 9, 10, 11]),
+        table([*"我爱你", "中国", *"的山和水"], start=[0, 1, 2, 3, 5, 6, 7, 8]),
+        table(["we", "saw", "it"] * 2, word_id=range(6)),
+        table(["we", "saw"] * 2 + STORY * 3, item=[0] * 4 + [*range(1, 37)]),
+        table(
+            ["we", "saw", "the", "dog", ".", "he", "saw", "the", "dog", "."],
+            sentence=[1] * 5 + [2] * 5,
+        ),
         table(["IT", "IS", "TRUE", "NOW"]),
         table(["he", "[sic]", "a<b", "null", "None", "<|endoftext|>", "we"]),
     ],
 )
 def test_an_ordinary_table_runs_without_a_word(causal, rows):
-    assert "ok" in causal.words(rows, by="id")["status"]
+    assert "ok" in causal.words(rows, by="item")["status"]
 
 
 def test_a_fault_is_found_across_files(causal, tmp_path):
@@ -204,6 +233,26 @@ def test_choose_tells_contexts_and_answers_from_labels(causal):
     assert accuracy(correct=["a dog ran", "saw saw we we we"]) == 0.5
     with pytest.raises(FastclozeError, match="'label' seems to say which option is right"):
         accuracy(label=[0, 1])
+
+
+@pytest.mark.parametrize(
+    ("context", "options", "is_used"),
+    [("high constraint", "We ran.|We runs.", False), ("dogs", "ran|runs", True),
+     ("Who ran?", "We ran.|We runs.", True)],
+)  # fmt: skip
+def test_a_column_named_context_is_used_unless_it_labels(causal, context, options, is_used):
+    rows = [{"context": context, "o": options}]
+    found, expected = (
+        choose(rows, options_column="o", context_column=name, models=causal).choices
+        for name in (None, "context" if is_used else "")
+    )
+    assert_same_rows(found, expected)
+
+
+def test_a_treebanks_brackets_are_brackets_and_a_filler_is_a_whole_word(causal):
+    spelled = causal.words(["we", "-LRB-", "uh", "uh-huh", "-RRB-"], one_text=True, ignore="uh")
+    plain = causal.words(["we", "(", "uh-huh", ")"], one_text=True)
+    assert_same_rows(spelled[[0, 1, 3, 4], -6:], plain[:, -6:])
 
 
 def test_words_after_the_blank_count_in_the_rows_that_have_them(causal, set_limits):

@@ -56,7 +56,8 @@ def test_these_cells_run_on(text):
      "said 'no'|twice",
      "sagte „nein“|dazu", "so -|then", "«oui»|ici", "Good ol'|Tom", "He was 6'|tall", "5$|5",
      "pre-|and|post-war", "Ein-|und|Ausgang", "un po'|di", "the word|猫|means cat", "at|-5|degrees",
-     "in|.NET", "only|.5", "fine|:)", "in the|'90s", "a ``masterpiece''|last"],
+     "in|.NET", "only|.5", "fine|:)", "in the|'90s", "a ``masterpiece''|last",
+     "hab'|ich", "e'|vero", "komt|'s|avonds", "dijo —hola—|y"],
 )  # fmt: skip
 def test_these_cells_have_a_space_between_them(text):
     assert joined(text.split("|")) == text.replace("|", " ")
@@ -70,6 +71,8 @@ def test_these_cells_have_a_space_between_them(text):
         ([" I", " was-", " I", " left", " ,"], "I was- I left,"),
         (["The ", "dog ", "ran", "home"], "The dog ran home"),
         (["The", " dog", "ran", "home ", ","], "The dog ran home,"),
+        (["The", " cat", " sat.", "Then", " it", " left."], "The cat sat. Then it left."),
+        (["The man", " walked", " to it", "and left."], "The man walked to it and left."),
         (["end.\n", "Next", "", "\nline"], "end.\nNext\nline"),
     ],
 )

@@ -15,10 +15,10 @@ from fastcloze.options import MultiPiece, Pool
 from fastcloze.ragged import Strings
 from fastcloze.runtime.batching import Schedule
 from fastcloze.text import typos
-from fastcloze.text.blanks import Filled, fill_blanks, has_blank, without_markers
+from fastcloze.text.blanks import CLOSERS, Filled, fill_blanks, has_blank, without_markers
 from fastcloze.text.cleaning import cleaned, without_edge_spaces
 from fastcloze.text.edits import Edited, Spans
-from fastcloze.text.separators import count_separators, has_unknown_separator, joined_as_pairs
+from fastcloze.text.separators import count_separators, joined_as_pairs
 from fastcloze.text.status import Note, Status, all_ok, flag
 from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
 
@@ -112,9 +112,8 @@ class Objective(ABC):
         if self.settings.as_written:
             return given.cut_to(*without_markers(given.texts, self.start_tokens))
         texts = (edited := cleaned(given)).texts
-        return edited.cut_to(
-            *without_edge_spaces(texts, *without_markers(texts, self.start_tokens))
-        )
+        starts, ends = without_markers(texts, self.start_tokens)
+        return edited.cut_to(*without_edge_spaces(texts, starts, ends))
 
     def spaced(self, edited: Edited) -> Edited:
         """Apply --leading-space."""
@@ -127,17 +126,19 @@ class Objective(ABC):
             is_missing |= typos.is_missing(texts)
         status = flag(all_ok(len(texts)), is_missing, Status.MISSING_VALUE)
         status = flag(status, has_blank(texts), Status.MULTIPLE_BLANKS)
-        return flag(status, self._has_unknown_separator(texts), Status.UNKNOWN_SEPARATOR)
+        return flag(status, self._has_unknown_marker(texts), Status.UNKNOWN_MARKER)
 
-    def _has_unknown_separator(self, texts: Strings) -> np.ndarray:
-        if self.settings.as_written or self.settings.segments:
+    def _has_unknown_marker(self, texts: Strings) -> np.ndarray:
+        if self.settings.as_written:
             return np.zeros(len(texts), bool)
-        return has_unknown_separator(texts, self.encoder.tokenizer)
+        separators = CLOSERS if self.settings.segments else ()
+        return typos.has_unknown_marker(texts, self.encoder.tokenizer, separators)
 
     def locate(self, texts: Strings, spans: Spans) -> Located:
         """Tokenize the texts, and find each span's tokens, its status and the notes on its text."""
         if self.settings.segments and (form := self.encoder.pair_form):
             texts, spans = joined_as_pairs(texts, spans, form.separator)
+        spans = spans.flagged(self._has_unknown_marker(texts)[spans.row], Status.UNKNOWN_MARKER)
         spaced = self.spaced(Edited(texts))
         texts, spans = spaced.texts, spaced.forward(spans)
         tokens = self.encoder.tokenize(texts)
@@ -146,9 +147,6 @@ class Objective(ABC):
             is_pair = count_separators(texts)[spans.row] > 0
             status = flag(status, self.is_windowed(located) & is_pair, Status.TOO_LONG)
         notes = self.context_notes(tokens, spans.row, located)
-        if (notes & Note.INNER_SEPARATOR).any():
-            is_unknown = self._has_unknown_separator(texts)[spans.row]
-            status = flag(status, is_unknown, Status.UNKNOWN_SEPARATOR)
         return Located(tokens, spans, located, status, notes)
 
     def target_status(self, targets: Located) -> np.ndarray:

@@ -50,19 +50,13 @@ class Masked(Objective):
         """A word would change the tokens of letters that it touches, so there one token serves."""
         plain = pa.repeat(self.plain_word, len(contexts))
         touches = touches_a_word(*self.filled(contexts, Strings.from_arrow(plain))[:2])
-        return Strings.from_arrow(
-            pc.if_else(touches, self._lone_token if touches.any() else "", plain)
-        )
+        return Strings.from_arrow(pc.if_else(touches, self._lone_token, plain))
 
     @property
     def _lone_token(self) -> str:
         """SentencePiece puts a space after a written mask, but not after an unknown character."""
-        encoder = self.encoder
-        return (
-            "\U0010fffd"
-            if encoder.marks_first_word
-            else encoder.written([encoder.special.mask or 0])
-        )
+        mask = self.encoder.written([self.encoder.special.mask or 0])
+        return "\U0010fffd" if self.encoder.marks_first_word else mask
 
     def _changes_context(self, texts: Strings, spans: Spans) -> np.ndarray:
         """Return a mask of the targets that change the tokens of the text around them."""
@@ -72,10 +66,8 @@ class Masked(Objective):
             filled = join(before, filler, after)
             start = filled.starts + (spans.start - texts.starts[spans.row])
             end = filled.ends - (texts.ends[spans.row] - spans.end)
-            tokens = self.encoder.tokenize(filled)
-            pieces = self.encoder.locate(
-                tokens, Spans(np.arange(len(spans)), start, end, spans.status)
-            )[0]
+            tokens, rows = self.encoder.tokenize(filled), np.arange(len(spans))
+            pieces, _ = self.encoder.locate(tokens, Spans(rows, start, end, spans.status))
             ids = np.delete(tokens.ids, ranges(pieces.first, pieces.count))
             around.append(as_bytes(ids, tokens.offsets - offsets_of(pieces.count)))
         return pc.not_equal(*around).to_numpy(zero_copy_only=False)
@@ -102,9 +94,8 @@ class Masked(Objective):
         located, spans, texts = targets.span_tokens, targets.spans, targets.tokens.texts
         at_end = located.first + located.count == located.text_end
         at_end = (at_end | (spans.end >= texts.trimmed()[1][spans.row])) & (status == Status.OK)
-        at_end[at_end] = ~classify(
-            texts.character_before(spans.end[at_end]), spacing.is_punctuation
-        )
+        last = texts.character_before(spans.end[at_end])
+        at_end[at_end] = ~classify(last, spacing.is_punctuation)
         return flag(status, at_end, Status.BLANK_AT_END)
 
     def is_windowed(self, located: SpanTokens) -> np.ndarray:

@@ -20,7 +20,6 @@ from fastcloze.text.blanks import has_blank
 from fastcloze.text.cleaning import clean, composed
 from fastcloze.text.contexts import context_columns
 from fastcloze.text.doubts import Doubts
-from fastcloze.text.spacing import is_mostly_unspaced
 
 _OTHER_ANSWER_NAMES = "answers", "correct", "correct_answer", "right_answer", "gold", "label"
 _SAMPLED_OPTIONS = 10_000
@@ -51,13 +50,10 @@ def for_comparing(cells: pa.Array, options: ChoiceOptions) -> pa.Array:
 
 def with_usual_columns(options: ChoiceOptions, source: Source) -> ChoiceOptions:
     """Return the options with the table's `context` and `answer`. An empty name stands for none."""
-    first, context, answer = (
-        _first_rows(source, options),
-        options.context_column,
-        options.answer_column,
-    )
+    first = _first_rows(source, options)
+    context, answer = options.context_column, options.answer_column
     if context is None and options.context_template is None and not options.shared_tokens:
-        context = "context" if _holds_contexts(_unused(first, "context", options)) else None
+        context = "context" if _holds_contexts(first, options) else None
     if answer is None and _unused(first, "answer", options) is not None:
         answer = "answer"
     if answer is None:
@@ -88,12 +84,19 @@ def _unused(table: pa.Table, name: str, options: ChoiceOptions) -> pa.Array | No
     return None if cells.is_blank().all() else cells.to_arrow().filter(~cells.is_blank())
 
 
-def _holds_contexts(cells: pa.Array | None) -> bool:
-    """A column of that name may only label a condition, as `high` and `low` do."""
-    if cells is None:
+def _holds_contexts(table: pa.Table, options: ChoiceOptions) -> bool:
+    """A column of that name may only label a condition, as `high constraint` does.
+
+    Then it has no blank and no punctuation at its end, and the options are sentences by themselves.
+    """
+    if (cells := _unused(table, "context", options)) is None:
         return False
-    texts = Strings.from_arrow(cells)
-    return bool((has_blank(texts) | is_mostly_unspaced(texts) | matches(cells, r"\S\s+\S")).any())
+    if has_blank(Strings.from_arrow(cells)).any() or matches(cells, r"[.!?:,。]\W*$").any():
+        return True
+    choices = options_of(table, options)[1]
+    are_sentences = matches(choices, r"^\s*\p{Lu}.*\s\S|。\s*$").mean() > 0.9
+    are_phrases = matches(choices, r"\S\s+\S").mean() > 0.9
+    return not (are_sentences or (are_phrases and not matches(cells, r"\S\s+\S").any()))
 
 
 def _holds_answers(table: pa.Table, name: str, options: ChoiceOptions) -> bool:

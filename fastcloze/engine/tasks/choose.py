@@ -186,9 +186,8 @@ class Choose(Task):
         loses_a_token = (spans.start == texts.starts) & (not self.options.bos)
         status = flag(spans.status, loses_a_token, Status.NO_CONTEXT)
         if not self.options.as_written:
-            status = flag(
-                status, is_no_word(texts, spans, encoder.tokenizer), Status.UNKNOWN_TARGET
-            )
+            is_marked = is_no_word(texts, spans, encoder.tokenizer)
+            status = flag(status, is_marked, Status.UNKNOWN_TARGET)
         return task.score_texts(texts, encoder, status)
 
 

@@ -31,10 +31,9 @@ _TASKS: dict[type, Callable[[Any], Task]] = {
 
 def open_task(options: TaskOptions, data: Data, read: ReadOptions) -> tuple[Task, Source]:
     """Make the task, and open its input. A file that the options name shares its encoding."""
-    task = (
-        choose_task(options, read)
-        if isinstance(options, ChoiceOptions)
-        else _TASKS[type(options)](options)
-    )
+    if isinstance(options, ChoiceOptions):
+        task: Task = choose_task(options, read)
+    else:
+        task = _TASKS[type(options)](options)
     source = open_source(data, task.columns(), read)
     return task.fitted(source), source

@@ -115,9 +115,8 @@ class Embed(Task):
             is_open[spans.row] = False
 
         if has_offsets := self._uses("offsets", table, *self._offset_columns):
-            (start, has_start), (end, has_end) = (
-                number_column(table, n) for n in self._offset_columns
-            )
+            start, has_start = number_column(table, self._offset_columns[0])
+            end, has_end = number_column(table, self._offset_columns[1])
             rows = np.flatnonzero(has_start | has_end)
             keep(find.from_offsets(texts, rows, start[rows], end[rows]))
         if self._uses("tags", table):
@@ -150,11 +149,8 @@ class Embed(Task):
 
     def _places_of_words(self, table: pa.Table, texts: Strings) -> tuple[np.ndarray, Spans]:
         """Return the rows that name a word, and every place at which it stands in their texts."""
-        words, read = (
-            self._read(text_column(table, self.options.word_column)).texts,
-            self._read(texts),
-        )
-        rows = np.flatnonzero(self._has_value(words))
+        words = self._read(text_column(table, self.options.word_column)).texts
+        rows, read = np.flatnonzero(self._has_value(words)), self._read(texts)
         named = pc.utf8_trim_whitespace(words.to_arrow().take(rows)).to_pylist()
         return rows, read.back(find.from_words(read.texts, rows, named))
 

@@ -54,11 +54,7 @@ class PerToken(RunningText):
         return replace(self.outputs(encoder.sizes), top_k=0)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        return (
-            self._of_cells(table, encoder)
-            if self.options.has_cells
-            else self._of_texts(table, encoder)
-        )
+        return (self._of_cells if self.options.has_cells else self._of_texts)(table, encoder)
 
     def _of_cells(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         """The tokens of a cell are scored as that cell is, so they add up to its score."""
@@ -67,15 +63,12 @@ class PerToken(RunningText):
         trimmed = pc.utf8_trim_whitespace(text_column(table, self.options.text_column).to_arrow())
         read = self.regions.read(given := Strings.from_arrow(trimmed))
         firsts, outputs = read.texts.trimmed()[0] + n_skipped, self._of_each_token(encoder)
-        for some, targets, readouts in self.read_targets(
-            objective, texts, spans, outputs, 0, seams
-        ):
+        parts = self.read_targets(objective, texts, spans, outputs, seams=seams)
+        for some, targets, readouts in parts:
             is_ok = targets.status == Status.OK
             cell, step = expand(np.where(is_ok, targets.span_tokens.count, 1))
             status, notes, whole = targets.status[cell], targets.notes[cell], targets.spans[cell]
-            token = np.where(
-                is_ok[cell], targets.span_tokens.first[cell] + step, len(targets.tokens.ids)
-            )
+            token = np.where(is_ok[cell], targets.span_tokens.first[cell] + step, -1)
             edges = np.clip(_places(encoder, targets.tokens, token), whole.start, whole.end)
             start, end = (edges - whole.start + firsts[some][cell]) * is_ok[cell]
             places = read.back(Spans(some.start + cell, start, end, status))
@@ -95,12 +88,11 @@ class PerToken(RunningText):
         # An output row for each token, and one for each text that cannot be scored.
         row, step = expand(np.where(status == Status.OK, np.diff(tokens.offsets), 1))
         status, is_token = status[row], status[row] == Status.OK
-        token = np.where(is_token, tokens.offsets[row] + step, len(tokens.ids))
+        token = np.where(is_token, tokens.offsets[row] + step, -1)
         ids = np.append(tokens.ids, 0)[token]
         places = read.back(Spans(row, *_places(encoder, tokens, token), status))
-        labels = _labels(
-            encoder, tokens, token, text_column(table, self.options.text_column), places
-        )
+        given = text_column(table, self.options.text_column)
+        labels = _labels(encoder, tokens, token, given, places)
 
         scored = np.flatnonzero(is_token)
         scored = scored[np.searchsorted(token[scored], ranges(spans.first, spans.count))]
@@ -142,7 +134,7 @@ def _columns(
 
 
 def _places(encoder: Encoder, tokens: Tokens, token: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the start and the end of each chosen token. An index past the last stands for none."""
+    """Return the start and the end of each chosen token. The index -1 stands for none."""
     start, end = encoder.places(tokens)
     return np.append(start, 0)[token], np.append(end, 0)[token]
 

@@ -14,8 +14,7 @@ from fastcloze.errors import FastclozeError, Option
 from fastcloze.ragged import Strings
 from fastcloze.tables.read.columns import MAX_CELL_BYTES, column_of, find_column, text_column
 from fastcloze.tables.read.source import Source
-from fastcloze.text.blanks import CLOSERS
-from fastcloze.text.cleaning import cleaned, ignoring
+from fastcloze.text.cleaning import cleaned, ignoring, with_brackets
 from fastcloze.text.doubts import Doubts
 from fastcloze.text.doubts.words import CellChecks
 from fastcloze.text.edits import Edited, Spans
@@ -59,30 +58,20 @@ class Regions:
     def read(self, cells: Strings) -> Edited:
         """Return the cells as they go into their texts."""
         shown = ignoring(Edited(cells), self.options.ignore)
-        return shown if self.options.as_written else cleaned(shown)
+        return shown if self.options.as_written else with_brackets(cleaned(shown))
 
-    def doubts(self, source: Source) -> Doubts:
-        options, doubts, done = self.options, Doubts(), 0
-        checks, first_rows = (
-            CellChecks(doubts, options.text_column, options.ignore),
-            dict[str, int](),
-        )
-        used = [
-            find_column(source.schema.names, n) for n in [*(options.by or []), options.text_column]
-        ]
+    def check(self, source: Source, doubts: Doubts) -> None:
+        """Go through the whole input, and add what is wrong with it to `doubts`."""
+        column, first_rows, done = self.options.text_column, dict[str, int](), 0
+        checks = CellChecks(doubts, column, keeps_spaces=self.options.join == "")
+        used = {find_column(source.schema.names, n) for n in [*(self.options.by or []), column]}
         for table, firsts in self._whole_texts(source):
             self._look_at_keys(table, firsts, done, first_rows, doubts)
-            if not options.as_written:
-                given, others = (
-                    text_column(table, options.text_column),
-                    table.drop_columns([*{*used}]),
-                )
-                checks.add(given, self.read(given).texts, firsts, others, done)
+            if not self.options.as_written:
+                given = text_column(table, column)
+                checks.add(given, self.read(given).texts, firsts, table.drop_columns([*used]), done)
             done += len(table)
         checks.finish()
-        for separator in CLOSERS if options.segments else ():
-            doubts.markers.pop(separator.decode(), None)
-        return doubts
 
     def with_whole_texts(self, source: Source) -> Source:
         """Add the columns `ADDED`: each row's whole text, and its byte offsets in that text."""
@@ -104,9 +93,8 @@ class Regions:
         is_empty = cells.status != Status.OK
         status[is_empty] = Status.MISSING_VALUE
         if self.options.ignore:
-            status[is_empty & ~text_column(table, self.options.text_column).is_blank()] = (
-                Status.IGNORED
-            )
+            was_filled = ~text_column(table, self.options.text_column).is_blank()
+            status[is_empty & was_filled] = Status.IGNORED
         seams = None
         if self._joining.marks_seams:
             at = joined.find(SEAM.encode())

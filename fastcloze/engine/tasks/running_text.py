@@ -15,9 +15,10 @@ from fastcloze.errors import FastclozeError, Option, OptionError, refuse_beside
 from fastcloze.ragged import Strings
 from fastcloze.tables.read.columns import WantedColumn, text_column
 from fastcloze.tables.read.source import Source
+from fastcloze.text.blanks import CLOSERS, MASKS
 from fastcloze.text.cleaning import ignoring
 from fastcloze.text.doubts import Doubts
-from fastcloze.text.doubts.words import doubts_about_texts
+from fastcloze.text.doubts.words import check_texts
 from fastcloze.text.edits import Edited
 from fastcloze.text.status import Status, all_ok, flag
 from fastcloze.text.tokens import SpanTokens, Tokens
@@ -96,13 +97,15 @@ class RunningText(Scoring):
 
     def doubts(self, source: Source) -> Doubts:
         options = self.options
+        allowed = [*MASKS, *(CLOSERS if options.segments else ())]  # A blank has its own status.
+        doubts = Doubts(allowed=[marker.decode() for marker in allowed], ignored=options.ignore)
         if options.has_cells:
-            return self.regions.doubts(source)
-        if options.as_written:
-            return Doubts()
-        says_what_words_are = bool(options.per_text or options.words_column or options.word_pattern)
-        columns = (self.shown_texts(table).texts for table in source.tables())
-        return doubts_about_texts(columns, may_be_single_words=says_what_words_are)
+            self.regions.check(source, doubts)
+        elif not options.as_written:
+            is_said = bool(options.per_text or options.words_column or options.word_pattern)
+            columns = (self.shown_texts(table).texts for table in source.tables())
+            check_texts(columns, doubts, may_be_single_words=is_said)
+        return doubts
 
     def prepared(self, source: Source) -> Source:
         return self.regions.with_whole_texts(source) if self.options.has_cells else source

@@ -119,9 +119,8 @@ class Scoring(Task):
         targets = objective.locate(texts, spans)
         is_cut = objective.is_windowed(targets.span_tokens) & (not self.may_window)
         targets = replace(targets, status=flag(targets.status, is_cut, Status.TOO_LONG))
-        return replace(
-            targets, status=objective.target_status(targets), notes=notes | targets.notes
-        )
+        status = objective.target_status(targets)
+        return replace(targets, status=status, notes=notes | targets.notes)
 
     def _contexts_of(
         self, objective: Objective, texts: Strings, spans: Spans, seams: np.ndarray | None
@@ -173,9 +172,8 @@ class Scoring(Task):
     ) -> Iterator[tuple[slice, OutputSlice]]:
         """Yield (range of spans, output slice), with one output row for each span."""
         objective, outputs = objective_of(encoder, self.settings), self.outputs(encoder.sizes)
-        for some, targets, readouts in self.read_targets(
-            objective, texts, spans, outputs, notes, seams
-        ):
+        parts = self.read_targets(objective, texts, spans, outputs, notes, seams)
+        for some, targets, readouts in parts:
             finish = partial(self._columns, encoder, targets, readouts)
             yield some, OutputSlice(spans.row[some], readouts.bucket, finish, objective.notices)
 

@@ -59,9 +59,8 @@ class Words(RunningText):
     def _of_texts(self, table: pa.Table, objective: Objective) -> Iterator[OutputSlice]:
         options, read = self.options, objective.read(self.shown_texts(table))
         texts, spans = read.texts, self._words(table, read.texts, objective.text_status(read.texts))
-        labels = span_columns(
-            text_column(table, options.text_column), read.back(spans), "word_index"
-        )
+        given = text_column(table, options.text_column)
+        labels = span_columns(given, read.back(spans), "word_index")
         if not options.as_written:
             if options.words_column or options.word_pattern:
                 read = objective.read(without_region_marks(texts, spans, options.word_pattern))

@@ -123,14 +123,12 @@ class Dialect:
 def read_delimited(path: Path, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Reader:
     encoding = find_encoding(path, options.encoding)
     quote = None if options.quote == "none" else options.quote or '"'
-    dialect = Dialect(path, encoding, ",", quote, 0)
-    dialect = (
-        _find_header(dialect, options, wanted) if options.header else _unnamed(dialect, options)
-    )
+    usual = Dialect(path, encoding, ",", quote, 0)
+    dialect = _find_header(usual, options, wanted) if options.header else _unnamed(usual, options)
     if len(wanted) == 1 and options.header:
         _refuse_plain_text(dialect, options, wanted[0])
     try:
-        if dialect.separator == "\t" and dialect.quote and not options.quote:
+        if dialect.separator == "\t" and not (options.quote or dialect.alignment):
             dialect, n_stated = _detect_quoting(dialect)
         else:
             n_stated = dialect.count_rows()
@@ -171,9 +169,8 @@ def read_delimited(path: Path, options: ReadOptions, wanted: Sequence[WantedColu
     if n_rows < n_parsed:
         log.warning(f"{path}: {n_parsed - n_rows:,} rows with no text in any cell are passed over.")
     reading = f"{dialect.encoding} {dialect.separator} {dialect.quote} {dialect.skip_rows}"
-    return Reader(
-        schema, n_rows, batches, reading + " no header" * (not options.header), is_untyped=True
-    )
+    reading += "" if options.header else " no header"
+    return Reader(schema, n_rows, batches, reading, is_untyped=True)
 
 
 def _count(batches: Batches) -> tuple[int, int]:
@@ -197,30 +194,45 @@ def _unnamed(dialect: Dialect, options: ReadOptions) -> Dialect:
     filled = _first_lines(dialect, options)
     dialect = replace(dialect, skip_rows=filled[0][0])
     forms = [replace(dialect, separator=each) for each in options.separator or "\t;,"]
-    if options.separator in {None, " "} and (aligned := _aligned(dialect, filled)):
-        forms.insert(0 if options.separator else len(forms), aligned)
-    for form in forms:
-        for reading in form, replace(form, quote=None):
-            with suppress(csv.Error):
-                rows = [cells for cells in islice(reading.records(), len(filled)) if any(cells)]
-                if len(sizes := set(map(len, rows))) == 1 and (size := sizes.pop()) > 1:
-                    is_spaced = all(cell.startswith(" ") for row in rows for cell in row[1:])
-                    return replace(
-                        form, n_unnamed=size, is_spaced=is_spaced and form.separator != "\t"
-                    )
+    if options.separator in {None, " "}:
+        has_numbers = all(re.search(r"(^| )[\d.]+\s*( |$)", line) for _, line in filled)
+        if aligned := _aligned(dialect, filled, needs_runs=not has_numbers):
+            forms.insert(0 if options.separator else len(forms), aligned)
+    fitting = [fit for form in forms if (fit := _with_its_columns(form, len(filled)))]
+    if fitting:  # A separator that stands inside quoted cells would cut their quote marks apart.
+        return min(fitting, key=lambda fit: fit[1])[0]
     return replace(forms[0], n_unnamed=len(filled[0][1].split(forms[0].separator)))
 
 
-def _aligned(dialect: Dialect, filled: list[tuple[int, str]]) -> Dialect | None:
+def _with_its_columns(form: Dialect, n_rows: int) -> tuple[Dialect, int] | None:
+    """If a form parts the first rows alike, return it with their number of cells, and the number
+    of cells that it leaves with a lone quote mark."""
+    for reading in form, replace(form, quote=None):
+        with suppress(csv.Error):
+            rows = [cells for cells in islice(reading.records(), n_rows) if any(cells)]
+            if len(sizes := set(map(len, rows))) == 1 and (size := sizes.pop()) > 1:
+                is_spaced = all(cell.startswith(" ") for row in rows for cell in row[1:])
+                is_spaced &= form.separator != "\t"
+                n_cut = sum(cell.count('"') % 2 for row in rows for cell in row)
+                return replace(form, n_unnamed=size, is_spaced=is_spaced), n_cut
+    return None
+
+
+def _aligned(
+    dialect: Dialect, filled: list[tuple[int, str]], *, needs_runs: bool = True
+) -> Dialect | None:
     """Return the dialect of columns that runs of spaces align, if the first lines have such.
 
     Where the cells hold single spaces themselves, only longer runs part them.
     """
     lines = [line.strip() for _, line in filled]
-    for pattern in (r"[ \t]+", r"[ \t]{2,}|\t") if any("  " in line for line in lines) else ():
+    if needs_runs and not any("  " in line for line in lines):
+        return None
+    quote = dialect.quote if all(map(_ENCLOSED.search, lines[1:] or lines)) else None
+    for pattern in r"[ \t]+", r"[ \t]{2,}|\t":
         sizes = {len(re.split(pattern, line)) for line in lines}
         if len(sizes) == 1 and sizes != {1}:
-            return replace(dialect, separator="\t", quote=None, alignment=pattern)
+            return replace(dialect, separator="\t", quote=quote, alignment=pattern)
     return None
 
 

@@ -41,9 +41,7 @@ class ReadOptions(Options):
     ] = None
     sheet: Annotated[str | None, _about("The name of a workbook's sheet.")] = None
     lines: Annotated[bool, _about("Read plain text, one text a line, with no header.")] = False
-    header: Annotated[bool, _about("The first line is a row. Columns are column_1 and so on.")] = (
-        True
-    )
+    header: Annotated[bool, _about("There is no header. Columns are column_1 and so on.")] = True
     parse_numbers: Annotated[
         bool | None,
         _about("Make columns of plain numbers numeric. On by default, unless that merges cells."),

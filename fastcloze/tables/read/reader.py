@@ -24,6 +24,7 @@ BATCH_BYTES = 8 << 20
 MAX_LINE_CHARACTERS = 4_000_000
 _BLOCK_BYTES, _SAMPLED_BLOCKS = 1 << 20, 16
 _LEAST_CONFIDENCE = 0.1
+_WINDOWS_MARKS = re.compile(rb"[\0-\x7f\x85\x91-\x97\xa0]*")  # Curly quotes, dashes and the like.
 
 Row = TypeVar("Row")
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4"}  # In Arrow's names.
@@ -109,8 +110,7 @@ def _detected_encoding(path: AnyPath) -> str:
     # UTF-8 with stray bytes, and reading it names the first line to blame.
     if 4 * sum("\ufffd" not in line.decode(errors="replace") for line in lines) >= len(lines):
         return "utf-8"
-    has_controls = re.search("[\x80-\x9f]", b"".join(lines).decode(name, "replace"))
-    if guess["confidence"] < _LEAST_CONFIDENCE or has_controls:  # No text has those characters.
+    if guess["confidence"] < _LEAST_CONFIDENCE or not _suits_its_cells(name, lines):
         raise OptionError(
             Option("encoding"),
             f"must name the encoding of {path}, which is not UTF-8 and is hard to tell. As "
@@ -118,6 +118,19 @@ def _detected_encoding(path: AnyPath) -> str:
             "Name that if the line is right, and else one such as cp1252, or save it as UTF-8.",
         )
     return name
+
+
+def _suits_its_cells(encoding: str, lines: list[bytes]) -> bool:
+    """Whether the cells beyond ASCII bear a guess out, whose confidence may rest on the others."""
+    import chardet
+
+    cells = (cell for line in lines for cell in re.split(rb"[,;\t]", line) if not cell.isascii())
+    sample = b" ".join(dict.fromkeys(cells))
+    text = sample.decode(encoding, "replace")
+    if _WINDOWS_MARKS.fullmatch(sample):  # Too little to go by: chardet takes them for letters.
+        return text == sample.decode("cp1252")
+    second = chardet.detect(sample, prefer_superset=True)["encoding"] or encoding
+    return text == sample.decode(second, "replace") and not re.search("[\x80-\x9f]", text)
 
 
 def _excerpt(line: str) -> str:

@@ -1,6 +1,7 @@
 """What makes a table doubtful as a whole, so that none of it is scored. See docs/text.md."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +9,7 @@ from tokenizers import Tokenizer
 
 from fastcloze.errors import FastclozeError, Option
 from fastcloze.ragged import Strings, matches
+from fastcloze.text.typos import is_special
 
 _MOST_MARKERS = 30
 
@@ -18,6 +20,8 @@ class Doubts:
 
     faults: dict[str, str] = field(default_factory=dict)  # By kind.
     markers: dict[str, int] = field(default_factory=dict)  # Each one's first row.
+    allowed: Container[str] = ()  # These are no faults, whatever the model.
+    ignored: str | None = None  # The pattern that the user has given for markers.
     is_certain: bool = False  # One of them stops even a run of the text as it is written.
 
     def add(self, kind: str, row: int, problem: str) -> None:
@@ -28,7 +32,7 @@ class Doubts:
         rows = np.flatnonzero(matches(texts.to_arrow(), pattern))
         for row, text in zip(rows.tolist(), texts.to_arrow().take(rows).to_pylist(), strict=True):
             for match in re.finditer(pattern, text):
-                if match[0] != "<mask>" and match[0] != "[MASK]":  # A blank has its own status.
+                if match[0] not in self.allowed:
                     self.markers.setdefault(match[0], first_row + row)
             if len(self.markers) >= _MOST_MARKERS:
                 return
@@ -36,9 +40,9 @@ class Doubts:
     def refuse(self, *tokenizers: Tokenizer) -> None:
         """Raise one error with every fault. Markers count only against models' tokenizers."""
         faults = list(self.faults.values())
-        unknown = [m for m in self.markers if not all(_is_special(m, t) for t in tokenizers)]
+        unknown = [m for m in self.markers if not all(is_special(m, t) for t in tokenizers)]
         if unknown:
-            pattern = "|".join(map(re.escape, unknown))
+            pattern = "|".join(filter(None, [self.ignored, *map(re.escape, unknown)]))
             faults.append(
                 f"Row {self.markers[unknown[0]]:,} (counting from 0) holds {unknown[0]}, which is "
                 "neither a word nor one of this model's tokens. To hide such markers from the "
@@ -46,8 +50,4 @@ class Doubts:
             )
         if faults:
             hint = f"If the table is meant as it is, add {Option('as_written', True)}."
-            raise FastclozeError("\n".join(faults), "" if self.is_certain else hint)
-
-
-def _is_special(marker: str, tokenizer: Tokenizer) -> bool:
-    return any(token.content == marker for token in tokenizer.get_added_tokens_decoder().values())
+            raise FastclozeError(" ".join(faults), "" if self.is_certain else hint)

@@ -1,5 +1,7 @@
 """Find a text that stands in a table more than once, as when several people have read it."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator
 from math import ceil, log
 
@@ -8,22 +10,21 @@ import pyarrow as pa
 
 _LEAST_REPEATED_SHARE = 1 / 3
 _SHORT_TEXT = 100
+_LEAST_SHARED = 0.7  # Of the words of two versions of a sentence.
+_PART_OF_A_TEXT = re.compile(r"(?i)sent|line|clause|utt|region|speaker|turn")
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # The high bits of a product with it are a hash.
 
 
-def first_repeat(codes: np.ndarray, text: np.ndarray, kept: np.ndarray) -> np.ndarray | None:
-    """Return the rows of the first text that repeats itself. Equal words have equal `codes`."""
-    suspects = _suspected_repeats(codes, text, kept)
-    return next((rows for rows in suspects if _repeats_itself(codes[rows])), None)
-
-
 def column_of_readings(codes: np.ndarray, columns: pa.Table) -> str | None:
-    """Name the column that parts a text into the fewest readings, none of which repeats itself."""
-    counts = {name: _n_readings(codes, columns[name]) for name in columns.column_names}
+    """Name the column that parts a text into the fewest readings or versions of itself."""
+    if len(codes) >= _SHORT_TEXT and not repeats_itself(codes):
+        return None
+    names = [name for name in columns.column_names if not _PART_OF_A_TEXT.search(name)]
+    counts = {name: _n_readings(codes, columns[name]) for name in names}
     return min(filter(counts.get, counts), key=counts.__getitem__, default=None)
 
 
-def _suspected_repeats(
+def suspected_repeats(
     codes: np.ndarray, text: np.ndarray, kept: np.ndarray
 ) -> Iterator[np.ndarray]:
     """Return the rows of each text in which many pairs of neighbouring words have come before."""
@@ -36,11 +37,11 @@ def _suspected_repeats(
     n_repeats, sizes = (
         np.bincount(each, minlength=text[-1] + 1) for each in (np.append(repeated, doubled), owner)
     )
-    suspects = np.flatnonzero((n_repeats > 0) & (4 * n_repeats >= sizes))
+    suspects = np.flatnonzero((n_repeats > 0) & (6 * n_repeats >= sizes))
     return (kept[slice(*np.searchsorted(owner, [each, each + 1]))] for each in suspects)
 
 
-def _repeats_itself(codes: np.ndarray) -> bool:
+def repeats_itself(codes: np.ndarray) -> bool:
     """Whether a text is read more than once: whole, word by word, or with some words skipped."""
     words, half = codes.tolist(), len(codes) // 2
     if (n_distinct := len(set(words))) < 2:
@@ -63,7 +64,13 @@ def _n_readings(codes: np.ndarray, column: pa.ChunkedArray) -> int:
         groups.setdefault(value, []).append(code)
     if not 1 < len(groups) <= len(codes) // 2:
         return 0
-    first, *others = groups.values()
-    are_alike = any(2 * len(set(first) & set(other)) >= len(set(first)) > 1 for other in others)
-    has_repeats = any(_repeats_itself(np.array(group)) for group in groups.values())
-    return len(groups) if are_alike and not has_repeats else 0
+    if any(repeats_itself(np.array(group)) for group in groups.values()):
+        return 0
+    longest, *others = sorted(groups.values(), key=len, reverse=True)
+    n_shared = [(Counter(other) & Counter(longest)).total() for other in others]
+    if repeats_itself(codes):
+        return len(groups) if max(n_shared) > 1 else 0
+    are_alike = all(
+        n >= max(_LEAST_SHARED * len(o), 3) for n, o in zip(n_shared, others, strict=True)
+    )
+    return len(groups) if are_alike else 0

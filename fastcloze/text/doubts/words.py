@@ -13,26 +13,29 @@ from fastcloze.ragged import Strings, matches
 from fastcloze.text import spacing, typos
 from fastcloze.text.blanks import without_markers
 from fastcloze.text.doubts import Doubts
-from fastcloze.text.doubts.counters import Numbering, as_integers
-from fastcloze.text.doubts.repeats import column_of_readings, first_repeat
+from fastcloze.text.doubts.counters import Numbering, as_integers, first_faults, runs_straight
+from fastcloze.text.doubts.repeats import column_of_readings, repeats_itself, suspected_repeats
 
 _NOISES = "laugh(s|ter)?|noise|inaudible|unintelligible|music|applause|silence|pause|crosstalk"
-# Running text may well hold tags, braces and brackets, so there only the plainest markers count.
-_MARKER_IN_A_TEXT = r"<(EOS|BOS|UNK|eos|bos|unk|s)>|<\|\w+\|>|\[(CLS|UNK)\]|\{[A-Z]{2}\}"
 _MARKER_IN_A_CELL = (
-    rf"</?\|?[A-Za-z][\w-]*\|?/?>|\{{[A-Za-z_]+\}}|\[([A-Z_]{{3,}}|(?i:{_NOISES}))\]|^-[LR][RSC]B-$"
+    rf"</?\|?[A-Za-z][\w-]*\|?/?>|\{{[A-Za-z_]+\}}|\[[A-Z_]{{3,}}\]|[\[(](?i:{_NOISES})[\])]"
     r"|^(sp|spn|SIL)$"  # A forced aligner's pauses.
+    r"|^(xxx|&[-=+]\w+|\(\.+\)|\[/+\])$"  # The codes of CHAT transcripts.
+    r"|^(@[-,.]@|\*(\w+\*)?-\d+|&(amp|quot|apos|lt|gt);)$"  # WikiText, a treebank's traces, HTML.
 )
-_TOKEN = r"^(##|▁|Ġ)[a-z]"
+_PIECE = r"^(##|▁)\pL|\pL@@$"
+_BYTE_LEVEL_TOKEN = r"^Ġ[a-z]"  # A Maltese word can begin so too, but not one in ten.
+_TRUTH = r"^(TRUE|FALSE|WAHR|FALSCH|VRAI|FAUX|VERDADERO|FALSO|VERO|WAAR|ONWAAR)$"
+_SHORT_UTTERANCE = 12
 _FEWEST_WORDS = 4
 
 
-def doubts_about_texts(columns: Iterable[Strings], *, may_be_single_words: bool) -> Doubts:
+def check_texts(columns: Iterable[Strings], doubts: Doubts, *, may_be_single_words: bool) -> None:
     """Check a column of whole texts, which comes in parts."""
-    doubts, done, n_filled, n_single = Doubts(), 0, 0, 0
+    done = n_filled = n_single = 0
     for texts in columns:
         inner = Strings.from_arrow(texts.between(*without_markers(texts)))
-        doubts.add_markers(inner, _MARKER_IN_A_TEXT, done)
+        doubts.add_markers(inner, typos.MARKER, done)
         done, n_filled = done + len(texts), n_filled + int((~texts.is_blank()).sum())
         n_single += _count_single_words(texts)
     if _are_mostly_single(n_single, n_filled) and not may_be_single_words:
@@ -41,7 +44,6 @@ def doubts_about_texts(columns: Iterable[Strings], *, may_be_single_words: bool)
             f"context. If the rows are the words of one text, add {Option('one_text', True)}. If "
             f"of several, name the column that tells those apart with {Option('by')}."
         )
-    return doubts
 
 
 def _count_single_words(texts: Strings) -> int:
@@ -61,9 +63,11 @@ def _are_mostly_single(n_single: int, n_filled: int) -> bool:
 class CellChecks:
     """Goes through a table that has a word or a region in each row, some whole texts at a time."""
 
-    def __init__(self, doubts: Doubts, text_column: str, ignore: str | None) -> None:
+    def __init__(self, doubts: Doubts, text_column: str, *, keeps_spaces: bool) -> None:
+        """With `keeps_spaces`, a cell of only spaces is part of the text, and is not empty."""
         self._doubts, self._column = doubts, text_column
-        self._ignores_empty = ignore is not None and bool(re.fullmatch(ignore, ""))
+        self._empty = "^$" if keeps_spaces else r"^[\p{Zs}\t]*$"
+        self._ignores_empty = doubts.ignored is not None and bool(re.fullmatch(doubts.ignored, ""))
         self._counters: dict[str, Numbering | None] = {}  # None for a column that is no counter.
         self._counts = Counter[str]()
         self._first_rows: dict[str, int] = {}
@@ -81,10 +85,13 @@ class CellChecks:
         self._look_for_markers(words, firsts, first_row)
         codes = words.to_arrow().dictionary_encode().indices.to_numpy()
         kept = np.flatnonzero(words.ends > words.starts)
-        if (rows := first_repeat(codes, text, kept)) is not None:
-            self._blame_repeat(codes[rows], others.take(rows), first_row + int(rows[0]))
+        self._counts["texts"] += len(firsts)
+        for rows in suspected_repeats(codes, text, kept):
+            if "repeat" not in self._doubts.faults:
+                some = others.slice(rows[0], rows[-1] + 1 - rows[0]).take(rows - rows[0])
+                self._look_at_repeat(codes[rows], some, first_row + int(rows[0]))
         for name, column in zip(others.column_names, others.columns, strict=True):
-            counter = self._counters.setdefault(name, Numbering())
+            counter = self._counters.setdefault(name, Numbering(name))
             if counter and (values := as_integers(column)) is not None:
                 counter.add(values, text, words, codes, first_row)
             else:
@@ -92,7 +99,8 @@ class CellChecks:
 
     def finish(self) -> None:
         counts, firsts = self._counts, self._first_rows
-        if "empty" in firsts and _are_mostly_single(counts["single"], counts["filled"]):
+        has_words = _are_mostly_single(counts["single"], counts["filled"])
+        if "empty" in firsts and has_words and not self._ignores_empty:
             self._doubts.add(
                 "cell",
                 firsts["empty"],
@@ -100,30 +108,32 @@ class CellChecks:
                 "around it. Restore it. If empty cells are pauses, add "
                 f"{Option('ignore', '^$')}.",
             )
-        if "token" in firsts and counts["token"] >= counts["filled"] / 10:
+        if counts["piece"] or counts["token"] > counts["filled"] / 10:
             self._doubts.add(
                 "token",
-                firsts["token"],
-                f"has a vocabulary's token in {self._column!r}, and so do many others. Name a "
+                firsts.get("piece", firsts["token"]),
+                f"has a vocabulary's token in {self._column!r}. Name a "
                 f"column of plain words with {Option('text_column')}.",
             )
-        counters = {name: c for name, c in self._counters.items() if c and c.is_a_counter}
-        is_vouched_for = any(not counter.fault(minds_ties=True) for counter in counters.values())
-        for name, counter in counters.items():
-            if fault := counter.fault(minds_ties=not is_vouched_for):
-                self._doubts.add(
-                    f"counter {name}",
-                    fault[0],
-                    f"has {name} {fault[1]}, though that column mostly counts up by one. A row "
-                    "that is missing, doubled or out of order changes the scores of its text. Give "
-                    "each word once and in order, and filter the rows after they are scored.",
-                )
+        if (
+            counts["short repeat"] > counts["texts"] / 20
+        ):  # A few, as in speech, are the text itself.
+            self._blame_repeat(firsts["short repeat"], None)
+        for name, (row, fault) in first_faults(filter(None, self._counters.values())).items():
+            self._doubts.add(
+                f"counter {name}",
+                row,
+                f"has {name} {fault}, though that column seems to number the words. A row that is "
+                "missing, doubled or out of order changes the scores of its text. Give each word "
+                "once and in order, and filter the rows after they are scored. If the column "
+                "counts something else, leave it out of the input.",
+            )
 
     def _look_at_cells(self, given: Strings, words: Strings, text: np.ndarray, done: int) -> None:
         cells = words.to_arrow()
         is_lost = typos.is_missing(words)
         # A spreadsheet turns `true` into TRUE. That loses nothing if all words are in capitals.
-        if (is_truth := matches(cells, r"^(TRUE|FALSE)$")).any():
+        if (is_truth := matches(cells, _TRUTH)).any():
             is_lost |= is_truth & (np.bincount(text, matches(cells, r"\p{Ll}"))[text] > 0)
         for row in np.flatnonzero(is_lost)[:1].tolist():
             self._doubts.add(
@@ -132,8 +142,12 @@ class CellChecks:
                 f"has {cells[row].as_py()} in {self._column!r}, which R or a spreadsheet writes in "
                 "place of a word. A lost word changes the scores of those around it. Restore it.",
             )
-        is_empty = (given.ends == given.starts) & (not self._ignores_empty)
-        for kind, where in {"empty": is_empty, "token": matches(cells, _TOKEN)}.items():
+        is_empty = words.ends == words.starts
+        is_empty[is_empty] = matches(given.to_arrow().filter(is_empty), self._empty)
+        is_token = matches(cells, f"{_PIECE}|{_BYTE_LEVEL_TOKEN}")
+        is_piece = is_token.copy()
+        is_piece[is_token] = matches(cells.filter(is_token), _PIECE)
+        for kind, where in {"empty": is_empty, "token": is_token, "piece": is_piece}.items():
             if where.any():
                 self._counts[kind] += int(where.sum())
                 self._first_rows.setdefault(kind, done + int(where.argmax()))
@@ -153,14 +167,21 @@ class CellChecks:
         for row in edges[matches(inner.to_arrow().take(edges), "^sil$")][:1].tolist():
             self._doubts.markers.setdefault("sil", done + row)
 
-    def _blame_repeat(self, codes: np.ndarray, others: pa.Table, row: int) -> None:
-        if "repeat" in self._doubts.faults:
-            return
+    def _look_at_repeat(self, codes: np.ndarray, others: pa.Table, row: int) -> None:
+        if name := column_of_readings(codes, others):
+            self._blame_repeat(row, name)
+        elif repeats_itself(codes) and not runs_straight(others):
+            if len(codes) >= _SHORT_UTTERANCE:
+                self._blame_repeat(row, None)
+            self._counts["short repeat"] += 1
+            self._first_rows.setdefault("short repeat", row)
+
+    def _blame_repeat(self, row: int, name: str | None) -> None:
         advice = (
             "If these are several readings, give each its rows together, and add a column that "
             f"tells them apart to {Option('by')}."
         )
-        if name := column_of_readings(codes, others):
+        if name:
             advice = (
                 f"The column {name!r} tells its readings apart: keep each one's rows together, "
                 f"and add it to {Option('by')}."
