@@ -17,9 +17,11 @@ from fastcloze.engine.tasks.embed import Embed
 from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.tasks.words import Words
 from fastcloze.errors import FastclozeError
-from fastcloze.ragged import join, offsets_of
+from fastcloze.ragged import join, matches, offsets_of
 from fastcloze.tables.read.source import Source, blocks
+from fastcloze.text.spacing import unspaced_letters
 from fastcloze.text.tokens import Encoder
+from fastcloze.text.typos import has_mistyped_blank, is_missing
 
 TARGETS_PER_CONTEXT = 100
 _AROUND = 4  # Tokens beside the drawn words: the marked word, a full stop, the start and the end.
@@ -49,8 +51,11 @@ class Sentences:
         decoded = encoder.decode(np.arange(encoder.tokenizer.get_vocab_size())).unique()
         words = decoded.filter(pc.match_substring_regex(decoded, r"^\pL{2,}$"))
         words = words.cast(pa.large_string())
-        tokens = encoder.tokenize(join(" ", words))
-        self.words = words.filter((np.diff(tokens.offsets) == 1) & ~encoder.is_unscorable(tokens))
+        tokens = encoder.tokenize(spaced := join(" ", words))
+        is_plain = (np.diff(tokens.offsets) == 1) & ~encoder.is_unscorable(tokens)
+        # Such words as NA and MASK would get no score, and Chinese ones no space.
+        is_plain &= ~is_missing(spaced) & ~has_mistyped_blank(spaced, spaced, is_plain)
+        self.words = words.filter(is_plain & ~matches(words, unspaced_letters()))
         self.max_tokens = min(encoder.sizes.max_tokens, 512)
         self._cumulative = np.cumsum(1 / np.arange(10, len(self.words) + 10))
         self._seed = seed

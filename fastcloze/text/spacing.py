@@ -205,7 +205,9 @@ def where_text_runs_on(texts: Strings, ends: np.ndarray, starts: np.ndarray | No
     is_joined = sides[0] & sides[1]
     if (is_mixed := sides[0] ^ sides[1]).any():  # Korean has spaces around its Hanja.
         is_mixed &= ~classify(last, _is_hangul) & ~classify(first, _is_hangul)
-        is_joined |= is_mixed & is_mostly_unspaced(texts)[row]
+        rows, place = np.unique(row[is_mixed], return_inverse=True)
+        mixed = Strings.from_arrow(texts.to_arrow().take(rows))
+        is_joined[is_mixed] = is_mostly_unspaced(mixed)[place]
     for at in np.flatnonzero(classify(last, may_run_on) & ~is_joined):
         after = "a" if starts is None else _text_after(texts, starts[at], texts.ends[row[at]])
         is_joined[at] = runs_on(_text_before(texts, ends[at], texts.starts[row[at]]), after)

@@ -18,13 +18,13 @@ from tests.support.dry_run import copied_back_bytes, is_attention, needs_dry_run
 pytestmark = needs_dry_run
 
 N_WORDS = 7
-TEXT = {"text": ["a dog saw the cat with her"]}  # Each word is one token in both vocabularies.
+TEXT = {"text": ["a dog saw the cat with her."]}  # Each word is one token in both vocabularies.
 PAST_THE_WINDOW = 2 * WINDOW + 2
 
 
 def test_streams_and_handles_do_not_grow_with_the_layers(tmp_path, monkeypatch):
     texts = [{"context": [long_context(n, n - 3)], "target": ["dog"]} for n in (8, 100)]
-    texts += [{"context": ["a dog saw the ___", "a dog saw her ___"], "target": "cat"}]
+    texts += [{"context": ["a dog saw the ___ .", "a dog saw her ___ ."], "target": "cat"}]
     cases = {}
     for kind in "llama", "modernbert":
         for n_layers in 2, 32:

@@ -53,7 +53,10 @@ def test_a_value_that_is_not_finite_gives_its_status(checkpoint, tmp_path, monke
     spoiled = write_weights(tmp_path, "fp32", tensors.items())
     monkeypatch.setattr(ModelSource, "weights", lambda *_: spoiled)
     engine = Engine(checkpoint(kind), precision="int16", self_check=False)
-    found = [engine.score({"context": f"{'a ' * n}___", "target": "dog"}) for n in (100, 1)]
+    found = [
+        engine.score({"context": f"{'a ' * n}___", "target": "dog"}, as_written=True)
+        for n in (100, 1)
+    ]
     assert pl.concat(found)["status"].to_list() == ["non_finite", "ok"]
 
 

@@ -67,7 +67,9 @@ def errors_by_length(folder):
     rows = reference("lengths")["modernbert"]
     model = write_checkpoint(folder / "model", "modernbert", max_position_embeddings=1300)
     cloze = [{"context": long_context(row["length"], row["at"]), "target": "dog"} for row in rows]
-    found = open_engine(model, max_batch_tokens=4096).score(cloze)["surprisal_bits"]
+    found = open_engine(model, max_batch_tokens=4096).score(cloze, as_written=True)[
+        "surprisal_bits"
+    ]
     return np.abs(found.to_numpy() - [row["bits"] for row in rows])
 
 

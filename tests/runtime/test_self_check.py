@@ -75,7 +75,7 @@ def test_halving_after_out_of_memory_changes_no_score(tiny, tiny_model, monkeypa
     engine = Engine(tiny_model, device="cpu", precision="fp32")
     assert_same_rows(engine.score(rows), expected)
     with pytest.raises(FastclozeError, match="out of memory for one sequence"):
-        engine.score({"context": ["a " * 50 + "___"], "target": ["dog"]})
+        engine.score({"context": ["a " * 50 + "___ ."], "target": ["dog"]})
 
 
 def test_a_non_finite_result_nulls_its_own_row_only(tiny, monkeypatch):

@@ -1,7 +1,7 @@
 """Find the text columns that hold only numbers, and turn them into numeric ones."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -36,48 +36,44 @@ def numeric_types(
     """
     candidates = set(_text_columns(schema, kept))
     types: dict[str, pa.DataType] = {}
+    unusual = defaultdict[str, list[pa.Array]](list)  # Cells that Arrow would spell in another way.
     for table in tables() if candidates else ():
         for name in sorted(candidates):
-            cells = _cells(table[name]).drop_null()
-            if len(_unmatched(cells[:1], _NUMBER)) or len(_unmatched(cells.unique(), _NUMBER)):
+            is_text = len(_unmatched(_cells(table[name][:1]).drop_null(), _NUMBER))
+            cells = _cells(table[name][: _SAMPLED_CELLS if is_text else None].unique())
+            if len(_unmatched(filled := cells.drop_null(), _NUMBER)):
                 candidates.remove(name)
-                _blame_odd_cell(name, cells, had_numbers=name in types)
-            elif name in keys and len(cells) < len(table) and not may_merge:  # NA names a group.
+                _blame_odd_cell(name, filled, had_numbers=name in types)
+            elif name in keys and cells.null_count and not may_merge:  # NA names a group.
                 candidates.remove(name)
-            elif len(cells) and types.get(name) != pa.float64():
-                types[name] = pa.float64() if len(_unmatched(cells, _WHOLE)) else pa.int64()
+            elif len(_unmatched(filled, _WHOLE)):
+                types[name], values = pa.float64(), _values(filled)
+                unusual[name].append(filled.filter(pc.not_equal(values.cast(filled.type), filled)))
+            elif len(filled):
+                types.setdefault(name, pa.int64())
         if not candidates:
             break
     fractional = {name for name in candidates if types.get(name) == pa.float64()}
     candidates -= fractional & set(keys)
     if not may_merge:
-        candidates -= _with_two_spellings(tables, fractional & candidates)
+        candidates -= _with_two_spellings(tables, {n: unusual[n] for n in fractional & candidates})
     return {name: types[name] for name in schema.names if name in candidates and name in types}
 
 
-def _with_two_spellings(tables: Tables, names: set[str]) -> set[str]:
+def _with_two_spellings(tables: Tables, unusual: dict[str, list[pa.Array]]) -> set[str]:
     """Return the columns in which two different cells are one number.
 
-    One of any such pair differs from Arrow's own spelling, so only those cells are kept in memory.
+    One of any such pair is `unusual`, so only those cells need to be in memory.
     """
-
-    def distinct_cells(wanted: set[str]) -> Iterator[tuple[str, pa.Array, pa.Array, pa.Array]]:
-        for table in tables() if wanted else ():
-            for name in wanted:
-                cells = _cells(table[name]).drop_null().unique()
-                values = pc.add(cells.cast(pa.float64()), 0.0)  # This makes 0 of -0.
-                yield name, cells, values, pc.equal(values.cast(cells.type), cells)
-
-    parts = defaultdict[str, list[pa.Array]](list)
-    for name, cells, _, is_usual in distinct_cells(names):
-        parts[name].append(cells.filter(pc.invert(is_usual)))
-    unusual = {
-        n: pc.add(pa.chunked_array(p).unique().cast(pa.float64()), 0.0) for n, p in parts.items()
-    }
-    merged = {name for name, values in unusual.items() if len(values.unique()) < len(values)}
-    for name, _, values, is_usual in distinct_cells({n for n in names - merged if len(unusual[n])}):
-        if pc.any(pc.is_in(values.filter(is_usual), unusual[name])).as_py():
-            merged.add(name)
+    spellings = {name: pa.chunked_array(parts).unique() for name, parts in unusual.items()}
+    values = {name: _values(cells) for name, cells in spellings.items() if len(cells)}
+    merged = {name for name, each in values.items() if len(each.unique()) < len(each)}
+    for table in tables() if values.keys() - merged else ():
+        for name in values.keys() - merged:
+            cells = _cells(table[name].unique()).drop_null()
+            others = cells.filter(pc.invert(pc.is_in(cells, spellings[name])))
+            if pc.any(pc.is_in(_values(others), values[name])).as_py():
+                merged.add(name)
     for name in sorted(merged):
         _say_it_stays_text(
             name,
@@ -87,7 +83,11 @@ def _with_two_spellings(tables: Tables, names: set[str]) -> set[str]:
     return merged
 
 
-def _blame_odd_cell(name: str, cells: pa.ChunkedArray, *, had_numbers: bool) -> None:
+def _values(cells: pa.Array) -> pa.Array:
+    return pc.add(cells.cast(pa.float64()), 0.0)  # This makes 0 of -0.
+
+
+def _blame_odd_cell(name: str, cells: pa.Array, *, had_numbers: bool) -> None:
     """Say why a column of mostly numbers stays text. A code such as 007 needs no reason."""
     sample = cells[:_SAMPLED_CELLS]
     unlike = _unmatched(sample, _LIKE_NUMBER)

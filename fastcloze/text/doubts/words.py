@@ -37,7 +37,7 @@ def check_texts(columns: Iterable[Strings], doubts: Doubts, *, may_be_single_wor
         inner = Strings.from_arrow(texts.between(*without_markers(texts)))
         doubts.add_markers(inner, typos.MARKER, done)
         done, n_filled = done + len(texts), n_filled + int((~texts.is_blank()).sum())
-        n_single += _count_single_words(texts)
+        n_single += int(_are_single_words(texts).sum())
     if _are_mostly_single(n_single, n_filled) and not may_be_single_words:
         doubts.faults["single"] = (
             f"{n_single:,} of the {n_filled:,} texts are one word, which would be scored with no "
@@ -46,13 +46,13 @@ def check_texts(columns: Iterable[Strings], doubts: Doubts, *, may_be_single_wor
         )
 
 
-def _count_single_words(texts: Strings) -> int:
-    """Count the texts of one word. In a script without spaces, that is one of a few letters."""
+def _are_single_words(texts: Strings) -> np.ndarray:
+    """Return a mask of the texts of one word. In a script without spaces, that has few letters."""
     is_one = matches(texts.to_arrow(), r"^\s*\S+\s*$")
-    if texts.data.max(initial=0) >= 0x80:
-        words = texts.to_arrow().filter(is_one).to_pylist()
-        return sum(not spacing.looks_like_a_phrase(word) for word in words)
-    return int(is_one.sum())
+    rows = np.unique(texts.row_of(np.flatnonzero(texts.data >= 0xE0)))  # Those have three bytes.
+    words = texts.to_arrow().take(rows := rows[is_one[rows]]).to_pylist()
+    is_one[rows] = [not spacing.looks_like_a_phrase(word) for word in words]
+    return is_one
 
 
 def _are_mostly_single(n_single: int, n_filled: int) -> bool:
@@ -81,9 +81,11 @@ class CellChecks:
         """
         words = Strings.from_arrow(pc.utf8_trim_whitespace(cells.to_arrow()))
         text = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(cells)))
-        self._look_at_cells(given, words, text, first_row)
-        self._look_for_markers(words, firsts, first_row)
-        codes = words.to_arrow().dictionary_encode().indices.to_numpy()
+        coded = words.to_arrow().dictionary_encode()
+        distinct, codes = Strings.from_arrow(coded.dictionary), coded.indices.to_numpy()
+        self._look_at_cells(given, distinct, codes, text, first_row)
+        if matches(coded.dictionary, f"{_MARKER_IN_A_CELL}|^sil$").any():
+            self._look_for_markers(words, firsts, first_row)
         kept = np.flatnonzero(words.ends > words.starts)
         self._counts["texts"] += len(firsts)
         for rows in suspected_repeats(codes, text, kept):
@@ -111,7 +113,7 @@ class CellChecks:
         if counts["piece"] or counts["token"] > counts["filled"] / 10:
             self._doubts.add(
                 "token",
-                firsts.get("piece", firsts["token"]),
+                firsts["piece" if counts["piece"] else "token"],
                 f"has a vocabulary's token in {self._column!r}. Name a "
                 f"column of plain words with {Option('text_column')}.",
             )
@@ -129,30 +131,35 @@ class CellChecks:
                 "counts something else, leave it out of the input.",
             )
 
-    def _look_at_cells(self, given: Strings, words: Strings, text: np.ndarray, done: int) -> None:
-        cells = words.to_arrow()
-        is_lost = typos.is_missing(words)
+    def _look_at_cells(
+        self, given: Strings, distinct: Strings, codes: np.ndarray, text: np.ndarray, done: int
+    ) -> None:
+        """Each row's word is the one of the `distinct` words that its code names."""
+
+        def where(pattern: str) -> np.ndarray:
+            return matches(distinct.to_arrow(), pattern)[codes]
+
+        is_lost = typos.is_missing(distinct)[codes]
         # A spreadsheet turns `true` into TRUE. That loses nothing if all words are in capitals.
-        if (is_truth := matches(cells, _TRUTH)).any():
-            is_lost |= is_truth & (np.bincount(text, matches(cells, r"\p{Ll}"))[text] > 0)
+        if (is_truth := where(_TRUTH)).any():
+            is_lost |= is_truth & (np.bincount(text, where(r"\p{Ll}"))[text] > 0)
         for row in np.flatnonzero(is_lost)[:1].tolist():
             self._doubts.add(
                 "cell",
                 done + row,
-                f"has {cells[row].as_py()} in {self._column!r}, which R or a spreadsheet writes in "
-                "place of a word. A lost word changes the scores of those around it. Restore it.",
+                f"has {distinct.to_arrow()[codes[row]].as_py()} in {self._column!r}, which R or a "
+                "spreadsheet writes in place of a word. A lost word changes the scores of those "
+                "around it. Restore it.",
             )
-        is_empty = words.ends == words.starts
+        is_empty = where("^$")
+        self._counts["filled"] += int((~is_empty).sum())
+        self._counts["single"] += int(_are_single_words(distinct)[codes].sum())
         is_empty[is_empty] = matches(given.to_arrow().filter(is_empty), self._empty)
-        is_token = matches(cells, f"{_PIECE}|{_BYTE_LEVEL_TOKEN}")
-        is_piece = is_token.copy()
-        is_piece[is_token] = matches(cells.filter(is_token), _PIECE)
-        for kind, where in {"empty": is_empty, "token": is_token, "piece": is_piece}.items():
-            if where.any():
-                self._counts[kind] += int(where.sum())
-                self._first_rows.setdefault(kind, done + int(where.argmax()))
-        self._counts["filled"] += int((words.ends > words.starts).sum())
-        self._counts["single"] += _count_single_words(words)
+        kinds = {"empty": is_empty, "token": where(_BYTE_LEVEL_TOKEN), "piece": where(_PIECE)}
+        for kind, is_such in kinds.items():
+            if is_such.any():
+                self._counts[kind] += int(is_such.sum())
+                self._first_rows.setdefault(kind, done + int(is_such.argmax()))
 
     def _look_for_markers(self, words: Strings, firsts: np.ndarray, done: int) -> None:
         """A written start or end token stands for the model's own, but only at a text's edge."""
