@@ -25,7 +25,7 @@ test-full: $(VENV)/.dev $(KERNELS)
 test-optimum: $(VENV)-optimum/.optimum $(KERNELS)
 	$(VENV)-optimum/bin/pytest $(MARKS) tests/optimum/test_*.py tests/export/test_export.py \
 		tests/export/test_long_sequences.py tests/engine tests/studies tests/cli \
-		tests/kernels/test_operators.py tests/test_stored.py \
+		tests/kernels/test_operators.py tests/test_stored.py tests/cuda/test_streams_dry_run.py \
 		--ignore=tests/studies/test_dce.py --ignore=tests/engine/test_published.py
 
 # ONLY picks by name, as in `make bench ONLY=precisions`. bench-full adds the slow parts.
@@ -33,9 +33,9 @@ bench-full: MARKS := -m ""
 bench bench-full: $(VENV)-peers/.peers $(KERNELS)
 	$(VENV)-peers/bin/pytest $(MARKS) -k "$(ONLY)" tests/benchmarks/test_*.py
 
-# The oldest ONNX Runtime is built for CUDA 12, whose headers the dry run needs.
+# The oldest ONNX Runtime is built for CUDA 12, whose headers and NVRTC the dry run needs.
 $(VENV)-optimum/.optimum: OLDEST := --constraint tests/floors.txt \
-	"nvidia-cuda-runtime-cu12; sys_platform == 'linux' and platform_machine == 'x86_64'"
+	$(foreach part,nvrtc runtime,"nvidia-cuda-$(part)-cu12; sys_platform == 'linux' and platform_machine == 'x86_64'")
 $(VENV)-optimum/.optimum $(VENV)-peers/.peers: pyproject.toml tests/floors.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile "$(TORCH)"

@@ -1,5 +1,7 @@
 """What the figures of the studies and of the benchmark share: their look, fonts and dot plots."""
 
+from __future__ import annotations
+
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,13 +10,13 @@ from typing import Any
 
 import matplotlib
 import numpy as np
-import polars as pl
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fastcloze.errors import log
 from fastcloze.files import atomic
+from fastcloze.lazy import pl
 from fastcloze.paths import AnyPath
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Markers differ as well.

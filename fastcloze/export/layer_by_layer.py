@@ -67,7 +67,7 @@ def exact_results(
 
     def layer(n: int, g: Builder) -> Value:
         x = g.input("x", np.float32, ["batch", "length", hidden])
-        return model.layer(g, model.attention(g), x, n)
+        return model.layer(g, model.attention(g), x, n)[0]
 
     def advance(number: int, step: _Step) -> None:
         for feed in feeds:

@@ -80,7 +80,7 @@ class Batch:
     width: np.ndarray
     target: np.ndarray
     per_token: dict[str, np.ndarray] = field(default_factory=dict)  # More inputs, shaped as `ids`.
-    token_classes: np.ndarray | None = None  # [vocabulary, 2], with 1 for a token in that class.
+    token_classes: np.ndarray | None = None  # [vocabulary, 2], each token's share in a class.
     next_masks: NextTokenMasks | None = None
 
     def __len__(self) -> int:

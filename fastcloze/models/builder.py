@@ -63,6 +63,8 @@ class Builder:
         self.graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name="fastcloze")
         self._root = self._tape = ir.tape.Tape(self.graph)
         self.conditions: dict[str, bool] = {}  # Those of `branch` that are known beforehand.
+        self.fuses_sums = False  # Whether a causal layer's biases and sums go into its norms.
+        self._taken: set[str] = set()
         self._depth = 0  # Of branches within branches.
         self._inputs: dict[str, Value] = {}
         self._stored: dict[str, Value] = {}
@@ -147,7 +149,14 @@ class Builder:
         return self._stored[key]
 
     def has(self, name: str) -> bool:
-        return name in self.weights.slots
+        return name in self.weights.slots and name not in self._taken
+
+    def take_bias(self, matrix: str) -> np.ndarray | None:
+        """Return a linear layer's bias in fp32, if it has one. The layer then leaves it out."""
+        if not self.has(name := f"{matrix}.bias"):
+            return None
+        self._taken.add(name)
+        return self.weights.read(name).astype(np.float32)
 
     def optional(self, name: str) -> Value | None:
         return self.weight(name) if self.has(name) else None
@@ -210,10 +219,13 @@ class Builder:
         limit = self.constant(cap, np.float32)
         return self.op("Mul", self.op("Tanh", self.op("Div", x, limit)), limit)
 
+    def project(self, features: Value) -> Value:
+        """Project onto the vocabulary, with no bias."""
+        return self.fused("FusedMatMul", features, self.weight("decoder.weight"), transB=1)
+
     def decode(self, features: Value) -> Value:
-        """Project onto the vocabulary, and give the logits in fp32."""
-        logits = self.fused("FusedMatMul", features, self.weight("decoder.weight"), transB=1)
-        return self.op("Add", self.upcast(logits), self.weight("decoder.bias"))
+        """Give the logits in fp32."""
+        return self.op("Add", self.upcast(self.project(features)), self.weight("decoder.bias"))
 
     def with_exact_first(self, x: Value, name: str, offsets: str) -> Value:
         """Mark a value that int8 replaces at a causal model's first tokens. See `FirstTokens`."""
@@ -241,9 +253,18 @@ class Builder:
         if not self.is_half:
             total = self.op("Add", total, x)
             return total, self.op("LayerNormalization", total, self.weight(scale), epsilon=epsilon)
-        inputs = total, self.upcast(x), self.weight(scale)
+        return self.skip_norm(total, self.upcast(x), self.weight(scale), epsilon=epsilon)
+
+    def skip_norm(
+        self, *inputs: Value | None, epsilon: float, is_rms: bool = False
+    ) -> tuple[Value, Value]:
+        """Return a sum and its norm, from one kernel.
+
+        The inputs are two terms, the norm's scale, its shift unless `is_rms`, and any further bias.
+        """
+        kind = "SkipSimplifiedLayerNormalization" if is_rms else "SkipLayerNormalization"
         normed, mean, spread, total = self._tape.op_multi_out(
-            "SkipLayerNormalization", inputs, {"epsilon": epsilon}, num_outputs=4, domain=_CONTRIB
+            kind, inputs, {"epsilon": epsilon}, num_outputs=4, domain=_CONTRIB
         )
         mean.name = spread.name = ""
         return total, normed

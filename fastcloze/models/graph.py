@@ -152,7 +152,7 @@ class Body(Graph):
 
 @dataclass(frozen=True)
 class UnbranchedBody(Body):
-    """The body for batches of one kind, with no `If`.
+    """A GPU's body for batches of one kind, with no `If`, and in fp16 with fewer passes.
 
     On CUDA, each `If` that runs holds a stream and cuBLAS handles of its own.
     """
@@ -162,6 +162,7 @@ class UnbranchedBody(Body):
     def write(self, g: Builder) -> GraphOutputs:
         names = self.architecture.conditions(is_half=g.is_half)
         g.conditions = {name: name in self.true_conditions for name in names}
+        g.fuses_sums = g.is_half
         return super().write(g)
 
 

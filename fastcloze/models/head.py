@@ -1,14 +1,13 @@
 """The graphs of the head, which reduce a [rows, vocabulary] tensor to a few numbers a row.
 
-Only `Head` and `KernelHead` have weights. The others read the log probabilities where they lie, on
-the device, so they are cheap to open, and asking for other columns does not load the model again.
+Only a `Head` has the decoder's matrix. The others read the log probabilities where they lie, on the
+device, so they are cheap to open, and asking for other columns does not load the model again.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from fastcloze.models.blocked_head import padding_bias
 from fastcloze.models.builder import Builder, Value
 from fastcloze.models.graph import Graph, GraphOutputs
 from fastcloze.models.kernel_builder import KernelBuilder
@@ -21,15 +20,14 @@ class Head(Graph):
     kept_on_device = frozenset({"log_probs"})
 
     def write(self, g: Builder) -> GraphOutputs:
-        log_probs = g.op("LogSoftmax", self.logits(g), axis=-1)
+        log_probs = g.op("LogSoftmax", self.architecture.logits(g, self.rows(g)), axis=-1)
         targets = g.input("targets", np.int64, ["readouts"])  # row * n_logits + token
         log_prob = g.op("Gather", g.reshape(log_probs, -1), targets)
         return {"log_probs": (log_probs, np.float32), "log_prob": (log_prob, np.float32)}
 
-    def logits(self, g: Builder) -> Value:
+    def rows(self, g: Builder) -> Value:
         features = g.input("features", np.float32, ["all_rows", self.architecture.sizes.hidden])
-        rows = g.op("Gather", features, g.input("rows", np.int64, ["rows"]))
-        return self.architecture.logits(g, rows)
+        return g.op("Gather", features, g.input("rows", np.int64, ["rows"]))
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class KernelHead(Head):
 
     def write(self, g: Builder) -> GraphOutputs:
         assert isinstance(g, KernelBuilder)
-        logits = self.logits(g)
+        logits = self.architecture.logits(g, self.rows(g))
         log_prob, n_above, top_ids, top_logits, top_log_probs, entropy, class_probs = g.custom(
             "Softmax",
             7,
@@ -56,29 +54,66 @@ class KernelHead(Head):
 
 
 @dataclass(frozen=True)
+class FusedHead(Head):
+    """What the GPU's kernel reads: the bare logits, any bias, and a buffer that the host fills.
+
+    The last two only pass through, so that all of the kernel's memory is ONNX Runtime's.
+    """
+
+    kept_on_device = frozenset({"bare_logits", "bias", "buffer_copy"})
+
+    def write(self, g: Builder) -> GraphOutputs:
+        model = self.architecture
+        found: GraphOutputs = {
+            "bare_logits": (model.bare_logits(g, self.rows(g)), model.logit_type(self.weights)),
+            "buffer_copy": (g.op("Identity", g.input("buffer", np.uint8, ["bytes"])), np.uint8),
+        }
+        if (bias := model.decoder_bias) and self.weights.read(bias)[: model.sizes.vocabulary].any():
+            found["bias"] = g.op("Identity", g.weight(bias)), np.float32
+        return found
+
+
+@dataclass(frozen=True)
+class Normalized(Graph):
+    """From the logits of `FusedHead` to all log probabilities, for a list of tokens."""
+
+    kept_on_device = frozenset({"log_probs"})
+    holds_the_model = False
+
+    def write(self, g: Builder) -> GraphOutputs:
+        model = self.architecture
+        logits = g.input("bare_logits", model.logit_type(self.weights), ["rows", model.n_logits])
+        if bias := model.decoder_bias:
+            logits = g.op("Add", g.capped(g.upcast(logits), model.logit_cap), g.weight(bias))
+        return {"log_probs": (g.op("LogSoftmax", logits, axis=-1), np.float32)}
+
+
+@dataclass(frozen=True)
 class _Reduction(Graph):
     holds_the_model = False
 
-    is_blocked: bool = False  # It follows `BlockedHead`, which leaves logits and normalizers.
+    breaks_ties: bool = False  # Of two equally probable tokens, the lower id then ranks higher.
 
     def log_probs(self, g: Builder, rows: Value | None = None) -> Value:
-        """Give the log probabilities in fp32, of all rows or of some."""
+        """Give the log probabilities of all rows or of some."""
+        log_probs = g.input("log_probs", np.float32, ["rows", self.architecture.n_logits])
+        return g.op("Gather", log_probs, rows) if rows else log_probs
 
-        def read(name: str, dtype: type, width: int) -> Value:
-            x = g.input(name, dtype, ["rows", width])
-            return g.op("Gather", x, rows) if rows else x
-
-        size = self.architecture.n_logits
-        if not self.is_blocked:
-            return read("log_probs", np.float32, size)
-        logits = g.op(
-            "Add", read("logits", np.float16, size), padding_bias(g, self.architecture, -1)
-        )
-        return g.op("Sub", g.upcast(logits), read("normalizers", np.float32, 1))
+    def is_above(
+        self, g: Builder, log_probs: Value, ids: Value, *, shape: list[int | str]
+    ) -> Value:
+        """Compare tokens with the targets, whose scores are `thresholds`, and ids `target_ids`."""
+        thresholds = g.input("thresholds", np.float32, shape)
+        is_above = g.op("Greater", log_probs, thresholds)
+        if not self.breaks_ties:
+            return is_above
+        is_earlier = g.op("Less", ids, g.input("target_ids", np.int64, shape))
+        return g.op("Or", is_above, g.op("And", g.op("Equal", log_probs, thresholds), is_earlier))
 
     def count_above(self, g: Builder, log_probs: Value) -> tuple[Value, type]:
-        """In each row, how many tokens are more probable than that row's threshold."""
-        above = g.op("Greater", log_probs, g.input("thresholds", np.float32, ["thresholds", 1]))
+        """In each row, how many tokens rank above that row's target."""
+        ids = g.constant(np.arange(self.architecture.n_logits))
+        above = self.is_above(g, log_probs, ids, shape=["thresholds", 1])
         return g.op("ReduceSum", g.cast(above, np.float32), g.constant([1]), keepdims=0), np.float32
 
 
@@ -115,15 +150,15 @@ class RanksBySorting(_Reduction):
     def write(self, g: Builder) -> GraphOutputs:
         size = self.architecture.n_logits
         rows = self.log_probs(g, g.input("sorted_rows", np.int64, ["sorted"]))
-        descending = g.reshape(g.ops("TopK", 2, rows, g.constant([size]))[0], -1)
-        thresholds = g.input("thresholds", np.float32, ["targets"])
+        descending, ids = (g.reshape(x, -1) for x in g.ops("TopK", 2, rows, g.constant([size])))
         # A binary search for the first place in its row that is not above the threshold.
         start = place = g.input("row_starts", np.int32, ["targets"])
         remaining = size
         while remaining > 1:
             half = remaining // 2
             middle = g.op("Add", place, g.constant(half - 1, np.int32))
-            is_above = g.op("Greater", g.op("Gather", descending, middle), thresholds)
+            met = (g.op("Gather", x, middle) for x in (descending, ids))
+            is_above = self.is_above(g, *met, shape=["targets"])
             place = g.op("Where", is_above, g.op("Add", place, g.constant(half, np.int32)), place)
             remaining -= half
         return {"n_above": (g.cast(g.op("Sub", place, start), np.float32), np.float32)}

@@ -33,7 +33,9 @@ class Device:
     shard_rows = 4096
     batches_in_flight: ClassVar[int | None] = None  # The CPU's is chosen for the work at hand.
     is_reference = True  # A bundle's stored results were computed on such a device.
-    reduces_in_blocks = False  # Whether fp16 takes the head of `models.blocked_head`.
+    has_fused_head = False  # Whether its back end opens a `FusedHead`.
+    breaks_ties = False  # By token id, in ranks. Only fp16 logits tie often enough to bias them.
+    self_check_rounds = 1
     hints: ClassVar[tuple[str | Option, ...]] = ()  # What to try if the self-check fails here.
     # Models that stay open with different outputs. On the CPU each has its own copy of the weights.
     max_open_bodies = 3
@@ -55,7 +57,9 @@ class Gpu(Device):
     shard_rows = 131_072
     batches_in_flight = 2  # Two threads get a stream each, so copies overlap kernels.
     is_reference = False
-    reduces_in_blocks = True
+    has_fused_head = True
+    breaks_ties = True
+    self_check_rounds = 25  # A fault in the order of two streams shows only now and then.
     hints = "another driver or onnxruntime-gpu version", Option("device", "cpu")
     max_open_bodies = 1  # Opening one is quick, since the weights stay, but each holds a workspace.
 

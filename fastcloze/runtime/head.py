@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastcloze.models import blocked_head, head
+from fastcloze.models import head
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, NextTokenMasks, Outputs, Results
 from fastcloze.models.graph import Graph
@@ -14,16 +14,14 @@ from fastcloze.models.weights import Weights
 from fastcloze.runtime.backends import Session, Setup
 
 Tensor = Any  # One graph's output for another, which may lie on the device.
-Scored = dict[str, Tensor]  # What the head leaves there of its rows, for the graphs that follow.
 
 _MIN_COMPARED_TARGETS = 64  # At once.
 
 
-def head_graph(architecture: Architecture, weights: Weights, setup: Setup) -> Graph:
+def head_graph(architecture: Architecture, weights: Weights, setup: Setup) -> head.Head:
     """Choose the graph that turns hidden states into log probabilities."""
-    is_wanted = setup.device.reduces_in_blocks and "summed-entropy" not in setup.tunings
-    if is_wanted and blocked_head.is_possible(architecture, weights):
-        return blocked_head.BlockedHead(architecture, weights)
+    if setup.device.has_fused_head and "summed-entropy" not in setup.tunings:
+        return head.FusedHead(architecture, weights)
     return (head.KernelHead if setup.uses_kernels else head.Head)(architecture, weights)
 
 
@@ -32,7 +30,7 @@ class HeadRunner:
         self.graph, self._setup, self._session = graph, setup, session
         self._model = graph.architecture, graph.weights
         self._n_logits = graph.architecture.n_logits
-        self._is_blocked = isinstance(graph, blocked_head.BlockedHead)
+        self._breaks_ties = setup.device.breaks_ties
 
     def run(
         self, features: Tensor, rows: np.ndarray, batch: Batch, outputs: Outputs, max_rows: int
@@ -44,7 +42,7 @@ class HeadRunner:
         firsts = np.flatnonzero(np.diff(rows, prepend=-1))
         n_slices = -(-len(firsts) // max_rows)
         edges = [*(some[0] for some in np.array_split(firsts, n_slices)), len(rows)]
-        is_in_kernel = isinstance(self.graph, head.KernelHead)
+        is_in_kernel = isinstance(self.graph, head.KernelHead | head.FusedHead)
         run_slice = self._run_slice_in_kernel if is_in_kernel else self._run_slice
         slices = [
             run_slice(features, rows[start:stop], batch.target[start:stop], batch, outputs)
@@ -55,19 +53,18 @@ class HeadRunner:
     def _run_slice(
         self, features: Tensor, rows: np.ndarray, target: np.ndarray, batch: Batch, outputs: Outputs
     ) -> Results:
-        # From here on, `row` is each readout's row in `scored`.
+        # From here on, `row` is each readout's row in `log_probs`.
         distinct, first, row = np.unique(rows, return_index=True, return_inverse=True)
         targets = row * self._n_logits + target
         results = self._run(self.graph, features=features, rows=distinct, targets=targets)
-        scored = {name: results.pop(name) for name in self.graph.kept_on_device}
+        log_probs = results.pop("log_probs")
         if outputs.boundaries:
-            results["class_probs"] = self._class_probs(scored, batch.token_classes)[row]
+            results["class_probs"] = self._class_probs(log_probs, batch.token_classes)[row]
         if outputs.n_next:
-            results |= self._next_tokens(scored, row, target, batch.next_masks, outputs.n_next)
+            results |= self._next_tokens(log_probs, row, target, batch.next_masks, outputs.n_next)
         if outputs.top_k:
-            results |= self._distribution(
-                scored, row, first, targets, results["log_prob"], outputs.top_k
-            )
+            scores = results["log_prob"]
+            results |= self._distribution(log_probs, row, first, target, scores, outputs.top_k)
         return results
 
     def _run_slice_in_kernel(
@@ -86,23 +83,29 @@ class HeadRunner:
             token_classes=classes,
             is_ranked=np.array([int(outputs.top_k > 0)]),
         )
-        results, scored = {"log_prob": found["log_prob"]}, {}
-        if outputs.n_next or outputs.top_k > 1:  # Only a list of tokens needs all of these.
-            scored["log_probs"] = log_probs = found["logits"]
-            with np.errstate(invalid="ignore"):  # In the kernel's steps, so as to round alike.
-                log_probs -= found["top_logits"]
-                log_probs += found["top_log_probs"]
+        results = {"log_prob": found["log_prob"]}
+        log_probs = self._normalized(found) if outputs.n_next or outputs.top_k > 1 else None
         if outputs.boundaries:
             results["class_probs"] = found["class_probs"][row]
         if outputs.n_next:
-            results |= self._next_tokens(scored, row, target, batch.next_masks, outputs.n_next)
+            results |= self._next_tokens(log_probs, row, target, batch.next_masks, outputs.n_next)
         if outputs.top_k > 1:
-            top = self._next_tokens(scored, row[first], target[first], None, outputs.top_k)
+            top = self._next_tokens(log_probs, row[first], target[first], None, outputs.top_k)
             found |= {"top_log_probs": top["next_log_probs"], "top_ids": top["next_ids"]}
         if outputs.top_k:
             results |= {name: found[name][row] for name in ("entropy", "top_log_probs", "top_ids")}
             results["n_above"] = found["n_above"]
         return results
+
+    def _normalized(self, found: dict[str, Tensor]) -> Tensor:
+        """Return all of a kernel's log probabilities, which only a list of tokens needs."""
+        if isinstance(self.graph, head.FusedHead):
+            return self._run(head.Normalized(*self._model), **found)["log_probs"]
+        log_probs = found["logits"]
+        with np.errstate(invalid="ignore"):  # In the kernel's steps, so as to round alike.
+            log_probs -= found["top_logits"]
+            log_probs += found["top_log_probs"]
+        return log_probs
 
     def _run(self, graph: Graph, **inputs: Tensor) -> dict[str, Tensor]:
         return self._session(graph).run(inputs)
@@ -113,14 +116,14 @@ class HeadRunner:
             classes[: len(token_classes)] = token_classes
         return classes
 
-    def _class_probs(self, scored: Scored, token_classes: np.ndarray | None) -> np.ndarray:
+    def _class_probs(self, log_probs: Tensor, token_classes: np.ndarray | None) -> np.ndarray:
         classes = self._padded_classes(token_classes)
-        graph = head.ClassProbabilities(*self._model, self._is_blocked)
-        return self._run(graph, **scored, token_classes=classes)["class_probs"]
+        graph = head.ClassProbabilities(*self._model)
+        return self._run(graph, log_probs=log_probs, token_classes=classes)["class_probs"]
 
     def _next_tokens(
         self,
-        scored: Scored,
+        log_probs: Tensor,
         row: np.ndarray,
         target: np.ndarray,
         masks: NextTokenMasks | None,
@@ -130,8 +133,8 @@ class HeadRunner:
         if masks:
             added, chosen = masks.padded(self._n_logits), masks.by_target[target]
         return self._run(
-            head.NextTokens(*self._model, self._is_blocked),
-            **scored,
+            head.NextTokens(*self._model),
+            log_probs=log_probs,
             target_rows=row,
             masks=added,
             mask=chosen,
@@ -140,34 +143,37 @@ class HeadRunner:
 
     def _distribution(
         self,
-        scored: Scored,
+        log_probs: Tensor,
         row: np.ndarray,
         first: np.ndarray,
-        targets: np.ndarray,
+        target: np.ndarray,
         scores: np.ndarray,
         top_k: int,
     ) -> Results:
         """Give ranks, entropies and top tokens. `first` has the first readout of each row."""
-        if self._is_blocked:
-            graph = blocked_head.BlockedDistribution(*self._model)
-            by_row = self._run(graph, **scored, **graph.feed(targets[first], top_k))
-        else:
-            by_row = self._run(
-                head.Distribution(*self._model),
-                **scored,
-                thresholds=scores[first, None],
-                top_k=np.array([top_k]),
-            )
+        by_row = self._run(
+            head.Distribution(*self._model, self._breaks_ties),
+            log_probs=log_probs,
+            thresholds=scores[first, None],
+            target_ids=target[first, None],
+            top_k=np.array([top_k]),
+        )
         results = {name: values[row] for name, values in by_row.items()}
         if len(further := np.delete(np.arange(len(row)), first)):
-            ranks = self._count_above(scored, len(first), row[further], scores[further])
-            results["n_above"][further] = ranks
+            results["n_above"][further] = self._count_above(
+                log_probs, len(first), row[further], target[further], scores[further]
+            )
         return results
 
     def _count_above(
-        self, scored: Scored, n_rows: int, row: np.ndarray, scores: np.ndarray
+        self,
+        log_probs: Tensor,
+        n_rows: int,
+        row: np.ndarray,
+        target: np.ndarray,
+        scores: np.ndarray,
     ) -> np.ndarray:
-        """Count the tokens that are more probable than each target.
+        """Count the tokens that rank above each target.
 
         Whatever the number of targets, no step takes much more memory than the head did.
         """
@@ -177,18 +183,20 @@ class HeadRunner:
         if is_crowded.any():
             sorted_rows, which = np.unique(row[is_crowded], return_inverse=True)
             n_above[is_crowded] = self._run(
-                head.RanksBySorting(*self._model, self._is_blocked),
-                **scored,
+                head.RanksBySorting(*self._model, self._breaks_ties),
+                log_probs=log_probs,
                 sorted_rows=sorted_rows,
                 row_starts=(which * self._n_logits).astype(np.int32),
                 thresholds=scores[is_crowded],
+                target_ids=target[is_crowded],
             )["n_above"]
         others, size = np.flatnonzero(~is_crowded), max(n_rows, _MIN_COMPARED_TARGETS)
         for some in (others[at : at + size] for at in range(0, len(others), size)):
             n_above[some] = self._run(
-                head.RanksByComparing(*self._model, self._is_blocked),
-                **scored,
+                head.RanksByComparing(*self._model, self._breaks_ties),
+                log_probs=log_probs,
                 target_rows=row[some],
                 thresholds=scores[some, None],
+                target_ids=target[some, None],
             )["n_above"]
         return n_above

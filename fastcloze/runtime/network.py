@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from fastcloze.errors import Option
+from fastcloze.errors import Option, log
+from fastcloze.kernels.cuda import KernelError
 from fastcloze.models.architectures.base import Architecture
 from fastcloze.models.batch import Batch, Outputs, Results
 from fastcloze.models.body_variants import FirstTokens, find_first_tokens
 from fastcloze.models.graph import Body, Graph
+from fastcloze.models.head import Head
 from fastcloze.models.weights import Weights
 from fastcloze.runtime.backends import Backend, OutOfMemoryError, Session, Setup, backend_for
 from fastcloze.runtime.cgroups import free_memory
@@ -35,7 +37,7 @@ class Network:
         self.sessions: dict[Graph, Session] = {}  # The least recently used comes first.
         self.concurrent_batches = 1  # The batches that the open graphs expect at once.
         self._backend, self._opening = backend or backend_for(setup), threading.Lock()
-        self._head = head_graph(architecture, weights, setup)
+        self.head = head_graph(architecture, weights, setup)
         self._first_tokens: tuple[object, Results] = None, {}  # The last ones, and their values.
 
     def run(self, batch: Batch, outputs: Outputs, max_head_rows: int = 256) -> Results:
@@ -48,7 +50,7 @@ class Network:
         if not outputs.log_prob:
             return results
         features, rows = results.pop("features"), pieces[:, 0]
-        head = HeadRunner(self._head, self.setup, self.session)
+        head = HeadRunner(self.head, self.setup, self.session)
         results |= head.run(features, rows, batch, outputs, max_head_rows)
         if outputs.lens:  # The logit lens is the head, run on the rows of further layers.
             by_layer = {body.depth: results["log_prob"]}
@@ -79,12 +81,28 @@ class Network:
         try:
             self.session(self.body(outputs))
             if outputs.log_prob:
-                self.session(self._head)
+                self._open_head()
         except OutOfMemoryError as error:
             raise DeviceError(
                 f"The model does not fit in the free memory of {self.setup.device}.",
                 f"Free some, or use a smaller model or another {Option('device')}.",
             ) from error
+
+    def _open_head(self) -> None:
+        try:
+            self.session(self.head)
+        except KernelError as error:
+            self.use_plain_head(str(error))
+
+    def use_plain_head(self, cause: str) -> None:
+        """Give up the fused head, for a cause that is given as a clause."""
+        log.warning(
+            f"The fused head cannot be used on {self.setup.device}: {cause}. This run goes on with "
+            "the plain head, which is slower."
+        )
+        self.sessions.pop(self.head, None)
+        self.head = Head(self.architecture, self.weights)
+        self.session(self.head)
 
     def session(self, graph: Graph) -> Session:
         with self._opening:

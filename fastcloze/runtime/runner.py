@@ -5,9 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from fastcloze.errors import FastclozeError, Option, ResumableError, first_line, log
+from fastcloze.errors import FastclozeError, Option, ResumableError, log
 from fastcloze.models.batch import Batch, Outputs, Results
-from fastcloze.runtime.backends import OutOfMemoryError
+from fastcloze.runtime.backends import OutOfMemoryError, cause_of
 from fastcloze.runtime.batching import (
     MAX_ELEMENTS,
     REOPENING_TIME,
@@ -113,6 +113,11 @@ class Runner:
         self._run_into(results, 0, batch, self.outputs)
         return results
 
+    def run_together(self, some: list[Batch]) -> list[Results]:
+        """Run batches with as many in flight as a real run has."""
+        with ThreadPoolExecutor(self.batches_in_flight or self.network.concurrent_batches) as pool:
+            return list(pool.map(self.run_batch, some))
+
     def _run_into(self, results: Results, start: int, whole: Batch, outputs: Outputs) -> None:
         for offset, batch in batches(whole, limits := self.limits):  # The limits may have shrunk.
             at = start + offset
@@ -124,7 +129,7 @@ class Runner:
                 raise
             except Exception as error:
                 raise ResumableError(
-                    f"The model failed on {self.device}: {first_line(error)}.",
+                    f"The model failed on {self.device}: {cause_of(error)}.",
                     f"Try another {Option('device')}.",
                 ) from error
             else:

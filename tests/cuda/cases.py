@@ -3,19 +3,22 @@
 Usage: python -m tests.cuda.cases CASES, where CASES is JSON: {name: [function, *arguments]}
 """
 
+import ctypes
 import io
 import json
 import logging
 import os
 import sys
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from unittest import mock
 
 from fastcloze import Engine, FastclozeError
+from fastcloze.kernels import cuda
 from fastcloze.models.batch import Outputs
 from fastcloze.models.builder import Builder
-from fastcloze.runtime.backends import onnx_cpu
-from tests.support.dry_run import events, number
+from fastcloze.runtime.backends import fused_head, onnx_cpu
+from tests.support.dry_run import events, number, unordered_work
 from tests.support.internals import executor_of, weights_of
 
 LOG = Path(os.environ["CUDA_DRY_RUN_LOG"])
@@ -27,7 +30,7 @@ def unchecked(model, device="cuda", **options):
 
 
 def provider_options(runner):
-    head = list(runner.network.sessions.values())[-1].session
+    head = runner.network.session(runner.network.head)._session.session
     return head.get_provider_options()["CUDAExecutionProvider"]
 
 
@@ -120,6 +123,71 @@ def tensor_float(model, precision):
     engine = unchecked(model, precision=precision)
     use_tf32 = provider_options(executor_of(engine).runner(Outputs(log_prob=True)))["use_tf32"]
     return engine.precision, use_tf32, notices.getvalue()
+
+
+def two_in_flight(model, n_rows):
+    """Each row is a batch. Count the launches and their threads, and list unordered work."""
+    rows = [
+        {"context": f"{n:04d} " + "a " * (n % 9) + "___ .", "target": "a"} for n in range(n_rows)
+    ]
+    start = LOG.stat().st_size
+    unchecked(model, max_batch_tokens=8).score(rows)
+    n_launches = sum("fused_head" in event for event in events(LOG, start))
+    return n_launches, threads_that_multiplied(start), unordered_work(LOG)
+
+
+def threads_that_multiplied(start):
+    lines = LOG.read_bytes()[start:].decode().splitlines()
+    return len({line.split()[2] for line in lines if " gemm " in line})
+
+
+def self_check_threads(model):
+    start = LOG.stat().st_size
+    with suppress(FastclozeError):  # The device gives zeros.
+        Engine(model, device="cuda", precision="fp32", gpu_tuning="summed-entropy").score(ROW)
+    return threads_that_multiplied(start)
+
+
+def failing_handle(model, status):
+    """cuBLAS fails to make a handle for a batch's stream, once the model has been loaded."""
+    engine, rows = unchecked(model), [{"context": f"{n} a ___ .", "target": "a"} for n in range(9)]
+    runner = executor_of(engine).runner(Outputs(log_prob=True, top_k=1))
+    ctypes.CDLL(None).dry_run_fail_next_handle(status)
+    try:
+        return engine.score(rows)["surprisal_bits"].count(), runner.limits.tokens
+    except FastclozeError as error:
+        return str(error)
+
+
+def without_nvrtc(model):
+    logging.basicConfig(stream=(notices := io.StringIO()), force=True)
+    start = LOG.stat().st_size
+    fused_head.kernel_on.cache_clear()
+    with mock.patch.object(cuda, "cubin", lambda sm, major: cuda.compiled(sm, 99)):
+        n_scored = unchecked(model).score(ROW)["surprisal_bits"].count()
+    return n_scored, any("fused_head" in event for event in events(LOG, start)), notices.getvalue()
+
+
+def bad_launches(model):
+    """Return the dry run's complaint about each of some launches that a GPU would fault on."""
+
+    def complaint(n_rows=None, **changes):
+        def changed(kernel, request, given_rows, results):
+            for name, change in changes.items():
+                setattr(request, name, change(getattr(request, name)))
+            run(kernel, request, given_rows if n_rows is None else n_rows, results)
+
+        with mock.patch.object(fused_head._OnGpu, "run", changed):
+            try:
+                engine.score(ROW)
+            except FastclozeError as error:
+                return str(error)
+
+    engine, run = unchecked(model), fused_head._OnGpu.run
+    found = [complaint(), complaint(0), complaint(1 << 30), complaint(logits=lambda at: at + 2)]
+    found.append(complaint(targets=lambda at: id(ROW)))
+    with mock.patch.object(fused_head._OnGpu, "_in_context", nullcontext):
+        return [*found, complaint()]
 
 
 if __name__ == "__main__":

@@ -13,10 +13,11 @@ from xml.etree import ElementTree
 from fastcloze.bench import report
 
 ROOT = Path(__file__).parents[2]
+BOTH_HEADS = ["--gpu-tuning", "default", "--gpu-tuning", "summed-entropy"]
 # Each is one run of `fastcloze bench`, with the tuned PyTorch loop among its peers.
 BENCHMARKS = {
     "bert-base-uncased": ["--workload", "cloze", "--sweep-gpu"],
-    "gpt2": ["--workload", "text", "--workload", "completions"],
+    "gpt2": ["--workload", "text", "--workload", "completions", *BOTH_HEADS],
 }
 
 

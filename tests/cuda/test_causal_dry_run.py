@@ -74,3 +74,17 @@ def test_attention_is_fused_and_only_the_scores_come_back(traces, sm, kind, prec
         assert ["flash" in event for event in filter(is_attention, log)] == is_flash
         assert copied_back_bytes(log) == 4 * n_readouts
         assert not [event for event in log if event.startswith("call cudnn")]
+
+
+@pytest.mark.parametrize("kind", CAUSAL_KINDS)
+def test_the_head_is_one_launch_for_every_family(traces, kind):
+    work = [e for e in traces[f"{kind} fp16 plain"] if e.startswith(("gemm", "kernel", "memset"))]
+    assert work[-2].startswith("gemm m=9 ")
+    assert work[-1] == "kernel grid=9,1,1 block=256,1,1 fused_head_float16"
+
+
+def test_a_gpt2_layer_launches_eight_kernels_beside_its_matmuls_and_attention(traces):
+    log = traces["gpt2 fp16 long"]
+    first, second = [at for at, event in enumerate(log) if is_attention(event)][:2]
+    kinds = [event.split()[0] for event in log[first:second] if "flash_fwd" not in event]
+    assert (kinds.count("gemm"), kinds.count("kernel")) == (6, 8)

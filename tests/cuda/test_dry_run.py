@@ -1,6 +1,6 @@
 """What the real CUDA provider does with our graphs. No number and no speed is checked here."""
 
-import re
+from itertools import product
 
 import numpy as np
 import pytest
@@ -50,7 +50,7 @@ def traces(sm, trace, checkpoint, tmp_path_factory):
             {"precision": precision},
             "score",
             ONE_BATCH,
-            {"top_k": 2},
+            {},
         ]
         for kind in KINDS
         for precision in ("fp16", "fp32")
@@ -82,7 +82,9 @@ def traces(sm, trace, checkpoint, tmp_path_factory):
             "context": "a ___ .",
             "target": [t for t in VOCABULARY[5:] if "#" not in t][:count],
         }
-        runs[f"{count} targets"] = [bert, {}, "score", crowd, {}]
+        for tuning in None, "summed-entropy":
+            runs[f"{count} targets {tuning}"] = [bert, {"gpu_tuning": tuning}, "score", crowd, {}]
+    runs["top 2"] = [bert, {}, "score", ONE_BATCH, {"top_k": 2}]
     return trace(sm, runs)
 
 
@@ -92,17 +94,32 @@ def test_one_run_gives_long_rows_flash_attention_and_short_rows_the_other_kernel
         assert sorted(found) == sorted([long and sm >= 80, short and sm >= 80] * LAYERS)
 
 
-def test_the_head_reduces_in_blocks_unless_it_is_told_not_to(traces):
-    for tuning, is_blocked in {None: True, "summed-entropy": False}.items():
-        log = traces[f"tuning {tuning}"]
-        assert any("MaxPoolWithIndex" in event for event in log) == is_blocked
-        assert not [event for event in log if re.match("gemm m=1 n=1 .*f32", event)]
+def after_the_decoder(log):
+    """Return the launches that follow the last matmul."""
+    last = max(at for at, event in enumerate(log) if event.startswith("gemm"))
+    return [event for event in log[last + 1 :] if event.startswith(("kernel", "memset", "call"))]
+
+
+def test_the_default_columns_take_one_launch_after_the_decoders_matmul(traces):
+    for kind, precision in product(KINDS, (16, 32)):
+        launch = f"kernel grid=20,1,1 block=256,1,1 fused_head_float{precision}"
+        assert after_the_decoder(traces[f"{kind} fp{precision}"]) == [launch]
+
+
+def test_summed_entropy_selects_the_plain_head(traces):
+    for tuning, n_fused in {None: 2, "summed-entropy": 0}.items():
+        assert sum("fused_head" in event for event in traces[f"tuning {tuning}"]) == n_fused
 
 
 def test_a_contexts_targets_share_one_pass_and_are_ranked_on_the_gpu(traces):
-    for count in 3, 70:
-        assert len(list(filter(is_attention, traces[f"{count} targets"]))) == LAYERS
-        assert copied_back_bytes(traces[f"{count} targets"]) <= 8 * count + 24
+    for count, tuning in product((3, 70), (None, "summed-entropy")):
+        log = traces[f"{count} targets {tuning}"]
+        assert len(list(filter(is_attention, log))) == LAYERS
+        assert copied_back_bytes(log) <= 8 * count + 24
+
+
+def test_a_list_of_top_tokens_is_made_on_the_gpu(traces):
+    assert copied_back_bytes(traces["top 2"]) == 20 * (5 * 4 + 2 * (4 + 8))
 
 
 def test_long_modernbert_rows_stay_on_fused_kernels(traces, sm):
@@ -118,7 +135,8 @@ def test_a_traced_graph_multiplies_on_the_gpu_and_its_logits_stay_there(traces):
         gemms = [event for event in traces[f"traced {precision}"] if event.startswith("gemm")]
         assert sum(event.endswith(suffix) for event in gemms) >= 6 * 3
         assert any((number(e, "m"), number(e, "n")) == (20, len(VOCABULARY)) for e in gemms)
-        assert copied_back_bytes(traces[f"traced {precision}"]) == 20 * (4 * 4 + 8 + 4 * 32)
+        assert copied_back_bytes(traces[f"traced {precision}"]) == 20 * (5 * 4 + 4 * 32)
+        assert "fused_head_float32" in after_the_decoder(traces[f"traced {precision}"])[-1]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -143,7 +161,7 @@ def test_a_full_layer_is_six_gemms_and_five_kernels(traces, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_reductions_come_back_and_only_at_the_end(traces, kind, precision):
     log = traces[f"{kind} {precision}"]
-    assert copied_back_bytes(log) == 20 * (3 * 4 + 2 * (4 + 8))
+    assert copied_back_bytes(log) == 20 * 5 * 4
     gemms = [event for event in log if event.startswith("gemm") and number(event, "n") > 1]
     assert not copied_back_bytes(log[: log.index(gemms[-1])])
     assert not [event for event in log if event.startswith("call cudnn")]
@@ -178,6 +196,7 @@ def test_shards_record_the_gpu_and_a_skipped_check(score, tmp_path):
     ]
     lines = (tmp_path / "log").read_text().splitlines()
     assert {line.split()[1] for line in lines if " gemm " in line} == {"1"}
+    assert any("fused_head" in line for line in lines)  # It is refused in another context.
 
 
 @pytest.mark.parametrize(
@@ -192,6 +211,7 @@ def test_auto_warns_of_a_driver_that_it_cannot_use(score, tmp_path, options, cau
     done = fastcloze(*score, before=dry_run(*options))
     assert "Warning: There is an NVIDIA driver" in done.stderr
     assert cause in done.stderr
+    assert ("goes on with the plain head" in done.stderr) == ("self-check" in cause)
     assert ("goes on in tf32" in done.stderr) == ("self-check" in cause)
     assert provenance(tmp_path / "out")[0]["precision"] == CPU_DEFAULT
     assert scan(tmp_path / "out").collect()["surprisal_bits"].min() > 0

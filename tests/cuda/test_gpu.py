@@ -17,6 +17,8 @@ from tests.support.causal_variants import largest_errors, open_network
 from tests.support.checkpoints import CAUSAL_KINDS, KINDS, write_checkpoint
 from tests.support.helpers import cloze_columns, fastcloze, largest_difference
 
+WORDS = ["the", "dog", "cat", "saw", "her", "door", "with", "opened", "ran", "a", "and", "key"]
+
 
 def has_gpu():
     if not shutil.which("nvidia-smi"):
@@ -31,7 +33,8 @@ def run(command, columns, folder, *options):
     """The command's output for these input columns, as an Arrow table."""
     folder.mkdir()
     pq.write_table(pa.table(columns), folder / "rows.parquet")
-    fastcloze(command, folder / "rows.parquet", "--out", folder / "out", *options)
+    done = fastcloze(command, folder / "rows.parquet", "--out", folder / "out", *options)
+    assert "plain head" not in done.stderr  # It would hide a faulty kernel from these tests.
     return pa.concat_tables(map(pq.read_table, sorted(folder.glob("out/part-*.parquet"))))
 
 
@@ -50,6 +53,23 @@ def test_scores_match_the_cpu(checkpoint, kind, precision, tolerance_bits, tmp_p
     # A target of several pieces has no rank.
     ranks = [table["rank"].drop_null().to_numpy().astype(int) for table in (found, expected)]
     assert np.abs(ranks[0] - ranks[1]).mean() < 0.5
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "gemma2"])
+def test_the_fused_head_matches_the_plain_one(checkpoint, kind, precision, tmp_path):
+    """Both start from the same logits. Each context has several targets."""
+    contexts = cloze_columns(300)["context"]
+    rows = {"context": contexts * 12, "target": np.repeat(WORDS, len(contexts))}
+    options = ["--model", checkpoint(kind), "--device", "cuda", "--precision", precision]
+    options += ["--top-k", 3, *([] if kind == "bert" else ["--correct-boundaries"])]
+    fused = run("score", rows, tmp_path / "fused", *options)
+    plain = run("score", rows, tmp_path / "plain", *options, "--gpu-tuning", "summed-entropy")
+    for column in [name for name in fused.column_names if name.endswith(("_bits", "_prob"))]:
+        assert largest_difference(*(t[column].fill_null(-1) for t in (fused, plain))) < 0.001
+    for column in "rank", "top_token":
+        a, b = (table[column].to_pylist() for table in (fused, plain))
+        assert np.mean([x == y for x, y in zip(a, b, strict=True)]) > 0.99
 
 
 @pytest.mark.parametrize("kind", KINDS)

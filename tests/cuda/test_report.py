@@ -1,6 +1,7 @@
 """The steps of `make gpu-report`, without a GPU."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -29,12 +30,16 @@ def test_skipped_gpu_tests_fail_the_report(tmp_path):
 
 
 @needs_dry_run
-def test_the_table_has_the_sweep_and_the_tuned_loop(tiny_model, tmp_path):
+def test_the_table_has_the_sweep_and_the_tuned_loop_and_needs_no_polars(tiny_model, tmp_path):
+    (absent := tmp_path / "absent").mkdir()
+    (absent / "polars.py").write_text("raise ModuleNotFoundError('There is no polars here.')")
     config = json.loads((tiny_model / "config.json").read_text()) | {"vocab_size": 500}
     (tmp_path / "config.json").write_text(json.dumps(config))
     options = ["--out", tmp_path, "--rows", "12", "--repeats", "1", "--seconds", "0.01", tmp_path]
-    subprocess.check_call([*dry_run(), sys.executable, "-c", AFTER_THE_TESTS, *options], cwd=ROOT)
+    command = [*dry_run(), sys.executable, "-c", AFTER_THE_TESTS, *options]
+    subprocess.check_call(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(absent)})
     text = (tmp_path / "report.md").read_text()
     assert "All 7 gpu tests pass" in text
     assert text.count("| cloze | fastcloze, fp16") == 7
+    assert "summed-entropy" in text
     assert "tuned loop, fp16" in text  # Timed, or else named as not timed.

@@ -33,7 +33,7 @@ def test_a_sound_device_passes(tiny_model, precision, wanted, sequences_run):
         read_probes(bundle_of(engine).folder / PROBES),
         runner.network.setup,
         wanted,
-        runner.run_batch,
+        runner.run_together,
     )
     assert max(ids.shape[1] for ids in sequences_run) == encoder_of(engine).sizes.max_tokens
 
@@ -52,9 +52,8 @@ def test_a_sound_device_passes(tiny_model, precision, wanted, sequences_run):
 def test_a_faulty_device_fails(tiny, name, spoil):
     runner = executor_of(tiny).runner(EVERYTHING)
 
-    def faulty(batch):
-        results = runner.run_batch(batch)
-        return results | {name: spoil(results[name])}
+    def faulty(batches):
+        return [each | {name: spoil(each[name])} for each in runner.run_together(batches)]
 
     with pytest.raises(FastclozeError, match="failed the self-check"):
         require_same_results(

@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+from collections import defaultdict
 from importlib.metadata import distributions
 
 import pytest
@@ -26,7 +27,22 @@ def events(log, start=0):
     """Give the events that were logged after the first `start` bytes."""
     with log.open("rb") as file:
         file.seek(start)
-        return [line.split(" ", 2)[2] for line in file.read().decode().splitlines()]
+        return [line.split(" ", 4)[4] for line in file.read().decode().splitlines()]
+
+
+def unordered_work(log):
+    """Return the lines at which a thread queued work on one stream while its work on another, such
+    as a copy of the inputs, had not been waited for. Streams keep no order among themselves."""
+    pending, faults = defaultdict(set), []  # The streams of each thread.
+    for line in log.read_text().splitlines():
+        _, _, thread, stream, event = line.split(" ", 4)
+        if event in {"sync stream", "sync device"}:
+            pending[thread] -= {stream} if event == "sync stream" else pending[thread]
+        elif event.startswith(("kernel", "gemm", "copy", "memset")):
+            if pending[thread] - {stream}:
+                faults.append(line)
+            pending[thread] = set() if re.match("copy d2h.*blocking=1", event) else {stream}
+    return faults
 
 
 def number(event, name):

@@ -10,6 +10,7 @@ import numpy as np
 from fastcloze.errors import FastclozeError, Option, OptionError
 from fastcloze.models.batch import Batch
 from fastcloze.models.builder import Builder, Value
+from fastcloze.models.weights import Weights
 
 Pick = Callable[["Value"], "Value"]  # [batch, length, hidden] -> [wanted rows, hidden]
 Config = dict[str, Any]  # A checkpoint's config.json.
@@ -67,6 +68,7 @@ class Architecture(ABC):
     is_hand_built = True  # Its graph is written fused, and every node can run on CUDA.
     attends_in_fp32 = False  # Its queries and keys must not be rounded, in any precision.
     logit_cap: float | None = None  # A logit x becomes cap * tanh(x / cap).
+    decoder_bias: str | None = None  # The weight that `bare_logits` leaves out.
     size_keys: ClassVar[dict[str, str]] = {}  # The config's keys for `Sizes`, where unusual.
     n_wide_matrices = 2  # In a feed-forward block.
     has_head_transform = True  # A square matrix that comes before the vocabulary's.
@@ -113,6 +115,13 @@ class Architecture(ABC):
     def logits(self, g: Builder, rows: Value) -> Value:
         """From rows of the top layer to [rows, n_logits], both in fp32."""
 
+    def bare_logits(self, g: Builder, rows: Value) -> Value:
+        """Return the logits before their cap and `decoder_bias`, in `logit_type`."""
+        return self.logits(g, rows)
+
+    def logit_type(self, weights: Weights) -> np.dtype:
+        return np.dtype(np.float32)
+
     @abstractmethod
     def feed(self, batch: Batch) -> dict[str, np.ndarray]:
         """The inputs that the forward pass declares beside the token ids, such as positions.
@@ -155,6 +164,8 @@ class Architecture(ABC):
 class Direct(Architecture):
     """An architecture whose graph we write ourselves, straight from its weights."""
 
+    decoder_bias = "decoder.bias"
+
     @abstractmethod
     def unsupported(self) -> list[str]:
         """Settings in the config that the forward pass does not implement."""
@@ -177,6 +188,12 @@ class Direct(Architecture):
 
     def logits(self, g: Builder, rows: Value) -> Value:
         return g.decode(self.head(g, g.downcast(rows)))
+
+    def bare_logits(self, g: Builder, rows: Value) -> Value:
+        return g.project(self.head(g, g.downcast(rows)))
+
+    def logit_type(self, weights: Weights) -> np.dtype:
+        return weights.float_type
 
     def differing(self, **implemented: object) -> list[str]:
         found = {key: self.config.get(key, value) for key, value in implemented.items()}

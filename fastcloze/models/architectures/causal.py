@@ -72,10 +72,11 @@ class CausalLM(CausalWeights):
         return super().multiply_adds(n_sequences, length, n_picked, depth) - spared
 
     def hidden_states(self, g: Builder, ids: Value, depth: int, pick: Pick) -> list[Value]:
-        attention, states = self.attention(g), [self.embed(g, ids)]
+        attention, states, normed = self.attention(g), [self.embed(g, ids)], None
         for layer in range(depth):
             picked = pick if layer == depth - 1 else None
-            states.append(self.layer(g, attention, states[-1], layer, picked))
+            x, normed = self.layer(g, attention, states[-1], layer, normed, picked)
+            states.append(x)
         return states if depth else [pick(states[0])]
 
     def attention(self, g: Builder) -> CausalAttention:
@@ -89,10 +90,18 @@ class CausalLM(CausalWeights):
         return x if self.rotaries else g.op("Add", x, g.lookup("fp32.positions", positions(g)))
 
     def layer(
-        self, g: Builder, attention: CausalAttention, x: Value, n: int, pick: Pick | None = None
-    ) -> Value:
-        """Give the output of layer `n`. The last layer's also goes through the final norm."""
-        inputs = self.query_key_value(g, self.norm(g, x, f"{n}.attention_norm"), n)
+        self,
+        g: Builder,
+        attention: CausalAttention,
+        x: Value,
+        n: int,
+        normed: Value | None = None,
+        pick: Pick | None = None,
+    ) -> tuple[Value, Value]:
+        """Return the output of layer `n`, and that output after the next layer's first norm, which
+        is that layer's `normed`. The last layer's output has been through the final norm."""
+        mix_bias, down_bias = self.take_biases(g, n) if g.fuses_sums else (None, None)
+        inputs = self.query_key_value(g, normed or self.norm(g, x, f"{n}.attention_norm"), n)
         is_local = self.is_local(n) and self.heads.window is not None
         attended = attention(*inputs, self.attention_scale(n), is_local=is_local)
         if pick:  # From here on no row looks at another.
@@ -101,11 +110,53 @@ class CausalLM(CausalWeights):
             projected = self.norm(g, g.linear_to_fp32(attended, f"{n}.mix"), f"{n}.mix_norm")
         else:
             projected = g.upcast(g.linear(attended, f"{n}.mix"))
-        residual = self.norm(g, g.op("Add", x, projected), f"{n}.mixed_sum_norm")
-        normed = self.norm(g, x if self.is_parallel else residual, f"{n}.feed_norm")
+        if self.is_parallel:
+            x, normed = g.op("Add", x, projected), self.norm(g, x, f"{n}.feed_norm")
+        else:
+            x, normed = self.add(g, x, projected, mix_bias, f"{n}.mixed_sum_norm", f"{n}.feed_norm")
         mlp_output = self.norm(g, self.feed_forward(g, g.downcast(normed), n), f"{n}.down_norm")
-        x = self.norm(g, g.op("Add", residual, mlp_output), f"{n}.fed_sum_norm")
-        return self.final_norm(g, x) if n == self.sizes.n_layers - 1 else x
+        is_last = n == self.sizes.n_layers - 1
+        next_norm = "final_norm" if is_last else f"{n + 1}.attention_norm"
+        x, normed = self.add(g, x, mlp_output, down_bias, f"{n}.fed_sum_norm", next_norm)
+        return normed if is_last else x, normed
+
+    def add(
+        self, g: Builder, x: Value, y: Value, bias: Value | None, sum_norm: str, next_norm: str
+    ) -> tuple[Value, Value]:
+        """Return x + y + bias after `sum_norm`, and that after `next_norm`. No family has both."""
+        has_sum_norm = g.has(f"fp32.{sum_norm}.weight")
+        name = sum_norm if has_sum_norm else next_norm
+        if g.fuses_sums and (scale := g.optional(f"fp32.{name}.weight")):
+            shift = [] if self.has_rms_norms else [g.weight(f"fp32.{name}.bias")]
+            total, normed = g.skip_norm(
+                x, y, scale, *shift, bias, epsilon=self.epsilon, is_rms=self.has_rms_norms
+            )
+        else:
+            total = g.op("Add", x, g.op("Add", y, bias) if bias else y)
+            normed = self.norm(g, total, name)
+        return normed if has_sum_norm else total, normed
+
+    def take_biases(self, g: Builder, n: int) -> tuple[Value | None, Value | None]:
+        """Take from a layer's matrices the biases that need no pass of their own. Return what its
+        first and its second sum must add in their place."""
+        if not (self.rotaries or self.attention_cap or "key_norm" in self.layer_names):
+            g.take_bias(f"{n}.key")  # It adds the same to all of a query's scores.
+        if "mix_norm" in self.layer_names:
+            return None, None
+        first, second = [g.take_bias(f"{n}.mix")], [g.take_bias(f"{n}.down")]
+        # Attention weights sum to 1, so the value's bias passes through them unchanged.
+        if (value := g.take_bias(f"{n}.value")) is not None:
+            group = self.sizes.n_heads // self.n_key_heads
+            by_head = np.repeat(value.reshape(self.n_key_heads, -1), group, axis=0)
+            first.append(by_head.ravel() @ g.weights.read(f"{n}.mix.weight").astype(np.float32))
+        if self.is_parallel:
+            first, second = [], first + second
+
+        def total(biases: list[np.ndarray | None]) -> Value | None:
+            present = [bias for bias in biases if bias is not None]
+            return g.constant(np.sum(present, axis=0), np.float32) if present else None
+
+        return total(first), total(second)
 
     def final_norm(self, g: Builder, rows: Value) -> Value:
         return self.norm(g, rows, "final_norm")

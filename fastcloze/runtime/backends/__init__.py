@@ -1,5 +1,6 @@
 """A back end opens graphs and runs them. Each is one module here, with a class named `Backend`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,7 @@ from importlib import import_module
 from typing import Any, Protocol
 
 from fastcloze import kernels
-from fastcloze.errors import Option, OptionError
+from fastcloze.errors import Option, OptionError, first_line
 from fastcloze.models.graph import Graph
 from fastcloze.models.precisions import Precision
 from fastcloze.runtime.device import Device, count_cores
@@ -15,6 +16,12 @@ from fastcloze.runtime.device import Device, count_cores
 
 class OutOfMemoryError(Exception):
     """The batch did not fit on the device. A smaller one may."""
+
+
+def cause_of(error: Exception) -> str:
+    """Return a back end's complaint. That of a CUDA call comes after a long C++ signature."""
+    found = re.search(r"(?:CUDA|CUBLAS|CUDNN) failure [^;\n]+", str(error))
+    return found[0].strip() if found else first_line(error)
 
 
 class Session(Protocol):

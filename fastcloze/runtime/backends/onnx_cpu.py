@@ -28,6 +28,7 @@ LOG_ONLY_FATAL = 4  # Errors reach us as exceptions, and some (out of memory) ar
 
 _OUT_OF_MEMORY = re.compile(
     "Failed to allocate memory|is smaller than requested bytes|out of memory|ALLOC_FAILED|bad_alloc"
+    "|resource allocation failed"  # From cuBLAS, whose handles are made in mid-run.
     # CudaCall writes its cause into one static buffer. So when two batches in flight both run out,
     # one may find it blank. Any other fault comes again with its cause, on the smaller batch.
     r"|onnxruntime::CudaCall.*\]\s*$"

@@ -11,10 +11,13 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import OrtValueVector
 
-from fastcloze.errors import Option, first_line
+from fastcloze.errors import Option
 from fastcloze.models.graph import Body, Copy, Graph, Trial, UnbranchedBody
-from fastcloze.runtime.backends import OutOfMemoryError, Setup, onnx_cpu
+from fastcloze.models.head import FusedHead
+from fastcloze.runtime.backends import OutOfMemoryError, Setup, cause_of, onnx_cpu
+from fastcloze.runtime.backends.fused_head import FusedSession, kernel_on
 from fastcloze.runtime.backends.onnx_cpu import LOG_ONLY_FATAL, session_options, typed_out_of_memory
 from fastcloze.runtime.device import DeviceError, nvidia_driver
 
@@ -47,29 +50,37 @@ class Session(onnx_cpu.Session):
             settings.add_initializer(name, tensor)
         super().__init__(graph, settings, (_PROVIDER, options))
         self._weights = weights  # The session only borrows their memory.
-        self._kept, self._gpu = graph.kept_on_device, int(options["device_id"])
+        self._kept = graph.kept_on_device
+        gpu, cpu = (
+            ort.OrtDevice.make("cuda", int(options["device_id"])),
+            ort.OrtDevice.make("cpu", 0),
+        )
+        self._places = [
+            (gpu if name in self._kept else cpu)._get_c_device() for name in self.output_names
+        ]
         if _PROVIDER not in self.session.get_providers():
             raise RuntimeError(f"ONNX Runtime could not load its {_PROVIDER}")
         if not graph.is_hand_built:
             self._require_matmuls_on_the_gpu()
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        feed = onnx_cpu.typed_feed(self.input_types, feed)
+        """The run itself copies the inputs, on its own stream. An `IOBinding` would queue them on
+        any of the session's streams, and with two batches in flight a run could overtake them."""
+        values = {
+            name: ort.OrtValue.ortvalue_from_numpy(np.asarray(value, order="C"))
+            if isinstance(value, np.ndarray)
+            else value
+            for name, value in onnx_cpu.typed_feed(self.input_types, feed).items()
+        }
+        inputs, outputs = OrtValueVector(), OrtValueVector()
+        for value in values.values():  # Each wrapper keeps its array alive.
+            inputs.push_back(value._get_c_value())
         with typed_out_of_memory():
-            binding = self.session.io_binding()
-            for name in self.input_types:
-                if isinstance(feed[name], np.ndarray):
-                    binding.bind_cpu_input(name, feed[name])
-                else:
-                    binding.bind_ortvalue_input(name, feed[name])
-            for name in self.output_names:
-                place = ("cuda", self._gpu) if name in self._kept else ("cpu",)
-                binding.bind_output(name, *place)
-            self.session.run_with_iobinding(binding, self.run_options)
-        # An output keeps its binding alive, and with it the device's copy of every input.
-        binding.clear_binding_inputs()
-        outputs = zip(self.output_names, binding.get_outputs(), strict=True)
-        return {name: value if name in self._kept else value.numpy() for name, value in outputs}
+            self.session.run_with_ortvaluevector(
+                self.run_options, list(values), inputs, self.output_names, outputs, self._places
+            )
+        found = {name: ort.OrtValue(outputs[at]) for at, name in enumerate(self.output_names)}
+        return {name: each if name in self._kept else each.numpy() for name, each in found.items()}
 
     def _require_matmuls_on_the_gpu(self) -> None:
         """A traced graph may keep its shape arithmetic on the CPU, but nothing heavier."""
@@ -164,7 +175,12 @@ class Backend:
         self._version_options: dict[str, str] = {}
         _choose_how_to_wait(self._gpu, spin="spin" in setup.tunings)
 
-    def open(self, graph: Graph, concurrent_batches: int = 1) -> Session | _SessionsByKind:
+    def open(
+        self, graph: Graph, concurrent_batches: int = 1
+    ) -> Session | _SessionsByKind | FusedSession:
+        if isinstance(graph, FusedHead):
+            session, dtype = self._open(graph), graph.architecture.logit_type(graph.weights)
+            return FusedSession(graph, session, kernel_on(self._gpu, dtype.name))
         if isinstance(graph, Body) and graph.is_hand_built:
             return _SessionsByKind(graph, self._open, self._setup.tunings)
         return self._open(graph)
@@ -219,8 +235,7 @@ class Backend:
                 f"There is no {device}. GPUs count from 0 among those that CUDA_VISIBLE_DEVICES "
                 "shows: see nvidia-smi -L."
             )
-        found = re.search(r"CUDA failure \d+: [^;]+", str(error))
-        cause = found[0].strip() if found else first_line(error)
+        cause = cause_of(error)
         if self._unloadable and "load" in cause:
             cause = self._unloadable
         return DeviceError(f"CUDA cannot be used on {device}: {cause}.", _hint())

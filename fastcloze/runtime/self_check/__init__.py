@@ -2,6 +2,7 @@
 
 `probes.py` makes the test batches, which the export stores with their results. `comparison.py`
 compares a device's results with those, and `accuracy.py` measures a precision's error.
+`fused_head.py` tests the GPU's own kernel.
 """
 
 import logging
@@ -11,12 +12,14 @@ from typing import Any
 
 from fastcloze.models.batch import Outputs
 from fastcloze.models.bundles.bundle import PROBES, Bundle
+from fastcloze.models.head import FusedHead
 from fastcloze.models.precisions import DEFAULT_INT16
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
 from fastcloze.runtime.self_check.accuracy import Error, HeldOutText, Lens
 from fastcloze.runtime.self_check.comparison import require_same_results
+from fastcloze.runtime.self_check.fused_head import fused_head_fault
 from fastcloze.runtime.self_check.probes import read_probes
 
 
@@ -51,8 +54,11 @@ class SelfCheck:
         network, outputs = runner.network, runner.outputs
         precision, lens = network.setup.precision, outputs.lens
         if self._is_asked:
+            has_fused_head = outputs.log_prob and isinstance(network.head, FusedHead)
+            if has_fused_head and (fault := fused_head_fault(network)):
+                network.use_plain_head(fault)
             probes = read_probes(self._probes)
-            require_same_results(probes, network.setup, outputs, runner.run_batch)
+            require_same_results(probes, network.setup, outputs, runner.run_together)
         if not precision.is_exact and (self._is_asked or precision == DEFAULT_INT16):
             if not self._passed:
                 level = logging.DEBUG if precision.name in self._errors else self._level

@@ -1,7 +1,7 @@
 """Compare a device's results on the probes with those that the bundle stores."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,14 +12,13 @@ from fastcloze.runtime.backends import Setup
 
 
 def require_same_results(
-    probes: Iterable[tuple[Batch, Results]],
+    probes: list[tuple[Batch, Results]],
     setup: Setup,
     outputs: Outputs,
-    run: Callable[[Batch], Results],
+    run: Callable[[list[Batch]], list[Results]],
 ) -> None:
-    precision = setup.precision
-    for batch, expected in probes:
-        found = run(batch)
+    precision, probes = setup.precision, probes * setup.device.self_check_rounds
+    for found, (_, expected) in zip(run([batch for batch, _ in probes]), probes, strict=True):
         fault = _score_fault(found, expected, precision.tolerance_bits)
         if fault := fault or _vector_fault(found, expected, outputs, precision.min_cosine):
             hints = list(map(str, setup.device.hints))
