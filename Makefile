@@ -25,7 +25,8 @@ test-full: $(VENV)/.dev $(KERNELS)
 test-optimum: $(VENV)-optimum/.optimum $(KERNELS)
 	$(VENV)-optimum/bin/pytest $(MARKS) tests/optimum/test_*.py tests/export/test_export.py \
 		tests/export/test_long_sequences.py tests/engine tests/studies tests/cli \
-		tests/kernels/test_operators.py tests/test_stored.py tests/cuda/test_streams_dry_run.py \
+		tests/kernels/test_operators.py tests/test_stored.py \
+		tests/cuda/test_streams_dry_run.py tests/cuda/test_causal_dry_run.py \
 		--ignore=tests/studies/test_dce.py --ignore=tests/engine/test_published.py
 
 # ONLY picks by name, as in `make bench ONLY=precisions`. bench-full adds the slow parts.

@@ -63,6 +63,7 @@ class Builder:
         self.graph = ir.Graph([], [], nodes=[], opset_imports=dict(_OPSETS), name="fastcloze")
         self._root = self._tape = ir.tape.Tape(self.graph)
         self.conditions: dict[str, bool] = {}  # Those of `branch` that are known beforehand.
+        self.is_for_gpu = False
         self.fuses_sums = False  # Whether a causal layer's biases and sums go into its norms.
         self._taken: set[str] = set()
         self._depth = 0  # Of branches within branches.

@@ -162,7 +162,7 @@ class UnbranchedBody(Body):
     def write(self, g: Builder) -> GraphOutputs:
         names = self.architecture.conditions(is_half=g.is_half)
         g.conditions = {name: name in self.true_conditions for name in names}
-        g.fuses_sums = g.is_half
+        g.is_for_gpu, g.fuses_sums = True, g.is_half
         return super().write(g)
 
 

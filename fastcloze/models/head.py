@@ -108,7 +108,8 @@ class _Reduction(Graph):
         if not self.breaks_ties:
             return is_above
         is_earlier = g.op("Less", ids, g.input("target_ids", np.int64, shape))
-        return g.op("Or", is_above, g.op("And", g.op("Equal", log_probs, thresholds), is_earlier))
+        is_level = g.op("GreaterOrEqual", log_probs, thresholds)  # 1.26 has no Equal on CUDA.
+        return g.op("Or", is_above, g.op("And", is_level, is_earlier))
 
     def count_above(self, g: Builder, log_probs: Value) -> tuple[Value, type]:
         """In each row, how many tokens rank above that row's target."""

@@ -80,7 +80,7 @@ def test_attention_is_fused_and_only_the_scores_come_back(traces, sm, kind, prec
 def test_the_head_is_one_launch_for_every_family(traces, kind):
     work = [e for e in traces[f"{kind} fp16 plain"] if e.startswith(("gemm", "kernel", "memset"))]
     assert work[-2].startswith("gemm m=9 ")
-    assert work[-1] == "kernel grid=9,1,1 block=256,1,1 fused_head_float16"
+    assert work[-1] == "kernel nvrtc grid=9,1,1 block=256,1,1 fused_head_float16"
 
 
 def test_a_gpt2_layer_launches_eight_kernels_beside_its_matmuls_and_attention(traces):

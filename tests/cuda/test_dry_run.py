@@ -102,7 +102,7 @@ def after_the_decoder(log):
 
 def test_the_default_columns_take_one_launch_after_the_decoders_matmul(traces):
     for kind, precision in product(KINDS, (16, 32)):
-        launch = f"kernel grid=20,1,1 block=256,1,1 fused_head_float{precision}"
+        launch = f"kernel nvrtc grid=20,1,1 block=256,1,1 fused_head_float{precision}"
         assert after_the_decoder(traces[f"{kind} fp{precision}"]) == [launch]
 
 

@@ -17,6 +17,7 @@ from tests.support.causal_variants import largest_errors, open_network
 from tests.support.checkpoints import CAUSAL_KINDS, KINDS, write_checkpoint
 from tests.support.helpers import cloze_columns, fastcloze, largest_difference
 
+EXACT = "--device", "cpu", "--precision", "fp32"
 WORDS = ["the", "dog", "cat", "saw", "her", "door", "with", "opened", "ran", "a", "and", "key"]
 
 
@@ -44,7 +45,7 @@ def run(command, columns, folder, *options):
 @pytest.mark.parametrize("kind", KINDS)
 def test_scores_match_the_cpu(checkpoint, kind, precision, tolerance_bits, tmp_path):
     rows, options = cloze_columns(5000, longest=90), ["--model", checkpoint(kind), "--top-k", 3]
-    expected = run("score", rows, tmp_path / "cpu", *options, "--device", "cpu")
+    expected = run("score", rows, tmp_path / "cpu", *options, *EXACT)
     options += ["--device", "cuda", "--precision", precision, "--max-batch-tokens", 1024]
     found = run("score", rows, tmp_path / "cuda", *options)
     for column in "surprisal_bits", "entropy_bits":
@@ -99,7 +100,7 @@ def test_a_model_with_huge_values_stays_right_and_on_tensor_cores(gain, precisio
 
     model = write_checkpoint(tmp_path / "model", "llama", edit=huge)
     rows = cloze_columns(200)
-    expected = run("score", rows, tmp_path / "cpu", "--model", model, "--device", "cpu")
+    expected = run("score", rows, tmp_path / "cpu", "--model", model, *EXACT)
     found = run("score", rows, tmp_path / "cuda", "--model", model, "--device", "cuda")
     assert largest_difference(found["surprisal_bits"], expected["surprisal_bits"]) < 0.1
     assert provenance(tmp_path / "cuda" / "out")[0]["precision"] == precision
@@ -111,7 +112,7 @@ def test_gemma_stays_in_fp16_though_its_feed_forward_block_overflows_it(tmp_path
             tensors[f"model.layers.1.mlp.{name}_proj.weight"] *= 100
 
     model, rows = write_checkpoint(tmp_path / "model", "gemma3_text", edit=huge), cloze_columns(200)
-    expected = run("score", rows, tmp_path / "cpu", "--model", model, "--device", "cpu")
+    expected = run("score", rows, tmp_path / "cpu", "--model", model, *EXACT)
     found = run("score", rows, tmp_path / "cuda", "--model", model, "--device", "cuda")
     assert largest_difference(found["surprisal_bits"], expected["surprisal_bits"]) < 0.25
     assert provenance(tmp_path / "cuda" / "out")[0]["precision"] == "fp16"

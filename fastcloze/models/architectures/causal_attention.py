@@ -97,7 +97,8 @@ class CausalAttention:
         self._g, self._heads = g, heads
         self._in_fp32 = heads.in_fp32 or not g.is_half
         # On the CPU, ONNX Runtime 1.26 caps the scores after it masks them, which undoes the mask.
-        caps_wrongly = heads.cap and not g.is_half and onnxruntime.__version__.startswith("1.26.")
+        is_old = onnxruntime.__version__.startswith("1.26.")
+        caps_wrongly = heads.cap and is_old and not (g.is_half or g.is_for_gpu)
         self._is_in_steps = g.rounds_inputs or caps_wrongly
         self._hidden = _HIDDEN_FP32 if self._in_fp32 else _HIDDEN_FP16
         dtype = np.float32 if self._in_fp32 else np.float16
