@@ -11,6 +11,7 @@ from fastcloze.options import DEFAULT_MODEL, GPU_TUNINGS, About, Options
 
 WorkloadName = Literal["cloze", "targets", "vectors", "mixed", "text", "completions"]
 DEFAULT_TUNING = "default"
+_WITH_ITS_HEAD = {"compared-ranks": "summed-entropy,compared-ranks"}  # Only the plain head sorts.
 
 
 def _repeatable(what: str, names: Any) -> About:
@@ -46,7 +47,7 @@ class Plan(Options):
     def settings(self) -> list[EngineConfig]:
         """Give an engine's options for each column of the table."""
         named = [DEFAULT_TUNING, *GPU_TUNINGS] if self.sweep_gpu else []
-        named += self.gpu_tuning or []
+        named = [_WITH_ITS_HEAD.get(name, name) for name in named] + (self.gpu_tuning or [])
         tunings = [None if name == DEFAULT_TUNING else name for name in named]
         choices: list[Any] = [self.precision, self.max_batch_tokens, tunings]
         shared = EngineConfig(

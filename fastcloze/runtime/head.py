@@ -16,6 +16,7 @@ from fastcloze.runtime.backends import Session, Setup
 Tensor = Any  # One graph's output for another, which may lie on the device.
 
 _MIN_COMPARED_TARGETS = 64  # At once.
+_SPARE_TOKENS = 7  # CUDA's TopK takes any of the tokens that tie, so it is asked for more.
 
 
 def head_graph(architecture: Architecture, weights: Weights, setup: Setup) -> head.Head:
@@ -90,8 +91,9 @@ class HeadRunner:
         if outputs.n_next:
             results |= self._next_tokens(log_probs, row, target, batch.next_masks, outputs.n_next)
         if outputs.top_k > 1:
-            top = self._next_tokens(log_probs, row[first], target[first], None, outputs.top_k)
-            found |= {"top_log_probs": top["next_log_probs"], "top_ids": top["next_ids"]}
+            n_listed = self._n_listed(outputs.top_k)
+            top = self._next_tokens(log_probs, row[first], target[first], None, n_listed)
+            found |= self._best(top["next_log_probs"], top["next_ids"], outputs.top_k)
         if outputs.top_k:
             results |= {name: found[name][row] for name in ("entropy", "top_log_probs", "top_ids")}
             results["n_above"] = found["n_above"]
@@ -106,6 +108,17 @@ class HeadRunner:
             log_probs -= found["top_logits"]
             log_probs += found["top_log_probs"]
         return log_probs
+
+    def _n_listed(self, top_k: int) -> int:
+        return min(top_k + _SPARE_TOKENS * self._breaks_ties, self._n_logits)
+
+    def _best(self, log_probs: np.ndarray, ids: np.ndarray, top_k: int) -> Results:
+        """Return the first `top_k` of the tokens that were listed, in the order of their ranks."""
+        found = {"top_log_probs": log_probs, "top_ids": ids}
+        if not self._breaks_ties:
+            return found
+        order = np.lexsort((ids, -log_probs))[:, :top_k]
+        return {name: np.take_along_axis(each, order, axis=1) for name, each in found.items()}
 
     def _run(self, graph: Graph, **inputs: Tensor) -> dict[str, Tensor]:
         return self._session(graph).run(inputs)
@@ -156,8 +169,9 @@ class HeadRunner:
             log_probs=log_probs,
             thresholds=scores[first, None],
             target_ids=target[first, None],
-            top_k=np.array([top_k]),
+            top_k=np.array([self._n_listed(top_k)]),
         )
+        by_row |= self._best(by_row["top_log_probs"], by_row["top_ids"], top_k)
         results = {name: values[row] for name, values in by_row.items()}
         if len(further := np.delete(np.arange(len(row)), first)):
             results["n_above"][further] = self._count_above(

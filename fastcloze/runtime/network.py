@@ -3,6 +3,8 @@
 import ctypes
 import platform
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -78,31 +80,34 @@ class Network:
         """Open the graphs with weights, so that what is wrong with the device shows at once."""
         if outputs.segments:
             self.architecture.second_segment()  # A model that lacks it is refused here.
-        try:
+        with self._fitting():
             self.session(self.body(outputs))
-            if outputs.log_prob:
-                self._open_head()
+        if outputs.log_prob:
+            self.try_head(lambda session: None)
+
+    def try_head(self, test: Callable[[Session], None]) -> None:
+        """Open the head and test it. A fused one that fails gives way to the plain one."""
+        with self._fitting():
+            try:
+                test(self.session(self.head))
+            except KernelError as error:
+                log.warning(
+                    f"The fused head cannot be used on {self.setup.device}: {error}. This run goes "
+                    "on with the plain head, which is slower."
+                )
+                self.sessions.pop(self.head, None)
+                self.head = Head(self.architecture, self.weights)
+                self.session(self.head)
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        try:
+            yield
         except OutOfMemoryError as error:
             raise DeviceError(
                 f"The model does not fit in the free memory of {self.setup.device}.",
                 f"Free some, or use a smaller model or another {Option('device')}.",
             ) from error
-
-    def _open_head(self) -> None:
-        try:
-            self.session(self.head)
-        except KernelError as error:
-            self.use_plain_head(str(error))
-
-    def use_plain_head(self, cause: str) -> None:
-        """Give up the fused head, for a cause that is given as a clause."""
-        log.warning(
-            f"The fused head cannot be used on {self.setup.device}: {cause}. This run goes on with "
-            "the plain head, which is slower."
-        )
-        self.sessions.pop(self.head, None)
-        self.head = Head(self.architecture, self.weights)
-        self.session(self.head)
 
     def session(self, graph: Graph) -> Session:
         with self._opening:

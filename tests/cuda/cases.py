@@ -17,6 +17,7 @@ from fastcloze import Engine, FastclozeError
 from fastcloze.kernels import cuda
 from fastcloze.models.batch import Outputs
 from fastcloze.models.builder import Builder
+from fastcloze.runtime import self_check
 from fastcloze.runtime.backends import fused_head, onnx_cpu
 from tests.support.dry_run import events, number, unordered_work
 from tests.support.internals import executor_of, weights_of
@@ -157,6 +158,17 @@ def failing_handle(model, status):
         return engine.score(rows)["surprisal_bits"].count(), runner.limits.tokens
     except FastclozeError as error:
         return str(error)
+
+
+def failing_handle_in_the_self_check(model, status):
+    def failing(graph, session):
+        ctypes.CDLL(None).dry_run_fail_next_handle(status)
+        check(graph, session)
+
+    logging.basicConfig(stream=(notices := io.StringIO()), force=True)
+    check = self_check.require_sound_kernel
+    with mock.patch.object(self_check, "require_sound_kernel", failing):
+        return refusal(model), notices.getvalue()
 
 
 def without_nvrtc(model):

@@ -115,11 +115,11 @@ def test_a_contexts_targets_share_one_pass_and_are_ranked_on_the_gpu(traces):
     for count, tuning in product((3, 70), (None, "summed-entropy")):
         log = traces[f"{count} targets {tuning}"]
         assert len(list(filter(is_attention, log))) == LAYERS
-        assert copied_back_bytes(log) <= 8 * count + 24
+        assert copied_back_bytes(log) <= 8 * count + 8 * 12 + 8
 
 
 def test_a_list_of_top_tokens_is_made_on_the_gpu(traces):
-    assert copied_back_bytes(traces["top 2"]) == 20 * (5 * 4 + 2 * (4 + 8))
+    assert copied_back_bytes(traces["top 2"]) == 20 * (5 * 4 + (2 + 7) * (4 + 8))
 
 
 def test_long_modernbert_rows_stay_on_fused_kernels(traces, sm):

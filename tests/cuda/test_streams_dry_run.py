@@ -21,6 +21,8 @@ def found(tiny_model, checkpoint, tmp_path_factory):
         "self-check": ["self_check_threads", tiny_model],
         "no memory": ["failing_handle", tiny_model, ALLOC_FAILED],
         "thrown": ["failing_handle", tiny_model, INTERNAL_ERROR],
+        "no memory to check": ["failing_handle_in_the_self_check", tiny_model, ALLOC_FAILED],
+        "thrown in the check": ["failing_handle_in_the_self_check", tiny_model, INTERNAL_ERROR],
         "no nvrtc": ["without_nvrtc", tiny_model],
         "bad launches": ["bad_launches", tiny_model],
     }
@@ -52,6 +54,13 @@ def test_the_batch_is_halved_when_cublas_lacks_memory(found):
 def test_a_thrown_error_keeps_its_cause(found):
     assert re.match(r"The model failed on cuda:0: CUBLAS failure 14: \w", found["thrown"])
     assert "ERRTYPE" not in found["thrown"]
+
+
+def test_the_kernels_self_check_explains_both(found):
+    assert "does not fit in the free memory" in found["no memory to check"][0]
+    assert (
+        "fused head cannot be used on cuda:0: CUBLAS failure 14" in found["thrown in the check"][1]
+    )
 
 
 def test_without_nvrtc_the_run_goes_on_with_the_plain_head_and_says_so(found):

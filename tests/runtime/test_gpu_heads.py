@@ -153,18 +153,23 @@ def test_every_column_is_that_of_float64_on_the_same_logits(network, as_a_gpu, k
     assert found["n_above"] == pytest.approx(ranks, rel=0.001 if cap else 0)  # tanh makes ties.
 
 
-@pytest.mark.parametrize("tunings", [[], ["summed-entropy"], ["summed-entropy", "compared-ranks"]])
-def test_tied_logits_are_ranked_by_token_id(tmp_path, as_a_gpu, tunings):
-    """Every token has a twin, so all ranks differ only if ties are broken. The first row has so
-    many targets that the plain head sorts it."""
+@pytest.fixture
+def twins(tmp_path):
+    """A model in which tokens n and n + 200 always tie."""
 
     def twinned(tensors):
         half = np.random.RandomState(0).randn(200, HIDDEN).astype("f4")
         tensors["transformer.wte.weight"] = np.tile(half, (2, 1))
 
     folder = write_checkpoint(tmp_path / "m", "gpt2", edit=twinned, vocab_size=400)
+    return open_network(folder, "fp16")
+
+
+@pytest.mark.parametrize("tunings", [[], ["summed-entropy"], ["summed-entropy", "compared-ranks"]])
+def test_tied_logits_are_ranked_by_token_id(twins, as_a_gpu, tunings):
+    """The first row has so many targets that the plain head sorts it."""
     rows, targets = np.repeat([0, 1, 2], [400, 2, 2]), np.array([*range(400), 5, 205, 207, 7])
-    found = run_head(open_network(folder, "fp16"), rows, targets, DEFAULT, tunings)
+    found = run_head(twins, rows, targets, DEFAULT, tunings)
     ranks = found["n_above"].astype(int)
     expected = np.argsort(np.argsort(-found["log_prob"][:400], kind="stable"))
     assert sorted(ranks[:400]) == list(range(400))
@@ -172,6 +177,23 @@ def test_tied_logits_are_ranked_by_token_id(tmp_path, as_a_gpu, tunings):
     assert (ranks[:200] < ranks[200:400]).all()
     assert (ranks[401] - ranks[400], ranks[402] - ranks[403]) == (1, 1)
     assert ranks[found["top_ids"][0, 0]] == 0
+
+
+@pytest.mark.parametrize("tunings", [[], ["summed-entropy"]])
+def test_top_tokens_follow_the_ranks_in_whatever_order_topk_gives_ties(twins, as_a_gpu, tunings):
+    class LaterTwinFirst:
+        def __init__(self, graph):
+            self._session = twins.session(graph)
+
+        def run(self, feed):
+            found = self._session.run(feed)
+            for name in {"top_ids", "next_ids"} & found.keys() if "log_probs" in feed else ():
+                found[name] = (found[name] + 200) % 400
+            return found
+
+    rows, outputs = np.zeros(400, int), Outputs(log_prob=True, top_k=3)
+    found = run_head(twins, rows, np.arange(400), outputs, tunings, LaterTwinFirst)
+    assert found["n_above"][found["top_ids"][0]].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "bert", "traced"])

@@ -75,6 +75,8 @@ class _OnGpu:
     """The kernel in a GPU's primary context, which is the one that ONNX Runtime uses."""
 
     def __init__(self, gpu: int, dtype: str) -> None:
+        if not ort.cuda_version:
+            raise KernelError("this build of ONNX Runtime does not name its version of CUDA")
         self._driver = nvidia_driver()
         device, major, minor = c_int(), c_int(), c_int()
         self._context, module, self._function = c_void_p(), c_void_p(), c_void_p()

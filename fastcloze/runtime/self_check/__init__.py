@@ -8,6 +8,7 @@ compares a device's results with those, and `accuracy.py` measures a precision's
 import logging
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from fastcloze.models.batch import Outputs
@@ -19,7 +20,7 @@ from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
 from fastcloze.runtime.self_check.accuracy import Error, HeldOutText, Lens
 from fastcloze.runtime.self_check.comparison import require_same_results
-from fastcloze.runtime.self_check.fused_head import fused_head_fault
+from fastcloze.runtime.self_check.fused_head import require_sound_kernel
 from fastcloze.runtime.self_check.probes import read_probes
 
 
@@ -54,9 +55,8 @@ class SelfCheck:
         network, outputs = runner.network, runner.outputs
         precision, lens = network.setup.precision, outputs.lens
         if self._is_asked:
-            has_fused_head = outputs.log_prob and isinstance(network.head, FusedHead)
-            if has_fused_head and (fault := fused_head_fault(network)):
-                network.use_plain_head(fault)
+            if outputs.log_prob and isinstance(network.head, FusedHead):
+                network.try_head(partial(require_sound_kernel, network.head))
             probes = read_probes(self._probes)
             require_same_results(probes, network.setup, outputs, runner.run_together)
         if not precision.is_exact and (self._is_asked or precision == DEFAULT_INT16):

@@ -3,15 +3,16 @@
 import numpy as np
 
 from fastcloze.kernels.cuda import KernelError
-from fastcloze.runtime.network import Network
+from fastcloze.models.head import FusedHead
+from fastcloze.runtime.backends import OutOfMemoryError, Session, cause_of
 
 _TARGETS_BY_ROW = [1, 2, 20, 1, 9, 1]  # The kernel ranks the first apart, and then 8 at a time.
 _TOLERANCE = 1e-3  # In nats. The kernel and float64 start from the same rounded logits.
 
 
-def fused_head_fault(network: Network) -> str | None:
-    """Return a clause that says what the network's fused head gets wrong, or None."""
-    model, random = network.architecture, np.random.default_rng(0)
+def require_sound_kernel(graph: FusedHead, session: Session) -> None:
+    """Raise a KernelError that says what the fused head gets wrong, if anything."""
+    model, random = graph.architecture, np.random.default_rng(0)
     size, n_rows = model.sizes.vocabulary, len(_TARGETS_BY_ROW)
     # A causal model's rows then go from nearly flat, where fp16 logits tie, to nearly certain.
     features = random.normal(size=(n_rows, model.sizes.hidden)).T * np.geomspace(0.02, 4, n_rows)
@@ -22,15 +23,17 @@ def fused_head_fault(network: Network) -> str | None:
     feed |= {"first_targets": np.cumsum([0, *_TARGETS_BY_ROW]), "targets": targets}
     feed |= {"token_classes": classes, "is_ranked": np.array([1])}
     try:
-        found = network.session(network.head).run(feed)
-    except KernelError as error:
-        return str(error)
+        found = session.run(feed)
+        logits = found["bare_logits"].numpy()[:, :size].astype(np.float64)
+    except OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise KernelError(cause_of(error)) from error
 
-    logits = found["bare_logits"].numpy()[:, :size].astype(np.float64)
     if cap := model.logit_cap:
         logits = cap * np.tanh(logits / cap)
     if model.decoder_bias:
-        logits += network.weights.read(model.decoder_bias)[:size]
+        logits += graph.weights.read(model.decoder_bias)[:size]
     with np.errstate(all="ignore"):
         log_probs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
         probs, top = np.exp(log_probs), log_probs.max(axis=1, keepdims=True)
@@ -47,4 +50,5 @@ def fused_head_fault(network: Network) -> str | None:
             "n_above": found["n_above"] - found["n_above"].clip(least, most),
         }
     wrong = [name for name, error in errors.items() if not (np.abs(error) <= _TOLERANCE).all()]
-    return f"it failed the self-check on {', '.join(wrong)}" if wrong else None
+    if wrong:
+        raise KernelError(f"it failed the self-check on {', '.join(wrong)}")
