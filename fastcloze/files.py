@@ -27,7 +27,7 @@ _CANNOT_SYNC_FOLDERS = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EBA
 
 def cache_folder() -> Path:
     if moved := os.environ.get("FASTCLOZE_CACHE"):
-        return Path(moved).expanduser().resolve()
+        return Path(os.path.expanduser(moved)).resolve()  # noqa: PTH111 (pathlib's can raise)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastcloze"
 
 
@@ -104,7 +104,7 @@ def atomic(path: AnyPath) -> Iterator[Path]:
             yield Path(folder) / path.name
             path.upload(Path(folder) / path.name)
         return
-    temporary = temporary_name(path)
+    temporary = temporary_name(path).absolute()  # See `for_arrow`.
     try:
         yield temporary
         sync(temporary)

@@ -6,7 +6,7 @@ The command line imports this module, so it stays light.
 from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass, fields
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Annotated, Any, Literal, Self
 
 from fastcloze.errors import KEYWORDS, Option, OptionError, require_choice
@@ -21,6 +21,8 @@ SpanSource = Literal["auto", "offsets", "tags", "word"]
 Repeatable = Sequence[str]  # In Python, one name may stand for a list of them.
 Route = Literal["auto", "direct", "optimum"]
 
+NUMBERS = int, int | None, float  # The types of the options that have a range.
+
 # Each undoes one choice that rests on an estimate of what is fastest on a GPU. See docs/gpu.md.
 GPU_TUNINGS = "flash", "efficient", "summed-entropy", "compared-ranks", "spin", "one-run"
 
@@ -32,9 +34,14 @@ class About:
     help: str
     metavar: str | None = None
     choices: Collection[str] = ()
-    minimum: float | None = None
+    minimum: float = 0  # Of a number.
+    maximum: float = 1_000_000_000
     panel: str | None = None  # The part of --help that shows it.
     spell: Callable[[Any], Any] | None = None  # Turns a Python value into the stored one.
+
+    @property
+    def range(self) -> str:
+        return f"from {self.minimum:,} to {self.maximum:,}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +72,13 @@ def _checked(option: Option, value: Any, kind: Any, about: About, default: Any) 
         require_choice(option, value, about.choices)
     elif kind in (str, str | None) and not isinstance(value, str):
         raise OptionError(option, f"must be text, not {value!r}.")
-    elif kind in (int, int | None):
-        value, least = whole(value), about.minimum or 0
-        if not isinstance(value, Integral) or int(value) < least:
-            raise OptionError(option, f"must be a whole number from {least} up, not {value!r}.")
-        return int(value)
+    elif kind in NUMBERS:
+        value, is_whole = whole(value), kind is not float
+        is_number = isinstance(value, Integral if is_whole else Real)
+        if not (is_number and about.minimum <= value <= about.maximum):
+            noun = "a whole number" if is_whole else "a number"
+            raise OptionError(option, f"must be {noun} {about.range}, not {value!r}.")
+        return int(value) if is_whole else value
     return value
 
 
@@ -109,11 +118,13 @@ class SizeLimits:
     """The sizes that bound a run's memory. Tests pass small ones, which small inputs cross."""
 
     block_bytes: int = 16 << 20  # Of input rows that are in memory together.
+    text_bytes: int = 128 << 10  # Of texts that are cut into words together.
     slice_bytes: int = 64 << 20  # Of an output slice's sequences and results.
     token_cache_bytes: int = 96 << 20
 
 
 USUAL_LIMITS = SizeLimits()
+GPU_LIMITS = SizeLimits(text_bytes=2 << 20)  # A slice must fill several of its batches.
 
 
 _output = partial(About, panel="Output")
@@ -124,7 +135,10 @@ class Writing(Options):
     """How a run's output is written."""
 
     shard_rows: Annotated[
-        int | None, _output("By default 131,072 on CUDA, and from 4,096 on the CPU.", minimum=1)
+        int | None,
+        _output(
+            "By default 131,072 on CUDA, and from 4,096 on the CPU.", minimum=1, maximum=10**12
+        ),
     ] = None
     overwrite: Annotated[bool, _output("Replace an earlier run instead of resuming it.")] = False
     escape: Annotated[

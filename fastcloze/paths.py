@@ -7,6 +7,7 @@ only if that is registered for the whole process.
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import shutil
@@ -182,4 +183,13 @@ def natural_order(path: object) -> list[str]:
 
 def for_arrow(path: AnyPath) -> tuple[str, Any]:
     """Return a name and a file system, as pyarrow's readers take them."""
-    return (path.key, path.file_system) if isinstance(path, S3Path) else (str(path), None)
+    if isinstance(path, S3Path):
+        return path.key, path.file_system
+    return str(path.absolute()), None  # A library might take ~lab/ for a home, or run:1/ for a URI.
+
+
+def as_glob(pattern: str) -> str:
+    """Escape the folders that exist as they are written, as in `Study [2026]/*.csv`."""
+    cuts = (match.start() for match in reversed([*re.finditer(r"[/\\]", pattern)]))
+    cut = next((cut for cut in cuts if os.path.isdir(pattern[:cut])), 0)  # noqa: PTH112
+    return glob.escape(pattern[:cut]) + pattern[cut:]

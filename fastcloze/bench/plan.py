@@ -34,12 +34,19 @@ class Plan(Options):
     ] = None
     sweep_gpu: Annotated[bool, About("Time the default, and each --gpu-tuning by itself.")] = False
     peers: Annotated[bool, About("Also time the other tools that are installed.")] = False
-    seconds: Annotated[float, About("About how long one timing takes.", minimum=0.01)] = 3
-    rows: Annotated[int | None, About("Time this many rows instead.", minimum=1)] = None
-    repeats: Annotated[int, About("How many timings follow the warm-up.", minimum=1)] = 3
-    seed: Annotated[int, About("The seed of the built-in workloads.", minimum=0)] = 0
+    seconds: Annotated[
+        float, About("About how long one timing takes.", minimum=0.01, maximum=3600)
+    ] = 3
+    rows: Annotated[
+        int | None, About("Time this many rows instead.", minimum=1, maximum=10_000_000)
+    ] = None
+    repeats: Annotated[
+        int, About("How many timings follow the warm-up.", minimum=1, maximum=1000)
+    ] = 3
+    seed: Annotated[int, About("The seed of the built-in workloads.", maximum=2**64 - 1)] = 0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in self.workload or []:
             require_choice(Option("workload"), name, get_args(WorkloadName))
         self.settings()  # They refuse an unknown precision, size or tuning.

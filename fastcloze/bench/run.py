@@ -1,6 +1,8 @@
 """`fastcloze bench`: every workload at every setting, and the peers, in interleaved rounds."""
 
+import gc
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -36,18 +38,31 @@ _MOST_ERROR_ROWS = 200
 def bench(plan: Plan, source: Source | None = None, task: Task | None = None) -> Record:
     """With a `source`, its rows are a workload, and the built-in ones run only if named."""
     with tempfile.TemporaryDirectory(prefix="fastcloze-") as name, each_notice_once():
-        run = _Run(plan, Path(name))
-        first = run.first
-        sentences = Sentences(first.model.encoder, plan.seed)
-        names = plan.workload or (
-            [] if source else DEFAULT_WORKLOADS[first.model.encoder.objective]
-        )
-        workloads = [from_source(source, task or Score(), sentences.is_causal)] if source else []
-        workloads += [
-            built_in(name, sentences, first.model.encoder.sizes.n_layers) for name in names
-        ]
-        for workload in workloads:
-            run.measure(workload)
+        try:
+            return _measured(_Run(plan, Path(name)), source, task)
+        except BaseException as error:
+            _forget_frames(error)
+            raise
+        finally:
+            gc.collect()  # Windows cannot remove a file that a session still has open.
+
+
+def _forget_frames(error: BaseException | None) -> None:
+    """A traceback's frames would keep the sessions open."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+def _measured(run: "_Run", source: Source | None, task: Task | None) -> Record:
+    plan, first = run.plan, run.first
+    encoder = first.model.encoder
+    sentences = Sentences(encoder, plan.seed)
+    names = plan.workload or ([] if source else DEFAULT_WORKLOADS[encoder.objective])
+    workloads = [from_source(source, task or Score(), sentences.is_causal)] if source else []
+    workloads += [built_in(name, sentences, encoder.sizes.n_layers) for name in names]
+    for workload in workloads:
+        run.measure(workload)
     packages = ["openvino"] if "bf16" in (plan.precision or []) else []
     return {
         "model": plan.model,
@@ -172,7 +187,8 @@ class _Run:
         )
         if precision not in self._matrix_rates:
             seconds = _MATRIX * self.plan.seconds
-            self._matrix_rates[precision] = machine.matmul_timer(executor, self.scratch, seconds)
+            (folder := self.scratch / precision).mkdir()  # tf32's file has the name of fp32's.
+            self._matrix_rates[precision] = machine.matmul_timer(executor, folder, seconds)
         return self._matrix_rates[precision]()
 
     def _tuned_peers(self, workload: Workload, table: pa.Table) -> list[race.TunedPeer]:

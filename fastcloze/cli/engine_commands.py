@@ -32,6 +32,7 @@ from fastcloze.paths import as_path, local_path
 from fastcloze.tables.read.options import ReadOptions
 
 _MAX_INPUT_ROWS, _MAX_PRINTED_ROWS = 500, 5000
+_MAX_PRINTED_BYTES = 4 << 20
 _ADD_OUT = "Add --out with a folder, or with a .parquet, .csv or .tsv file."
 
 
@@ -51,6 +52,7 @@ def _command(name: str, kind: Any, description: str) -> Callable[..., None]:
     ) -> None:
         from fastcloze.engine.run import run
         from fastcloze.engine.tasks.commands import open_task
+        from fastcloze.tables.read.schemas import in_parts
         from fastcloze.tables.write.output import Output, is_text_file
 
         if out is None or is_text_file(out):  # Numbers are then shown as they were written.
@@ -63,11 +65,10 @@ def _command(name: str, kind: Any, description: str) -> Callable[..., None]:
         output = Output(as_path(out), source, writing) if out else None
         table, reports = run(named, task, source, output)
         if table is not None:
-            print_table(table[:_MAX_PRINTED_ROWS].to_pydict())
-            if len(table) > _MAX_PRINTED_ROWS:
-                log.warning(
-                    f"Only {_MAX_PRINTED_ROWS:,} of {len(table):,} rows are shown. {_ADD_OUT}"
-                )
+            shown = next(in_parts(table[:_MAX_PRINTED_ROWS], _MAX_PRINTED_BYTES))
+            print_table(shown.to_pydict())
+            if len(table) > len(shown):
+                log.warning(f"Only {len(shown):,} of {len(table):,} rows are shown. {_ADD_OUT}")
         for name, report in reports.items():
             if named.are_listed:
                 say(f"{name}:")

@@ -14,7 +14,7 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 from fastcloze import errors
 from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import log
-from fastcloze.options import DEFAULT_MODEL, About, Fields, described_fields
+from fastcloze.options import DEFAULT_MODEL, NUMBERS, About, Fields, described_fields
 
 if TYPE_CHECKING:
     from fastcloze.engine.several_models import Models
@@ -54,6 +54,8 @@ def _as_flag(name: str, kind: Any, about: About, default: Any) -> Parameter:
     text, metavar = about.help, about.metavar or ("COLUMN" if name.endswith("column") else None)
     if default == ():
         kind, default = list[str] | None, None
+    if kind in NUMBERS:
+        text = f"{text} {about.range.capitalize()}."
     if about.choices:  # They go into the text, or their column would squeeze all of the others.
         text, metavar = f"{text} One of {', '.join(about.choices)}.", "NAME"
         kind = Literal[tuple(about.choices)]
@@ -64,7 +66,7 @@ def _as_flag(name: str, kind: Any, about: About, default: Any) -> Parameter:
     elif kind == bool | None:
         flag = f"{flag}/{errors.Option(name, False).flag}"
     looks: dict[str, Any] = {"help": text, "metavar": metavar, "rich_help_panel": about.panel}
-    annotation = Annotated[kind, Option(flag, min=about.minimum, callback=callback, **looks)]
+    annotation = Annotated[kind, Option(flag, callback=callback, **looks)]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

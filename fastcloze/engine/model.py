@@ -7,7 +7,7 @@ from fastcloze.engine.setups import first_setup
 from fastcloze.errors import log
 from fastcloze.export.cache import ModelSource
 from fastcloze.models.bundles.bundle import Bundle
-from fastcloze.options import USUAL_LIMITS, SizeLimits
+from fastcloze.options import GPU_LIMITS, USUAL_LIMITS, SizeLimits
 from fastcloze.text.tokens import Encoder
 
 
@@ -27,10 +27,11 @@ class Model:
         return self.encoder.written(self.encoder.special.before if bos else []) or None
 
 
-def load_model(name: str, config: EngineConfig, limits: SizeLimits = USUAL_LIMITS) -> Model:
+def load_model(name: str, config: EngineConfig, limits: SizeLimits | None = None) -> Model:
     """Open a model's bundle and tokenizer. If the cache lacks the bundle, it is exported first."""
     source = ModelSource(name, config.revision, trust_remote_code=config.trust_remote_code)
-    bundle = source.bundle(first_setup(config))
+    bundle = source.bundle(setup := first_setup(config))
+    limits = limits or (USUAL_LIMITS if setup.device.is_reference else GPU_LIMITS)
     for warning in bundle.warnings:
         if warning.concerns_every_run:
             log.warning(warning)

@@ -52,7 +52,7 @@ AsWritten = Annotated[
 ]
 DeviceName = Annotated[str, _device("auto, cpu, cuda or cuda:N.")]
 Threads = Annotated[
-    int | None, _device("CPU threads. By default, all that are allotted.", minimum=1)
+    int | None, _device("CPU threads. By default, all that are allotted.", minimum=1, maximum=1024)
 ]
 SelfCheck = Annotated[
     bool,
@@ -97,7 +97,8 @@ class EngineConfig(Options):
     ] = None
     self_check: SelfCheck = True
     workers: Annotated[
-        int | None, _device("Run on Ray: one worker for each GPU, or CPU workers.", minimum=1)
+        int | None,
+        _device("Run on Ray: one worker for each GPU, or CPU workers.", minimum=1, maximum=10_000),
     ] = None
     ray_address: Annotated[str | None, _device("A Ray cluster: HOST:PORT, or auto.")] = None
 
@@ -271,7 +272,9 @@ class EmbedOptions(TaskOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions(TaskOptions):
-    top_k: Annotated[int, About("How many words to give for each context.", "K", minimum=1)] = 10
+    top_k: Annotated[
+        int, About("How many words to give for each context.", "K", minimum=1, maximum=1000)
+    ] = 10
     context_column: Annotated[str, About("The column with the blank.")] = "context"
     context_template: _ContextTemplate = None
     window: _Window = None

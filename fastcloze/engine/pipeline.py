@@ -51,7 +51,7 @@ def stream(
         results = (run_model(*each, runner, threads, advance) for each in scheduled)
         for finished in threads.ahead(results):  # The model has a thread, and this one writes.
             with threads.timing("write"):
-                write(*finished, task, sink)
+                write(*finished, task, sink, encoder.limits.slice_bytes)
     return threads.seconds
 
 
@@ -95,13 +95,18 @@ def run_model(
     return placed, results
 
 
-def write(placed: _PlacedSlice, results: Results, task: Task, sink: Write) -> None:
+def write(placed: _PlacedSlice, results: Results, task: Task, sink: Write, max_bytes: int) -> None:
     """Turn a slice's results into columns, and give them to `sink` beside the user's own."""
     for notice in placed.output.notices:
         log.warning(notice)
     block, columns = placed.block, placed.output.finish(results)
     left_out = task.left_out(block.table.column_names)
     reserved = [MODEL] if task.has_model_column else []
-    table = beside_the_input(block, placed.output.rows, columns, left_out, task.command, reserved)
-    if len(table) or placed.ends_shard:
-        sink(table, placed.ends_shard)
+    rows, n_written = placed.output.rows, 0
+    for table in beside_the_input(
+        block, rows, columns, left_out, task.command, reserved, max_bytes
+    ):
+        n_written += len(table)
+        ends_shard = placed.ends_shard and n_written == len(rows)
+        if len(table) or ends_shard:
+            sink(table, ends_shard)

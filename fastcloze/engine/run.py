@@ -28,7 +28,7 @@ from fastcloze.files import explained
 from fastcloze.forks import claim_thread_pools
 from fastcloze.progress import progress_bar
 from fastcloze.tables.footer import ANY, FORMAT_VERSION, RULES, Footer, label_of, partition_of
-from fastcloze.tables.portable import periods_as_text
+from fastcloze.tables.portable import periods_as_text, with_shared_texts
 from fastcloze.tables.read.source import Source, blocks
 from fastcloze.tables.write.merging import total, with_model_column
 from fastcloze.tables.write.output import Output, Run
@@ -252,13 +252,17 @@ def _collect(task: Task, executor: Executor, source: Source) -> tuple[Report, pa
     """Run in this process, and keep the rows in memory."""
     if executor.config.workers:
         raise OptionError(Option("workers"), f"write their own shards, so they need {OUT}.")
+
+    def keep(table: pa.Table, ends_shard: bool) -> None:
+        tables.append(with_shared_texts(periods_as_text(table)))
+
     executor.prepare(task, source)
     started, tables, encoder = time.perf_counter(), list[pa.Table](), executor.model.encoder
     with explained(None), progress_bar(source.n_rows, 0, show=executor.shows_progress) as advance:
         size = choose_shard_rows(task, source, encoder, executor.setup.device)
         every = blocks(source, size, limits=encoder.limits)
-        executor.compute(every, task, lambda table, _: tables.append(table), advance)
-    table, seconds = periods_as_text(pa.concat_tables(tables)), time.perf_counter() - started
+        executor.compute(every, task, keep, advance)
+    table, seconds = pa.concat_tables(tables), time.perf_counter() - started
     counts = {"statuses": count_values(table["status"]), "notes": count_values(table["note"])}
     precision = executor.setup.precision.name
     return _report([counts], source.n_rows, seconds, executor.place, precision), table

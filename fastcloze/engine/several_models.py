@@ -11,7 +11,7 @@ from fastcloze.engine.executor import Executor
 from fastcloze.engine.model import load_model
 from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import FastclozeError
-from fastcloze.paths import natural_order
+from fastcloze.paths import as_glob, natural_order
 
 
 def load_executor(name: str, config: EngineConfig, progress: bool = False) -> Executor:
@@ -29,7 +29,7 @@ def model_names(given: str) -> list[str]:
         return [name for part in given.split(",") for name in model_names(part.strip())]
     if glob.escape(given) == given:
         return [given]
-    folders = [name for name in glob.glob(given) if Path(name).is_dir()]  # noqa: PTH207
+    folders = [name for name in glob.glob(as_glob(given)) if Path(name).is_dir()]  # noqa: PTH207
     if not folders:
         raise FastclozeError(f"No folder matches the model pattern {given}.", "Check the path.")
     return sorted(folders, key=natural_order)

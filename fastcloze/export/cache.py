@@ -2,12 +2,10 @@
 
 import re
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from fastcloze.errors import (
     OUT,
@@ -19,11 +17,13 @@ from fastcloze.errors import (
     require_choice,
 )
 from fastcloze.export.accounting import WEIGHT_SUFFIXES
-from fastcloze.export.checkpoint import Checkpoint, FetchError
+from fastcloze.export.checkpoint import Checkpoint
+from fastcloze.export.hub import FetchError
 from fastcloze.export.routes import require_free_space, require_precisions, stated_sizes
 from fastcloze.export.tokenizer import validate_tokenizer
 from fastcloze.export.write import derive_weights, write_bundle
 from fastcloze.files import TEMPORARY_SUFFIX, cache_folder, text_checksum, writing_to_cache
+from fastcloze.locks import cache_lock
 from fastcloze.models.architectures.base import EXTRAS
 from fastcloze.models.architectures.causal import CausalLM
 from fastcloze.models.bundles.bundle import (
@@ -93,7 +93,7 @@ class ModelSource:
         folder = self._cache_entry()
         if not refresh and (cached := _open_if_sound(folder)):  # With no lock: it may be read-only.
             return cached
-        with _locked(folder, f"exporting {self.name}"), writing_to_cache():
+        with cache_lock(folder, f"exporting {self.name}"), writing_to_cache():
             if not refresh and (cached := _open_if_sound(folder)):  # Another process has made it.
                 return cached
             log.info(f"Exporting {self.name} into the cache.")
@@ -134,7 +134,7 @@ class ModelSource:
         folder = cache_folder() / f"{precision}-v{version}-{bundle.fingerprint}"
         with suppress(DamagedError):
             return open_weights(folder, precision)
-        with _locked(folder, f"converting {self.name} to {precision}"), writing_to_cache():
+        with cache_lock(folder, f"converting {self.name} to {precision}"), writing_to_cache():
             with suppress(DamagedError):
                 return open_weights(folder, precision)
             _empty(folder)
@@ -159,7 +159,7 @@ class ModelSource:
         out = out.resolve()
         _require_replaceable(out, overwrite)
         out.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(cache_folder() / f"export-{text_checksum(str(out))}", f"writing {out}"):
+        with cache_lock(cache_folder() / f"export-{text_checksum(str(out))}", f"writing {out}"):
             self._export(out, list(dict.fromkeys(precisions)))
         return _open_exported(out)
 
@@ -283,27 +283,3 @@ def _require_replaceable(out: Path, overwrite: bool) -> None:
 def _empty(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-
-
-@contextmanager
-def _locked(entry: Path, work: str) -> Iterator[None]:
-    """Hold an entry's lock for some work. On a shared disk, a lock may outlive its process."""
-    lock = FileLock(entry.with_name(f"{entry.name}.lock"))
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout:
-        log.warning(
-            f"Waiting for another process that is {work}. If none is running, on this machine or "
-            f"on another, remove {lock.lock_file}."
-        )
-        lock.acquire()
-    except OSError as error:
-        raise FastclozeError(
-            f"Cannot write to the model cache {entry.parent}: {error.strerror}.",
-            "Set FASTCLOZE_CACHE to a folder that you can write to.",
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()

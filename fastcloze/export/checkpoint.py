@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastcloze.errors import FastclozeError, first_line
+from fastcloze.export.hub import NotCachedError, download
 from fastcloze.models.architectures.base import Config
 
 if TYPE_CHECKING:
@@ -47,14 +47,6 @@ _FLOATS = {"F16", "BF16", "F32", "F64", "float16", "bfloat16", "float32", "float
 _WRAPPERS = re.compile(r"\b_orig_mod\.|^(_orig_mod\.)?module\.")
 
 
-class FetchError(FastclozeError):
-    """A model's files could not be had from the hub."""
-
-
-class _NotCachedError(FetchError):
-    """The hub cannot be reached, and its cache lacks a file that was asked for."""
-
-
 def import_transformers() -> Any:
     # Without this it advises users to install PyTorch, which they do not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -85,7 +77,7 @@ class Checkpoint:
 
     def fetch(self, patterns: list[str]) -> Path:
         if not self.is_local:
-            self.folder = _download(self.name, self.revision, patterns)
+            self.folder = download(self.name, self.revision, patterns)
         return self.folder
 
     @cached_property
@@ -93,14 +85,14 @@ class Checkpoint:
         code = ["*.py"] if self.trust_remote_code else []
         try:
             return self.fetch([*_TOKENIZER_FILES, *code])
-        except _NotCachedError:  # The patterns also match files such as LICENSE.txt.
+        except NotCachedError:  # The patterns also match files such as LICENSE.txt.
             return self.fetch(["config.json", *_TOKENIZER_SETTINGS])
 
     def _fetch_weights(self, patterns: list[str]) -> Path:
         """Fetch weights. Offline, the one set that transformers has cached is enough."""
         try:
             return self.fetch(patterns)
-        except _NotCachedError:
+        except NotCachedError:
             if [*self.folder.glob("model*.safetensors"), *self.folder.glob("pytorch_model*.bin")]:
                 return self.folder
             raise
@@ -122,7 +114,7 @@ class Checkpoint:
 
     def is_sentence_encoder(self) -> bool:
         """Return whether sentence-transformers saved it with a step that pools its vectors."""
-        with suppress(_NotCachedError):  # transformers never fetches this file.
+        with suppress(NotCachedError):  # transformers never fetches this file.
             self.fetch(["config.json", "modules.json"])
         if not (path := self.folder / "modules.json").is_file():
             return False
@@ -317,38 +309,3 @@ class Checkpoint:
                 f"Cannot read {path.name} of {self.name}: {first_line(error)}.",
                 "Download or save the checkpoint again.",
             ) from error
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
-    from huggingface_hub.utils import tqdm as hub_progress_bar
-
-    # The hub's own switch for its bars is global, so it would change the caller's settings too.
-    class Silent(hub_progress_bar):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"disable": True})
-
-    shows_progress = any("model*" in p or "model-*" in p for p in patterns) and sys.stderr.isatty()
-    try:
-        folder = snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*"],
-            tqdm_class=None if shows_progress else Silent,
-        )
-        return Path(folder)
-    except GatedRepoError as error:
-        raise FastclozeError(
-            f"{name} is gated.",
-            f"Ask for access at https://huggingface.co/{name}, and then log in with `hf auth "
-            "login`, or set HF_TOKEN.",
-        ) from error
-    except Exception as error:
-        kind = _NotCachedError if isinstance(error, LocalEntryNotFoundError) else FetchError
-        raise kind(
-            f"{name} is not a folder, and it could not be fetched from the Hugging Face hub "
-            f"({first_line(error)}). Check the name, the revision and the connection. For an "
-            "offline machine, run `fastcloze export MODEL --out DIR` elsewhere and copy DIR."
-        ) from error

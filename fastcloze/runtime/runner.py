@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 from fastcloze.errors import FastclozeError, Option, ResumableError, log
 from fastcloze.models.batch import Batch, Outputs, Results
@@ -17,6 +18,7 @@ from fastcloze.runtime.batching import (
     thread_layouts,
 )
 from fastcloze.runtime.cgroups import free_memory
+from fastcloze.runtime.isolation import rerun_non_finite
 from fastcloze.runtime.network import Network
 
 _LENS_COPIES = 4
@@ -99,6 +101,9 @@ class Runner:
         def run_one(item: tuple[int, Batch]) -> None:
             start, batch = item
             self._run_into(results, start, batch, outputs)
+            if self.network.architecture.objective == "causal":
+                own = {name: values[start : start + len(batch)] for name, values in results.items()}
+                rerun_non_finite(batch, own, partial(self.run_batch, outputs=outputs))
             on_batch(batch.ids.size / n_tokens)
 
         pool = ThreadPoolExecutor(concurrent_batches, "fastcloze-model")
@@ -108,9 +113,10 @@ class Runner:
             pool.shutdown(cancel_futures=True)
         return results
 
-    def run_batch(self, batch: Batch) -> Results:
-        results = self.outputs.empty_results(len(batch), self._hidden)
-        self._run_into(results, 0, batch, self.outputs)
+    def run_batch(self, batch: Batch, outputs: Outputs | None = None) -> Results:
+        outputs = outputs or self.outputs
+        results = outputs.empty_results(len(batch), self._hidden)
+        self._run_into(results, 0, batch, outputs)
         return results
 
     def run_together(self, some: list[Batch]) -> list[Results]:

@@ -40,7 +40,7 @@ class PrimeOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class StimuliOptions(Options):
-    seed: Annotated[int, About("The seed of the sample.", minimum=0)] = 0
+    seed: Annotated[int, About("The seed of the sample.", maximum=2**64 - 1)] = 0
     max_candidates: Annotated[
         int, About("Score at most this many sentences for a target.", minimum=1)
     ] = 200
@@ -59,7 +59,7 @@ class SimilarityOptions(Options):
         SimilarityMethod, About("Where the vectors come from.", choices=get_args(SimilarityMethod))
     ] = "bert"
     submission: Annotated[bool, About("Also write the SemEval task's submission files.")] = False
-    seed: Annotated[int, About("The seed of the bootstrap.", minimum=0)] = 0
+    seed: Annotated[int, About("The seed of the bootstrap.", maximum=2**64 - 1)] = 0
     as_written: AsWritten = False
     layers: Annotated[list[str] | None, _bert(f"Sum these. Repeatable. {LAYERS_HELP}")] = None
     sweep: Annotated[bool, _bert("Add each single layer.")] = False

@@ -98,8 +98,8 @@ def write_table(
 def _write_parquet(rows: pl.LazyFrame, path: Path, metadata: dict[str, str]) -> None:
     try:
         rows.sink_parquet(path, metadata=metadata)
-        pl.read_parquet_schema(path)  # This fails if the file's last bytes were lost.
-    except pl.exceptions.ComputeError:
+        pq.read_metadata(path)  # This fails if the file's last bytes were lost.
+    except (pl.exceptions.ComputeError, pa.ArrowInvalid):
         # polars can report a full disk as "Invalid thrift". Writing on brings out the true cause.
         with path.open("ab") as file:
             file.write(bytes(1 << 20))

@@ -18,6 +18,7 @@ from fastcloze.lazy import pl
 _WEEK_ENDS = ["SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT"]
 # pandas' names of frequencies, old and new, where NumPy's differ.
 _UNITS = {"A": "Y", "H": "h", "T": "m", "min": "m", "S": "s", "L": "ms", "U": "us", "N": "ns"}
+_SHARED = {b"fastcloze": b"text"}
 _OFFSET = re.compile(r"([+-])(\d\d):?(\d\d)")
 
 
@@ -102,11 +103,31 @@ def for_polars(table: pa.Table) -> pa.Table:
     """Return a table for `pl.DataFrame`, in which each ordered category becomes an Enum."""
     table = with_portable_types(table)
     for index, field in enumerate(table.schema):
-        if is_ordered_text(field.type):
+        if field.metadata == _SHARED:
+            table = table.set_column(index, field.name, _as_views(table[index]))
+        elif is_ordered_text(field.type):
             cells = pl.Series("cells", table[index].cast(field.type.value_type))
             coded = cells.cast(enum_of([table[index]])).to_frame().to_arrow()
             table = table.set_column(index, coded.field(0).with_name(field.name), coded[0])
     return table
+
+
+def with_shared_texts(table: pa.Table) -> pa.Table:
+    """Hold each distinct text of a column once. `for_polars` gives it as plain text again."""
+    for index, field in enumerate(table.schema):
+        if field.type in (pa.string(), pa.large_string()) and not field.metadata:
+            coded = table[index].dictionary_encode()
+            table = table.set_column(
+                index, pa.field(field.name, coded.type, metadata=_SHARED), coded
+            )
+    return table
+
+
+def _as_views(coded: pa.ChunkedArray) -> pa.Array:
+    """A cell of polars is a view of its text, so a repeated one takes no more memory."""
+    parts = [pl.Series(each.dictionary).gather(pl.Series(each.indices)) for each in coded.chunks]
+    whole = pl.concat([pl.Series(dtype=pl.String), *parts], rechunk=True)
+    return whole.to_arrow(compat_level=pl.CompatLevel.newest())
 
 
 def is_ordered_text(kind: pa.DataType) -> bool:

@@ -11,6 +11,7 @@ import regex
 
 from fastcloze.ragged import Strings, classify
 from fastcloze.text.edits import Edited
+from fastcloze.text.patterns import Pattern
 from fastcloze.text.spacing import character_test, is_letter, is_unspaced
 
 _SPACE, _RETURN = ord(" "), ord("\r")
@@ -88,13 +89,15 @@ def ignoring(edited: Edited, pattern: str | None) -> Edited:
     """Drop what the user's pattern matches in each text, which it sees without its outer spaces."""
     if not pattern:
         return edited
-    return edited.rewriting(np.arange(len(edited.texts)), partial(_matches, re.compile(pattern)))
+    return edited.rewriting(
+        np.arange(len(edited.texts)), partial(_matches, Pattern("ignore", pattern))
+    )
 
 
-def _matches(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, int, str]]:
+def _matches(pattern: Pattern, text: str) -> Iterator[tuple[int, int, str]]:
     """A match that cuts a word does not count, so `sp` for a pause leaves `spoon` whole."""
     skipped = len(text) - len(text.lstrip())
-    for match in pattern.finditer(text.strip()):
+    for match in pattern.matches(text.strip()):
         start, end = match.start() + skipped, match.end() + skipped
         if start < end and not (_is_inside_a_word(text, start) or _is_inside_a_word(text, end)):
             yield start, end, ""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import regex
 
 from fastcloze.errors import FastclozeError, Option, OptionError
 from fastcloze.ragged import Strings, join, split_by_cost
@@ -14,6 +15,7 @@ from fastcloze.tables.read.columns import WantedColumn, text_column
 from fastcloze.text import spacing, typos
 from fastcloze.text.cleaning import clean
 from fastcloze.text.edits import Spans
+from fastcloze.text.patterns import Pattern
 from fastcloze.text.status import Status
 
 _BRACES = re.compile(r"(\{\{|}}|\{[^{}]+}|[{}])")
@@ -87,14 +89,7 @@ def contexts_of(
 
 
 def require_one_group(pattern: str) -> None:
-    try:
-        n_groups = re.compile(pattern).groups
-    except re.error as error:
-        raise OptionError(
-            Option("target_pattern"),
-            f"is not a regular expression ({error}).",
-            f"Write it {_EXAMPLE}.",
-        ) from None
+    n_groups = Pattern("target_pattern", pattern).require_valid(f"Write it {_EXAMPLE}.")
     if n_groups != 1:
         raise OptionError(
             Option("target_pattern"),
@@ -107,7 +102,7 @@ def take_out_targets(
     sentences: Strings, pattern: str, *, as_written: bool
 ) -> tuple[Strings, pa.Array, np.ndarray]:
     """Return the sentences with a blank in place of their match, the targets and statuses."""
-    find, contexts, targets, status = re.compile(pattern).finditer, [], [], []
+    find, contexts, targets, status = Pattern("target_pattern", pattern).matches, [], [], []
     sentences = sentences if as_written else clean(sentences)
     for sentence in sentences.to_arrow().to_pylist():
         matches = [match for match in find(sentence) if (match[1] or "").strip()]
@@ -131,7 +126,7 @@ def take_out_targets(
     return blanked, pa.array(targets, pa.string()), faults
 
 
-def _leaves_a_mark(match: re.Match[str]) -> bool:
+def _leaves_a_mark(match: regex.Match) -> bool:
     """Whether the marks stand twice, as in `**spoon**` where the pattern has one star a side."""
     sentence, (start, end), (first, last) = match.string, match.span(), match.span(1)
     opening, closing = sentence[start:first].strip(), sentence[last:end].strip()

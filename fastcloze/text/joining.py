@@ -1,7 +1,6 @@
 """Join pieces of text as a writer would: a table's cells, marked regions, or a context and its
 target. `spacing.py` has the rules for one pair of pieces."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +10,7 @@ import pyarrow.compute as pc
 from fastcloze.ragged import Strings, classify, join, matches, ranges
 from fastcloze.text import spacing
 from fastcloze.text.edits import Edited, Spans
+from fastcloze.text.patterns import Pattern
 from fastcloze.text.status import all_ok
 
 # A zero-width space. It marks where two cells meet with no space, until the text is cleaned.
@@ -135,7 +135,7 @@ def without_region_marks(texts: Strings, units: Spans, pattern: str | None) -> E
         np.bincount(texts.row_of(spaces[is_in_a_unit[spaces] == where]), minlength=len(texts))
         for where in (True, False)
     )
-    may_hold_spaces = pattern is None or bool(re.fullmatch(pattern, "a b"))
+    may_hold_spaces = pattern is None or Pattern("word_pattern", pattern).is_whole_match("a b")
     has_regions = (n_inside > 0) | ((n_between == 0) & may_hold_spaces)
     at = at[has_regions[texts.row_of(at)]]
 

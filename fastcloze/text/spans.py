@@ -17,6 +17,7 @@ from fastcloze.ragged import (
 )
 from fastcloze.text import spacing
 from fastcloze.text.edits import Edited, Spans
+from fastcloze.text.patterns import Pattern
 from fastcloze.text.status import Status, all_ok, flag
 
 _OPEN, _CLOSE = b"<strong>", b"</strong>"
@@ -152,7 +153,7 @@ def _is_core(character: str) -> bool:
 
 
 def by_pattern(texts: Strings, pattern: str) -> Spans:
-    by_text = map(re.compile(pattern).finditer, texts.to_arrow().to_pylist())
+    by_text = map(Pattern("word_pattern", pattern).matches, texts.to_arrow().to_pylist())
     return _spans(texts, ([m.span() for m in matches if m[0].strip()] for matches in by_text))
 
 

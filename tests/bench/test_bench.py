@@ -1,15 +1,17 @@
 """What `fastcloze bench` counts and reports. No time is asserted."""
 
 import json
+import tempfile
 from dataclasses import replace
 
 import numpy as np
 import polars as pl
+import psutil
 import pyarrow as pa
 import pytest
 
 from fastcloze import FastclozeError
-from fastcloze.bench.measure import count_work, error_against, first_results
+from fastcloze.bench.measure import Measurement, count_work, error_against, first_results
 from fastcloze.bench.peers import race
 from fastcloze.bench.plan import Plan
 from fastcloze.bench.run import bench
@@ -195,3 +197,26 @@ def test_a_models_warning_is_given_once(tiny_model, monkeypatch, caplog):
 def test_a_workload_has_rows_for_every_core_however_short_the_timing(checkpoint):
     (result,) = quick(checkpoint("gpt2"), workload=["text"], rows=None, threads=3)["results"]
     assert result["rows"] >= 3 * 4 * 50  # A text has 51 words here, of which few are not scored.
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_file_is_open_when_the_temporary_folder_is_removed(
+    tiny_model, tmp_path, monkeypatch, fails
+):
+    """Windows would refuse to remove it."""
+
+    def noting(folder):
+        process = psutil.Process()
+        held = [*process.open_files(), *process.memory_maps()]
+        still_open.append([file.path for file in held if file.path.startswith(folder.name)])
+        cleanup(folder)
+
+    config = json.loads((tiny_model / "config.json").read_text()) | {"vocab_size": 500}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    still_open, cleanup = [], tempfile.TemporaryDirectory.cleanup
+    monkeypatch.setattr(tempfile.TemporaryDirectory, "cleanup", noting)
+    workloads = ["--workload", "cloze", "--precision", "fp32"]
+    if fails:
+        monkeypatch.setattr(Measurement, "record", lambda *_: Plan(rows=0))  # It raises.
+    fastcloze("bench", "-m", tmp_path, "--random-weights", *workloads, *QUICK, ok=not fails)
+    assert still_open[-1] == []

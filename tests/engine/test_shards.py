@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastcloze import Engine, FastclozeError, provenance, scan
-from fastcloze.tables.write.locks import locked
+from fastcloze.locks import output_lock
 from tests.support.checkpoints import write_checkpoint
 from tests.support.helpers import FASTCLOZE, assert_same_rows, cloze_rows, fastcloze
 
@@ -104,7 +104,7 @@ def test_output_never_replaces_the_input(tiny, tmp_path):
 
 
 def test_a_second_run_on_a_folder_is_turned_away(tiny, tmp_path):
-    with locked(tmp_path), pytest.raises(FastclozeError, match="Another fastcloze run"):
+    with output_lock(tmp_path), pytest.raises(FastclozeError, match="Another fastcloze run"):
         tiny.score(ROWS, out=tmp_path)
 
 
@@ -146,7 +146,10 @@ def test_the_marker_goes_while_the_lock_is_held(tiny, tmp_path, monkeypatch):
 
     def noting(path, *arguments, **options):
         if Path(path).name == "INCOMPLETE":
-            with pytest.raises(FastclozeError, match="Another fastcloze run"), locked(tmp_path):
+            with (
+                pytest.raises(FastclozeError, match="Another fastcloze run"),
+                output_lock(tmp_path),
+            ):
                 pass
             was_locked.append(path)
         unlink(path, *arguments, **options)

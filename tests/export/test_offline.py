@@ -1,9 +1,15 @@
 """A node without a network, after a login node has filled the hub's cache from a loopback hub."""
 
+import errno
+import fcntl
 import hashlib
 import json
+import os
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,11 +20,11 @@ import pytest
 from filelock import FileLock
 from safetensors.numpy import load_file, save_file
 
-from fastcloze import Engine, FastclozeError
+from fastcloze import Engine, FastclozeError, locks
 from fastcloze.export.cache import ModelSource
 from fastcloze.export.checkpoint import Checkpoint
 from tests.support.checkpoints import write_checkpoint
-from tests.support.helpers import assert_same_rows, cloze_rows, wait_for
+from tests.support.helpers import EXAMPLES, assert_same_rows, cloze_rows, fastcloze, wait_for
 from tests.support.internals import bundle_of
 
 NAME, COMMIT = "lab/model", "a" * 40
@@ -81,18 +87,21 @@ def repository(tmp_path, monkeypatch):
     return folder
 
 
-def download_and_go_offline(folder, names, monkeypatch):
+@contextmanager
+def serving(folder, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder = folder
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        address = f"http://127.0.0.1:{server.server_port}"
         try:
-            huggingface_hub.snapshot_download(
-                NAME, allow_patterns=names, endpoint=address, token=False
-            )
+            yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def download_and_go_offline(folder, names, monkeypatch):
+    with serving(folder, monkeypatch) as address:
+        huggingface_hub.snapshot_download(NAME, allow_patterns=names, endpoint=address, token=False)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
 
@@ -123,6 +132,79 @@ def test_a_needed_file_that_is_not_cached_is_blamed_on_the_connection(
     )
     with pytest.raises(FastclozeError, match=r"^lab/model is not a folder.*offline machine"):
         Engine(NAME, device="cpu")
+
+
+class RefusingProxy(BaseHTTPRequestHandler):
+    def do_CONNECT(self):
+        self.send_error(403)
+
+    do_GET = do_HEAD = do_CONNECT
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def refused(tmp_path):
+    """Run `score` in a process whose every request is answered 403, by a proxy or by the hub."""
+
+    def run(name, *, by_a_proxy, ok):
+        with ThreadingHTTPServer(("127.0.0.1", 0), RefusingProxy) as server:
+            threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+            address = f"http://127.0.0.1:{server.server_port}"
+            env = {k: v for k, v in os.environ.items() if not re.search("(?i)proxy|^HF_", k)}
+            env |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_ENDPOINT": address}
+            if by_a_proxy:
+                env |= {"HTTPS_PROXY": address, "HF_ENDPOINT": address.replace("http", "https")}
+            try:
+                return fastcloze("score", EXAMPLES / "cloze.csv", "-m", name, env=env, ok=ok)
+            finally:
+                server.shutdown()
+
+    return run
+
+
+def test_a_cached_model_runs_behind_a_proxy_that_refuses_the_hub(repository, monkeypatch, refused):
+    download_and_go_offline(repository, LOADED, monkeypatch)
+    assert "surprisal_bits" in refused(NAME, by_a_proxy=True, ok=True).stdout
+
+
+@pytest.mark.parametrize("by_a_proxy", [False, True])
+def test_a_refusal_says_whose_it_is(repository, refused, by_a_proxy):
+    message = refused(NAME, by_a_proxy=by_a_proxy, ok=False).stderr
+    assert "403" in message
+    assert ("the proxy said" in message, "hf auth login" in message) == (by_a_proxy, not by_a_proxy)
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS])
+def test_a_disk_without_locks_takes_the_download_the_cache_and_the_output(
+    repository, tmp_path, monkeypatch, number
+):
+    def flock(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    (repository / "model-00001-of-00001.safetensors").unlink()
+    monkeypatch.setattr(fcntl, "flock", flock)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / ".lock").touch()  # As a killed run leaves it.
+    with serving(repository, monkeypatch) as address:
+        download = partial(huggingface_hub.snapshot_download, endpoint=address, token=False)
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        engine = Engine(NAME, device="cpu", precision="fp16")
+        found = engine.score(cloze_rows(4), out=tmp_path / "out")
+    assert found.collect()["status"].to_list() == ["ok"] * 4
+
+
+def test_two_exports_take_turns_on_a_disk_without_locks(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("FASTCLOZE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(locks, "has_locks", lambda folder: False)
+    source = ModelSource(str(write_checkpoint(tmp_path / "m")))
+    with ThreadPoolExecutor(1) as pool:
+        with locks.cache_lock(source.bundle().folder, "exporting"):
+            export = pool.submit(source.bundle, refresh=True)
+            wait_for(lambda: "Waiting" in caplog.text or export.done())
+            assert not export.done()
+        assert export.result(timeout=60).precisions == ["fp32"]
 
 
 def test_a_wait_names_the_work_and_the_lock_whose_removal_ends_it(tmp_path, monkeypatch, caplog):

@@ -20,8 +20,8 @@ from fastcloze import FastclozeError, choose, stimuli
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.options import ScoreOptions
 from fastcloze.engine.tasks.score import Score
+from fastcloze.locks import output_lock
 from fastcloze.studies.priming import stimuli as building
-from fastcloze.tables.write.locks import locked
 from fastcloze.tables.write.output import Output
 from tests.support.helpers import EXAMPLES, FASTCLOZE, cloze_rows, state_of
 from tests.support.internals import write_rows
@@ -128,7 +128,7 @@ def test_a_finished_file_leaves_what_is_not_its_own(tiny, results):
 
 def test_a_second_run_is_turned_away_during_the_merge(tiny, results):
     write(tiny, results / "x.csv")
-    with locked(results / "x.csv.shards"), pytest.raises(FastclozeError, match="Another"):
+    with output_lock(results / "x.csv.shards"), pytest.raises(FastclozeError, match="Another"):
         write(tiny, results / "x.csv")
 
 

@@ -97,6 +97,20 @@ class Task(ABC):
         return []
 
 
+def some_texts_at_a_time(
+    table: pa.Table,
+    column: str,
+    encoder: Encoder,
+    slices: Callable[[pa.Table], Iterator[OutputSlice]],
+) -> Iterator[OutputSlice]:
+    """Yield the table's slices, for a task whose arrays have an entry for every word or token."""
+    for rows in split_by_cost(
+        np.diff(text_column(table, column).offsets), encoder.limits.text_bytes
+    ):
+        for output in slices(table[rows]):
+            yield replace(output, rows=output.rows + rows.start)
+
+
 def result_bytes(outputs: Outputs, sizes: Sizes) -> int:
     n_floats = sum(outputs.vector_widths(sizes.hidden).values()) + len(outputs.lens)
     return 4 * n_floats + 24 * (outputs.top_k + outputs.n_next)

@@ -18,6 +18,7 @@ from fastcloze.engine.tasks.base import (
     pooled,
     result_columns,
     slice_ranges,
+    some_texts_at_a_time,
     span_columns,
     vector_columns,
 )
@@ -82,6 +83,10 @@ class Embed(Task):
         return Outputs(layers=layers, combine=self.options.combine, segments=self.options.segments)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
+        of_texts = partial(self._of_texts, encoder=encoder)
+        return some_texts_at_a_time(table, self.options.text_column, encoder, of_texts)
+
+    def _of_texts(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         texts, spans = self.find_spans(table)
         labels = span_columns(texts, spans, "span_index")
         objective = objective_of(encoder, self.settings)

@@ -13,7 +13,14 @@ import pyarrow as pa
 
 from fastcloze.engine.objectives import OBJECTIVES, objective_of
 from fastcloze.engine.objectives.base import ScoreReadouts
-from fastcloze.engine.tasks.base import Columns, OutputSlice, pooled, result_columns, vector_columns
+from fastcloze.engine.tasks.base import (
+    Columns,
+    OutputSlice,
+    pooled,
+    result_columns,
+    some_texts_at_a_time,
+    vector_columns,
+)
 from fastcloze.engine.tasks.running_text import Covering, RunningText, cover
 from fastcloze.engine.tasks.scoring import score_spans, surprisals, total_columns
 from fastcloze.errors import Option, refuse_beside
@@ -48,7 +55,10 @@ class PerText(RunningText):
         return replace(super().outputs(sizes), top_k=0)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        return self.score_texts(self.shown_texts(table).texts, encoder)
+        def of_texts(rows: pa.Table) -> Iterator[OutputSlice]:
+            return self.score_texts(self.shown_texts(rows).texts, encoder)
+
+        return some_texts_at_a_time(table, self.options.text_column, encoder, of_texts)
 
     def score_texts(
         self, given: Strings, encoder: Encoder, faults: np.ndarray | None = None

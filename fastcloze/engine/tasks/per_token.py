@@ -15,6 +15,7 @@ from fastcloze.engine.tasks.base import (
     Columns,
     OutputSlice,
     result_columns,
+    some_texts_at_a_time,
     span_columns,
     vector_columns,
 )
@@ -54,7 +55,10 @@ class PerToken(RunningText):
         return replace(self.outputs(encoder.sizes), top_k=0)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        return (self._of_cells if self.options.has_cells else self._of_texts)(table, encoder)
+        if self.options.has_cells:
+            return self._of_cells(table, encoder)
+        of_texts = partial(self._of_texts, encoder=encoder)
+        return some_texts_at_a_time(table, self.options.text_column, encoder, of_texts)
 
     def _of_cells(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         """The tokens of a cell are scored as that cell is, so they add up to its score."""

@@ -17,7 +17,7 @@ from fastcloze.engine.options import PredictOptions
 from fastcloze.engine.tasks import word_search
 from fastcloze.engine.tasks.base import Columns, OutputSlice, Task
 from fastcloze.engine.tasks.word_search import MAX_PIECES, Prefixes, WordSearch
-from fastcloze.errors import FastclozeError, Option, OptionError
+from fastcloze.errors import FastclozeError, Option
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import BITS_PER_NAT, Outputs, Results
 from fastcloze.ragged import (
@@ -39,7 +39,6 @@ from fastcloze.text.status import Note, Status, flag, verdict_columns
 from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
 from fastcloze.text.whole_words import whole_words
 
-MAX_WORDS = 1000
 _BYTES_PER_TOKEN = 48  # While a prefix is packed, and while a next token is weighed.
 
 Run = Callable[[Schedule], Results]
@@ -54,8 +53,6 @@ class Predict(Task):
 
     def __post_init__(self) -> None:
         require_one_context(self.options.context_column != "context", self.options.context_template)
-        if self.options.top_k > MAX_WORDS:
-            raise OptionError(Option("top_k"), f"is from 1 to {MAX_WORDS:,} words.")
 
     @property
     def settings(self) -> ContextSettings:

@@ -1,10 +1,10 @@
 """What the three tasks of `words` share: their input, and their options."""
 
-import re
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastcloze.engine.objectives.base import ContextSettings, Objective
 from fastcloze.engine.options import WordsOptions
@@ -16,10 +16,11 @@ from fastcloze.ragged import Strings
 from fastcloze.tables.read.columns import WantedColumn, text_column
 from fastcloze.tables.read.source import Source
 from fastcloze.text.blanks import CLOSERS, MASKS
-from fastcloze.text.cleaning import ignoring
+from fastcloze.text.cleaning import clean, ignoring
 from fastcloze.text.doubts import Doubts
 from fastcloze.text.doubts.words import check_texts
 from fastcloze.text.edits import Edited
+from fastcloze.text.patterns import Pattern
 from fastcloze.text.status import Status, all_ok, flag
 from fastcloze.text.tokens import SpanTokens, Tokens
 
@@ -54,11 +55,7 @@ class RunningText(Scoring):
         if options.context_words:  # Each word then has a window of its own.
             refuse_beside(Option("context_words"), stride=options.stride)
         for name, example in {"word_pattern": r"\S+ or \w+", "ignore": r"<EOS>|\{BR\}"}.items():
-            try:
-                re.compile(getattr(options, name) or "")
-            except re.error as error:
-                problem = f"is not a regular expression ({error})."
-                raise OptionError(Option(name), problem, f"Try {example}.") from None
+            Pattern(name, getattr(options, name) or "").require_valid(f"Try {example}.")
 
     def _refuse_own_words(self, other: Option) -> None:
         refuse_beside(
@@ -97,6 +94,7 @@ class RunningText(Scoring):
 
     def doubts(self, source: Source) -> Doubts:
         options = self.options
+        self._require_quick_patterns(source)
         allowed = [*MASKS, *(CLOSERS if options.segments else ())]  # A blank has its own status.
         doubts = Doubts(allowed=[marker.decode() for marker in allowed], ignored=options.ignore)
         if options.has_cells:
@@ -106,6 +104,20 @@ class RunningText(Scoring):
             columns = (self.shown_texts(table).texts for table in source.tables())
             check_texts(columns, doubts, may_be_single_words=is_said)
         return doubts
+
+    def _require_quick_patterns(self, source: Source) -> None:
+        options, first_row = self.options, 0
+        for table in source.tables() if options.ignore or options.word_pattern else ():
+            if options.ignore:
+                cells = pc.utf8_trim_whitespace(text_column(table, options.text_column).to_arrow())
+                Pattern("ignore", options.ignore).require_quick(
+                    Strings.from_arrow(cells), first_row
+                )
+            if options.word_pattern:
+                texts = self.shown_texts(table).texts
+                texts = texts if options.as_written else clean(texts)
+                Pattern("word_pattern", options.word_pattern).require_quick(texts, first_row)
+            first_row += len(table)
 
     def prepared(self, source: Source) -> Source:
         return self.regions.with_whole_texts(source) if self.options.has_cells else source

@@ -14,6 +14,8 @@ from fastcloze.engine.tasks.scoring import Scoring
 from fastcloze.errors import FastclozeError, Option, OptionError, refuse_beside
 from fastcloze.ragged import Strings
 from fastcloze.tables.read.columns import WantedColumn, text_column
+from fastcloze.tables.read.source import Source
+from fastcloze.text.cleaning import clean
 from fastcloze.text.contexts import (
     context_columns,
     contexts_of,
@@ -21,6 +23,8 @@ from fastcloze.text.contexts import (
     require_one_group,
     take_out_targets,
 )
+from fastcloze.text.doubts import Doubts
+from fastcloze.text.patterns import Pattern
 from fastcloze.text.status import all_ok
 from fastcloze.text.tokens import Encoder
 
@@ -87,6 +91,15 @@ class Score(Scoring):
         if self.options.target and self.options.target_pattern is None:
             wanted.append(WantedColumn(self.options.target_column, Option("target_column")))
         return wanted
+
+    def doubts(self, source: Source) -> Doubts:
+        written, first_row = self.options.target_pattern, 0
+        for table in source.tables() if written else ():
+            texts = self._contexts(table)
+            texts = texts if self.options.as_written else clean(texts)
+            Pattern("target_pattern", written or "").require_quick(texts, first_row)
+            first_row += len(table)
+        return Doubts()
 
     def texts(self, table: pa.Table) -> dict[str, Strings]:
         is_given = self.options.target and self.options.target_pattern is None

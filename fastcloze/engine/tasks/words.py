@@ -10,7 +10,7 @@ from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.objectives.base import Objective
 from fastcloze.engine.options import WordsOptions
 from fastcloze.engine.tasks import regions
-from fastcloze.engine.tasks.base import OutputSlice, span_columns
+from fastcloze.engine.tasks.base import OutputSlice, some_texts_at_a_time, span_columns
 from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.per_token import PerToken
 from fastcloze.engine.tasks.running_text import RunningText
@@ -20,7 +20,15 @@ from fastcloze.tables.read.columns import list_column, text_column
 from fastcloze.text.cleaning import cleaned, ignoring
 from fastcloze.text.edits import Edited, Spans
 from fastcloze.text.joining import without_region_marks
-from fastcloze.text.spans import are_phrases, as_listed, at_white_space, by_pattern, failed, merge
+from fastcloze.text.spans import (
+    are_phrases,
+    as_listed,
+    at_every_space,
+    at_white_space,
+    by_pattern,
+    failed,
+    merge,
+)
 from fastcloze.text.status import Status
 from fastcloze.text.tokens import Encoder
 
@@ -48,8 +56,10 @@ class Words(RunningText):
         return f"A text needs words and no blank. A {listed} must list all of them, in order."
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
-        of_rows = self._of_cells if self.options.has_cells else self._of_texts
-        return of_rows(table, objective_of(encoder, self.settings))
+        objective, column = objective_of(encoder, self.settings), self.options.text_column
+        if self.options.has_cells:
+            return self._of_cells(table, objective)
+        return some_texts_at_a_time(table, column, encoder, lambda t: self._of_texts(t, objective))
 
     def _of_cells(self, table: pa.Table, objective: Objective) -> Iterator[OutputSlice]:
         texts, spans, seams, _ = self.regions.cells_of(table, objective)
@@ -75,10 +85,10 @@ class Words(RunningText):
         options = self.options
         if options.words_column:
             words = as_listed(texts, self._listed(list_column(table, options.words_column)))
-        elif (
-            options.word_pattern or options.correct_boundaries
-        ):  # The correction keeps punctuation.
-            words = by_pattern(texts, options.word_pattern or r"\S+")
+        elif options.word_pattern:
+            words = by_pattern(texts, options.word_pattern)
+        elif options.correct_boundaries:  # The correction keeps punctuation.
+            words = at_every_space(texts)
         else:
             words = at_white_space(texts)
         words = words[status[words.row] == Status.OK]

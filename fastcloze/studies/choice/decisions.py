@@ -30,11 +30,13 @@ def scored_rows(source: Source, shards: AnyPath) -> Iterator[tuple[pa.Table, pl.
     """Consecutive rows of the input, each time with the scores of all of their options."""
     tables, held = source.tables(), source.no_rows()
     for scores in _whole_rows(shards):
-        count = scores["row"][-1] - scores["row"][0] + 1
-        while len(held) < count:
-            held = pa.concat_tables([held, next(tables)])
-        yield held.slice(0, count), scores
-        held = held.slice(count)
+        while len(scores):  # The input comes in tables of bounded size.
+            held = held if len(held) else next(filter(len, tables))
+            first = scores["row"][0]
+            count = min(scores["row"][-1] - first + 1, len(held))
+            n_options = scores["row"].search_sorted(first + count, "left")
+            yield held[:count], scores[:n_options]
+            held, scores = held[count:], scores[n_options:]
 
 
 def _whole_rows(shards: AnyPath) -> Iterator[pl.DataFrame]:

@@ -16,13 +16,14 @@ from fastcloze.engine.tasks.choose import choose_task
 from fastcloze.errors import Option, OptionError
 from fastcloze.options import DEFAULT_MODEL, MultiPiece, Repeatable, Writing
 from fastcloze.paths import AnyPath, PathLike
+from fastcloze.ragged import split_by_cost
 from fastcloze.studies import common, scores
 from fastcloze.studies.choice.decisions import decide, result_columns, scored_rows
 from fastcloze.studies.choice.summary import COLUMNS, Tally, draw_accuracy
 from fastcloze.tables.read.columns import find_column, fold
 from fastcloze.tables.read.in_memory import Data, as_table
 from fastcloze.tables.read.options import ReadOptions, reading_in
-from fastcloze.tables.read.schemas import decoded_bytes, without_unused_categories
+from fastcloze.tables.read.schemas import bytes_by_row, without_unused_categories
 from fastcloze.tables.read.source import Source, open_source
 from fastcloze.tables.write.delimited import write_delimited
 from fastcloze.tables.write.layout import keep_names
@@ -199,10 +200,8 @@ def _beside_the_input(
     """
     row = (decided["row"] - decided["row"][0]).to_numpy()
     is_left_out = (np.bincount(row)[row] > _MOST_REPEATS) & (decided["option_index"] > 0).to_numpy()
-    n_repeated_bytes = decoded_bytes(given.drop_columns([listed] if listed else []))
-    n_options = _WRITE_BYTES * len(given) // (n_repeated_bytes + 1) + 1
-    for first in range(0, len(row), n_options):
-        some = slice(first, first + n_options)
+    row_bytes = bytes_by_row(given.drop_columns([listed] if listed else []))
+    for some in split_by_cost(row_bytes[row], _WRITE_BYTES):
         results = decided[some].to_arrow()
         columns = {"row": results["row"]}
         for name in given.column_names:

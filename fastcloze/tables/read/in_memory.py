@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from fastcloze.errors import FastclozeError, first_line, log
+from fastcloze.paths import as_glob
 from fastcloze.tables.read.formats import TABLE_SUFFIXES
 
 Data = Any  # A path, several paths, a polars, pandas or Arrow table, or a dict of columns.
@@ -117,7 +118,7 @@ def _exists(text: str) -> bool:
     """Unlike pathlib, these two functions accept a text that is too long to be a name."""
     if os.path.lexists(text):
         return True
-    return "/" in text and "\0" not in text and bool(glob.glob(text))  # noqa: PTH207
+    return "/" in text and "\0" not in text and bool(glob.glob(as_glob(text)))  # noqa: PTH207
 
 
 def _are_paths(texts: list[str], text_column: str | None) -> bool:

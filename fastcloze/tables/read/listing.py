@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from fastcloze.errors import FastclozeError, log
-from fastcloze.paths import AnyPath, S3Path, natural_order
+from fastcloze.paths import AnyPath, S3Path, as_glob, natural_order
 from fastcloze.tables.footer import INCOMPLETE, finished_shards, read_footer, shard_paths
 from fastcloze.tables.read.formats import is_named_as_table
 from fastcloze.tables.read.input_file import Keys
@@ -80,7 +80,10 @@ def _folder_contents(folder: AnyPath) -> tuple[list[AnyPath], list[AnyPath]]:
 def _matches(pattern: AnyPath) -> list[AnyPath]:
     parts = _parts(pattern)
     first = next(at for at, part in enumerate(parts) if _WILDCARD.search(part))
-    top = S3Path("/".join(parts[:first])) if isinstance(pattern, S3Path) else Path(*parts[:first])
+    top: AnyPath = S3Path("/".join(parts[:first]))
+    if isinstance(pattern, Path):
+        top = next(folder for folder in pattern.parents if folder.is_dir() or not folder.name)
+        first = len(top.parts)
     try:
         matches: list[AnyPath] = [*top.glob("/".join(parts[first:]))]
     except ValueError as error:
@@ -97,7 +100,7 @@ def would_list(given: AnyPath, file: AnyPath) -> bool:
         return folder == given.resolve() and is_named_as_table(file)
     if given.exists() or not is_named_as_table(file):
         return False
-    pattern, name = str(given.resolve()), str(file.resolve())
+    pattern, name = as_glob(str(given.resolve())), str(file.resolve())
     return fnmatch(name, pattern.replace("**/", "*")) and (
         "**" in pattern or len(_parts(given.resolve())) == len(_parts(file.resolve()))
     )

@@ -1,8 +1,12 @@
 """Keep columns in plain types, under one schema, and with no more categories than they need."""
 
+from collections.abc import Iterator
+
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastcloze.ragged import split_by_cost
 from fastcloze.tables.read.columns import distinct_names, fold
 
 # A list of categories up to this size is kept whole, so that a factor keeps its unused levels.
@@ -42,6 +46,39 @@ def _decoded_bytes(chunk: pa.Array) -> int:
         return 8 * len(chunk)
     lengths = pc.binary_length(chunk.dictionary).take(chunk.indices)
     return int(chunk.indices.nbytes + pc.sum(lengths, min_count=0).as_py())
+
+
+def bytes_by_row(table: pa.Table) -> np.ndarray:
+    """Return the size of each row, as if each categorical cell held a copy of its text."""
+    sizes = np.zeros(len(table), np.int64)
+    for column in table.columns if len(table) else ():
+        sizes += np.concatenate([_bytes_by_cell(chunk) for chunk in column.chunks])
+    return sizes
+
+
+def in_parts(table: pa.Table, max_bytes: int) -> Iterator[pa.Table]:
+    """Yield at least one run of rows. Each takes at most `max_bytes`, unless it is one row."""
+    return (table[some] for some in split_by_cost(bytes_by_row(table), max_bytes))
+
+
+def _bytes_by_cell(cells: pa.Array) -> np.ndarray:
+    kind = cells.type
+    if isinstance(cells, pa.ExtensionArray):
+        return _bytes_by_cell(cells.storage)
+    if pa.types.is_struct(kind):
+        return sum(map(_bytes_by_cell, cells.flatten()), np.ones(len(cells), np.int64))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        ends = np.cumsum(pc.list_value_length(cells).fill_null(0).to_numpy())
+        return 8 + np.diff(
+            np.append(0, _bytes_by_cell(cells.flatten())).cumsum()[np.append(0, ends)]
+        )
+    if has_lengths(kind):
+        lengths = pc.binary_length(cells)
+    elif pa.types.is_dictionary(kind) and has_lengths(kind.value_type):
+        lengths = pc.binary_length(cells.dictionary).take(cells.indices)
+    else:
+        return np.full(len(cells), cells.nbytes // max(len(cells), 1) + 1)
+    return 8 + lengths.fill_null(0).to_numpy().astype(np.int64)
 
 
 def has_lengths(kind: pa.DataType) -> bool:

@@ -7,9 +7,13 @@ error such as #N/A are both empty cells, so a broken sheet could not be told.
 import datetime
 import re
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import islice
+from functools import partial
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +28,9 @@ from fastcloze.tables.read.reader import HEADER_SEARCH_LINES, Reader
 # shape, such as _x1024_, is the user's own text: openpyxl has already unescaped the underscores.
 _ESCAPED = re.compile("_x00[01][0-9A-F]_|_xD[89AB][0-9A-F]{2}__xD[C-F][0-9A-F]{2}_")
 _MOST_EMPTY_COLUMNS = 20  # If more columns than this have no name and no cell, they are left out.
+_PART_ROWS = 4096
+
+Cells = dict[int, Any]  # A row's values by their columns, from 0.
 
 
 def read_workbook(path: Path, options: ReadOptions, wanted: Sequence[WantedColumn]) -> Reader:
@@ -44,48 +51,76 @@ def _read(path: Path, file: Any, options: ReadOptions, wanted: Collection[str]) 
 
     with closing(load_workbook(file, read_only=True, data_only=True)) as book:
         sheet, top = _find_table(path, book, options, wanted if options.header else ())
-        rows = list(islice(_rows(sheet), top, None))
+        rows = _Rows(islice(_rows(sheet), top, None), top, has_header=options.header)
     where = f"{path}, sheet {sheet.title!r}"
-    if any(None in row for row in rows):
+    if rows.valueless:
         with closing(load_workbook(file, read_only=True)) as book:
-            _require_results(where, islice(_rows(book[sheet.title]), top, None), rows, top)
-    if not rows:
+            _require_results(
+                where, islice(_rows(book[sheet.title], "data_type"), top, None), rows.valueless, top
+            )
+    if not rows.n_read:
         raise FastclozeError(f"{where} is empty. It needs a header row and rows.")
 
-    # Only the filled cells are kept, since one stray cell can make a sheet 16,384 columns wide.
-    top_row, *body = (
-        {at: text for at, cell in enumerate(row) if cell is not None and (text := _text(cell))}
-        for row in rows
-    )
-    if not options.header:
-        top_row, body = {}, [top_row, *body]
-    filled, n_given = set(top_row).union(*body), len(body)
-    header = [top_row.get(at, "").strip() for at in range(max(filled, default=-1) + 1)]
+    filled = rows.filled
+    header = [rows.header.get(at, "").strip() for at in range(max(filled, default=-1) + 1)]
     for name in wanted:
         find_column(header, name)  # Refuse a wanted name that stands twice in the header.
     if top and options.skip_rows is None:
         log.warning(f"{where}: the header is taken from row {top + 1}.")
-    body = [row for row in body if "".join(row.values()).strip()]
-    if n_empty := n_given - len(body):
+    if n_empty := rows.n_read - options.header - rows.n_kept:
         log.warning(f"{where}: {n_empty:,} rows with no text in any cell are passed over.")
-    columns = {at: pa.array([row.get(at, "") for row in body], pa.string()) for at in filled}
-    names, empty = distinct_names(header), pa.repeat("", len(body))
 
-    is_sparse = len(header) - len(filled) > _MOST_EMPTY_COLUMNS
+    names, is_sparse = distinct_names(header), len(header) - len(filled) > _MOST_EMPTY_COLUMNS
     kept = sorted(filled) if is_sparse else range(len(header))
-    table = pa.table({names[at]: columns.get(at, empty) for at in kept})
+    table = pa.table({names[at]: rows.column(at) for at in kept})
     return Reader(
         table.schema,
-        len(body),
+        rows.n_kept,
         lambda: iter([table]),
         f"{sheet.title} {top}{'' if options.header else ' no header'}",
         is_untyped=True,
     )
 
 
-def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
+def _rows(sheet: Any, part: str = "value") -> Iterator[Cells]:
+    """Yield only the cells that the file has. openpyxl would fill each row up to its last cell,
+    which one stray cell can put in column 16,384."""
     sheet.reset_dimensions()  # Some programs state a sheet's size wrongly, which would drop rows.
-    return iter(sheet.iter_rows(values_only=True))
+    sheet._get_row = lambda cells, *_: [(cell["column"] - 1, cell[part]) for cell in cells]
+    return map(dict, sheet.iter_rows(values_only=True))
+
+
+class _Rows:
+    """A sheet's rows as text, which go into Arrow some at a time."""
+
+    def __init__(self, rows: Iterator[Cells], top: int, *, has_header: bool) -> None:
+        self.n_read = self.n_kept = 0
+        self.filled: set[int] = set()  # The columns that have any text.
+        # By column, the rows whose cell has no value: it has only a style, or is a formula.
+        self.valueless: dict[int, array[int]] = defaultdict(partial(array, "i"))
+        texts = map(self._texts, count(top + 1), rows)
+        self.header = next(texts, {}) if has_header else {}
+        body = (row for row in texts if "".join(row.values()).strip())
+        self._parts: list[tuple[int, dict[int, pa.Array]]] = []
+        while some := list(islice(body, _PART_ROWS)):
+            columns = {at: [row.get(at, "") for row in some] for at in set().union(*some)}
+            self._parts.append(
+                (len(some), {at: pa.array(c, pa.string()) for at, c in columns.items()})
+            )
+            self.n_kept += len(some)
+
+    def _texts(self, number: int, cells: Cells) -> dict[int, str]:
+        for at, value in cells.items():
+            if value is None:
+                self.valueless[at].append(number)
+        texts = {at: text for at, value in cells.items() if (text := _text(value))}
+        self.filled.update(texts)
+        self.n_read += 1
+        return texts
+
+    def column(self, at: int) -> pa.ChunkedArray:
+        parts = [columns.get(at, pa.repeat("", size)) for size, columns in self._parts]
+        return pa.chunked_array(parts, pa.string())
 
 
 def _find_table(
@@ -102,7 +137,10 @@ def _find_table(
     last = HEADER_SEARCH_LINES if options.skip_rows is None else first + 1
     tables = []
     for sheet in sheets:
-        heads = ({fold(_text(cell)) for cell in row} for row in islice(_rows(sheet), first, last))
+        heads = (
+            {fold(_text(cell)) for cell in row.values()}
+            for row in islice(_rows(sheet), first, last)
+        )
         tops = [at for at, head in enumerate(heads, first) if set(map(fold, wanted)) <= head]
         tables += [(sheet, top) for top in tops[:1]]
     if len(tables) > 1:
@@ -119,7 +157,7 @@ def _find_table(
 
 
 def _require_results(
-    where: str, written: Iterator[tuple[Any, ...]], rows: list[tuple[Any, ...]], top: int
+    where: str, written: Iterator[Cells], valueless: Mapping[int, Sequence[int]], top: int
 ) -> None:
     """Refuse a column in which no formula has a stored result, as when a script wrote the file.
 
@@ -127,10 +165,13 @@ def _require_results(
     """
     has_result: dict[int, bool] = {}
     first_row: dict[int, int] = {}
-    for number, (formulas, values) in enumerate(zip(written, rows, strict=True), top + 1):
-        for at, (formula, value) in enumerate(zip(formulas, values, strict=True)):
-            if formula != value:
-                has_result[at] = has_result.get(at, False) or value is not None
+    for number, cells in enumerate(written, top + 1):
+        for at, kind in cells.items():
+            if kind == "f" and at in valueless:
+                place = bisect_left(valueless[at], number)
+                has_result[at] = (
+                    has_result.get(at) or number not in valueless[at][place : place + 1]
+                )
                 first_row.setdefault(at, number)
     if lacking := [at for at, has in has_result.items() if not has]:
         at = lacking[0]

@@ -1,13 +1,15 @@
 """Put the user's columns beside the results."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from fastcloze.errors import log
+from fastcloze.ragged import split_by_cost
 from fastcloze.tables.read.columns import find_column, fold
+from fastcloze.tables.read.schemas import bytes_by_row
 from fastcloze.tables.read.source import Block
 
 
@@ -18,10 +20,12 @@ def beside_the_input(
     left_out: list[str],
     command: str,
     reserved: list[str],
-) -> pa.Table:
-    """Make the output's columns: `row`, the user's own but for `left_out`, and the results.
+    max_bytes: int,
+) -> Iterator[pa.Table]:
+    """Yield the output's rows: `row`, the user's columns but for `left_out`, and the results.
 
     None of the user's keeps a name that is `reserved` for a column that will be added later.
+    The user's cells in one table take about `max_bytes` at most, however often they repeat.
     """
     dropped = {find_column(block.table.column_names, name) for name in left_out}
     kept = [name for name in block.table.column_names if name not in dropped]
@@ -29,17 +33,25 @@ def beside_the_input(
     names = keep_names(
         kept, ["row", *results, *reserved], expected=["start", "end", "word"], where=where
     )
-    given = block.table.select(kept)
-    if len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
-        given = given.slice(rows[0], len(rows))
-    else:
-        given = given.take(rows)
-    columns = dict(zip(names.values(), given.columns, strict=True))
-    table = pa.table({"row": rows + block.first_row} | columns | results)
-    for at, field in enumerate(given.schema, 1):
-        if field.metadata:  # It names a type that Arrow does not know, such as pandas' period.
-            table = table.set_column(at, field.with_name(table.field(at).name), table[at])
-    return table
+    computed = pa.table({"row": rows + block.first_row} | results)
+    for some, given in repeated(block.table.select(kept), rows, max_bytes):
+        table = computed[some]
+        for at, field in enumerate(given.schema):  # Metadata may name a type, as pandas' period.
+            table = table.add_column(
+                at + 1, field.with_name(names[field.name]).with_nullable(True), given[at]
+            )
+        yield table
+
+
+def repeated(table: pa.Table, rows: np.ndarray, max_bytes: int) -> Iterator[tuple[slice, pa.Table]]:
+    """Yield at least one range of the ascending `rows`, each with those rows of the table."""
+    first, end = (rows[0], rows[-1] + 1) if len(rows) else (0, 0)
+    table, rows = table[first:end], rows - first
+    if not table.num_columns or (end - first == len(rows) and (np.diff(rows) == 1).all()):
+        yield slice(0, len(rows)), table
+        return
+    for some in split_by_cost(bytes_by_row(table)[rows], max_bytes):
+        yield some, table.take(rows[some])
 
 
 def keep_names(

@@ -27,7 +27,8 @@ from fastcloze.errors import (
 )
 from fastcloze.files import atomic, explained, remove_temporary_files, stamp
 from fastcloze.lazy import pl
-from fastcloze.options import Writing
+from fastcloze.locks import output_lock
+from fastcloze.options import USUAL_LIMITS, Writing
 from fastcloze.paths import AnyPath, is_inside, is_same_file
 from fastcloze.tables.footer import (
     INCOMPLETE,
@@ -44,10 +45,10 @@ from fastcloze.tables.footer import (
 from fastcloze.tables.portable import with_portable_types
 from fastcloze.tables.read.formats import TABLE_SUFFIXES
 from fastcloze.tables.read.listing import would_list
+from fastcloze.tables.read.schemas import in_parts
 from fastcloze.tables.read.source import Source
 from fastcloze.tables.write import merging
 from fastcloze.tables.write.delimited import write_delimited
-from fastcloze.tables.write.locks import locked
 from fastcloze.tables.write.receipts import RECEIPT, footer_by_receipt, write_receipt
 from fastcloze.tables.write.shards import (
     ShardWriter,
@@ -160,7 +161,7 @@ class Output:
         """Yield a writer for the run's missing shards. Those that are there decide their size."""
         assert self.is_claimed
         folder = run.folder
-        with explained(self.path), nullcontext() if folder == self.root else locked(folder):
+        with explained(self.path), nullcontext() if folder == self.root else output_lock(folder):
             kept = survey(folder, footer, overwrite=False).kept  # Now the precision is known too.
             shard_rows = next((shard["shard_rows"] for shard in kept.values()), shard_rows)
             with ShardWriter(folder, footer, int(shard_rows), kept) as writer:
@@ -343,7 +344,7 @@ class Output:
         if self.is_claimed:
             return
         with explained(self.path):
-            self._lock.enter_context(locked(self.root))
+            self._lock.enter_context(output_lock(self.root))
             unusable = self._survey()  # Again, because another run may have ended meanwhile.
             self.is_claimed = True
             # A reader that looks only at the runs' folders must meet a marker too.
@@ -366,7 +367,8 @@ class Output:
         tables = merging.merged_rows({run.partition: run.folder for run in self._runs})
         if not is_text_file(self.path):
             return merging.write_parquet(self.path, tables, footer)
-        frames = (pl.DataFrame(with_portable_types(table)) for table in tables)
+        parts = (part for table in tables for part in in_parts(table, USUAL_LIMITS.block_bytes))
+        frames = (pl.DataFrame(with_portable_types(part)) for part in parts)
         with atomic(self.path) as temporary:
             write_delimited(self.path, frames, escape=self.writing.escape, into=temporary)
             self._write_receipt(footer, temporary)

@@ -23,9 +23,7 @@ from fastcloze.tables.footer import (
     shard_paths,
 )
 from fastcloze.tables.portable import without_null_vectors
-from fastcloze.tables.read.schemas import without_unused_categories
-
-_REPETITIVE = {"status", "note", "top_token", "n_pieces", "top_tokens.list.element"}
+from fastcloze.tables.read.schemas import has_lengths, without_unused_categories
 
 
 def count_values(column: pa.ChunkedArray) -> Counter[str]:
@@ -40,13 +38,18 @@ class ParquetFile:
         self._stack = ExitStack()
         # Vectors neither repeat nor compress, and trying costs several times the write itself.
         plain = [field.name for field in schema if not pa.types.is_nested(field.type)]
-        lists = [field.name for field in schema if pa.types.is_list(field.type)]
-        categories = [field.name for field in schema if pa.types.is_dictionary(field.type)]
+        lists = [
+            field.name
+            for field in schema
+            if pa.types.is_list(field.type) or pa.types.is_large_list(field.type)
+        ]
+        texts = [f.name for f in schema if pa.types.is_dictionary(f.type) or has_lengths(f.type)]
+        elements = [f"{name}.list.element" for name in lists]
         self._writer = pq.ParquetWriter(
             self._stack.enter_context(atomic(path)),
             schema,
-            use_dictionary=[*_REPETITIVE, *categories],
-            compression=dict.fromkeys([*plain, *(f"{n}.list.element" for n in lists)], "snappy"),
+            use_dictionary=["n_pieces", *texts, *elements],  # A repeated cell is stored once.
+            compression=dict.fromkeys([*plain, *elements], "snappy"),
             write_statistics=["row", "status"],
             write_batch_size=16_384,
         )

@@ -1,6 +1,5 @@
 """Check the tables that `words` gets: of whole texts, or with a word or a region in each row."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 
@@ -15,6 +14,7 @@ from fastcloze.text.blanks import without_markers
 from fastcloze.text.doubts import Doubts
 from fastcloze.text.doubts.counters import Numbering, as_integers, first_faults, runs_straight
 from fastcloze.text.doubts.repeats import column_of_readings, repeats_itself, suspected_repeats
+from fastcloze.text.patterns import Pattern
 
 _NOISES = "laugh(s|ter)?|noise|inaudible|unintelligible|music|applause|silence|pause|crosstalk"
 _MARKER_IN_A_CELL = (
@@ -67,7 +67,9 @@ class CellChecks:
         """With `keeps_spaces`, a cell of only spaces is part of the text, and is not empty."""
         self._doubts, self._column = doubts, text_column
         self._empty = "^$" if keeps_spaces else r"^[\p{Zs}\t]*$"
-        self._ignores_empty = doubts.ignored is not None and bool(re.fullmatch(doubts.ignored, ""))
+        self._ignores_empty = doubts.ignored is not None and Pattern(
+            "ignore", doubts.ignored
+        ).is_whole_match("")
         self._counters: dict[str, Numbering | None] = {}  # None for a column that is no counter.
         self._counts = Counter[str]()
         self._first_rows: dict[str, int] = {}
