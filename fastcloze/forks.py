@@ -6,6 +6,7 @@ for those threads for good. A child that is forked before any such pool exists i
 
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,14 +29,18 @@ def claim_thread_pools() -> None:
 
 
 def _look_for_polars() -> None:
-    """The program may have used polars by itself. Linux then lists its pool's threads.
+    """The program may have used polars by itself. Linux then lists its pools' threads.
 
     An import alone starts others, such as polars-ooc-cleaner, which a child does without.
     """
     global _owner
     with suppress(OSError):
         names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
-        if _owner is None and any(re.match(r"polars-\d", name) for name in names):
+        if (
+            _owner is None
+            and "polars" in sys.modules
+            and any(re.match(r"polars-\d|tokio", name) for name in names)
+        ):
             _owner = os.getpid()
 
 

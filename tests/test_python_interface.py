@@ -159,7 +159,7 @@ def test_a_loaded_model_is_told_to_be_saved():
 
 
 def test_a_negative_seed_is_refused(tiny):
-    with pytest.raises(FastclozeError, match="`seed` must be a whole number from 0 up"):
+    with pytest.raises(FastclozeError, match="`seed` must be a whole number from 0 to"):
         fastcloze.similarity(EXAMPLES / "pairs.tsv", model=tiny, seed=-1)
 
 

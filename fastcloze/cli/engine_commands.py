@@ -63,12 +63,12 @@ def _command(name: str, kind: Any, description: str) -> Callable[..., None]:
         if out is None and (source.n_rows > _MAX_INPUT_ROWS or n_rows > _MAX_PRINTED_ROWS):
             raise FastclozeError(f"{n_rows:,} rows are too many to print.", _ADD_OUT)
         output = Output(as_path(out), source, writing) if out else None
-        table, reports = run(named, task, source, output)
+        table, reports = run(named, task, source, output, 2 * _MAX_PRINTED_BYTES)
         if table is not None:
             shown = next(in_parts(table[:_MAX_PRINTED_ROWS], _MAX_PRINTED_BYTES))
             print_table(shown.to_pydict())
-            if len(table) > len(shown):
-                log.warning(f"Only {len(shown):,} of {len(table):,} rows are shown. {_ADD_OUT}")
+            if (n_rows := sum(report.statuses.total() for report in reports.values())) > len(shown):
+                log.warning(f"Only {len(shown):,} of {n_rows:,} rows are shown. {_ADD_OUT}")
         for name, report in reports.items():
             if named.are_listed:
                 say(f"{name}:")

@@ -1,6 +1,7 @@
 """Run tasks with models: check all of it first, then compute whatever the output lacks."""
 
 import json
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -58,6 +59,7 @@ class Job:
     task: Task
     shards: Run | None
     announcement: str = ""  # This is logged before its rows are computed.
+    max_kept_bytes: float = math.inf  # Of its rows in memory. Later ones are only counted.
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,11 @@ class Result:
 
 
 def run(
-    models: Models, task: Task, source: Source, output: Output | None
+    models: Models,
+    task: Task,
+    source: Source,
+    output: Output | None,
+    max_kept_bytes: float = math.inf,
 ) -> tuple[pa.Table | None, dict[str, Report]]:
     """Make the table of a command such as `score`. Return it, unless it goes to `output`."""
     task = replace(task, has_model_column=models.are_listed)
@@ -89,7 +95,8 @@ def run(
                     "number or width.",
                     "List the layers by number, or run it by itself.",
                 )
-        return [Job(task, _shards_of(name, model, task, source, output) if output else None)]
+        shards = _shards_of(name, model, task, source, output) if output else None
+        return [Job(task, shards, max_kept_bytes=max_kept_bytes)]
 
     with output or nullcontext():
         results = run_jobs(models, jobs_of, source, output)
@@ -219,7 +226,7 @@ def _do(
     task, model = job.task, executor.model
     executor.introduce(model.start_token(bos=task.options.bos))
     if not (output and job.shards):
-        return Result(name, job, *_collect(task, executor, source))
+        return Result(name, job, *_collect(job, executor, source))
     if not output.is_finished(job.shards):
         begun_in = _precision_to_keep(model, [*output.footers(job.shards)[:1], *stored])
         executor.prepare(task, source, begun_in)
@@ -248,13 +255,20 @@ def _do(
     return Result(name, job, replace(report, resumed_rows=n_done, stage_seconds=stages))
 
 
-def _collect(task: Task, executor: Executor, source: Source) -> tuple[Report, pa.Table]:
+def _collect(job: Job, executor: Executor, source: Source) -> tuple[Report, pa.Table]:
     """Run in this process, and keep the rows in memory."""
     if executor.config.workers:
         raise OptionError(Option("workers"), f"write their own shards, so they need {OUT}.")
+    task, room, counts = job.task, job.max_kept_bytes, list[Footer]()
 
     def keep(table: pa.Table, ends_shard: bool) -> None:
-        tables.append(with_shared_texts(periods_as_text(table)))
+        nonlocal room
+        counts.append(
+            {"statuses": count_values(table["status"]), "notes": count_values(table["note"])}
+        )
+        if room > 0:
+            tables.append(with_shared_texts(periods_as_text(table)))
+            room -= table.nbytes
 
     executor.prepare(task, source)
     started, tables, encoder = time.perf_counter(), list[pa.Table](), executor.model.encoder
@@ -263,9 +277,8 @@ def _collect(task: Task, executor: Executor, source: Source) -> tuple[Report, pa
         every = blocks(source, size, limits=encoder.limits)
         executor.compute(every, task, keep, advance)
     table, seconds = pa.concat_tables(tables), time.perf_counter() - started
-    counts = {"statuses": count_values(table["status"]), "notes": count_values(table["note"])}
     precision = executor.setup.precision.name
-    return _report([counts], source.n_rows, seconds, executor.place, precision), table
+    return _report(counts, source.n_rows, seconds, executor.place, precision), table
 
 
 def _report(

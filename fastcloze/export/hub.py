@@ -58,7 +58,8 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
 
 def _explained(name: str, error: Exception) -> tuple[str, str]:
     """Return a failure's cause and what to do. The hub's own answer may lie behind the error."""
-    answered = next((e for e in (error, error.__cause__) if hasattr(e, "response")), error)
+    answers = (e for e in (error, error.__cause__) if getattr(e, "response", None) is not None)
+    answered = next(answers, error)
     cause = f"the proxy said {error}" if type(error).__name__ == "ProxyError" else answered
     hint = (
         "Check the name, the revision and the connection. For an offline machine, run `fastcloze "

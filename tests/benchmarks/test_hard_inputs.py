@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.helpers import FASTCLOZE
 
+WORDS = ["the", "dog", "saw", "her", "with", "key."]
 # A child's peak starts from its parent's, so a small process starts it.
 PEAK = """
 import resource, subprocess, sys
@@ -21,8 +22,8 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 def long_texts(n_words):
     def write(folder, n_rows):
-        random, words = np.random.default_rng(0), ["the", "dog", "saw", "her", "with", "key."]
-        texts = [" ".join(random.choice(words, n_words)) for _ in range(n_rows)]
+        random = np.random.default_rng(0)
+        texts = [" ".join(random.choice(WORDS, n_words)) for _ in range(n_rows)]
         pl.DataFrame({"text": texts, "copy": texts}).write_csv(folder / "in.csv")
         return "words", folder / "in.csv"
 
@@ -31,9 +32,10 @@ def long_texts(n_words):
 
 def wide_workbook(folder, n_rows):
     book, bold = openpyxl.Workbook(), openpyxl.styles.Font(bold=True)
+    random = np.random.default_rng(0)
     book.active.append(["context", "target"])
     for row in range(2, n_rows + 2):
-        book.active.append([f"{row} a ___ .", "dog"])
+        book.active.append([f"{' '.join(random.choice(WORDS, 8))} a ___ .", "dog"])
         book.active.cell(row, 16_384).font = bold
     book.save(folder / "in.xlsx")
     return "score", folder / "in.xlsx"

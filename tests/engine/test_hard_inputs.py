@@ -1,11 +1,13 @@
 """Ordinary inputs that could exhaust memory, hang or crash. The benchmarks measure the memory."""
 
+import re
 import shutil
 import subprocess
 import sys
 
 import openpyxl
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -48,6 +50,17 @@ def test_a_repeated_cell_is_stored_once(tiny, tmp_path):
     stored = pq.read_metadata(tmp_path / "x.parquet").row_group(0).column(1)
     assert (stored.path_in_schema, stored.num_values) == ("copy", 210)
     assert stored.total_uncompressed_size < 2 * len(COPY)
+
+
+def test_a_nested_cell_is_counted_by_its_own_size_and_stored_once(tiny, set_limits, tmp_path):
+    copies = [COPY] + [""] * 200
+    rows = {"text": [TEXT] + ["a dog ."] * 200, "record": [{"copy": copy} for copy in copies]}
+    rows["entries"] = pa.array([[("copy", copy)] for copy in copies], pa.map_("string", "string"))
+    set_limits(tiny, slice_bytes=1 << 20)
+    tiny.words(pa.table(rows), out=tmp_path / "x.parquet")
+    file = pq.ParquetFile(tmp_path / "x.parquet")
+    assert max(file.read_row_group(n).nbytes for n in range(file.num_row_groups)) < 1.1 * 2**20
+    assert (tmp_path / "x.parquet").stat().st_size < 30 * len(COPY)
 
 
 def test_choose_cuts_its_table_by_each_rows_own_size(tiny, tmp_path, monkeypatch):
@@ -97,8 +110,48 @@ def test_a_pattern_that_backtracks_is_refused_with_its_row(
     pl.DataFrame({"text": ["a dog.", "a" * 99 + " ."]}).write_csv(tmp_path / "in.csv")
     command = options[0], tmp_path / "in.csv", "-m", tiny_model, *options[1:], r"((?:\w|\w\w)+)\."
     message = fastcloze(*command, ok=False).stderr
-    assert f"{options[-1]} took over" in message
+    assert f"{options[-1]} takes too long" in message
     assert "on row 1 (counting from 0)" in message
+
+
+def test_a_pattern_that_is_slow_on_every_row_is_refused_too(tiny, monkeypatch):
+    monkeypatch.setattr(patterns, "_SECONDS", 0.2)
+    with pytest.raises(FastclozeError, match="takes too long on row"):
+        tiny.words(["a" * 23 + " ."] * 2000, word_pattern=r"((?:\w|\w\w)+)\.")
+
+
+@pytest.mark.filterwarnings("ignore:Possible")
+@pytest.mark.parametrize(
+    "written",
+    [
+        *(
+            r"\w+",
+            r"\W+",
+            r"\b\w+\b",
+            r"\B.",
+            r"[^\W\d_]+",
+            r"[\w'-]+",
+            r"[\W_]",
+            r"(?a)\w+\b",
+            r"\S+",
+        ),
+        *(
+            r"um{s}",
+            r"{sil}|\{BR\}",
+            r"u{1,2}m{,3}",
+            r"[][]",
+            r"[|~&&a]+",
+            r"[+--]",
+            r"[^]\\]+",
+            r"\\w",
+        ),
+        *(r"(?i)STRASSE|co", r"\N{VULGAR FRACTION ONE HALF}", r"(?<=\b\w)\w", r"[\b]|(\w)\1"),
+    ],
+)
+def test_a_pattern_means_what_it_does_in_python(written):
+    text = "add ½ cup of CO₂ in m², um{s} {sil} {BR} [a|b] ~ && x_1-y it's नमस्ते straße \\w, 東京"
+    found = patterns.Pattern("ignore", written).matches(text)
+    assert [match.span() for match in found] == [m.span() for m in re.finditer(written, text)] != []
 
 
 @pytest.mark.parametrize("name", ["Study [2026]", "run:1", "~lab"])
@@ -147,15 +200,18 @@ def child():
 time.sleep(0.2)  # Its threads name themselves.
 if sys.argv[2] == "used":
     polars.DataFrame({"a": [2, 1]}).select(polars.col("a") + 1)
-    time.sleep(0.2)
+if sys.argv[2] == "read":
+    polars.read_parquet_schema(sys.argv[3])
+time.sleep(0.2)
 multiprocessing.get_context("fork").Process(target=child).start()
 """
 
 
-@pytest.mark.parametrize("state", ["imported", "used"])
-def test_a_child_is_refused_only_once_polars_has_its_threads(tiny_model, state):
-    command = [sys.executable, "-c", FORKING, tiny_model, state]
+@pytest.mark.parametrize("state", ["imported", "used", "read"])
+def test_a_child_is_refused_only_once_polars_has_its_threads(tiny_model, tmp_path, state):
+    pl.DataFrame({"a": [1]}).write_parquet(tmp_path / "a.parquet")
+    command = [sys.executable, "-c", FORKING, tiny_model, state, tmp_path / "a.parquet"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
-    assert (done.stdout, "would hang" in done.stderr) == (
-        ("", True) if state == "used" else ("ok\n", False)
-    )
+    is_refused = "would hang" in done.stderr
+    assert done.stdout == ("" if is_refused else "ok\n")
+    assert is_refused == (state == "used") or state == "read"  # polars 1 starts no thread for that.

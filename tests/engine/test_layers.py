@@ -164,7 +164,7 @@ def test_the_error_of_the_lens_is_measured_and_limited(
         ("score", {"layers": 1, "pool": "last"}, "a blank has one token"),
         ("score", {"lens": 1, "target": False}, "`lens` has no meaning with target=False"),
         ("score", {"lens": 9}, 'lens="9" does not fit'),
-        ("score", {"context_words": 0}, "from 1 up"),
+        ("score", {"context_words": 0}, "from 1 to"),
         ("score", {"context_words": 2, "segments": True}, "no meaning with `context_words`"),
         ("words", {"pool": "last"}, "needs `layers`"),
         ("words", {"context_words": 2, "stride": 4}, "no meaning with `context_words`"),

@@ -67,7 +67,9 @@ def _bytes_by_cell(cells: pa.Array) -> np.ndarray:
         return _bytes_by_cell(cells.storage)
     if pa.types.is_struct(kind):
         return sum(map(_bytes_by_cell, cells.flatten()), np.ones(len(cells), np.int64))
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+    if pa.types.is_map(kind):
+        return _bytes_by_cell(cells.cast(pa.list_(kind.field(0))))
+    if pa.types.is_nested(kind) and "list" in str(kind).partition("<")[0]:
         ends = np.cumsum(pc.list_value_length(cells).fill_null(0).to_numpy())
         return 8 + np.diff(
             np.append(0, _bytes_by_cell(cells.flatten())).cumsum()[np.append(0, ends)]

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -31,25 +32,34 @@ def count_values(column: pa.ChunkedArray) -> Counter[str]:
     return Counter({pair["values"]: pair["counts"] for pair in pairs})
 
 
+def _leaves(name: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
+    """Yield the paths and types of parquet's columns for a field, but for a vector's."""
+    kind = getattr(kind, "storage_type", kind)
+    if pa.types.is_struct(kind):
+        for field in kind:
+            yield from _leaves(f"{name}.{field.name}", field.type)
+    elif pa.types.is_map(kind):
+        yield from _leaves(f"{name}.key_value.key", kind.key_type)
+        yield from _leaves(f"{name}.key_value.value", kind.item_type)
+    elif not pa.types.is_nested(kind):
+        yield name, kind
+    elif not (pa.types.is_fixed_size_list(kind) and pa.types.is_floating(kind.value_type)):
+        yield from _leaves(f"{name}.list.element", kind.value_type)
+
+
 class ParquetFile:
     """A file that takes its name only when it is whole and on the disk."""
 
     def __init__(self, path: AnyPath, schema: pa.Schema) -> None:
         self._stack = ExitStack()
         # Vectors neither repeat nor compress, and trying costs several times the write itself.
-        plain = [field.name for field in schema if not pa.types.is_nested(field.type)]
-        lists = [
-            field.name
-            for field in schema
-            if pa.types.is_list(field.type) or pa.types.is_large_list(field.type)
-        ]
-        texts = [f.name for f in schema if pa.types.is_dictionary(f.type) or has_lengths(f.type)]
-        elements = [f"{name}.list.element" for name in lists]
+        leaves = [leaf for field in schema for leaf in _leaves(field.name, field.type)]
+        texts = [name for name, kind in leaves if pa.types.is_dictionary(kind) or has_lengths(kind)]
         self._writer = pq.ParquetWriter(
             self._stack.enter_context(atomic(path)),
             schema,
-            use_dictionary=["n_pieces", *texts, *elements],  # A repeated cell is stored once.
-            compression=dict.fromkeys([*plain, *elements], "snappy"),
+            use_dictionary=["n_pieces", *texts],  # A repeated cell is stored once.
+            compression={name: "snappy" for name, _ in leaves},
             write_statistics=["row", "status"],
             write_batch_size=16_384,
         )
