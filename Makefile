@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 KERNEL_SOURCES := $(wildcard fastcloze/kernels/*.[ch]) fastcloze/kernels/build.py
 KERNELS := fastcloze/kernels/.built
 
-.PHONY: demo test test-full test-optimum lint bench bench-full gpu-report
+.PHONY: demo test test-full test-optimum test-pytorch lint bench bench-full gpu-report
 
 demo: $(VENV)/.core $(KERNELS)
 	$(BIN)/fastcloze score examples/cloze.csv
@@ -28,6 +28,14 @@ test-optimum: $(VENV)-optimum/.optimum $(KERNELS)
 		tests/kernels/test_operators.py tests/test_stored.py \
 		tests/cuda/test_streams_dry_run.py tests/cuda/test_causal_dry_run.py \
 		--ignore=tests/studies/test_dce.py --ignore=tests/engine/test_published.py
+
+# The newest transformers with PyTorch, which lies beside the environment so that `make test` lacks it.
+test-pytorch: $(VENV)/.dev $(VENV)-torch/.torch $(KERNELS)
+	PYTHONPATH=$(abspath $(VENV)-torch) $(BIN)/pytest --numprocesses 2 $(MARKS) tests/pytorch/test_*.py
+
+$(VENV)-torch/.torch: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile --upgrade --target $(@D) "$(TORCH)"
+	touch $@
 
 # ONLY picks by name, as in `make bench ONLY=precisions`. bench-full adds the slow parts.
 bench-full: MARKS := -m ""

@@ -38,6 +38,7 @@ class About:
     maximum: float = 1_000_000_000
     panel: str | None = None  # The part of --help that shows it.
     spell: Callable[[Any], Any] | None = None  # Turns a Python value into the stored one.
+    is_repeatable: bool = False  # Its flag gives `spell` a list, whatever the field's type.
 
     @property
     def range(self) -> str:

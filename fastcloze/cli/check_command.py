@@ -9,10 +9,12 @@ from typer import Context, Option
 from fastcloze import errors
 from fastcloze.cli.display import print_table, visible
 from fastcloze.cli.options import (
-    Inputs,
+    InputsOrText,
     ModelFlag,
     ModelsFlag,
     Out,
+    TextFlag,
+    given_rows,
     is_given,
     models_of,
     with_groups,
@@ -52,14 +54,16 @@ def _every_task_option() -> Fields:
         for name, (kind, about, default) in of_command.items():
             panel = f"--for {' or '.join(_commands_with(name))}"
             fields.setdefault(name, (kind, replace(about, panel=panel), default))
-    return fields
+    kind, about, _ = fields["context_column"]  # choose takes several.
+    return fields | {"context_column": (kind, replace(about, is_repeatable=True), None)}
 
 
 @partial(with_groups, options=_every_task_option())
 def check(
     context: Context,
-    inputs: Inputs,
+    inputs: InputsOrText = None,
     *,
+    text: TextFlag = None,
     model: ModelFlag = None,
     models: ModelsFlag = None,
     command: Annotated[_Name, Option("--for", help="The command to check it for.")] = "score",
@@ -80,7 +84,8 @@ def check(
     from fastcloze.text.tokens import Encoder
 
     given = {name: options[name] for name in options if is_given(context, name)}
-    task, source = open_task(_options(command, given), inputs, reading)
+    chosen = _options(command, given)
+    task, source = open_task(chosen, given_rows(inputs, text, chosen), reading)
     doubts, tokenizers, n_unusable = task.doubts(source), [], 0
     for name in models_of(model, models, config).names:
         checkpoint = ModelSource(name, config.revision, trust_remote_code=config.trust_remote_code)
@@ -105,6 +110,8 @@ def _options(command: str, given: dict[str, Any]) -> TaskOptions:
             raise FastclozeError(
                 f"{command} has no option {flag}.", f"Drop it, or give --for {' or '.join(owners)}."
             )
+    if "context_column" in given and command != "choose":
+        given["context_column"] = given["context_column"][-1]
     return _COMMANDS[command](**given)
 
 

@@ -5,7 +5,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fastcloze.errors import log
 
@@ -74,20 +74,50 @@ def counts(counter: Counter[str]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counter.most_common())
 
 
+def _counted(count: int, unit: str) -> str:
+    return f"{count:,} {unit.removesuffix('s') if count == 1 else unit}"
+
+
 def print_rate(reports: Sequence["Report"], unit: str = "rows") -> None:
-    resumed = sum(report.resumed_rows for report in reports)
-    if not (computed := sum(report.rows for report in reports) - resumed):
-        say(f"All {resumed:,} {unit} were already done.")
+    """Words and tokens are counted in the output, and anything else in the input."""
+    if unit in {"words", "tokens"}:
+        resumed = sum(report.resumed_outputs for report in reports)
+        computed = sum(report.statuses.total() for report in reports) - resumed
+    else:
+        resumed = sum(report.resumed_rows for report in reports)
+        computed = sum(report.rows for report in reports) - resumed
+    if not computed:
+        say(
+            f"All {resumed:,} {unit} were already done." if resumed != 1 else "It was already done."
+        )
         return
     seconds = sum(report.seconds for report in reports)
     where = ", ".join(sorted({f"{report.device} ({report.precision})" for report in reports}))
     earlier = f", after {resumed:,} done earlier" if resumed else ""
     rate = f"{computed / seconds:,.0f} {unit}/s"
-    say(f"{computed:,} {unit} in {seconds:.1f} s, {rate} on {where}{earlier}.")
+    say(f"{_counted(computed, unit)} in {seconds:.1f} s, {rate} on {where}{earlier}.")
 
 
-def print_report(report: "Report") -> None:
-    print_rate([report])
+def print_bars(columns: Mapping[str, Sequence[Any]]) -> None:
+    """Print each word or token with its surprisal, and with a bar of one cell for each bit."""
+    from rich.cells import cell_len
+
+    labels = [_cell(label) for label in columns["token" if "token" in columns else "word"]]
+    width, group = max(map(cell_len, labels)), None
+    block = "█" if "utf" in (sys.stdout.encoding or "utf-8").lower() else "#"
+    for at, (label, bits) in enumerate(zip(labels, columns["surprisal_bits"], strict=True)):
+        model = columns["model"][at] if "model" in columns else None
+        if group not in (None, (model, columns["row"][at])):
+            print()
+        if model and (group is None or group[0] != model):
+            print(visible(model))
+        group = model, columns["row"][at]
+        shown = columns["status"][at] if bits is None else f"{bits:5.1f} bits {block * round(bits)}"
+        print(f"{label}{' ' * (width - cell_len(label))}  {shown}".rstrip())
+
+
+def print_report(report: "Report", unit: str) -> None:
+    print_rate([report], unit)
     say(f"Status: {counts(report.statuses)}.")
     if report.notes:
         say(f"Notes: {counts(report.notes)}.")

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import is_dataclass
+from collections.abc import Callable, Collection
+from dataclasses import is_dataclass, replace
 from inspect import Parameter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
@@ -12,18 +12,25 @@ from typer import Argument, Context, Option
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from fastcloze import errors
-from fastcloze.engine.options import EngineConfig
+from fastcloze.engine.options import EngineConfig, PredictOptions, WordsOptions
 from fastcloze.errors import log
 from fastcloze.options import DEFAULT_MODEL, NUMBERS, About, Fields, described_fields
 
 if TYPE_CHECKING:
     from fastcloze.engine.several_models import Models
 
-_output = functools.partial(Option, rich_help_panel="Output")
-
+MORE = "More options"
 MODEL_HELP = "A hub name, NAME@REVISION, a checkpoint folder or a bundle."
 Inputs = Annotated[
     list[Path], Argument(metavar="INPUT...", help="Tables: files, folders, patterns or s3://.")
+]
+InputsOrText = Annotated[
+    list[Path] | None,
+    Argument(metavar="[INPUT]...", help="Tables: files, folders, patterns or s3://."),
+]
+TextFlag = Annotated[
+    list[str] | None,
+    Option("--text", metavar="TEXT", help="A text, in place of a table. Repeatable."),
 ]
 ModelFlag = Annotated[
     list[str] | None,
@@ -37,13 +44,18 @@ ModelFlag = Annotated[
 ]
 ModelsFlag = Annotated[
     list[str] | None,
-    Option("--models", metavar="A,B@REVISION", help="Several models, or a pattern of folders."),
+    Option(
+        "--models",
+        metavar="A,B@REVISION",
+        help="Several models, or a pattern of folders.",
+        rich_help_panel=MORE,
+    ),
 ]
 Out = Annotated[
     Path | None,
-    _output("--out", "-o", help="A folder of shards, or one .parquet, .csv or .tsv file."),
+    Option("--out", "-o", help="A folder of shards, or one .parquet, .csv or .tsv file."),
 ]
-StudyOut = Annotated[Path, _output("--out", "-o", help="The folder for tables and figures.")]
+StudyOut = Annotated[Path, Option("--out", "-o", help="The folder for tables and figures.")]
 
 
 def _as_flag(name: str, kind: Any, about: About, default: Any) -> Parameter:
@@ -52,8 +64,10 @@ def _as_flag(name: str, kind: Any, about: About, default: Any) -> Parameter:
     A switch whose default is None gets both forms.
     """
     text, metavar = about.help, about.metavar or ("COLUMN" if name.endswith("column") else None)
-    if default == ():
+    if default == () or about.is_repeatable:
         kind, default = list[str] | None, None
+    if kind == list[float] | None:  # One value, with commas.
+        kind = str | None
     if kind in NUMBERS:
         text = f"{text} {about.range.capitalize()}."
     if about.choices:  # They go into the text, or their column would squeeze all of the others.
@@ -65,16 +79,19 @@ def _as_flag(name: str, kind: Any, about: About, default: Any) -> Parameter:
         callback, default = lambda is_set: not is_set, False
     elif kind == bool | None:
         flag = f"{flag}/{errors.Option(name, False).flag}"
+        text = f"{text} {errors.Option(name, False).flag} turns it off."
     looks: dict[str, Any] = {"help": text, "metavar": metavar, "rich_help_panel": about.panel}
     annotation = Annotated[kind, Option(flag, callback=callback, **looks)]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def with_groups(command: Callable[..., None], **further: Fields) -> Callable[..., None]:
+def with_groups(
+    command: Callable[..., None], first: Collection[str] = (), **further: Fields
+) -> Callable[..., None]:
     """Show typer each dataclass parameter as a flag for each field, and pass on the dataclass.
 
     `Annotated[Writing, "escape"]` shows only the named fields. `further` has the fields of a
-    parameter that is a dict.
+    parameter that is a dict. If any are named `first`, only those stand in the help's first panel.
     """
     signature, shown, groups = inspect.signature(command), [], []
     for name, parameter in signature.parameters.items():
@@ -85,7 +102,10 @@ def with_groups(command: Callable[..., None], **further: Fields) -> Callable[...
             continue
         fields = further.get(name) or described_fields(kind)
         groups.append((name, kind, only or list(fields)))
-        shown += [_as_flag(field, *fields[field]) for field in only or fields]
+        for field in only or fields:
+            of_type, about, default = fields[field]
+            panel = None if field in first else about.panel or (MORE if first else None)
+            shown.append(_as_flag(field, of_type, replace(about, panel=panel), default))
 
     @functools.wraps(command)
     def gathering(**flags: Any) -> None:
@@ -103,6 +123,19 @@ def models_of(model: list[str] | None, models: list[str] | None, config: EngineC
 
     names = [*dict.fromkeys(model or []), *(models or [])] or [DEFAULT_MODEL]
     return Models(names, config, progress=True, as_list=bool(models))
+
+
+def given_rows(inputs: list[Path] | None, texts: list[str] | None, options: object) -> Any:
+    """Return the files, or a table of the texts of --text."""
+    if bool(inputs) == bool(texts):
+        raise errors.FastclozeError("Give a table, or else --text.", "--help has examples.")
+    if not texts:
+        return inputs
+    if isinstance(options, WordsOptions):
+        return {options.text_column: texts}
+    if isinstance(options, PredictOptions):
+        return {options.context_column: texts}
+    raise errors.FastclozeError("--text is for words and predict.", "Give a table.")
 
 
 def is_given(context: Context, name: str) -> bool:
@@ -126,6 +159,17 @@ class Group(_Switches, TyperGroup):
 
 class Command(_Switches, TyperCommand):
     """A command that warns if an option for one value is given several. The last one counts."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        """A switch's second form is named in its text, since a column for it would squeeze that."""
+        second_forms = [(each, each.secondary_opts) for each in self.params]
+        for each in self.params:
+            each.secondary_opts = []
+        try:
+            super().format_help(ctx, formatter)
+        finally:
+            for each, forms in second_forms:
+                each.secondary_opts = forms
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         rest = super().parse_args(ctx, list(args))  # The parser uses up the list that it is given.

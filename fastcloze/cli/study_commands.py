@@ -1,5 +1,6 @@
 """The commands of the studies: they parse, call the study, and print its summary."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -19,13 +20,17 @@ from fastcloze.studies.options import (
 from fastcloze.tables.read.options import ReadOptions
 
 _MAX_PRINTED_ROWS = 200
+_MAX_PRINTED_CHOICES = 5000  # Options in all.
+_CHOICE_COLUMNS = "model", "option", "surprisal_bits", "probability", "chosen", "status", "note"
 
 
-@with_groups
+@partial(with_groups, first=["option_column", "context_column", "answer_column"])
 def choose(
     inputs: Inputs,
     *,
-    out: StudyOut,
+    out: Annotated[
+        Path | None, Option("--out", "-o", help="The folder for tables and a figure.")
+    ] = None,
     model: ModelFlag = None,
     models: ModelsFlag = None,
     options: ChoiceOptions,
@@ -33,19 +38,27 @@ def choose(
     config: EngineConfig,
     reading: ReadOptions,
 ) -> None:
-    """Ask which of each row's options a model prefers, and how often that is the right one."""
+    """Ask which of each row's options a model prefers, and how often that is the right one.
+
+    fastcloze choose pairs.csv --option-column good --option-column bad
+    """
     from fastcloze.engine.tasks.choose import Choose
     from fastcloze.studies.choice.study import run_study
 
-    result = run_study(inputs, out, options, models_of(model, models, config), reading, writing)
+    named, most = models_of(model, models, config), None if out else _MAX_PRINTED_CHOICES
+    result = run_study(inputs, out, options, named, reading, writing, most)
     print_rate(result.reports)
+    if out is None:
+        rows = result.choices.collect().select("row", *_CHOICE_COLUMNS)
+        print_table(rows.drop([] if named.names[1:] else "model").to_dict(as_series=False))
+        print()
     if not result.statuses["ok"]:
         raise FastclozeError("No row could be scored: see the statuses above.", Choose.hint)
     shown = result.summary
     if len(shown) > _MAX_PRINTED_ROWS:
         shown = shown.unique("model", keep="first", maintain_order=True)  # The pooled rows.
     print_table(shown.to_dict(as_series=False))
-    say(f"Choices: {counts(result.statuses)}. The results are in {out}.")
+    say(f"Choices: {counts(result.statuses)}." + (f" The results are in {out}." if out else ""))
 
 
 @with_groups

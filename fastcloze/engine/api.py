@@ -15,6 +15,7 @@ from fastcloze.engine.options import (
     EmbedOptions,
     EngineConfig,
     Layers,
+    Numbers,
     PredictOptions,
     ScoreOptions,
     TaskOptions,
@@ -134,6 +135,8 @@ class Engine:
         target_column: str = "target",
         target_pattern: str | None = None,
         target: bool = True,
+        prefix: str | None = None,
+        chat: bool = False,
         lines: bool = False,
         models: ModelList = (),
         multi_piece: MultiPiece = "l2r",
@@ -145,6 +148,8 @@ class Engine:
         vector_at: VectorAt = "blank",
         pool: Pool = "mean",
         lens: Layers | None = None,
+        temperature: Numbers | None = None,
+        renyi: Numbers | None = None,
         context_words: int | None = None,
         segments: bool = False,
         bos: bool = True,
@@ -171,13 +176,17 @@ class Engine:
                 `model` column. Each is a name, "name@revision", a pattern of folders, or an Engine
                 with its own settings.
             target: If False, no target is scored, and the results describe only the blank.
+            prefix: Text that the model sees first, and that is not scored. Braces name columns.
+            chat: The prefix is the user's turn in a chat, and the text is the model's answer.
             multi_piece: How a target of several tokens is masked: "l2r", "original" or "joint".
-            top_k: Add the lists `top_tokens` and `top_probs`, of this length.
+            top_k: Add the lists `top_tokens`, `top_probs` and `top_token_ids`, of this length.
             surprisal_only: Leave out `rank`, `top_token`, `top_prob` and `entropy_bits`.
             correct_boundaries: For a causal model, add `corrected_surprisal_bits`.
             layers, combine, pool: Add vectors, as for `embed`.
             vector_at: Whose vectors they are: the "blank"'s, or the "target"'s own, in its place.
             lens: The logit lens. Add `surprisal_bits_layer_N` for each of these layers.
+            temperature: A number or a list. Add `surprisal_bits_temperature_T` for each.
+            renyi: The same for orders of Rényi entropy. Add `renyi_bits_A` for each.
             context_words: Let the model see only so many words before the target, and a masked
                 model so many after it.
             segments: An inner [SEP] or </s> joins a pair of texts, as the tokenizer would.
@@ -272,6 +281,8 @@ class Engine:
         attach_punctuation: bool | None = None,
         ignore: str | None = None,
         per_token: bool = False,
+        prefix: str | None = None,
+        chat: bool = False,
         models: ModelList = (),
         stride: int | None = None,
         multi_piece: MultiPiece = "l2r",
@@ -282,6 +293,8 @@ class Engine:
         combine: Combine | None = None,
         pool: Pool = "mean",
         lens: Layers | None = None,
+        temperature: Numbers | None = None,
+        renyi: Numbers | None = None,
         context_words: int | None = None,
         segments: bool = False,
         bos: bool = True,
@@ -310,12 +323,14 @@ class Engine:
             attach_punctuation: Leave out the spaces that a writer would. It is on by default,
                 unless `join` or `as_written` is given.
             ignore: A regular expression. The model does not see what it matches in a cell.
-            per_token: Give `token_index`, `token`, `start`, `end`, `surprisal_bits` and
+            per_token: Give `token_index`, `token`, `token_id`, `start`, `end`, `surprisal_bits` and
                 `entropy_bits` for each token.
             stride: For a causal model, the tokens between the windows of a long text.
-            multi_piece, top_k, surprisal_only, correct_boundaries, models: As for `score`.
+            multi_piece, top_k, surprisal_only, correct_boundaries: As for `score`.
+            models, prefix, chat: As for `score`.
             layers, combine, pool: Add each word's, token's or text's own vectors, as for `embed`.
-            lens, context_words, segments, bos, leading_space, window: As for `score`.
+            lens, temperature, renyi, context_words, segments: As for `score`.
+            bos, leading_space, window: As for `score`.
             as_written, read, parse_numbers, out, shard_rows, overwrite: As for `score`.
 
         Returns:
@@ -340,6 +355,8 @@ class Engine:
         top_k: int = 10,
         context_column: str = "context",
         context_template: str | None = None,
+        prefix: str | None = None,
+        chat: bool = False,
         models: ModelList = (),
         bos: bool = True,
         leading_space: bool = False,
@@ -357,7 +374,8 @@ class Engine:
             data: A list of contexts, or anything that `score` takes.
             top_k: How many words to give for each context.
             context_column, context_template, models, bos, leading_space, window: As for `score`.
-            as_written, read, parse_numbers, out, shard_rows, overwrite: As for `score`.
+            prefix, chat, as_written, read, parse_numbers: As for `score`.
+            out, shard_rows, overwrite: As for `score`.
 
         Returns:
             A row for each context and word, with `row`, your columns, `status`, `note`, `rank`,

@@ -123,7 +123,7 @@ class Executor:
         else:
             self.close()
             network = self._open_network(setup)
-            if not setup.device.batches_in_flight:
+            if not (setup.device.batches_in_flight or network.architecture.backend):
                 network.expect(concurrency)
         network.prepare(outputs)
         runner = Runner(network, outputs, self.config.max_batch_tokens)
@@ -159,6 +159,8 @@ class Executor:
         start = f"the start token {start_token}" if start_token else "no start token"
         kind = self.model.encoder.objective
         line = f"{self.model.bundle.model} is a {kind} model, and runs with {start}."
+        if self.model.bundle.architecture.backend:
+            line += " No other route takes it here, so it runs in PyTorch, which is the slow route."
         if line != self._introduction:
             log.info(line)
         self._introduction = line

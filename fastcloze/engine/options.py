@@ -1,5 +1,6 @@
 """The options of the engine and of each command. The command line makes its flags from them."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
@@ -7,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, get_args
 
-from fastcloze.errors import Option, OptionError, require_choice
+from fastcloze.errors import Option, OptionError, refuse_beside, require_choice
 from fastcloze.files import text_checksum
 from fastcloze.models.precisions import PRECISIONS
 from fastcloze.options import (
@@ -27,6 +28,7 @@ from fastcloze.options import (
 LAYERS_HELP = "last, lastN, all, 9-12 or 0,8,12. Layer 0 is the embeddings."
 
 _device, _causal = (partial(About, panel=panel) for panel in ("Device", "Causal models"))
+_prompt, _column = (partial(About, panel=panel) for panel in ("Prompts", "More columns"))
 _TextColumn = Annotated[str, About("The column with the text.")]
 _Segments = Annotated[
     bool, About("An inner [SEP] or </s> joins a pair of texts, as the tokenizer would.")
@@ -43,9 +45,9 @@ _ContextTemplate = Annotated[
     About("Make the context from columns, as in '{first} {second} ___.'", metavar="TEMPLATE"),
 ]
 _Combine = Annotated[
-    Combine | None, About("Make one vector of the layers.", choices=get_args(Combine))
+    Combine | None, _column("Make one vector of the layers.", choices=get_args(Combine))
 ]
-_Pool = Annotated[Pool, About("How to pool a word's pieces.", choices=get_args(Pool))]
+_Pool = Annotated[Pool, _column("How to pool a word's pieces.", choices=get_args(Pool))]
 Revision = Annotated[str | None, About("A hub model's branch, tag or commit.")]
 AsWritten = Annotated[
     bool, About("Score the text literally: do not join, clean or doubt it. See docs/text.md.")
@@ -59,6 +61,7 @@ SelfCheck = Annotated[
     _device("Do not test the model against fp32 results. The CPU's default is still measured."),
 ]
 Layers = str | int | Iterable[int]
+Numbers = str | float | Iterable[float]
 
 
 def layer_spec(layers: Layers) -> str:
@@ -67,8 +70,26 @@ def layer_spec(layers: Layers) -> str:
     return ",".join(str(whole(layer)) for layer in listed).replace(" ", "").lower()
 
 
+def _one_or_several(given: object) -> object:
+    names = as_list(given)
+    return names if len(names) > 1 else next(iter(names), None)
+
+
 def _layers(purpose: str) -> About:
-    return About(f"{purpose} {LAYERS_HELP}".strip(), "SPEC", spell=layer_spec)
+    return _column(f"{purpose} {LAYERS_HELP}".strip(), "SPEC", spell=layer_spec)
+
+
+def _numbers(name: str, least: float, given: Numbers) -> list[float] | None:
+    """Return "1.5,2" as [1.5, 2.0]. Python users may also give a number, or a list of them."""
+    parts = given.split(",") if isinstance(given, str) else given
+    try:
+        numbers = [float(part) for part in (parts if isinstance(parts, Iterable) else [parts])]
+    except (TypeError, ValueError):
+        numbers = [math.nan]
+    if not all(least <= number <= 100 for number in numbers):
+        problem = f"takes numbers from {least} to 100, not {given!r}."
+        raise OptionError(Option(name), problem, "Write them as in 0.5,2.")
+    return list(dict.fromkeys(numbers)) or None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +143,10 @@ class TaskOptions(Options):
     bos: Annotated[bool, _causal("Do not put the start token first.")] = True
     leading_space: Annotated[bool, _causal("Put a space before each text's first word.")] = False
 
+    @property
+    def has_start_token(self) -> bool:
+        return self.bos
+
     def stored(self) -> dict[str, object]:
         """Return the options as a footer has them. An option that a footer lacks counts as off.
 
@@ -136,13 +161,47 @@ class TaskOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringOptions(TaskOptions):
+class PromptOptions(TaskOptions):
+    prefix: Annotated[
+        str | None,
+        _prompt("Unscored text that the model sees first, as in 'Q: {question} A: '.", "TEMPLATE"),
+    ] = None
+    chat: Annotated[
+        bool, _prompt("The prefix is the user's turn in a chat, and the text is the answer.")
+    ] = False
+    chat_date: str | None = None  # Some chat templates write the date. A run keeps to its first.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.chat and not self.prefix:
+            raise OptionError(
+                Option("chat", True), f"needs {Option('prefix')}, for the user's turn."
+            )
+        if self.chat and not self.bos:
+            problem = f"has no meaning with {Option('chat', True)}, whose template decides that."
+            raise OptionError(Option("bos", False), problem, "Drop it.")
+        if self.prefix and self.leading_space and not self.chat:
+            problem = f"has no meaning with {Option('prefix')}."
+            raise OptionError(
+                Option("leading_space", True), problem, "End the prefix with a space."
+            )
+
+    @property
+    def has_start_token(self) -> bool:
+        return self.bos and not self.chat
+
+    def stored(self) -> dict[str, object]:
+        return {name: value for name, value in super().stored().items() if name != "chat_date"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOptions(PromptOptions):
     multi_piece: MultiPieceOption = "l2r"
     top_k: Annotated[
-        int | None, About("Add the K most probable tokens.", metavar="K", minimum=1)
+        int | None, _column("Add the K most probable tokens.", metavar="K", minimum=1)
     ] = None
     surprisal_only: Annotated[
-        bool, About("Skip the rank, the top token, the entropy, and the pass that they may need.")
+        bool, _column("Skip the rank, the top token, the entropy, and the pass that they may need.")
     ] = False
     segments: _Segments = False
     correct_boundaries: Annotated[
@@ -152,6 +211,22 @@ class ScoringOptions(TaskOptions):
     lens: Annotated[str | None, _layers("Add the surprisal that each of these layers gives.")] = (
         None
     )
+    temperature: Annotated[
+        list[float] | None,
+        _column(
+            "Add the surprisal at each of these temperatures, as in 1.5,2.5. From 0.1 to 100.",
+            "NUMBERS",
+            spell=partial(_numbers, "temperature", 0.1),
+        ),
+    ] = None
+    renyi: Annotated[
+        list[float] | None,
+        _column(
+            "Add the Rényi entropy of each of these orders, as in 0.5,2. From 0.01 to 100.",
+            "NUMBERS",
+            spell=partial(_numbers, "renyi", 0.01),
+        ),
+    ] = None
     context_words: Annotated[
         int | None,
         About(
@@ -166,6 +241,9 @@ class ScoringOptions(TaskOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if any(0 < abs(order - 1) < 0.0099 for order in self.renyi or ()):
+            problem = "cannot be computed well between 0.99 and 1.01."
+            raise OptionError(Option("renyi"), problem, "Give 1, which is Shannon's entropy.")
         if self.layers is None and (self.combine is not None or self.pool != "mean"):
             named = Option("combine" if self.combine else "pool")
             raise OptionError(named, f"needs {Option('layers')}, to say which vectors to give.")
@@ -185,7 +263,7 @@ class ScoreOptions(ScoringOptions):
     ] = None
     target: Annotated[bool, About("Score no target: give only the blank's distribution.")] = True
     vector_at: Annotated[
-        VectorAt, About("Whose vector --layers gives.", choices=get_args(VectorAt))
+        VectorAt, _column("Whose vector --layers gives.", choices=get_args(VectorAt))
     ] = "blank"
 
     def __post_init__(self) -> None:
@@ -271,7 +349,7 @@ class EmbedOptions(TaskOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(TaskOptions):
+class PredictOptions(PromptOptions):
     top_k: Annotated[
         int, About("How many words to give for each context.", "K", minimum=1, maximum=1000)
     ] = 10
@@ -281,7 +359,7 @@ class PredictOptions(TaskOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChoiceOptions(TaskOptions):
+class ChoiceOptions(PromptOptions):
     option_column: Annotated[Repeatable, About("A column with one option. Repeatable.")] = ()
     options_column: Annotated[
         str | None, About("A column with all of the options: a list, or text split at |.")
@@ -291,7 +369,15 @@ class ChoiceOptions(TaskOptions):
     ] = None
     context_column: Annotated[
         str | None,
-        About("The options fill its blank. By default context. With none, or '', each is a text."),
+        About(
+            "The options fill its blank. By default context. With none, or '', each is a text. Two "
+            "or more are themselves the options.",
+            spell=_one_or_several,
+            is_repeatable=True,
+        ),
+    ] = None
+    target_column: Annotated[
+        str | None, About("In a choice among contexts, the text that is scored after each.")
     ] = None
     context_template: _ContextTemplate = None
     answer_column: Annotated[
@@ -313,6 +399,29 @@ class ChoiceOptions(TaskOptions):
     ] = False
     multi_piece: MultiPieceOption = "l2r"
     listed: tuple[str, ...] = ()  # The lines of the options file, which a worker may not see.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.context_column, str | None):  # A choice among contexts.
+            several = Option("context_column")
+            others = {
+                name: getattr(self, name)
+                for name in ("option_column", "options_column", "options_file")
+            }
+            refuse_beside(several, **others)
+            if not self.target_column:
+                problem = f"is given several times, so it needs {Option('target_column')}."
+                raise OptionError(
+                    several, problem, "That names the text that follows each context."
+                )
+            object.__setattr__(self, "option_column", self.context_column)
+            object.__setattr__(self, "context_column", None)
+        if self.target_column and (self.context_column or len(self.option_column) < 2):
+            problem = f"needs {Option('context_column')} twice or more, to choose among contexts."
+            raise OptionError(Option("target_column"), problem)
+        if self.target_column:
+            names = "context_template", "whole_text", "shared_tokens"
+            refuse_beside(Option("target_column"), **{name: getattr(self, name) for name in names})
 
     @property
     def has_context(self) -> bool:

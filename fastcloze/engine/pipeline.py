@@ -57,7 +57,7 @@ def stream(
 
 def encode(block: Block, task: Task, encoder: Encoder) -> Iterator[_PlacedSlice]:
     """Tokenize a block and cut it into slices. One is held back, so that the last can be marked."""
-    slices = task.slices(block.table, encoder)
+    slices = task.slices_of_block(block.table, encoder)
     output, reached = next(slices), 0
     for following in slices:
         begins = int(following.rows[0]) if len(following.rows) else reached

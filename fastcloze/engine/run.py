@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 
 import pyarrow as pa
 
 from fastcloze.engine.executor import Executor
 from fastcloze.engine.model import Model
+from fastcloze.engine.options import PromptOptions
 from fastcloze.engine.several_models import Models
 from fastcloze.engine.shard_size import choose_shard_rows
 from fastcloze.engine.tasks.base import Task
@@ -50,6 +52,8 @@ class Report:
     statuses: Counter[str]
     notes: Counter[str]
     stage_seconds: dict[str, float] = field(default_factory=dict)  # The stages overlap.
+    resumed_outputs: int = 0  # The output rows of the `resumed_rows`.
+    model_kind: str = ""  # "masked" or "causal".
 
 
 @dataclass(frozen=True)
@@ -139,7 +143,7 @@ def describe(model: Model, task: Task, source: Source) -> Footer:
         "revision": model.bundle.revision,
         "model_fingerprint": model.bundle.fingerprint,
         "model_kind": model.encoder.objective,
-        "start_token": model.start_token(bos=task.options.bos),
+        "start_token": model.start_token(bos=task.options.has_start_token),
         "model_layers": model.encoder.sizes.n_layers,
         "input_files": [path.name for path in source.paths[:100]],
         "input_fingerprint": source.fingerprint,
@@ -171,7 +175,9 @@ def run_jobs(
         try:
             with models.loaded(name) as executor:
                 for job in jobs[name]:
-                    results.append(_do(name, job, executor, source, output, stored))
+                    result = _do(name, job, executor, source, output, stored)
+                    report = replace(result.report, model_kind=executor.model.encoder.objective)
+                    results.append(replace(result, report=report))
         except FastclozeError as error:
             if len(models.names) == 1 or not (output and output.is_claimed):
                 raise
@@ -224,9 +230,10 @@ def _do(
 ) -> Result:
     """Do one job. `stored` has a footer of each run that the output held at the start."""
     task, model = job.task, executor.model
-    executor.introduce(model.start_token(bos=task.options.bos))
+    executor.introduce(model.start_token(bos=task.options.has_start_token))
     if not (output and job.shards):
-        return Result(name, job, *_collect(job, executor, source))
+        dated = replace(job, task=_dated(task, model, [])[0])
+        return Result(name, job, *_collect(dated, executor, source))
     if not output.is_finished(job.shards):
         begun_in = _precision_to_keep(model, [*output.footers(job.shards)[:1], *stored])
         executor.prepare(task, source, begun_in)
@@ -234,11 +241,12 @@ def _do(
     kept = output.footers(job.shards)
     if output.is_finished(job.shards):
         report = _report(kept, source.n_rows, 0, kept[0]["device"], kept[0]["precision"])
-        return Result(name, job, replace(report, resumed_rows=source.n_rows))
+        return Result(name, job, _resumed(report, kept))
     if job.announcement:
         log.info(job.announcement)
     started, n_done = time.perf_counter(), count_rows(kept)
-    footer = job.shards.identity | executor.how_computed(task)
+    task, date = _dated(task, model, kept)
+    footer = job.shards.identity | executor.how_computed(task) | date
     _warn_of_other_int8(output, kept, footer)
     with explained(output.path):
         device, size = executor.setup.device, output.writing.shard_rows
@@ -252,7 +260,22 @@ def _do(
         stages = executor.fill(writer, task, source, advance)
     seconds, footers = time.perf_counter() - started, output.footers(job.shards)
     report = _report(footers, source.n_rows, seconds, executor.place, footer["precision"])
-    return Result(name, job, replace(report, resumed_rows=n_done, stage_seconds=stages))
+    return Result(name, job, _resumed(replace(report, stage_seconds=stages), kept))
+
+
+def _dated(task: Task, model: Model, kept: list[Footer]) -> tuple[Task, Footer]:
+    """If the chat template writes the date, give the task that of its shards, or else today's."""
+    options, chat = task.options, model.encoder.special.chat
+    if not (
+        isinstance(options, PromptOptions)
+        and options.chat
+        and chat
+        and "strftime_now" in chat["template"]
+    ):
+        return task, {}
+    date = kept[0]["chat_date"] if kept else datetime.now().isoformat(timespec="seconds")
+    log.info(f"This model's chat template writes the date into each prompt. It is {date[:10]}.")
+    return replace(task, options=replace(options, chat_date=date)), {"chat_date": date}
 
 
 def _collect(job: Job, executor: Executor, source: Source) -> tuple[Report, pa.Table]:
@@ -286,6 +309,11 @@ def _report(
 ) -> Report:
     statuses, notes = total(footers, "statuses"), total(footers, "notes")
     return Report(n_rows, 0, seconds, device, precision, statuses, notes)
+
+
+def _resumed(report: Report, kept: list[Footer]) -> Report:
+    n_outputs = total(kept, "statuses").total()
+    return replace(report, resumed_rows=count_rows(kept), resumed_outputs=n_outputs)
 
 
 def _precision_to_keep(model: Model, stored: list[Footer]) -> str | None:

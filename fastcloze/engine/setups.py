@@ -134,7 +134,12 @@ class SetupChoice:
         """Say why a run that was given no precision does not take the device's default."""
         if self._begun_in and self._begun_in != self.usual.precision.name:
             log.info(f"This run keeps to {self._begun_in}, in which it was begun.")
-        elif self.has_run or not self.is_default or needs_self_check(setup):
+        elif (
+            self.has_run
+            or not self.is_default
+            or needs_self_check(setup)
+            or self._bundle.architecture.backend
+        ):
             return
         elif not self._bundle.architecture.is_hand_built:
             log.info(

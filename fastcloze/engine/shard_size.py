@@ -26,7 +26,7 @@ def choose_shard_rows(task: Task, source: Source, encoder: Encoder, device: Devi
         return usual
     with closing(blocks(source, most, limits=encoder.limits)) as read:
         sample = _rows_of_random_contexts(task, next(read).table, usual)
-    output = next(task.slices(sample, encoder))
+    output = next(task.slices_of_block(sample, encoder))
     n_tokens = sum(bucket.ids.size for bucket in output.bucket().buckets)
     sharing = _SHORT_ROW_TOKENS * len(output.rows) // n_tokens if n_tokens else 0
     return min(usual << (sharing.bit_length() - 1), most) if sharing >= 4 else usual

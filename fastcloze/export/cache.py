@@ -19,13 +19,19 @@ from fastcloze.errors import (
 from fastcloze.export.accounting import WEIGHT_SUFFIXES
 from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.export.hub import FetchError
-from fastcloze.export.routes import require_free_space, require_precisions, stated_sizes
+from fastcloze.export.routes import (
+    own_code_refusal,
+    require_free_space,
+    require_precisions,
+    stated_sizes,
+)
 from fastcloze.export.tokenizer import validate_tokenizer
 from fastcloze.export.write import derive_weights, write_bundle
 from fastcloze.files import TEMPORARY_SUFFIX, cache_folder, text_checksum, writing_to_cache
 from fastcloze.locks import cache_lock
 from fastcloze.models.architectures.base import EXTRAS
 from fastcloze.models.architectures.causal import CausalLM
+from fastcloze.models.architectures.in_pytorch import InPytorch
 from fastcloze.models.bundles.bundle import (
     FILES,
     MANIFEST,
@@ -50,7 +56,7 @@ from fastcloze.progress import with_progress
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Gpu, count_cores
 
-_CACHE_VERSION = 3  # Of the cache's entries. Raising it has every model exported again.
+_CACHE_VERSION = 4  # Of the cache's entries. Raising it has every model exported again.
 
 
 @dataclass(frozen=True)
@@ -128,6 +134,8 @@ class ModelSource:
     def weights(self, bundle: Bundle, precision: str, threads: int | None = None) -> Weights:
         """Precisions that a bundle lacks are made from its fp32 weights, in the cache."""
         self.require_precision(bundle, precision)
+        if isinstance(model := bundle.architecture, InPytorch):
+            return self._checkpoint_weights(bundle, model, _stored_as(precision))
         if (precision := _stored_as(precision)) in bundle.precisions:
             return self._stored_weights(bundle, precision, threads)
         version = PRECISIONS[precision].weights_version
@@ -160,8 +168,21 @@ class ModelSource:
         _require_replaceable(out, overwrite)
         out.parent.mkdir(parents=True, exist_ok=True)
         with cache_lock(cache_folder() / f"export-{text_checksum(str(out))}", f"writing {out}"):
-            self._export(out, list(dict.fromkeys(precisions)))
+            self._export(out, list(dict.fromkeys(precisions)), stands_alone=True)
         return _open_exported(out)
+
+    def _checkpoint_weights(self, bundle: Bundle, model: InPytorch, precision: str) -> Weights:
+        if model.config["runs_own_code"] and not self.trust_remote_code:
+            raise own_code_refusal(self.name)
+        with suppress(DamagedError):
+            return model.open_weights(Path(model.checkpoint["folder"]), precision)
+        with suppress(DamagedError):  # The hub's cache has moved, or has been emptied.
+            folder = replace(self, revision=bundle.revision)._checkpoint().whole_folder()
+            return model.open_weights(folder, precision)
+        raise FastclozeError(
+            f"The files of {self.name} have changed since it was first run.",
+            f"Run `fastcloze export {self.name} --overwrite`.",
+        )
 
     def _stored_weights(self, bundle: Bundle, precision: str, threads: int | None) -> Weights:
         try:
@@ -209,12 +230,21 @@ class ModelSource:
                 return self._export(folder, [run.precision.weights], run)
         return self._export(folder, [EXACT.name], run)
 
-    def _export(self, folder: Path, precisions: Sequence[str], run: Setup | None = None) -> None:
+    def _export(
+        self,
+        folder: Path,
+        precisions: Sequence[str],
+        run: Setup | None = None,
+        *,
+        stands_alone: bool = False,
+    ) -> None:
         """Build beside the folder, so that what is there survives a failure."""
         staging = folder.with_name(f".{folder.name}{TEMPORARY_SUFFIX}")
         _empty(staging)
         try:
-            write_bundle(self._checkpoint(), staging, precisions, self.route, run)
+            write_bundle(
+                self._checkpoint(), staging, precisions, self.route, run, stands_alone=stands_alone
+            )
             folder.mkdir(exist_ok=True)
             (folder / MANIFEST).unlink(missing_ok=True)
             for path in list(folder.iterdir()):
@@ -263,7 +293,7 @@ def _stored_as(precision: str) -> str:
 
 
 def _is_model_file(path: Path) -> bool:
-    suffixes = {".json", ".txt", ".model", ".py", *WEIGHT_SUFFIXES}
+    suffixes = {".json", ".txt", ".model", ".jinja", ".py", *WEIGHT_SUFFIXES}
     return path.suffix in suffixes and path.is_file()
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fastcloze.export.tensor_files import TensorFiles
 
 _Place = tuple[Path, str, tuple[int, ...]]  # A tensor's file, its key there, and its shape.
-_TOKENIZER_FILES = ["*.json", "*.txt", "*.model"]
+_TOKENIZER_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 # transformers caches each of these that a repository has. To go without one would change the
 # tokens.
 _TOKENIZER_SETTINGS = [
@@ -149,7 +149,9 @@ class Checkpoint:
         if kind not in transformers.CONFIG_MAPPING and not self.stated_config.get("auto_map"):
             raise FastclozeError(
                 f"{self.name} is of type {kind!r}, which transformers {transformers.__version__} "
-                "does not know. docs/models.md lists the models that run."
+                "does not know.",
+                "If it is newer, run pip install --upgrade transformers. That ends the use of "
+                'optimum, but pip install ".[torch]" runs any model in PyTorch.',
             )
         folder = self.tokenizer_folder
         with self._reading(folder / "config.json"):
@@ -172,6 +174,7 @@ class Checkpoint:
         is_named = re.search(r"(ForCausalLM|(?<!With)LMHeadModel)\b", classes)
         is_typed = kind in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         is_typed &= kind not in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        is_typed |= kind in known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         is_causal = is_named or is_typed or stated.get("is_decoder") or stated.get("causal")
         return "causal" if is_causal else "masked"
 
@@ -283,7 +286,7 @@ class Checkpoint:
             if not find_spec("torch"):
                 raise FastclozeError(
                     f"{self.name} has no model.safetensors, and reading {first} needs PyTorch.",
-                    'In the fastcloze checkout, run: pip install ".[optimum]". It is needed only '
+                    'In the fastcloze checkout, run: pip install ".[torch]". It is needed only '
                     "for the export.",
                 )
             self._fetch_weights(["pytorch_model*.bin", f"{first}.index.json"])

@@ -1,4 +1,4 @@
-"""Decide from its config whether a checkpoint is exported directly, by optimum, or not at all."""
+"""Decide from its config whether a checkpoint is exported, and how, or runs in PyTorch."""
 
 import re
 import shutil
@@ -9,10 +9,11 @@ from pathlib import Path
 
 from fastcloze.errors import FastclozeError, Option, OptionError, log
 from fastcloze.export.accounting import WEIGHT_SUFFIXES
-from fastcloze.export.checkpoint import Checkpoint
+from fastcloze.export.checkpoint import Checkpoint, import_transformers
 from fastcloze.models.architectures import ARCHITECTURES
 from fastcloze.models.architectures.base import Architecture, Direct, Sizes
 from fastcloze.models.architectures.causal import CausalLM
+from fastcloze.models.architectures.in_pytorch import token_limit
 from fastcloze.models.architectures.traced import MAX_TRACED_TOKENS, TracedSizes, stated_limit
 from fastcloze.models.precisions import EXACT, PRECISIONS
 from fastcloze.options import Route
@@ -23,38 +24,87 @@ from fastcloze.runtime.cgroups import total_memory
 _RECURRENT = re.compile("mamba|rwkv|xlstm|recurrent_gemma|^ssm_|^state_size$|^linear_conv_kernel")
 _EXPERTS = "num_local_experts", "num_experts", "n_routed_experts"
 _LACKING = "the direct exporter does not implement"
+_IN_THE_CHECKOUT = "In the fastcloze checkout, run:"
 _GB = 1e9
 _OTHER_BYTES = _GB  # Python, the tokenizer and a batch.
 _TRACING_COPIES = 3  # PyTorch's, the traced graph's and ONNX Runtime's.
 
 
-def direct_architecture(checkpoint: Checkpoint, route: Route) -> Direct | None:
-    """Give None if the checkpoint is to go through optimum, and can."""
-    obstacle = "is to take that route" if route == "optimum" else _obstacle(checkpoint)
+def choose_route(checkpoint: Checkpoint, route: Route, *, stands_alone: bool) -> Direct | str:
+    """Return the direct route's architecture, or else "optimum" or "transformers".
+
+    A bundle that `stands_alone` needs one of the first two.
+    """
+    name, untraceable = checkpoint.name, _untraceable(checkpoint)
+    obstacle = untraceable or (
+        "is to take that route" if route == "optimum" else _obstacle(checkpoint)
+    )
     if obstacle is None:
         return ARCHITECTURES[checkpoint.config["model_type"]](checkpoint.config)
+    must_export = stands_alone or route != "auto"
+    if untraceable and must_export:
+        raise FastclozeError(
+            f"{name} {untraceable}, so it cannot be exported.",
+            "It runs in PyTorch, with no bundle: give its name or its folder as the model.",
+        )
     if route == "direct":
         raise FastclozeError(
-            f"{checkpoint.name} {obstacle}.", f"Drop {Option('route', 'direct')} to use optimum."
+            f"{name} {obstacle}.", f"Drop {Option('route', 'direct')} to use optimum."
         )
-    if not all(map(find_spec, ["torch", "optimum"])):
+    if not untraceable and _has_optimum():
+        log.info(f"{name} {obstacle}, so it goes through optimum.")
+        return "optimum"
+    if find_spec("torch") and not must_export:
+        return "transformers"
+    exporting = 'pip install ".[optimum]". It is needed only for the export'
+    if must_export:
         raise FastclozeError(
-            f"{checkpoint.name} {obstacle}, so it needs optimum.",
-            'In the fastcloze checkout, run: pip install ".[optimum]". It is needed only for the '
-            "export.",
+            f"{name} {obstacle}, so it needs optimum.", f"{_IN_THE_CHECKOUT} {exporting}."
         )
-    log.info(f"{checkpoint.name} {obstacle}, so it goes through optimum.")
-    return None
+    faster = (
+        ""
+        if untraceable
+        else f" For a faster route, which not every model takes, run: {exporting}."
+    )
+    raise FastclozeError(
+        f"{name} {obstacle}, so it needs PyTorch.",
+        f'{_IN_THE_CHECKOUT} pip install ".[torch]".{faster}',
+    )
+
+
+def _has_optimum() -> bool:
+    return all(map(find_spec, ["torch", "optimum"])) and import_transformers().__version__ < "5"
 
 
 def stated_sizes(checkpoint: Checkpoint) -> Sizes:
-    """From the config alone. For optimum's route, only the vocabulary and length mean anything."""
+    """From the config alone. Off the direct route, only the vocabulary and length mean anything."""
     refuse_for_any_route(checkpoint)
-    config = checkpoint.config
+    config, is_causal = checkpoint.config, checkpoint.objective == "causal"
     if known := ARCHITECTURES.get(config["model_type"]):
         return known(config).sizes
-    max_tokens = min(stated_limit(config, checkpoint.objective == "causal"), MAX_TRACED_TOKENS)
+    max_tokens = token_limit(config, is_causal)
+    if not _untraceable(checkpoint) and _has_optimum():
+        max_tokens = min(stated_limit(config, is_causal), MAX_TRACED_TOKENS)
     return TracedSizes(1, 1, 1, 1, config["vocab_size"], max_tokens)
+
+
+def _untraceable(checkpoint: Checkpoint) -> str | None:
+    """Tracing would fix a loop at one length, or which experts run."""
+    stated = checkpoint.stated_config
+    if any(map(_RECURRENT.search, [kind := stated["model_type"], *stated])):
+        return f"is of type {kind!r}, whose recurrent layers loop over the tokens"
+    if any(stated[key] > 1 for key in _EXPERTS if isinstance(stated.get(key), int)):
+        return "is a mixture of experts"
+    if stated.get("text_config") and kind not in ARCHITECTURES:
+        return f"is of type {kind!r}, which takes more than text"
+    return None
+
+
+def own_code_refusal(name: str) -> FastclozeError:
+    return FastclozeError(
+        f"{name} comes with its own code (auto_map), which would run on this machine.",
+        f"Read it, pin it with {Option('revision')}, and add {Option('trust_remote_code', True)}.",
+    )
 
 
 def _obstacle(checkpoint: Checkpoint) -> str | None:
@@ -74,33 +124,12 @@ def _obstacle(checkpoint: Checkpoint) -> str | None:
 def refuse_for_any_route(checkpoint: Checkpoint) -> None:
     name, stated = checkpoint.name, checkpoint.stated_config
     kind, hint = stated["model_type"], "docs/models.md lists the models that run."
-    if any(map(_RECURRENT.search, [kind, *stated])):
-        raise FastclozeError(
-            f"{name} is of type {kind!r}, whose recurrent layers loop over the tokens. Tracing "
-            "would fix that loop at one length, so it cannot be exported.",
-            hint,
-        )
-    if any((stated.get(key) or 0) > 1 for key in _EXPERTS if isinstance(stated.get(key), int)):
-        raise FastclozeError(
-            f"{name} is a mixture of experts. Tracing would fix which experts run, so it cannot "
-            "be exported.",
-            hint,
-        )
-    if stated.get("text_config") and kind not in ARCHITECTURES:
-        raise FastclozeError(
-            f"{name} is of type {kind!r}, which takes more than text.",
-            "Save its language model alone with save_pretrained, and give that folder.",
-        )
     if stated.get("is_encoder_decoder"):
         raise FastclozeError(f"{name} is an encoder-decoder of type {kind!r}.", hint)
     if stated.get("quantization_config"):
         raise FastclozeError(f"{name} has a quantization_config.", "Use its unquantized weights.")
     if checkpoint.needs_own_code and not checkpoint.trust_remote_code:
-        raise FastclozeError(
-            f"{name} comes with its own code (auto_map), which would run on this machine.",
-            f"Read it, pin it with {Option('revision')}, and add "
-            f"{Option('trust_remote_code', True)}.",
-        )
+        raise own_code_refusal(name)
     if "vocab_size" not in checkpoint.config:
         raise FastclozeError(f"{name} is of type {kind!r}, which is no language model.", hint)
     # Any other sentence encoder lacks some of its head's weights, and is refused for that.
@@ -114,7 +143,7 @@ def refuse_for_any_route(checkpoint: Checkpoint) -> None:
 
 
 def require_precisions(model: str, names: Iterable[str], architecture: Architecture | None) -> None:
-    """Refuse a precision that a model cannot run in. None stands for one yet to be traced."""
+    """Refuse a precision that a model cannot run in. None is off the direct route."""
     for precision in map(PRECISIONS.__getitem__, names):
         if architecture and architecture.is_hand_built:
             if precision.backend == "openvino_cpu" and (fault := architecture.fault_on_openvino):
@@ -125,35 +154,37 @@ def require_precisions(model: str, names: Iterable[str], architecture: Architect
                 )
         elif not precision.is_for_gpus:
             raise FastclozeError(
-                f"{model} is traced with optimum, but {precision.name} needs the direct route, "
-                f"which covers the model types {', '.join(ARCHITECTURES)}.",
+                f"{model} is not on the direct route, which {precision.name} needs. That route "
+                f"covers the model types {', '.join(ARCHITECTURES)}.",
                 f"Use {Option('precision', 'fp32')}.",
             )
 
 
 def require_free_space(
     checkpoint: Checkpoint,
-    direct: CausalLM | None,
+    route: CausalLM | str,
     folder: Path,
     stored: Sequence[str],
     run: Setup | None,
 ) -> None:
     """Stop before the download if the weights to be `stored`, or their `run`, cannot fit."""
-    config = checkpoint.config
+    config, direct = checkpoint.config, route if isinstance(route, CausalLM) else None
     if direct:
         n_weights, sizes = direct.n_weights(), direct.sizes
         memory = 4 * max(sizes.vocabulary * sizes.hidden, n_weights // sizes.n_layers)
     else:
-        from fastcloze.export.optimum_route import count_weights
+        from fastcloze.export.with_pytorch import count_weights
 
         n_weights = count_weights(checkpoint)
-        memory = 4 * _TRACING_COPIES * n_weights
+        memory = 4 * (_TRACING_COPIES if route == "optimum" else 1) * n_weights
     if run and run.device.gpu is None:  # The CPU has no fp16 matmuls, and upcasts such weights.
         in_memory = EXACT if run.precision.is_for_gpus else run.precision
         memory = max(memory, in_memory.weight_bytes * n_weights)
     # A causal model's int8 file holds the fp32 matrices too. Tracing writes a scratch copy.
     widths = [PRECISIONS[name].weight_bytes + 4 * PRECISIONS[name].is_calibrated for name in stored]
     needs = {folder: n_weights * (sum(widths) + (0 if direct else 2 * EXACT.weight_bytes))}
+    if route == "transformers":  # It runs from the checkpoint.
+        needs[folder] = 0
     if not checkpoint.is_local:
         is_half = "16" in str(config.get("dtype") or config.get("torch_dtype"))
         present = (p for p in checkpoint.folder.iterdir() if p.suffix in WEIGHT_SUFFIXES)
@@ -166,7 +197,7 @@ def require_free_space(
     place = min(needs, key=lambda p: shutil.disk_usage(p).free - by_disk[p.stat().st_dev])
     disk, free = by_disk[place.stat().st_dev], shutil.disk_usage(place).free
     if memory + _OTHER_BYTES > (total := total_memory()) or disk > free:
-        hint = "Tracing needs that on any device: export it on a larger machine."
+        hint = "On any device, its first run loads it in fp32: use a larger machine."
         if direct:
             hint = "A GPU run needs the least of both, and int8 the least memory on a CPU."
         raise FastclozeError(

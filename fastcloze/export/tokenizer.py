@@ -15,7 +15,12 @@ from tokenizers import AddedToken, Tokenizer, models
 from fastcloze.errors import FastclozeError, first_line
 from fastcloze.export.checkpoint import Checkpoint, import_transformers
 from fastcloze.models.bundles.bundle import supply_decoder, switch_off_training
-from fastcloze.models.bundles.special_tokens import Named, SpecialTokens, start_and_ends
+from fastcloze.models.bundles.special_tokens import (
+    ChatTemplate,
+    Named,
+    SpecialTokens,
+    start_and_ends,
+)
 from fastcloze.models.bundles.warnings import BundleWarning, sampled_words, vocabulary_warnings
 
 _HINT = "Save the model's own fast tokenizer into its folder with tokenizer.save_pretrained."
@@ -171,7 +176,7 @@ def _special_tokens(
             "Use the tokenizer that the model was trained with.",
         )
     if checkpoint.objective == "causal":
-        return SpecialTokens(None, [], [], sorted(unscorable))
+        return SpecialTokens(None, [], [], sorted(unscorable), chat=_chat_template(wrapper))
     if wrapper.mask_token not in vocabulary:
         raise FastclozeError(f"The tokenizer of {checkpoint.name} has no mask token.", _HINT)
 
@@ -186,6 +191,16 @@ def _special_tokens(
         before = _named(vocabulary, wrapper.cls_token or wrapper.bos_token)
         after = _named(vocabulary, wrapper.sep_token or wrapper.eos_token)
     return SpecialTokens(vocabulary[wrapper.mask_token], before, after, sorted(unscorable))
+
+
+def _chat_template(wrapper: Any) -> ChatTemplate | None:
+    stated = wrapper.chat_template
+    if not (template := stated.get("default") if isinstance(stated, dict) else stated):
+        return None
+    tokens = {
+        name: text for name, text in wrapper.special_tokens_map.items() if isinstance(text, str)
+    }
+    return {"template": template, "tokens": tokens}
 
 
 def _named(vocabulary: dict[str, int], token: str | None) -> list[int]:

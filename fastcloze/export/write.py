@@ -1,13 +1,15 @@
 """Export a checkpoint: fill a folder with its bundle."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
+from fastcloze.errors import log
 from fastcloze.export.accounting import adapter_warnings, refuse_unused_weights
 from fastcloze.export.calibration import int8_tensors
 from fastcloze.export.checkpoint import Checkpoint
 from fastcloze.export.routes import (
-    direct_architecture,
+    choose_route,
     refuse_for_any_route,
     require_free_space,
     require_precisions,
@@ -46,6 +48,8 @@ def write_bundle(
     precisions: Sequence[str],
     route: Route,
     run: Setup | None = None,
+    *,
+    stands_alone: bool = False,
 ) -> None:
     """Fill an empty folder. The manifest comes last, so an interrupted one is no bundle.
 
@@ -56,14 +60,15 @@ def write_bundle(
     # Before the route, which may advise installing optimum for a model that could never run.
     validated = validate_tokenizer(checkpoint, checkpoint.config["vocab_size"])
     tokenizer, special = validated.tokenizer, validated.special
-    direct = direct_architecture(checkpoint, route)
+    chosen = choose_route(checkpoint, route, stands_alone=stands_alone)
+    direct = None if isinstance(chosen, str) else chosen
     causal = direct if isinstance(direct, CausalLM) else None
     wanted = [run.precision.name] if run else []
     insisted_on = wanted if run and not run.precision.fallback else []
     require_precisions(checkpoint.name, [*precisions, *insisted_on], direct)
     if checkpoint.objective == "causal":
         to_store = {*precisions, *(PRECISIONS[name].weights for name in wanted)}
-        require_free_space(checkpoint, causal, folder, list(to_store), run)
+        require_free_space(checkpoint, causal or str(chosen), folder, list(to_store), run)
     tokenizer.save(str(folder / TOKENIZER), pretty=False)
     n_threads = run.n_threads if run else count_cores()
     architecture: Architecture
@@ -74,9 +79,21 @@ def write_bundle(
         )
     else:
         precisions = [EXACT.name] if run else precisions
-        architecture, exact_checksum = _write_by_fp32(
-            checkpoint, direct, validated, folder, precisions, n_threads
+        write = partial(
+            _write_by_fp32, checkpoint, direct, validated, folder, precisions, n_threads
         )
+        if chosen == "transformers":
+            architecture, exact_checksum = _in_pytorch(checkpoint, validated, folder, n_threads)
+        elif direct or stands_alone or route != "auto":
+            architecture, exact_checksum = write()
+        else:
+            from fastcloze.export.with_pytorch import MismatchError
+
+            try:
+                architecture, exact_checksum = write()
+            except MismatchError as error:
+                log.info(f"{error.cause} It is tried in PyTorch instead.")
+                architecture, exact_checksum = _in_pytorch(checkpoint, validated, folder, n_threads)
     names = sorted(path.name for path in folder.iterdir() if path.suffix != ".bin")
     for name in names:
         sync(folder / name)
@@ -99,7 +116,7 @@ def write_bundle(
         model=checkpoint.name,
         revision=checkpoint.revision,
         fingerprint=text_checksum(exact_checksum, settings, vocabulary, sample, *corrected),
-        model_type=checkpoint.config["model_type"] if direct else traced.MODEL_TYPE,
+        model_type=architecture.model_type,
         config=architecture.config | {"_name_or_path": "", EXTRAS: extras},
         special=special,
         precisions=list(precisions),
@@ -107,6 +124,17 @@ def write_bundle(
         checksums={name: checksum(folder / name) for name in names},
     )
     write_manifest(bundle)
+
+
+def _in_pytorch(
+    checkpoint: Checkpoint, validated: ValidatedTokenizer, folder: Path, n_threads: int
+) -> tuple[Architecture, str]:
+    from fastcloze.export.transformers_route import prepare
+
+    for path in *weight_files(folder, EXACT.name), folder / traced.GRAPH:  # Of a failed trace.
+        path.unlink(missing_ok=True)
+    model = prepare(checkpoint, folder, validated.tokenizer, validated.special, n_threads)
+    return model, model.checkpoint["checksum"]
 
 
 def _write_without_fp32(

@@ -31,6 +31,9 @@ typedef struct {
     int64_t *top_ids;             /* These are for each row. Of equal logits, the first is the top. */
     float *top_logits, *top_log_probs, *entropy;
     float *class_probs; /* [rows, 2] */
+    int64_t n_powers;
+    const float *powers; /* Each is above 0. */
+    float *tempered; /* [targets, powers]: the log probability with the logits times that power. */
 } Softmax;
 
 typedef struct {

@@ -13,7 +13,7 @@
         if (failure) return failure; \
     } while (0)
 
-enum { MAX_RANK = 4, MAX_ARGUMENTS = 7 };
+enum { MAX_RANK = 4, MAX_ARGUMENTS = 8 };
 
 typedef struct {
     void *data; /* NULL for an optional input that is absent. */
@@ -141,16 +141,18 @@ static int has_sound_targets(const Softmax *s, int64_t n_rows, int64_t n_targets
     return is_sound;
 }
 
-/* `classes` may be empty. Unless `is_ranked` is 1, so is the output `n_above`. */
+/* `classes` and `powers` may be empty. Unless `is_ranked` is 1, so is the output `n_above`. */
 static OrtStatus *run_softmax(OrtKernelContext *context, const Tensor *inputs) {
     const Tensor *logits = inputs, *firsts = inputs + 1, *targets = inputs + 2;
-    const Tensor *classes = inputs + 3, *is_ranked = inputs + 4;
+    const Tensor *classes = inputs + 3, *is_ranked = inputs + 4, *powers = inputs + 5;
     int64_t n_rows = logits->shape[0], n_logits = last_axis(logits), n_targets = targets->size;
     Softmax s = {.n_logits = n_logits,
                  .logits = logits->data,
                  .first_targets = firsts->data,
                  .targets = targets->data,
-                 .classes = classes->size ? classes->data : NULL};
+                 .classes = classes->size ? classes->data : NULL,
+                 .n_powers = powers->size,
+                 .powers = powers->data};
     TRY(require(logits->rank == 2 && n_logits > 0 && n_logits % PADDING == 0 &&
                     firsts->size == n_rows + 1 && (!s.classes || classes->size == 2 * n_logits) &&
                     is_ranked->size == 1 && has_sound_targets(&s, n_rows, n_targets),
@@ -159,7 +161,8 @@ static OrtStatus *run_softmax(OrtKernelContext *context, const Tensor *inputs) {
     Tensor column = {.rank = 2, .shape = {n_rows, 1}};
     Tensor outputs[] = {{.rank = 1, .shape = {n_targets}}, {.rank = 1, .shape = {n_ranked}},
                         column, column, column,
-                        {.rank = 1, .shape = {n_rows}}, {.rank = 2, .shape = {n_rows, 2}}};
+                        {.rank = 1, .shape = {n_rows}}, {.rank = 2, .shape = {n_rows, 2}},
+                        {.rank = 2, .shape = {n_targets, s.n_powers}}};
     for (size_t i = 0; i < sizeof outputs / sizeof *outputs; i++)
         TRY(allocate_output(context, i, outputs + i));
     s.log_probs = outputs[0].data;
@@ -169,6 +172,7 @@ static OrtStatus *run_softmax(OrtKernelContext *context, const Tensor *inputs) {
     s.top_log_probs = outputs[4].data;
     s.entropy = outputs[5].data;
     s.class_probs = outputs[6].data;
+    s.tempered = outputs[7].data;
     return in_parallel(context, kernels->reduce, (size_t)n_rows, &s);
 }
 
@@ -200,12 +204,13 @@ static Operator operators[] = {
      .output_types = {TENSOR_FLOAT}},
     {.name = "Softmax",
      .run = run_softmax,
-     .n_inputs = 5,
-     .n_required = 5,
-     .n_outputs = 7,
-     .input_types = {TENSOR_FLOAT, TENSOR_INT64, TENSOR_INT64, TENSOR_FLOAT, TENSOR_INT64},
+     .n_inputs = 6,
+     .n_required = 6,
+     .n_outputs = 8,
+     .input_types = {TENSOR_FLOAT, TENSOR_INT64, TENSOR_INT64, TENSOR_FLOAT, TENSOR_INT64,
+                     TENSOR_FLOAT},
      .output_types = {TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_INT64, TENSOR_FLOAT, TENSOR_FLOAT,
-                      TENSOR_FLOAT, TENSOR_FLOAT}},
+                      TENSOR_FLOAT, TENSOR_FLOAT, TENSOR_FLOAT}},
 };
 
 static const Operator *ours(const OrtCustomOp *op) { return (const Operator *)op; }

@@ -74,6 +74,18 @@ static void rank_targets(const Softmax *s, const float *logits, int64_t first, i
     }
 }
 
+/* Return the log of the sum of e^(power * d). */
+static double log_power_sum(const float *logits, int64_t n_logits, float top, float power) {
+    double sum = 0;
+    for (int64_t first = 0; first < n_logits; first += SUMMED_LOGITS) {
+        Floats some = {0};
+        for (int64_t k = first; k < least(first + SUMMED_LOGITS, n_logits); k += LANES)
+            some += exponential((load(logits + k) - top) * power);
+        sum += sum_of_lanes(some)[0];
+    }
+    return log(sum / exponential(splat(0))[0]);
+}
+
 /* One task is one row. */
 static void reduce(void *softmax, size_t row) {
     const Softmax *s = softmax;
@@ -94,4 +106,11 @@ static void reduce(void *softmax, size_t row) {
         s->log_probs[t] = logits[s->targets[t]] - logits[top] + s->top_log_probs[row];
     for (int64_t t = s->first_targets[row]; s->n_above && t < end; t += RANKED_TARGETS)
         rank_targets(s, logits, t, end);
+    for (int64_t p = 0; p < s->n_powers; p++) {
+        double log_sum = log_power_sum(logits, s->n_logits, logits[top], s->powers[p]) + 0 * log_total;
+        for (int64_t t = s->first_targets[row]; t < end; t++) {
+            double difference = (double)logits[s->targets[t]] - logits[top];
+            s->tempered[t * s->n_powers + p] = (float)(s->powers[p] * difference - log_sum);
+        }
+    }
 }

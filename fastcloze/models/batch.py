@@ -30,6 +30,8 @@ class Outputs:
     boundaries: bool = False  # Also the probability of each of a batch's two `token_classes`.
     n_next: int = 0  # Also so many of the most probable tokens that a batch's `next_masks` allow.
     lens: tuple[int, ...] = ()  # Also `lens`: the log probability that each of these layers gives.
+    # Also `tempered`: the target's log probability once the logits are multiplied by each of these.
+    powers: tuple[float, ...] = ()
     segments: bool = False  # The model is told which tokens are of a pair's second text.
 
     def vector_widths(self, hidden: int) -> dict[str, int]:
@@ -45,6 +47,8 @@ class Outputs:
             shapes["log_prob"] = ()
         if self.lens:
             shapes["lens"] = (len(self.lens),)
+        if self.powers:
+            shapes["tempered"] = (len(self.powers),)
         if self.boundaries:
             shapes["class_probs"] = (2,)
         if self.n_next:

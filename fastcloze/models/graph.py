@@ -64,7 +64,7 @@ class Body(Graph):
     outputs: Outputs
 
     def __post_init__(self) -> None:
-        own = replace(self.outputs, top_k=0, boundaries=False, n_next=0)
+        own = replace(self.outputs, top_k=0, boundaries=False, n_next=0, powers=())
         object.__setattr__(self, "outputs", own)  # What only the head needs must not change it.
 
     @property

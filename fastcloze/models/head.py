@@ -37,17 +37,20 @@ class KernelHead(Head):
     def write(self, g: Builder) -> GraphOutputs:
         assert isinstance(g, KernelBuilder)
         logits = self.architecture.logits(g, self.rows(g))
-        log_prob, n_above, top_ids, top_logits, top_log_probs, entropy, class_probs = g.custom(
-            "Softmax",
-            7,
-            logits,
-            g.input("first_targets", np.int64, ["rows_and_end"]),
-            g.input("targets", np.int64, ["readouts"]),
-            g.input("token_classes", np.float32, ["none_or_two", self.architecture.n_logits]),
-            g.input("is_ranked", np.int64, [1]),
+        log_prob, n_above, top_ids, top_logits, top_log_probs, entropy, class_probs, tempered = (
+            g.custom(
+                "Softmax",
+                8,
+                logits,
+                g.input("first_targets", np.int64, ["rows_and_end"]),
+                g.input("targets", np.int64, ["readouts"]),
+                g.input("token_classes", np.float32, ["none_or_two", self.architecture.n_logits]),
+                g.input("is_ranked", np.int64, [1]),
+                g.input("powers", np.float32, ["powers"]),
+            )
         )
         floats = {"log_prob": log_prob, "n_above": n_above, "top_log_probs": top_log_probs}
-        floats |= {"entropy": entropy, "class_probs": class_probs}
+        floats |= {"entropy": entropy, "class_probs": class_probs, "tempered": tempered}
         floats |= {"logits": logits, "top_logits": top_logits}
         found: GraphOutputs = {name: (value, np.float32) for name, value in floats.items()}
         return found | {"top_ids": (top_ids, np.int64)}
@@ -71,6 +74,11 @@ class FusedHead(Head):
         if (bias := model.decoder_bias) and self.weights.read(bias)[: model.sizes.vocabulary].any():
             found["bias"] = g.op("Identity", g.weight(bias)), np.float32
         return found
+
+
+@dataclass(frozen=True)
+class ForeignHead(Head):
+    """A head that its back end computes by itself, from the feed of a `KernelHead`."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +181,17 @@ class ClassProbabilities(_Reduction):
         classes = g.input("token_classes", np.float32, [self.architecture.n_logits, 2])
         totals = g.op("MatMul", g.op("Exp", self.log_probs(g)), classes)
         return {"class_probs": (totals, np.float32)}
+
+
+@dataclass(frozen=True)
+class Tempered(_Reduction):
+    """The targets' log probabilities, once every logit is multiplied by `power`."""
+
+    def write(self, g: Builder) -> GraphOutputs:
+        scaled = g.op("Mul", self.log_probs(g), g.input("power", np.float32, [1]))
+        flat = g.reshape(g.op("LogSoftmax", scaled, axis=-1), -1)
+        targets = g.input("targets", np.int64, ["readouts"])
+        return {"tempered": (g.op("Gather", flat, targets), np.float32)}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Run a model's head on hidden states, and reduce its log probabilities to what was asked for."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -21,6 +22,8 @@ _SPARE_TOKENS = 7  # CUDA's TopK takes any of the tokens that tie, so it is aske
 
 def head_graph(architecture: Architecture, weights: Weights, setup: Setup) -> head.Head:
     """Choose the graph that turns hidden states into log probabilities."""
+    if architecture.backend:
+        return head.ForeignHead(architecture, weights)
     if setup.device.has_fused_head and "summed-entropy" not in setup.tunings:
         return head.FusedHead(architecture, weights)
     return (head.KernelHead if setup.uses_kernels else head.Head)(architecture, weights)
@@ -43,7 +46,7 @@ class HeadRunner:
         firsts = np.flatnonzero(np.diff(rows, prepend=-1))
         n_slices = -(-len(firsts) // max_rows)
         edges = [*(some[0] for some in np.array_split(firsts, n_slices)), len(rows)]
-        is_in_kernel = isinstance(self.graph, head.KernelHead | head.FusedHead)
+        is_in_kernel = isinstance(self.graph, head.KernelHead | head.FusedHead | head.ForeignHead)
         run_slice = self._run_slice_in_kernel if is_in_kernel else self._run_slice
         slices = [
             run_slice(features, rows[start:stop], batch.target[start:stop], batch, outputs)
@@ -59,6 +62,12 @@ class HeadRunner:
         targets = row * self._n_logits + target
         results = self._run(self.graph, features=features, rows=distinct, targets=targets)
         log_probs = results.pop("log_probs")
+        if outputs.powers:
+            temper = partial(
+                self._run, head.Tempered(*self._model), log_probs=log_probs, targets=targets
+            )
+            by_power = [temper(power=np.array([p], np.float32))["tempered"] for p in outputs.powers]
+            results["tempered"] = np.stack(by_power, axis=1)
         if outputs.boundaries:
             results["class_probs"] = self._class_probs(log_probs, batch.token_classes)[row]
         if outputs.n_next:
@@ -83,8 +92,11 @@ class HeadRunner:
             targets=target,
             token_classes=classes,
             is_ranked=np.array([int(outputs.top_k > 0)]),
+            powers=np.array(outputs.powers, np.float32),
         )
         results = {"log_prob": found["log_prob"]}
+        if outputs.powers:
+            results["tempered"] = found["tempered"]
         log_probs = self._normalized(found) if outputs.n_next or outputs.top_k > 1 else None
         if outputs.boundaries:
             results["class_probs"] = found["class_probs"][row]
@@ -101,6 +113,8 @@ class HeadRunner:
 
     def _normalized(self, found: dict[str, Tensor]) -> Tensor:
         """Return all of a kernel's log probabilities, which only a list of tokens needs."""
+        if isinstance(self.graph, head.ForeignHead):
+            return found["log_probs"]
         if isinstance(self.graph, head.FusedHead):
             return self._run(head.Normalized(*self._model), **found)["log_probs"]
         log_probs = found["logits"]

@@ -61,7 +61,7 @@ class Runner:
         The CPU moves to a better layout once the present one has lost as much time as that takes.
         """
         network = self.network
-        if self.device.batches_in_flight or not schedule.buckets:
+        if self.device.batches_in_flight or network.architecture.backend or not schedule.buckets:
             return self.batches_in_flight or 1, self.limits
         fitting = thread_layouts(
             [bucket.ids.shape for bucket in schedule.buckets],

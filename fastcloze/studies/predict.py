@@ -16,6 +16,8 @@ def predict(
     top_k: int = 10,
     context_column: str = "context",
     context_template: str | None = None,
+    prefix: str | None = None,
+    chat: bool = False,
     bos: bool = True,
     leading_space: bool = False,
     window: int | None = None,
@@ -45,7 +47,7 @@ def predict(
 
     Parameters:
         data, top_k, context_column, context_template, bos, leading_space: As for `Engine.predict`.
-        window, as_written, read, parse_numbers: As for `Engine.predict`.
+        prefix, chat, window, as_written, read, parse_numbers: As for `Engine.predict`.
         out, shard_rows, overwrite: As for `Engine.predict`.
         model: A name or an Engine.
         models: Repeatable in its place, as for `Engine.score`.

@@ -23,13 +23,13 @@ _BRACES = re.compile(r"(\{\{|}}|\{[^{}]+}|[{}])")
 _EXAMPLE = r"as in '\*+(.+?)\*+'"
 
 
-def _parse_template(template: str) -> tuple[list[str], list[str]]:
+def _parse_template(template: str, option: str = "context_template") -> tuple[list[str], list[str]]:
     """Return the columns of "{first} {second} ___.", and the texts around them."""
     names, texts = [], [""]
     for part in _BRACES.split(template):
         if part in {"{", "}"}:
             raise OptionError(
-                Option("context_template"),
+                Option(option),
                 f"{template!r} has a brace without a column.",
                 "Write a column as {name}, and a brace that is part of the text twice.",
             )
@@ -43,11 +43,13 @@ def _parse_template(template: str) -> tuple[list[str], list[str]]:
     return names, texts
 
 
-def _fill_template(template: str, table: pa.Table, as_written: bool) -> Strings:
+def fill_template(
+    template: str, table: pa.Table, as_written: bool, *, trims: bool = True
+) -> Strings:
     """A row with an empty cell gets an empty context, so that it is not scored without it.
 
-    A cell's stray spaces go where the template has a space of its own, or ends. A doubled space
-    would change the scores of most models.
+    If it `trims`, a cell's stray spaces go where the template has a space of its own, or ends. A
+    doubled space would change the scores of most models.
     """
     names, texts = _parse_template(template)
     parts, is_whole = [pa.repeat(texts[0], len(table))], np.ones(len(table), bool)
@@ -57,9 +59,9 @@ def _fill_template(template: str, table: pa.Table, as_written: bool) -> Strings:
         column = text_column(table, name)
         is_whole &= ~column.is_blank() & (as_written or ~typos.is_missing(column))
         cells = column.to_arrow()
-        if padded[at][-1:].isspace():
+        if trims and padded[at][-1:].isspace():
             cells = pc.utf8_ltrim_whitespace(cells)
-        if padded[at + 1][:1].isspace():
+        if trims and padded[at + 1][:1].isspace():
             cells = pc.utf8_rtrim_whitespace(cells)
         parts += [cells, texts[at + 1]]
     return Strings.from_arrow(pc.if_else(is_whole, join(*parts).to_arrow(), None))
@@ -72,11 +74,15 @@ def require_one_context(is_column_named: bool, template: str | None) -> None:
         )
 
 
+def template_columns(template: str | None, option: str) -> list[WantedColumn]:
+    names = dict.fromkeys(_parse_template(template or "", option)[0])
+    return [WantedColumn(name, Option(option)) for name in names]
+
+
 def context_columns(column: str | None, template: str | None) -> list[WantedColumn]:
     """List the columns that the contexts come from."""
     if template is not None:
-        names = dict.fromkeys(_parse_template(template)[0])
-        return [WantedColumn(name, Option("context_template")) for name in names]
+        return template_columns(template, "context_template")
     return [] if column is None else [WantedColumn(column, Option("context_column"))]
 
 
@@ -84,7 +90,7 @@ def contexts_of(
     table: pa.Table, column: str | None, template: str | None, *, as_written: bool
 ) -> Strings:
     if template is not None:
-        return _fill_template(template, table, as_written)
+        return fill_template(template, table, as_written)
     return text_column(table, column or "")
 
 
@@ -136,10 +142,17 @@ def _leaves_a_mark(match: regex.Match) -> bool:
 
 
 def limited_contexts(
-    texts: Strings, spans: Spans, words: Spans, n_before: int, n_after: int, max_bytes: int
+    texts: Strings,
+    spans: Spans,
+    words: Spans,
+    n_before: int,
+    n_after: int,
+    max_bytes: int,
+    added_bytes: np.ndarray,
 ) -> Iterator[tuple[slice, Strings, Spans]]:
     """Cut a short text around each span, and yield them in groups that fit `max_bytes`.
 
+    `added_bytes` are those that each will have put before it.
     A part of one of the `words` that touches the span, such as a quote mark, counts as a word.
     """
     text_start, text_end = texts.starts[spans.row], texts.ends[spans.row]
@@ -152,7 +165,7 @@ def limited_contexts(
 
     is_ok = spans.status == Status.OK
     start, end = start * is_ok, end * is_ok
-    for some in split_by_cost(end - start, max_bytes):
+    for some in split_by_cost(end - start + added_bytes, max_bytes):
         cut = texts.gather(start[some], end[some])
         within = (np.array([spans.start[some], spans.end[some]]) - start[some]) * is_ok[some]
         moved = within + cut.starts

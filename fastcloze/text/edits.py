@@ -23,6 +23,9 @@ class Spans(Records):
     end: np.ndarray
     status: np.ndarray
 
+    def moved(self, shifts: np.ndarray) -> "Spans":
+        return Spans(self.row, self.start + shifts, self.end + shifts, self.status)
+
     def flagged(self, where: np.ndarray, reason: Status) -> "Spans":
         return Spans(self.row, self.start, self.end, flag(self.status, where, reason))
 

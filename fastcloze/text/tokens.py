@@ -2,7 +2,7 @@
 
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
 
@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.bundles.special_tokens import SpecialTokens
 from fastcloze.options import USUAL_LIMITS, SizeLimits
-from fastcloze.ragged import Records, Strings, any_between, offsets_of, ranges
+from fastcloze.ragged import Records, Strings, any_between, join, offsets_of, ranges
 from fastcloze.text.alignment import Alignment, space_mark, token_texts
 from fastcloze.text.edits import Spans
 from fastcloze.text.separators import PairForm
@@ -28,11 +28,26 @@ class Tokens:
 
     ids: np.ndarray
     offsets: np.ndarray  # [texts + 1]
-    texts: Strings
+    texts: Strings  # Each with its prefix.
     pre_tokens: Strings
     pre_token_offsets: np.ndarray  # [pre-tokens + 1], into ids
     entries: np.ndarray  # [pre-tokens], into the token cache
     token_cache: TokenCache
+    own_texts: Strings  # Without their prefixes.
+    firsts: np.ndarray  # [texts]: the first token after the prefix.
+    is_misaligned: np.ndarray  # [texts]: that token also holds a visible part of the prefix.
+
+    @property
+    def shifts(self) -> np.ndarray:
+        """For each text, what to add to a place in `own_texts` to find it in `texts`."""
+        return self.texts.ends - self.own_texts.ends
+
+    @property
+    def n_prefix(self) -> np.ndarray:
+        return self.firsts - self.offsets[:-1]
+
+    def spans(self, row: np.ndarray, first: np.ndarray, count: np.ndarray) -> "SpanTokens":
+        return SpanTokens(first, count, self.firsts[row], self.offsets[row + 1], self.n_prefix[row])
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,7 @@ class SpanTokens(Records):
     count: np.ndarray
     text_start: np.ndarray
     text_end: np.ndarray
+    n_prefix: np.ndarray  # The prefix's tokens lie just before `text_start`.
 
 
 class Encoder:
@@ -69,9 +85,17 @@ class Encoder:
         self._alignment = Alignment(self.tokenizer)
         self._unknown_id = _unknown_id(self.tokenizer)
         self._unscorable = np.isin(np.arange(self.sizes.vocabulary), self.special.unscorable)
+        self._ends = sorted({*self.special.ends} - {self._unknown_id})
 
-    def tokenize(self, texts: Strings) -> Tokens:
+    def tokenize(
+        self, own: Strings, prefixes: Strings | None = None, *, is_apart: bool = False
+    ) -> Tokens:
+        """Tokenize each text together with its prefix, or with `is_apart` each by itself."""
+        texts = own if prefixes is None else join(prefixes.to_arrow(), own.to_arrow())
+        starts = texts.ends - np.diff(own.offsets)
         pre_tokens = cut(texts) if self._can_cut else texts
+        if is_apart:
+            pre_tokens = Strings(texts.data, np.union1d(pre_tokens.offsets, starts))
         coded = pre_tokens.to_arrow().dictionary_encode()
         with self._learning:  # Or each thread would tokenize the common words for itself.
             token_cache, entries = self.token_cache.covering(
@@ -84,7 +108,21 @@ class Encoder:
         pre_token_offsets = gathered.offsets.to_numpy()
         offsets = pre_token_offsets[np.searchsorted(pre_tokens.offsets, texts.offsets)]
         ids = gathered.values.to_numpy()
-        return Tokens(ids, offsets, texts, pre_tokens, pre_token_offsets, entries, token_cache)
+        by_pre_token = pre_tokens, pre_token_offsets, entries, token_cache
+        tokens = Tokens(
+            ids, offsets, texts, *by_pre_token, own, offsets[:-1], np.zeros(len(own), bool)
+        )
+        if is_apart:
+            return replace(
+                tokens, firsts=pre_token_offsets[np.searchsorted(pre_tokens.offsets, starts)]
+            )
+        return tokens if prefixes is None else _parted_at(tokens, starts)
+
+    def is_end_token(self, tokens: Tokens, first: np.ndarray, count: np.ndarray) -> np.ndarray:
+        """Return a mask of the spans that are one end token. No other special token is scored."""
+        is_end = count == 1
+        is_end[is_end] = np.isin(tokens.ids[first[is_end]], self._ends)
+        return is_end
 
     def locate(self, tokens: Tokens, spans: Spans) -> tuple[SpanTokens, np.ndarray]:
         """Return the tokens that overlap each span, and the spans' updated statuses."""
@@ -94,13 +132,12 @@ class Encoder:
         low = np.searchsorted(places[:, 1], start, "right")
         high = np.maximum(np.searchsorted(places[:, 0], end), low)
 
-        # A space just before the span that is a token of its own is one of its pieces.
-        is_lone = (places[low - 1, 0] == start - 1) & (places[low - 1, 1] == start) & (high > low)
-        is_lone &= index[low - 1] >= tokens.offsets[spans.row[ok]]
-        low -= is_lone & (tokens.pre_tokens.data[start - 1] == ord(" "))
+        is_own = (high > low) & (index[low - 1] >= tokens.firsts[spans.row[ok]])
+        low -= is_own & _is_lone_space(tokens, places[low - 1], start)
 
         n_unscorable = offsets_of(self._unscorable[tokens.ids[index[:-1]]])
         unknown = (high == low) | (n_unscorable[high] > n_unscorable[low])
+        unknown[unknown] = ~self.is_end_token(tokens, index[low[unknown]], (high - low)[unknown])
         spills = (places[low, 2] < start) | (places[high - 1, 3] > end)
         verdict = flag(spans.status[ok], unknown, Status.UNKNOWN_TARGET)
         verdict = flag(verdict, spills, Status.TARGET_NOT_ALIGNED)
@@ -108,10 +145,9 @@ class Encoder:
         verdict = self._spelling_checked(tokens, start, end, index[low], high - low, verdict)
 
         status = spans.status.copy()
-        text_start, text_end = tokens.offsets[spans.row], tokens.offsets[spans.row + 1]
-        first, count = text_start.copy(), np.zeros(len(status), np.int64)
+        first, count = tokens.firsts[spans.row], np.zeros(len(status), np.int64)
         first[ok], count[ok], status[ok] = index[low], high - low, verdict
-        return SpanTokens(first, count, text_start, text_end), status
+        return tokens.spans(spans.row, first, count), status
 
     def has_unknown_context(
         self, tokens: Tokens, row: np.ndarray, located: SpanTokens, end: np.ndarray
@@ -121,7 +157,12 @@ class Encoder:
         Only the tokens before `end` count.
         """
         unknown = np.flatnonzero(tokens.ids == self._unknown_id)
-        edges = located.text_start, located.first, located.first + located.count, end
+        edges = (
+            located.text_start - located.n_prefix,
+            located.first,
+            located.first + located.count,
+            end,
+        )
         start, first, last, stop = (np.searchsorted(unknown, edge) for edge in edges)
         return (first > start) | (stop > last) | self._loses_characters(tokens)[row]
 
@@ -224,8 +265,9 @@ class Encoder:
 
     def is_unscorable(self, tokens: Tokens) -> np.ndarray:
         """Return a mask of the texts with an unknown or special token, or with lost characters."""
-        n_unscorable = np.diff(offsets_of(self._unscorable[tokens.ids])[tokens.offsets])
-        return (n_unscorable > 0) | (np.diff(tokens.offsets) == 0) | self._loses_characters(tokens)
+        first, end = tokens.firsts, tokens.offsets[1:]
+        has_unscorable = any_between(self._unscorable[tokens.ids], first, end)
+        return has_unscorable | (first == end) | self._loses_characters(tokens)
 
     def decode(self, ids: np.ndarray) -> pa.Array:
         """Return the tokens as text, without the space that begins a word."""
@@ -255,6 +297,26 @@ def _unknown_id(tokenizer: Tokenizer) -> int:
         (token,) = tokenizer.model.tokenize("\U0010fffd")
         return token.id
     return -1
+
+
+def _is_lone_space(tokens: Tokens, places: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """A space just before a span that is a token of its own is one of that span's pieces."""
+    is_one_byte = (places[:, 0] == start - 1) & (places[:, 1] == start)
+    return is_one_byte & (tokens.texts.data[start - 1] == ord(" "))
+
+
+def _parted_at(tokens: Tokens, starts: np.ndarray) -> Tokens:
+    """Find each text's first token. A prefix's last space goes with it, as with any word."""
+    firsts, is_misaligned = tokens.offsets[1:].copy(), tokens.is_misaligned.copy()
+    rows = np.flatnonzero(starts < tokens.texts.ends)
+    index, places = _tokens_near(tokens, starts[rows], starts[rows] + 1)
+    low = np.searchsorted(places[:, 1], starts[rows], "right")
+    is_misaligned[rows] = places[low, 2] < starts[rows]
+    # The text's first pre-token may have no token, and `low` is then in a later text.
+    ends = tokens.pre_token_offsets[tokens.pre_tokens.row_of(starts[rows]) + 1]
+    found = np.minimum(index[low], ends) - _is_lone_space(tokens, places[low - 1], starts[rows])
+    firsts[rows] = np.maximum(found, tokens.offsets[rows])
+    return replace(tokens, firsts=firsts, is_misaligned=is_misaligned)
 
 
 def _tokens_near(

@@ -13,6 +13,7 @@ from tests.support.helpers import ROOT
 
 pytestmark = needs_dry_run
 LOCAL_LAYERS = {"mistral": (0, 1, 2), "qwen3": (1, 2), "gemma2": (0, 2), "gemma3_text": (0, 2)}
+LOCAL_LAYERS["olmo3"] = 0, 2
 
 BATCHES = """
 import json, os, pathlib, sys

@@ -73,7 +73,7 @@ extern "C" void launch(const Request *request, int n_rows, int is_half) {
 // A request is its four numbers, and then each array in the order of `Request`, after its size.
 // The answer is every array again.
 int main() {
-    constexpr int N_ARRAYS = 11;
+    constexpr int N_ARRAYS = 13;
     for (float numbers[4]; fread(numbers, sizeof numbers, 1, stdin);) {
         void *arrays[N_ARRAYS] = {};
         int64_t sizes[N_ARRAYS];
@@ -84,6 +84,7 @@ int main() {
         Request request;
         memcpy(&request, arrays, sizeof arrays);
         request.n_tokens = numbers[0], request.row_width = numbers[1], request.cap = numbers[2];
+        request.n_powers = sizes[5] / 4;
         launch(&request, sizes[3] / 4 - 1, numbers[3]);
         for (int n = 0; n < N_ARRAYS; n++) {
             if (sizes[n]) fwrite(arrays[n], sizes[n], 1, stdout);

@@ -65,13 +65,15 @@ static void run_softmax(const int64_t *n) {
     s.first_targets = read_array();
     s.targets = read_array();
     s.classes = read_array();
+    s.n_powers = n[3];
+    s.powers = read_array();
     s.top_ids = allocate(8 * n_rows);
-    float **outputs[] = {&s.log_probs,     &s.n_above, &s.top_logits,
-                         &s.top_log_probs, &s.entropy, &s.class_probs};
-    int64_t sizes[] = {n_targets, n_targets, n_rows, n_rows, n_rows, 2 * n_rows};
-    for (int i = 0; i < 6; i++) *outputs[i] = allocate(4 * sizes[i]);
+    float **outputs[] = {&s.log_probs, &s.n_above,     &s.top_logits, &s.top_log_probs,
+                         &s.entropy,   &s.class_probs, &s.tempered};
+    int64_t sizes[] = {n_targets, n_targets, n_rows, n_rows, n_rows, 2 * n_rows, n_targets * n[3]};
+    for (int i = 0; i < 7; i++) *outputs[i] = allocate(4 * sizes[i]);
     run_tasks(KERNELS.reduce, (size_t)n_rows, &s);
-    for (int i = 0; i < 6; i++) fwrite(*outputs[i], 4, (size_t)sizes[i], stdout);
+    for (int i = 0; i < 7; i++) fwrite(*outputs[i], 4, (size_t)sizes[i], stdout);
     for (int64_t row = 0; row < n_rows; row++) fwrite(&(float){(float)s.top_ids[row]}, 4, 1, stdout);
 }
 

@@ -42,12 +42,16 @@ def programs(tmp_path_factory):
         assert process.returncode == 0
 
 
-def reduce(process, logits, size, targets, bias=None, classes=None, cap=0, is_ranked=True):
+def reduce(
+    process, logits, size, targets, bias=None, classes=None, cap=0, is_ranked=True, powers=None
+):
     """`targets` has a list for each row. Outputs begin as 7, which no test expects of them all."""
     n_rows, flat = len(logits), np.concatenate(targets).astype("i4")
-    arrays = {"logits": logits, "bias": bias, "classes": classes, "targets": flat}
+    arrays = {"logits": logits, "bias": bias, "classes": classes, "targets": flat, "powers": powers}
     arrays["first_targets"] = np.cumsum([0, *map(len, targets)]).astype("i4")
     shapes = {"log_prob": len(flat)} | ({} if classes is None else {"class_probs": (n_rows, 2)})
+    if powers is not None:
+        shapes["tempered"] = len(flat), len(powers)
     if is_ranked:
         shapes |= {"n_above": len(flat), "entropy": n_rows, "top_log_probs": n_rows}
         arrays["top_ids"] = np.full(n_rows, -7, "i4")
@@ -83,6 +87,11 @@ def assert_as_in_float64(process, logits, size, targets, **options):
     assert found["log_prob"] == pytest.approx(scores, **close)
     if (classes := options.get("classes")) is not None:
         assert found["class_probs"] == pytest.approx(probs @ classes[:, :size].T, **close)
+    for at, power in enumerate(options.get("powers", ())):
+        with np.errstate(all="ignore"):
+            tempered = shifted * power - np.log(np.exp(shifted * power).sum(axis=1, keepdims=True))
+            tempered = np.where(np.isfinite(scores), tempered[row, flat], scores).astype("f4")
+        assert found["tempered"][:, at] == pytest.approx(tempered, abs=5e-5, rel=2e-6, nan_ok=True)
     if not options.get("is_ranked", True):
         return
     assert found["entropy"] == pytest.approx(entropy, **close)
@@ -122,6 +131,8 @@ def requests(draw):
         options["bias"] = np.round(random.normal(0, 3, width), draw(st.integers(0, 3))).astype("f4")
     if draw(st.booleans()):
         options["classes"] = random.random((2, width), "f4")
+    if n_powers := draw(st.sampled_from([0, 0, 1, 8, 11])):
+        options["powers"] = random.choice([0.01, 0.4, 2, 10], n_powers).astype("f4")
     return logits, size, [random.integers(size, size=count) for count in counts], options
 
 

@@ -22,6 +22,7 @@ from fastcloze.runtime.device import cpu_flags
 HERE = Path(__file__).parent
 NEEDED_FLAGS = {"avx512": "avx512bw", "avx512_vnni_amd": "avx512_vnni"}
 EDGES = [1, 2, 3, 15, 16, 17, 31, 33, 127, 129, 193, 383, 384, 385, 769, 1100]
+POWERS = np.array([0.01, 0.4, 2], "f4")
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
@@ -67,9 +68,13 @@ class Driver:
         firsts = np.cumsum([0, *map(len, targets_by_row)])
         n_rows, n_targets = len(logits), firsts[-1]
         sizes = {"log_probs": n_targets, "n_above": n_targets, "top_logits": n_rows}
-        sizes |= {"top_log_probs": n_rows, "entropy": n_rows, "classes": 2 * n_rows, "top": n_rows}
-        numbers, targets = np.array([2, *logits.shape, n_targets]), np.concatenate(targets_by_row)
-        found = self.call([sum(sizes.values())], numbers, logits, firsts, targets, classes)
+        sizes |= {"top_log_probs": n_rows, "entropy": n_rows, "classes": 2 * n_rows}
+        sizes |= {"tempered": n_targets * len(POWERS), "top": n_rows}
+        numbers, targets = (
+            np.array([2, *logits.shape, n_targets, len(POWERS)]),
+            np.concatenate(targets_by_row),
+        )
+        found = self.call([sum(sizes.values())], numbers, logits, firsts, targets, classes, POWERS)
         return dict(zip(sizes, np.split(found, np.cumsum([*sizes.values()])), strict=False))
 
 
@@ -305,6 +310,8 @@ def test_softmax_is_near_the_exact_one(driver, n_logits):
     exact = scipy.special.log_softmax(logits.astype(float), axis=1)
     pairs = [(row, row[target]) for row, own in zip(exact, targets, strict=True) for target in own]
     np.testing.assert_allclose(found["log_probs"], [score for _, score in pairs], atol=1e-5)
+    tempered = [s * POWERS - scipy.special.logsumexp(row[:, None] * POWERS, 0) for row, s in pairs]
+    np.testing.assert_allclose(found["tempered"], np.ravel(tempered), atol=2e-5)
     assert found["n_above"].tolist() == [(row > score).sum() for row, score in pairs]
     assert found["top"].tolist() == exact.argmax(axis=1).tolist()
     assert found["top_logits"].tolist() == logits.max(axis=1).tolist()

@@ -213,7 +213,8 @@ def test_commands_give_the_same_rows_with_either_head(checkpoint, library, monke
 
 
 @pytest.mark.parametrize(
-    "spoilt", [None, "log_prob", "entropy", "class_probs", "top_log_probs", "top_ids", "n_above"]
+    "spoilt",
+    [None, "log_prob", "tempered", "entropy", "class_probs", "top_log_probs", "top_ids", "n_above"],
 )
 @pytest.mark.parametrize("kind", ["gemma2", "bert"])
 def test_a_kernel_with_any_wrong_output_gives_way_to_the_plain_head(

@@ -42,6 +42,11 @@ def _with_biases(tensors):
         tensors[name.replace("weight", "bias")] = random.randn(len(tensors[name])).astype("f4") / 3
 
 
+def _untied(tensors):
+    _with_biases(tensors)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"][::-1].copy()
+
+
 def _without(pattern):
     return lambda tensors: [tensors.pop(name) for name in list(tensors) if re.search(pattern, name)]
 
@@ -67,6 +72,11 @@ VARIANTS = {kind: (kind, {}) for kind in CAUSAL_KINDS} | {
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2},
     ),
+    "untied granite": (
+        "granite",
+        {"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True, "edit": _untied},
+    ),
+    "smollm3 windows": ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
     "no window": ("mistral", {"sliding_window": None}),
     "stretched gemma": ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "capped gemma": ("gemma3_text", {"final_logit_softcapping": 4.0}),

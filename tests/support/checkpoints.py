@@ -9,7 +9,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 KINDS = ["bert", "roberta", "xlm-roberta", "distilbert", "camembert", "modernbert"]
 CAUSAL_KINDS = ["gpt2", "gpt_neox", "llama", "qwen2", "mistral", "qwen3", "gemma2", "gemma3_text"]
-CAUSAL_KINDS += ["olmo2", "opt", "gpt_neo"]
+CAUSAL_KINDS += ["olmo2", "opt", "gpt_neo", "olmo3", "smollm3", "granite"]
 WINDOW = 12  # Far less than the test sequences, and than the places between a tree's branches.
 HIDDEN, WIDE, LAYERS, POSITIONS = 128, 256, 3, 66
 
@@ -229,6 +229,20 @@ def _llamas_kin(kind):
     }[kind] | {"pad_token_id": None}, shapes
 
 
+def _with_a_few_settings(kind):
+    config, shapes = _llamas_kin("olmo2") if kind == "olmo3" else _llama("llama")
+    types = ["sliding_attention", "full_attention", "sliding_attention"]
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    # transformers 5 gives OLMo 3's local layers this theta, whatever an older config says.
+    olmo = {"layer_types": types, "sliding_window": WINDOW, "rope_scaling": yarn, "rope_theta": 5e5}
+    granite = {"embedding_multiplier": 6.0, "attention_multiplier": 0.1, "logits_scaling": 2.5}
+    return config | {
+        "olmo3": olmo,
+        "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
+        "granite": granite | {"residual_multiplier": 0.6},
+    }[kind], shapes
+
+
 def _opt(kind):
     shapes = {"model.decoder.embed_tokens.weight": (len(CAUSAL_VOCABULARY), HIDDEN)}
     shapes["model.decoder.embed_positions.weight"] = CAUSAL_POSITIONS + 2, HIDDEN
@@ -266,6 +280,7 @@ _LAYOUTS = dict.fromkeys(["bert", "roberta", "xlm-roberta", "camembert"], _bert)
 _LAYOUTS |= {"distilbert": _distilbert, "modernbert": _modernbert}
 _LAYOUTS |= {"gpt2": _gpt2, "gpt_neox": _gpt_neox, "llama": _llama, "qwen2": _llama}
 _LAYOUTS |= dict.fromkeys(["mistral", "qwen3", "gemma2", "gemma3_text", "olmo2"], _llamas_kin)
+_LAYOUTS |= dict.fromkeys(["olmo3", "smollm3", "granite"], _with_a_few_settings)
 _LAYOUTS |= {"opt": _opt, "gpt_neo": _gpt_neo}
 
 

@@ -21,7 +21,7 @@ from fastcloze.files import atomic, cache_folder, checksum, text_checksum, writi
 from fastcloze.lazy import ray
 from fastcloze.models.bundles.bundle import MANIFEST, Bundle
 from fastcloze.models.precisions import EXACT, PRECISIONS
-from fastcloze.models.weights import Weights, open_weights, weight_files
+from fastcloze.models.weights import Weights
 from fastcloze.paths import AnyPath
 from fastcloze.runtime.self_check.accuracy import References
 from fastcloze.tables.footer import INCOMPLETE, Footer
@@ -48,7 +48,7 @@ class Shipment:
         cls, bundle: Bundle, weights: Weights, references: References, *, is_local: bool
     ) -> "Shipment":
         paths = [bundle.folder / name for name in (*bundle.checksums, MANIFEST)]
-        paths += weight_files(weights.path.parent, weights.precision)
+        paths += bundle.weight_files(weights)
         files = {} if is_local else {path.name: (checksum(path), _put(path)) for path in paths}
         return cls(bundle.folder, weights.path.parent, files, references)
 
@@ -133,9 +133,9 @@ class Worker:
                 bundle, weights = self._shipment.unpack()
                 precision = PRECISIONS[self._config.precision or EXACT.name]
                 self._executor = Executor(
-                    load_model(str(bundle), self._config),
+                    model := load_model(str(bundle), self._config),
                     self._config,
-                    weights=[open_weights(weights, precision.weights)],
+                    weights=[model.bundle.open_weights(weights, precision.weights)],
                     error_level=self._error_level,
                 )
                 self._executor.self_check.held_out.references |= self._shipment.references

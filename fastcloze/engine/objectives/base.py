@@ -17,7 +17,9 @@ from fastcloze.runtime.batching import Schedule
 from fastcloze.text import typos
 from fastcloze.text.blanks import CLOSERS, Filled, fill_blanks, has_blank, without_markers
 from fastcloze.text.cleaning import cleaned, without_edge_spaces
+from fastcloze.text.contexts import fill_template
 from fastcloze.text.edits import Edited, Spans
+from fastcloze.text.prefixes import NO_PREFIXES, Prefixes, as_prefixes
 from fastcloze.text.separators import count_separators, joined_as_pairs
 from fastcloze.text.status import Note, Status, all_ok, flag
 from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
@@ -34,6 +36,9 @@ class ContextSettings:
     bos: bool = True
     leading_space: bool = False
     window: int | None = None
+    prefix: str | None = None  # A template, whose braces name columns.
+    chat: bool = False
+    chat_date: str | None = None
     has_stand_ins: bool = False  # The targets only hold the places of blanks.
     reads_own_vectors: bool = False  # Vectors are of a span's own tokens, and not of its blank.
     # Running text has its windows at fixed places, `stride` apart. A target has one of its own.
@@ -119,6 +124,29 @@ class Objective(ABC):
         """Apply --leading-space."""
         return edited
 
+    def prefixes(self, table: pa.Table) -> Prefixes:
+        """Return each row's prefix, as the model is to see it."""
+        if not self.settings.prefix:
+            return NO_PREFIXES
+        given = fill_template(self.settings.prefix, table, self.settings.as_written, trims=False)
+        return as_prefixes(given, self.prompt)
+
+    def prompt(self, prefix: str) -> str:
+        """A start token that is written at the beginning stands for ours."""
+        start = self.encoder.written(self.encoder.special.before) if self.settings.bos else ""
+        return prefix.removeprefix(start) or prefix
+
+    def tokenize(self, texts: Strings, prefixes: Prefixes) -> Tokens:
+        return self.encoder.tokenize(texts, prefixes.texts, is_apart=self.settings.chat)
+
+    def whole_texts(self, texts: Strings, prefixes: Prefixes) -> tuple[Tokens, np.ndarray]:
+        """Return the tokens and the statuses of texts that are scored from end to end."""
+        tokens = self.tokenize(texts, prefixes)
+        status = flag(
+            self.text_status(texts), prefixes.is_missing(len(texts)), Status.MISSING_VALUE
+        )
+        return tokens, flag(status, tokens.is_misaligned, Status.TARGET_NOT_ALIGNED)
+
     def text_status(self, texts: Strings) -> np.ndarray:
         """Return each whole text's status. It must have a value, and hold no blank."""
         is_missing = texts.is_blank()
@@ -134,14 +162,19 @@ class Objective(ABC):
         separators = CLOSERS if self.settings.segments else ()
         return typos.has_unknown_marker(texts, self.encoder.tokenizer, separators)
 
-    def locate(self, texts: Strings, spans: Spans) -> Located:
-        """Tokenize the texts, and find each span's tokens, its status and the notes on its text."""
+    def locate(self, texts: Strings, spans: Spans, prefixes: Prefixes = NO_PREFIXES) -> Located:
+        """Tokenize the texts, and find each span's tokens, its status and the notes on its text.
+
+        `prefixes` has one for each span.
+        """
+        spans = spans.flagged(prefixes.is_missing(len(spans)), Status.MISSING_VALUE)
         if self.settings.segments and (form := self.encoder.pair_form):
             texts, spans = joined_as_pairs(texts, spans, form.separator)
         spans = spans.flagged(self._has_unknown_marker(texts)[spans.row], Status.UNKNOWN_MARKER)
         spaced = self.spaced(Edited(texts))
-        texts, spans = spaced.texts, spaced.forward(spans)
-        tokens = self.encoder.tokenize(texts)
+        texts, spans, prefixes = prefixes.by_text(spaced.texts, spaced.forward(spans))
+        tokens = self.tokenize(texts, prefixes)
+        spans = spans.moved(tokens.shifts[spans.row])
         located, status = self.span_tokens(tokens, spans)
         if self.settings.segments:  # A window might leave out the separator.
             is_pair = count_separators(texts)[spans.row] > 0
@@ -157,7 +190,10 @@ class Objective(ABC):
     def context_notes(self, tokens: Tokens, row: np.ndarray, located: SpanTokens) -> np.ndarray:
         """Return the notes on what the model sees around each span. `row` is the span's text."""
         is_unknown = self.encoder.has_unknown_context(tokens, row, located, self.seen_to(located))
-        has_separator = count_separators(tokens.texts)[row] > int(self.settings.segments)
+        n_separators = count_separators(tokens.own_texts)[row]
+        if n_separators.any():  # The span itself may be one.
+            n_separators -= self.encoder.is_end_token(tokens, located.first, located.count)
+        has_separator = n_separators > int(self.settings.segments)
         notes = Note.WINDOWED.where(self.is_windowed(located))
         notes |= Note.UNKNOWN_CONTEXT.where(is_unknown)
         return notes | Note.INNER_SEPARATOR.where(has_separator)

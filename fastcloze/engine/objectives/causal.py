@@ -17,6 +17,7 @@ from fastcloze.options import Pool
 from fastcloze.ragged import Strings, expand, matches, offsets_of, past_previous_true, ranges
 from fastcloze.runtime.batching import Schedule
 from fastcloze.text.edits import Edited, Spans
+from fastcloze.text.prefixes import chat_prompt
 from fastcloze.text.status import Note, Status, all_ok, flag
 from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
 
@@ -37,7 +38,15 @@ class Causal(Objective):
             raise OptionError(
                 Option("window"), f"must be from {least} to this model's {limit:,} tokens."
             )
-        if settings.bos and not encoder.special.before:
+        if settings.chat and not encoder.special.chat:
+            raise OptionError(
+                Option("chat", True),
+                "needs a chat template, and this model has none.",
+                "Use its instruction-tuned version, or drop that. A bundle from before 0.4.0 must "
+                "be exported again.",
+            )
+        has_start = settings.bos and not settings.chat  # A chat template writes any start token.
+        if has_start and not encoder.special.before:
             raise FastclozeError(
                 "This model has no special token that could start a text.",
                 f'Add {Option("bos", False)}, or if it was trained with one, set "bos_token" in '
@@ -45,12 +54,11 @@ class Causal(Objective):
             )
         if settings.multi_piece != "l2r":
             self.notices = (f"{Option('multi_piece')} does not apply to a causal model.",)
-        self.prefix = encoder.special.before if settings.bos else []
-        self.start_tokens = tuple(encoder.written([token]).encode() for token in self.prefix)
-        self.capacity = window - len(self.prefix)  # The text's own tokens in a window.
-        # Running text has windows at fixed places. A target has one that ends where it does.
-        self.stride = (settings.stride or window // 2) if settings.is_running_text else None
-        if self.stride and self.stride > window - max(len(self.prefix), 1):
+        self._start = encoder.special.before if has_start else []
+        self.start_tokens = tuple(encoder.written([token]).encode() for token in self._start)
+        self._window = window
+        self.capacity = window - len(self._start)  # For a prefix and the text's own tokens.
+        if (settings.stride or 0) > window - max(len(self._start), 1) and settings.is_running_text:
             raise OptionError(
                 Option("stride"), f"must be less than the window's {window:,} tokens."
             )
@@ -69,7 +77,31 @@ class Causal(Objective):
 
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
         texts, spans, after = self.filled(contexts, targets, is_continuation=True)
+        texts, spans = self._with_end_tokens_attached(texts, spans)
         return texts, spans, Note.RIGHT_CONTEXT_UNUSED.where(matches(after, r"[\pL\pN]"))
+
+    def _with_end_tokens_attached(self, texts: Strings, spans: Spans) -> tuple[Strings, Spans]:
+        """No space comes before an end token in the texts that a model has learned from."""
+        is_end = np.zeros(len(spans), bool)
+        for end in self.encoder.special.ends:
+            spaced = f" {self.encoder.written([end])}".encode()
+            fits = (spans.end - spans.start == len(spaced) - 1) & (spans.start > texts.starts)
+            is_end[fits] |= texts.has_at(spans.start[fits] - 1, spaced, spans.end[fits])
+        edited = Edited(texts).replacing(spans.start[is_end] - 1, spans.start[is_end])
+        return edited.texts, edited.forward(spans)
+
+    def prompt(self, prefix: str) -> str:
+        if self.settings.chat and (chat := self.encoder.special.chat):
+            return chat_prompt(chat, self.settings.chat_date, prefix)
+        return super().prompt(prefix)
+
+    def room(self, located: SpanTokens) -> np.ndarray:
+        """Return how many of a text's own tokens fit into each span's window, after the prefix."""
+        return self.capacity - located.n_prefix
+
+    def _strides(self, located: SpanTokens) -> np.ndarray:
+        usual = (self._window - located.n_prefix) // 2
+        return np.maximum(np.minimum(self.settings.stride or usual, self.room(located)), 1)
 
     def spaced(self, edited: Edited) -> Edited:
         """Put a space before each text, unless it has one or the tokenizer adds one itself."""
@@ -85,25 +117,29 @@ class Causal(Objective):
             after_text = past_previous_true(~self.encoder.is_only_spaces[tokens.ids])
             first = after_text[located.first].clip(located.text_start, located.first)
             located = replace(located, first=first, count=located.count + located.first - first)
-        return located, flag(status, located.count > self.capacity, Status.TOO_LONG)
+        return located, flag(status, located.count > self.room(located), Status.TOO_LONG)
 
     def score_status(self, located: SpanTokens) -> np.ndarray:
         is_first = located.first == located.text_start
-        if not self.stride:  # Its window would hold nothing before it.
+        if not self.settings.is_running_text:  # Its window would hold nothing before it.
             is_first |= located.count == self.capacity
-        return flag(all_ok(len(is_first)), is_first & (not self.prefix), Status.NO_CONTEXT)
+        status = flag(all_ok(len(is_first)), self.room(located) < 1, Status.TOO_LONG)
+        return flag(
+            status, is_first & (located.n_prefix == 0) & (not self._start), Status.NO_CONTEXT
+        )
 
     def seen_to(self, located: SpanTokens) -> np.ndarray:
         return located.first + located.count
 
     def is_windowed(self, located: SpanTokens) -> np.ndarray:
-        return self.seen_to(located) - located.text_start > self.capacity
+        return self.seen_to(located) - located.text_start > self.room(located)
 
     def cost(self, located: SpanTokens) -> tuple[np.ndarray, np.ndarray]:
-        if self.stride:
-            n_tokens = located.count * -(-self.capacity // self.stride)
+        if self.settings.is_running_text:
+            n_tokens = located.count * -(-self.capacity // self._strides(located))
         else:
             n_tokens = np.minimum(self.seen_to(located) - located.text_start, self.capacity)
+        n_tokens = n_tokens + located.n_prefix
         return located.count * (1 + self.settings.reads_own_vectors) + 1, _PACKING_COST * n_tokens
 
     def word_tokens(self, tokens: Tokens) -> np.ndarray:
@@ -112,7 +148,7 @@ class Causal(Objective):
         With vectors it is several, so that a long text's vectors need not be in memory together.
         """
         begins = np.zeros(len(tokens.ids), bool)
-        first = tokens.offsets[:-1] + (not self.prefix)
+        first = tokens.firsts + ((tokens.n_prefix == 0) & (not self._start))
         n_scored = np.maximum(tokens.offsets[1:] - first, 0)
         is_cut = self.settings.reads_own_vectors and not self.settings.correct_boundaries
         size = _SPAN_TOKENS if is_cut else len(tokens.ids) + 1
@@ -132,6 +168,12 @@ class Causal(Objective):
             target = np.append(target, np.zeros_like(last))
             is_spaced = self.encoder.begins_with_a_space[tokens.ids[located.first]]
             is_first = located.first == located.text_start
+            if not self.settings.chat:  # After a prefix's last word, a text does not begin anew.
+                prefixed = np.flatnonzero(is_first & ~is_spaced & (located.n_prefix > 0))
+                lasts = (
+                    self.encoder.token_texts[i] for i in tokens.ids[located.first[prefixed] - 1]
+                )
+                is_first[prefixed] = [not text[-1:].strip() for text in lasts]
             correction = partial(_correction, bounds, is_spaced, is_first)
         own_tokens = None
         if (
@@ -156,29 +198,43 @@ class Causal(Objective):
     def _window_starts(self, located: SpanTokens, token: np.ndarray) -> np.ndarray:
         """Return the start of the window in which each token is scored.
 
-        In running text, that is the first window that holds the token.
+        Running text has windows at fixed places, and that is the first that holds the token. A
+        target has one that ends where it does.
         """
-        if not self.stride:
-            return np.maximum(located.text_start, self.seen_to(located) - self.capacity)
-        n_strides = (token - located.text_start - self.capacity) // self.stride + 1
-        return located.text_start + np.maximum(n_strides, 0) * self.stride
+        if not self.settings.is_running_text:
+            return np.maximum(located.text_start, self.seen_to(located) - self.room(located))
+        stride = self._strides(located)
+        n_strides = (token - located.text_start - self.room(located)) // stride + 1
+        return located.text_start + np.maximum(n_strides, 0) * stride
 
     def _pack(
         self, tokens: Tokens, start: np.ndarray, read: np.ndarray, target: np.ndarray
     ) -> Schedule:
-        n_prefix = len(self.prefix)
         starts, sequence = np.unique(start, return_inverse=True)
         ends = starts.copy()  # A window runs as far as the last token that is read in it.
         np.maximum.at(ends, sequence, read + 1)
-        lengths = ends - starts + n_prefix
-        ids = tokens.ids.take(ranges(starts - n_prefix, lengths), mode="clip")
-        for step, token in enumerate(self.prefix):
-            ids[offsets_of(lengths)[:-1] + step] = token
-        readouts = sequence, read - start + n_prefix, target
-        schedule = pack_trees(ids, lengths, readouts, self.encoder.sizes)
+        ids, n_before = self.written_out(tokens, starts, ends - starts)
+        readouts = sequence, read - start + n_before[sequence], target
+        schedule = pack_trees(ids, n_before + ends - starts, readouts, self.encoder.sizes)
         return (
             schedule.with_classes(self._classes) if self.settings.correct_boundaries else schedule
         )
+
+    def written_out(
+        self, tokens: Tokens, starts: np.ndarray, lengths: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return windows end to end, each after the start token and its text's prefix, and how
+        many tokens those put before each."""
+        text = np.searchsorted(tokens.offsets, starts, "right") - 1
+        n_prefix = tokens.n_prefix[text]
+        n_before = len(self._start) + n_prefix
+        ids = tokens.ids.take(ranges(starts - n_before, n_before + lengths), mode="clip")
+        firsts = offsets_of(n_before + lengths)[:-1]
+        for step, token in enumerate(self._start):
+            ids[firsts + step] = token
+        prefixes = tokens.ids[ranges(tokens.offsets[text], n_prefix)]
+        ids[ranges(firsts + len(self._start), n_prefix)] = prefixes
+        return ids, n_before
 
     @cached_property
     def _classes(self) -> np.ndarray:

@@ -31,6 +31,7 @@ class Masked(Objective):
             Option("correct_boundaries", True): settings.correct_boundaries,
             Option("bos", False): not settings.bos,
             Option("leading_space", True): settings.leading_space,
+            Option("chat", True): settings.chat,
             Option("window"): settings.window is not None,
             Option("stride"): settings.stride is not None,
         }
@@ -81,6 +82,7 @@ class Masked(Objective):
 
     def score_status(self, located: SpanTokens) -> np.ndarray:
         is_long = located.count > self.encoder.capacity
+        is_long |= self.is_windowed(located) & (located.n_prefix > 0)  # A window could lose it.
         return flag(all_ok(len(is_long)), is_long, Status.TOO_LONG)
 
     def seen_to(self, located: SpanTokens) -> np.ndarray:
@@ -99,20 +101,22 @@ class Masked(Objective):
         return flag(status, at_end, Status.BLANK_AT_END)
 
     def is_windowed(self, located: SpanTokens) -> np.ndarray:
-        return located.text_end - located.text_start > self.encoder.capacity
+        return located.text_end - located.text_start + located.n_prefix > self.encoder.capacity
 
     def cost(self, located: SpanTokens) -> tuple[np.ndarray, np.ndarray]:
         n_passes = located.count * (1 + self.settings.reads_own_vectors) + (located.count > 1)
-        length = np.minimum(located.text_end - located.text_start, self.encoder.capacity)
-        return n_passes, n_passes * length
+        length = located.text_end - located.text_start + located.n_prefix
+        return n_passes, n_passes * np.minimum(length, self.encoder.capacity)
 
     def word_tokens(self, tokens: Tokens) -> np.ndarray:
         """In a script without spaces, SentencePiece would take a whole phrase for one word."""
         begins, texts = self.encoder.begins_word(tokens), tokens.texts
-        if self.settings.as_written or texts.data.max(initial=0) < 0x80:
-            return begins
-        is_unspaced = spacing.count_unspaced(texts, *self.encoder.places(tokens)) > 0
-        return begins | is_unspaced | np.append(False, is_unspaced)[:-1]
+        if not self.settings.as_written and texts.data.max(initial=0) >= 0x80:
+            is_unspaced = spacing.count_unspaced(texts, *self.encoder.places(tokens)) > 0
+            begins |= is_unspaced | np.append(False, is_unspaced)[:-1]
+        begins[ranges(tokens.offsets[:-1], tokens.n_prefix)] = False
+        begins[tokens.firsts[tokens.firsts < tokens.offsets[1:]]] = True
+        return begins
 
     def score(self, tokens: Tokens, located: SpanTokens, outputs: Outputs) -> ScoreReadouts:
         capacity = self.encoder.capacity
@@ -186,7 +190,7 @@ def _window(pieces: SpanTokens, width: np.ndarray, capacity: int) -> tuple[np.nd
 
     The window is centred on the span. Room that one side does not need goes to the other.
     """
-    before = pieces.first - pieces.text_start
+    before = pieces.first - pieces.text_start + pieces.n_prefix
     after = pieces.text_end - pieces.first - pieces.count
     room = capacity - width
     left = np.minimum(before, np.maximum(room // 2, room - after))

@@ -1,15 +1,16 @@
 """What the pipeline needs of a task, and the helpers with which a task makes its columns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastcloze.engine.options import TaskOptions
+from fastcloze.engine.options import PromptOptions, TaskOptions
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
@@ -17,12 +18,15 @@ from fastcloze.ragged import Strings, expand, offsets_of, split_by_cost
 from fastcloze.runtime.batching import Schedule
 from fastcloze.tables.read.columns import WantedColumn, text_column
 from fastcloze.tables.read.source import Source
+from fastcloze.text.contexts import template_columns
 from fastcloze.text.doubts import Doubts
 from fastcloze.text.edits import Spans
 from fastcloze.text.status import Status, flag, verdict_columns
 from fastcloze.text.tokens import Encoder
 
 Columns = dict[str, pa.Array]
+
+_CHAT_BYTES = 512  # About what a chat template adds.
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Task(ABC):
     # The table gets a `model` column, and its other columns must be the same for every model.
     has_model_column: bool = False
 
+    unit: ClassVar[str] = "rows"  # What a run's report counts.
     shares_contexts: ClassVar[bool] = False  # Rows with equal texts share a forward pass.
 
     @property
@@ -75,6 +80,20 @@ class Task(ABC):
     @abstractmethod
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         """Yield at least one slice, and at least one output row for each input row, in order."""
+
+    def slices_of_block(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
+        """Each row gets a copy of its prefix, so only some rows are taken at a time."""
+        if not (isinstance(self.options, PromptOptions) and self.options.prefix):
+            return self.slices(table, encoder)
+        sizes = np.full(len(table), len(self.options.prefix) + _CHAT_BYTES * self.options.chat)
+        for column in self.prefix_columns():
+            sizes += np.diff(text_column(table, column.name).offsets)
+        parts = split_by_cost(sizes, encoder.limits.block_bytes // 4)
+        return _of_parts(table, parts, partial(self.slices, encoder=encoder))
+
+    def prefix_columns(self) -> list[WantedColumn]:
+        prefix = self.options.prefix if isinstance(self.options, PromptOptions) else None
+        return template_columns(prefix, "prefix")
 
     def fitted(self, source: Source) -> Self:
         """Return the task with the options that the input's own columns imply."""
@@ -104,9 +123,14 @@ def some_texts_at_a_time(
     slices: Callable[[pa.Table], Iterator[OutputSlice]],
 ) -> Iterator[OutputSlice]:
     """Yield the table's slices, for a task whose arrays have an entry for every word or token."""
-    for rows in split_by_cost(
-        np.diff(text_column(table, column).offsets), encoder.limits.text_bytes
-    ):
+    sizes = np.diff(text_column(table, column).offsets)
+    return _of_parts(table, split_by_cost(sizes, encoder.limits.text_bytes), slices)
+
+
+def _of_parts(
+    table: pa.Table, parts: Iterable[slice], slices: Callable[[pa.Table], Iterator[OutputSlice]]
+) -> Iterator[OutputSlice]:
+    for rows in parts:
         for output in slices(table[rows]):
             yield replace(output, rows=output.rows + rows.start)
 

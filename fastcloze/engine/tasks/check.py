@@ -39,7 +39,7 @@ def check(task: Task, source: Source, encoder: Encoder) -> Findings:
     findings, outputs = Findings(), task.outputs(encoder.sizes)
     for block in blocks(source, _BLOCK_ROWS):
         given = {key: texts.to_arrow() for key, texts in task.texts(block.table).items()}
-        for output in task.slices(block.table, encoder):
+        for output in task.slices_of_block(block.table, encoder):
             for notice in output.notices:
                 log.warning(notice)
             plan = output.bucket()

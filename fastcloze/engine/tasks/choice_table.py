@@ -18,7 +18,7 @@ from fastcloze.tables.read.reader import find_encoding, read_lines
 from fastcloze.tables.read.source import Source
 from fastcloze.text.blanks import has_blank
 from fastcloze.text.cleaning import clean, composed
-from fastcloze.text.contexts import context_columns
+from fastcloze.text.contexts import context_columns, template_columns
 from fastcloze.text.doubts import Doubts
 
 _OTHER_ANSWER_NAMES = "answers", "correct", "correct_answer", "right_answer", "gold", "label"
@@ -52,7 +52,8 @@ def with_usual_columns(options: ChoiceOptions, source: Source) -> ChoiceOptions:
     """Return the options with the table's `context` and `answer`. An empty name stands for none."""
     first = _first_rows(source, options)
     context, answer = options.context_column, options.answer_column
-    if context is None and options.context_template is None and not options.shared_tokens:
+    takes_none = options.shared_tokens or options.target_column
+    if context is None and options.context_template is None and not takes_none:
         context = "context" if _holds_contexts(first, options) else None
     if answer is None and _unused(first, "answer", options) is not None:
         answer = "answer"
@@ -74,8 +75,10 @@ def _first_rows(source: Source, options: ChoiceOptions) -> pa.Table:
 def _unused(table: pa.Table, name: str, options: ChoiceOptions) -> pa.Array | None:
     """Return a column's filled cells, if it has any as text and serves for nothing else."""
     in_template = context_columns(None, options.context_template)
+    in_template += template_columns(options.prefix, "prefix")
     used = [*options.option_column, *options.by, *(column.name for column in in_template)]
     used += filter(None, [options.options_column, options.context_column, options.answer_column])
+    used += filter(None, [options.target_column])
     if fold(name) in map(fold, used) or not find_column(table.column_names, name):
         return None
     if not is_text(column_of(table, name).type):
@@ -142,7 +145,8 @@ def look_for_mistakes(source: Source, options: ChoiceOptions) -> None:
                 f"Write the text there, or give {Option('answer_column', '')} if the first option "
                 "is always right.",
             )
-    if not options.has_context and matches(cells, r"^\s*[\p{Latin}'’-]*\s*$").all():
+    is_alone = not (options.has_context or options.target_column or options.prefix)
+    if is_alone and matches(cells, r"^\s*[\p{Latin}'’-]*\s*$").all():
         log.warning(
             "The options are single words, and each is scored as a whole text. If they fill a "
             f"blank, give {Option('context_column')} or {Option('context_template')}."

@@ -19,16 +19,17 @@ from fastcloze.engine.tasks.shared_tokens import SharedTokens
 from fastcloze.errors import FastclozeError, Option, OptionError
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import Outputs
-from fastcloze.ragged import Strings, expand, offsets_of, split_by_cost
-from fastcloze.tables.read.columns import WantedColumn, fold
+from fastcloze.ragged import Strings, expand, join, offsets_of, split_by_cost
+from fastcloze.tables.read.columns import WantedColumn, fold, text_column
 from fastcloze.tables.read.options import ReadOptions
 from fastcloze.tables.read.source import Source
-from fastcloze.text.blanks import has_words_after_blank
+from fastcloze.text.blanks import has_blank, has_words_after_blank
 from fastcloze.text.contexts import context_columns, contexts_of, require_one_context
 from fastcloze.text.doubts import Doubts
+from fastcloze.text.prefixes import Prefixes
 from fastcloze.text.status import Status, flag
 from fastcloze.text.tokens import Encoder
-from fastcloze.text.typos import is_no_word
+from fastcloze.text.typos import is_missing, is_no_word
 
 _MOST_LISTED = 1 << 18  # The options of a file that are written out at once.
 _RESULTS = "status", "note", "surprisal_bits", "n_pieces"
@@ -81,7 +82,11 @@ class Choose(Task):
 
     def columns(self) -> list[WantedColumn]:
         options = self.options
-        wanted = [WantedColumn(name, Option("option_column")) for name in options.option_column]
+        flag = Option("context_column" if options.target_column else "option_column")
+        wanted = [WantedColumn(name, flag) for name in options.option_column]
+        if options.target_column:
+            wanted.append(WantedColumn(options.target_column, Option("target_column")))
+        wanted += self.prefix_columns()
         wanted += context_columns(options.context_column or None, options.context_template)
         if options.options_column is not None:
             wanted.append(WantedColumn(options.options_column, Option("options_column"), "list"))
@@ -130,65 +135,96 @@ class Choose(Task):
         counts, options = choice_table.options_of(table, self.options)
         (row, index), bounds = expand(counts), offsets_of(counts)
         trimmed = pc.utf8_trim_whitespace(options)
-        contexts, repeated_bytes = None, np.zeros_like(counts)
-        if self.options.has_context:
-            contexts = self.texts(table)["text"].to_arrow()
-            repeated_bytes = counts * pc.binary_length(contexts).to_numpy()
-        for rows in split_by_cost(repeated_bytes, encoder.limits.block_bytes):
+        prefixes = objective_of(encoder, self._score_task.settings).prefixes(table)
+        shared, repeated_bytes = None, prefixes.sizes(len(table))  # What a row's options share.
+        if self.options.target_column:
+            shared = text_column(table, self.options.target_column).to_arrow()
+        elif self.options.has_context:
+            shared = self.texts(table)["text"].to_arrow()
+        if shared is not None:
+            repeated_bytes = repeated_bytes + pc.binary_length(shared).to_numpy()
+        for rows in split_by_cost(counts * repeated_bytes, encoder.limits.block_bytes):
             some = slice(bounds[rows.start], bounds[rows.stop])
-            some_contexts = None if contexts is None else contexts.take(row[some])
-            texts = trimmed if contexts is None else options
-            for output in self._score(some_contexts, texts[some], encoder):
+            before = prefixes[row[some]]
+            if shared is None:
+                outputs = self._as_texts(trimmed[some], before, encoder)
+            elif self.options.target_column:
+                contexts = _with_blanks(options[some], encoder)
+                outputs = self._in_blanks(contexts, shared.take(row[some]), before, encoder)
+            else:
+                outputs = self._in_contexts(shared.take(row[some]), options[some], before, encoder)
+            for output in outputs:
                 indices = output.rows + some.start
                 labelled = output.finished_by(
                     partial(_columns, index[indices], trimmed.take(indices))
                 )
                 yield replace(labelled, rows=row[indices])
 
-    def _score(
-        self, contexts: pa.Array | None, options: pa.Array, encoder: Encoder
+    def _as_texts(
+        self, options: pa.Array, prefixes: Prefixes, encoder: Encoder
     ) -> Iterator[OutputSlice]:
-        if contexts is None:
-            task = SharedTokens if self.options.shared_tokens else PerText
-            return task(WordsOptions(**self._how)).score_texts(Strings.from_arrow(options), encoder)
+        task = (SharedTokens if self.options.shared_tokens else PerText)(WordsOptions(**self._how))
+        return task.score_texts(Strings.from_arrow(options), prefixes, encoder)
+
+    def _in_contexts(
+        self, contexts: pa.Array, options: pa.Array, prefixes: Prefixes, encoder: Encoder
+    ) -> Iterator[OutputSlice]:
         is_whole = np.full(len(contexts), bool(self.options.whole_text))
         if self.options.whole_text is None and encoder.objective == "causal":
             is_whole = has_words_after_blank(Strings.from_arrow(contexts))
         if not is_whole.any():
-            return self._in_blanks(contexts, options, encoder)
+            return self._in_blanks(contexts, options, prefixes, encoder)
         if is_whole.all():
-            return self._as_whole_texts(contexts, options, encoder)
-        ways = {self._in_blanks: ~is_whole, self._as_whole_texts: is_whole}
+            return self._as_whole_texts(contexts, options, prefixes, encoder)
+        ways = {
+            self._in_blanks: np.flatnonzero(~is_whole),
+            self._as_whole_texts: np.flatnonzero(is_whole),
+        }
         groups = (
-            (np.flatnonzero(rows), way(contexts.filter(rows), options.filter(rows), encoder))
+            (rows, way(contexts.take(rows), options.take(rows), prefixes[rows], encoder))
             for way, rows in ways.items()
         )
-        empty = next(self._in_blanks(contexts[:0], options[:0], encoder))
+        empty = next(self._in_blanks(contexts[:0], options[:0], prefixes[:0], encoder))
         return _in_order(groups, empty, len(contexts))
 
     @property
     def _how(self) -> dict[str, Any]:
-        names = "multi_piece", "bos", "leading_space", "as_written"
+        names = "multi_piece", "bos", "leading_space", "as_written", "prefix", "chat", "chat_date"
         return {name: getattr(self.options, name) for name in names}
 
+    @property
+    def _score_task(self) -> Score:
+        return Score(ScoreOptions(surprisal_only=True, **self._how))
+
     def _in_blanks(
-        self, contexts: pa.Array, options: pa.Array, encoder: Encoder
+        self, contexts: pa.Array, options: pa.Array, prefixes: Prefixes, encoder: Encoder
     ) -> Iterator[OutputSlice]:
         pairs = pa.table({"context": contexts, "target": options})
-        return Score(ScoreOptions(surprisal_only=True, **self._how)).slices(pairs, encoder)
+        return self._score_task.after(prefixes, pairs, encoder)
 
     def _as_whole_texts(
-        self, contexts: pa.Array, options: pa.Array, encoder: Encoder
+        self, contexts: pa.Array, options: pa.Array, prefixes: Prefixes, encoder: Encoder
     ) -> Iterator[OutputSlice]:
         task = PerText(WordsOptions(**self._how))
         objective = objective_of(encoder, task.settings)
         texts, spans, _ = objective.filled(*map(Strings.from_arrow, (contexts, options)))
-        loses_a_token = (spans.start == texts.starts) & (not self.options.bos)
+        loses_a_token = (spans.start == texts.starts) & (
+            not (self.options.bos or self.options.prefix)
+        )
         status = flag(spans.status, loses_a_token, Status.NO_CONTEXT)
         if not self.options.as_written:
             is_marked = is_no_word(texts, spans, encoder.tokenizer)
             status = flag(status, is_marked, Status.UNKNOWN_TARGET)
-        return task.score_texts(texts, encoder, status)
+        return task.score_texts(texts, prefixes, encoder, status)
+
+
+def _with_blanks(contexts: pa.Array, encoder: Encoder) -> pa.Array:
+    """A target follows a context that has no blank. Only a masked model needs one written there."""
+    if encoder.objective == "causal":
+        return contexts
+    texts = Strings.from_arrow(contexts)
+    lacks_one = ~(has_blank(texts) | texts.is_blank() | is_missing(texts))
+    return join(contexts, pc.if_else(lacks_one, " ___", "")).to_arrow()
 
 
 def _columns(index: np.ndarray, options: pa.Array, scores: Columns) -> Columns:

@@ -45,7 +45,7 @@ from fastcloze.text.typos import is_missing
 class Embed(Task):
     options: EmbedOptions = field(default_factory=EmbedOptions)
 
-    command = "embed"
+    command, unit = "embed", "words"
     hint = (
         "Mark each word with <strong> tags, or give it in a word column, or in start and end "
         "columns that count characters from 0."

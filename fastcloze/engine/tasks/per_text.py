@@ -22,20 +22,21 @@ from fastcloze.engine.tasks.base import (
     vector_columns,
 )
 from fastcloze.engine.tasks.running_text import Covering, RunningText, cover
-from fastcloze.engine.tasks.scoring import score_spans, surprisals, total_columns
+from fastcloze.engine.tasks.scoring import Measures, score_spans, surprisals, total_columns
 from fastcloze.errors import Option, refuse_beside
 from fastcloze.models.architectures.base import Sizes
 from fastcloze.models.batch import BITS_PER_NAT, Outputs, Results
 from fastcloze.options import Pool
 from fastcloze.ragged import Strings
 from fastcloze.text.edits import Edited
+from fastcloze.text.prefixes import Prefixes
 from fastcloze.text.status import Note, Status, flag
 from fastcloze.text.tokens import Encoder, Tokens
 
 
 @dataclass(frozen=True)
 class PerText(RunningText):
-    command = "words --per-text"
+    command, unit = "words --per-text", "texts"
     hint = "A text needs no blank, and the model must know all of its characters."
 
     def __post_init__(self) -> None:
@@ -45,6 +46,7 @@ class PerText(RunningText):
             by=self.options.by,
             one_text=self.options.one_text,
             per_token=self.options.per_token,
+            renyi=self.options.renyi,
         )
         super().__post_init__()
 
@@ -55,13 +57,15 @@ class PerText(RunningText):
         return replace(super().outputs(sizes), top_k=0)
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
+        objective = objective_of(encoder, self.settings)
+
         def of_texts(rows: pa.Table) -> Iterator[OutputSlice]:
-            return self.score_texts(self.shown_texts(rows).texts, encoder)
+            return self.score_texts(self.shown_texts(rows).texts, objective.prefixes(rows), encoder)
 
         return some_texts_at_a_time(table, self.options.text_column, encoder, of_texts)
 
     def score_texts(
-        self, given: Strings, encoder: Encoder, faults: np.ndarray | None = None
+        self, given: Strings, prefixes: Prefixes, encoder: Encoder, faults: np.ndarray | None = None
     ) -> Iterator[OutputSlice]:
         """A long text may span several slices, and its row comes out with the last of them.
 
@@ -69,11 +73,11 @@ class PerText(RunningText):
         """
         objective = objective_of(encoder, self.settings)
         texts = objective.spaced(objective.read(Edited(given))).texts
-        tokens, status = encoder.tokenize(texts), objective.text_status(texts)
+        tokens, status = objective.whole_texts(texts, prefixes)
         status = status if faults is None else np.where(faults, faults, status)
         status = flag(status, encoder.is_unscorable(tokens), Status.UNKNOWN_TARGET)
         spans, row, status = cover(objective, tokens, status)
-        n_seen = np.diff(tokens.offsets)
+        n_seen = tokens.offsets[1:] - tokens.firsts
         notes = Note.FIRST_TOKEN_UNSCORED.where(np.bincount(row, spans.count, len(texts)) < n_seen)
         spans, row, status = self.narrowed(encoder, tokens, (spans, row, status))
         np.bitwise_or.at(notes, row, objective.context_notes(tokens, row, spans))
@@ -82,7 +86,9 @@ class PerText(RunningText):
         kinds = OBJECTIVES if self.has_model_column else [encoder.objective]
         names = {OBJECTIVES[kind].total_name: kind == encoder.objective for kind in kinds}
         done, outputs, every = 0, self.outputs(encoder.sizes), np.ones(len(row), bool)
-        totals = _Totals(outputs, self.options.pool, status, n_tokens, notes, names)
+        totals = _Totals(
+            outputs, self.measures(encoder.sizes), self.options.pool, status, n_tokens, notes, names
+        )
         for some, readouts in score_spans(objective, tokens, spans, every, outputs):
             ended = np.arange(done, row[some.stop] if some.stop < len(row) else len(texts))
             finish = partial(totals.add, row[some], spans.count[some], readouts, ended)
@@ -99,6 +105,7 @@ class _Totals:
     """The sums over each text's tokens. Slices come in order, so at most one text is under way."""
 
     outputs: Outputs
+    measures: Measures
     pool: Pool
     status: np.ndarray
     n_tokens: np.ndarray
@@ -116,7 +123,7 @@ class _Totals:
     ) -> Columns:
         """Add some spans' tokens to their texts, and give the columns of the `ended` texts."""
         row = np.repeat(row, count)
-        by_token = {"row": row} | surprisals(results, self.outputs, len(row))
+        by_token = {"row": row} | surprisals(results, self.measures, len(row))
         shares = 1 / self.n_tokens[row, None].astype(np.float32) if self.pool == "mean" else 1
         for name in (vector_names := self.outputs.vector_widths(1)):
             by_token[name] = results[name][readouts.own_tokens] * shares

@@ -21,18 +21,20 @@ from fastcloze.engine.tasks.base import (
 )
 from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.running_text import RunningText, cover
-from fastcloze.engine.tasks.scoring import score_spans, surprisals
+from fastcloze.engine.tasks.scoring import entropies, score_spans, surprisals
 from fastcloze.errors import Option, refuse_beside
-from fastcloze.models.batch import BITS_PER_NAT, Outputs, Results
+from fastcloze.models.batch import Outputs, Results
 from fastcloze.ragged import Strings, expand, ranges
 from fastcloze.tables.read.columns import text_column
 from fastcloze.text.edits import Spans
 from fastcloze.text.status import Status, flag
-from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
+from fastcloze.text.tokens import Encoder, Tokens
 
 
 @dataclass(frozen=True)
 class PerToken(RunningText):
+    unit = "tokens"
+
     def __post_init__(self) -> None:
         self.refuse_options_of_words("per_token")
         refuse_beside(
@@ -67,7 +69,9 @@ class PerToken(RunningText):
         trimmed = pc.utf8_trim_whitespace(text_column(table, self.options.text_column).to_arrow())
         read = self.regions.read(given := Strings.from_arrow(trimmed))
         firsts, outputs = read.texts.trimmed()[0] + n_skipped, self._of_each_token(encoder)
-        parts = self.read_targets(objective, texts, spans, outputs, seams=seams)
+        parts = self.read_targets(
+            objective, texts, spans, outputs, 0, seams, objective.prefixes(table)
+        )
         for some, targets, readouts in parts:
             is_ok = targets.status == Status.OK
             cell, step = expand(np.where(is_ok, targets.span_tokens.count, 1))
@@ -78,23 +82,27 @@ class PerToken(RunningText):
             places = read.back(Spans(some.start + cell, start, end, status))
             labels = _labels(encoder, targets.tokens, token, given, places)
             scored = np.flatnonzero(is_ok[cell])
-            finish = partial(_columns, outputs, readouts, scored, status, notes)
+            finish = partial(self._columns_of_tokens, encoder, readouts, scored, status, notes)
             output = OutputSlice(some.start + cell, readouts.bucket, finish, objective.notices)
             yield output.labelled(labels, slice(None))
 
     def _of_texts(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         objective = objective_of(encoder, self.settings)
         read = objective.spaced(objective.read(self.shown_texts(table)))
-        tokens, status = encoder.tokenize(read.texts), objective.text_status(read.texts)
-        status = flag(status, np.diff(tokens.offsets) == 0, Status.UNKNOWN_TARGET)
+        tokens, status = objective.whole_texts(read.texts, objective.prefixes(table))
+        counts = tokens.offsets[1:] - tokens.firsts
+        status = flag(status, counts == 0, Status.UNKNOWN_TARGET)
         spans, _, status = cover(objective, tokens, status)
 
         # An output row for each token, and one for each text that cannot be scored.
-        row, step = expand(np.where(status == Status.OK, np.diff(tokens.offsets), 1))
+        row, step = expand(np.where(status == Status.OK, counts, 1))
         status, is_token = status[row], status[row] == Status.OK
-        token = np.where(is_token, tokens.offsets[row] + step, -1)
+        token = np.where(is_token, tokens.firsts[row] + step, -1)
         ids = np.append(tokens.ids, 0)[token]
-        places = read.back(Spans(row, *_places(encoder, tokens, token), status))
+        start, end = np.maximum(
+            _places(encoder, tokens, token) - tokens.shifts[row], read.texts.starts[row]
+        )
+        places = read.back(Spans(row, start, end, status))
         given = text_column(table, self.options.text_column)
         labels = _labels(encoder, tokens, token, given, places)
 
@@ -102,8 +110,7 @@ class PerToken(RunningText):
         scored = scored[np.searchsorted(token[scored], ranges(spans.first, spans.count))]
         status = flag(status, np.bincount(scored, minlength=len(row)) == 0, Status.NO_CONTEXT)
         status = flag(status, np.isin(ids, encoder.special.unscorable), Status.UNKNOWN_TARGET)
-        edges = tokens.offsets[row], tokens.offsets[row + 1]
-        notes = objective.context_notes(tokens, row, SpanTokens(token, np.ones_like(row), *edges))
+        notes = objective.context_notes(tokens, row, tokens.spans(row, token, np.ones_like(row)))
 
         outputs = self._of_each_token(encoder)
         done, n_scored, every = 0, 0, np.ones(len(spans.first), bool)
@@ -111,30 +118,40 @@ class PerToken(RunningText):
             slice_scored = scored[n_scored : (n_scored := n_scored + spans.count[some].sum())]
             rows = slice(done, scored[n_scored] if n_scored < len(scored) else len(row))
             finish = partial(
-                _columns, outputs, readouts, slice_scored - done, status[rows], notes[rows]
+                self._columns_of_tokens,
+                encoder,
+                readouts,
+                slice_scored - done,
+                status[rows],
+                notes[rows],
             )
             yield OutputSlice(row[rows], readouts.bucket, finish).labelled(labels, rows)
             done = rows.stop
 
-
-def _columns(
-    outputs: Outputs,
-    readouts: ScoreReadouts,
-    scored: np.ndarray,
-    status: np.ndarray,
-    notes: np.ndarray,
-    results: Results,
-) -> Columns:
-    """The first readouts are those of the `scored` rows, in order."""
-    was_run = np.flatnonzero(status[scored] == Status.OK)  # An unknown token's score is dropped.
-    bits = surprisals(results, outputs, len(scored))
-    if "entropy" in results:
-        entropy = results["entropy"][: len(scored)].astype(np.float64) * BITS_PER_NAT + 0.0
-        bits = {"surprisal_bits": bits["surprisal_bits"], "entropy_bits": entropy} | bits
-    bits = {name: each[was_run] for name, each in bits.items()}
-    vectors = {n: results[n][readouts.own_tokens][was_run] for n in outputs.vector_widths(1)}
-    values = {name: pa.array(each) for name, each in bits.items()} | vector_columns(vectors)
-    return result_columns(status, notes, values, [*bits.values(), *vectors.values()])
+    def _columns_of_tokens(
+        self,
+        encoder: Encoder,
+        readouts: ScoreReadouts,
+        scored: np.ndarray,
+        status: np.ndarray,
+        notes: np.ndarray,
+        results: Results,
+    ) -> Columns:
+        """The first readouts are those of the `scored` rows, in order."""
+        was_run = np.flatnonzero(
+            status[scored] == Status.OK
+        )  # An unknown token's score is dropped.
+        measures, widths = (
+            self.measures(encoder.sizes),
+            self.outputs(encoder.sizes).vector_widths(1),
+        )
+        bits = surprisals(results, measures, len(scored))
+        if "entropy" in results:
+            bits = {"surprisal_bits": bits["surprisal_bits"]} | entropies(results, measures) | bits
+        bits = {name: each[was_run] for name, each in bits.items()}
+        vectors = {name: results[name][readouts.own_tokens][was_run] for name in widths}
+        values = {name: pa.array(each) for name, each in bits.items()} | vector_columns(vectors)
+        return result_columns(status, notes, values, [*bits.values(), *vectors.values()])
 
 
 def _places(encoder: Encoder, tokens: Tokens, token: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -147,6 +164,7 @@ def _labels(
     encoder: Encoder, tokens: Tokens, token: np.ndarray, given: Strings, places: Spans
 ) -> Columns:
     """Return each token's index and text, and its offsets in the user's own text."""
-    labels, texts = span_columns(given, places, "token_index"), np.append(tokens.ids, 0)[token]
-    labels["token"] = pc.if_else(places.status == Status.OK, encoder.decode(texts), None)
-    return {name: labels[name] for name in ("token_index", "token", "start", "end")}
+    labels, ids = span_columns(given, places, "token_index"), np.append(tokens.ids, 0)[token]
+    labels["token"] = pc.if_else(places.status == Status.OK, encoder.decode(ids), None)
+    labels["token_id"] = pa.array(ids, pa.int32(), mask=places.status != Status.OK)
+    return {name: labels[name] for name in ("token_index", "token", "token_id", "start", "end")}

@@ -61,11 +61,15 @@ class Predict(Task):
             bos=self.options.bos,
             leading_space=self.options.leading_space,
             window=self.options.window,
+            prefix=self.options.prefix,
+            chat=self.options.chat,
+            chat_date=self.options.chat_date,
             has_stand_ins=True,
         )
 
     def columns(self) -> list[WantedColumn]:
-        return context_columns(self.options.context_column, self.options.context_template)
+        wanted = context_columns(self.options.context_column, self.options.context_template)
+        return wanted + self.prefix_columns()
 
     def texts(self, table: pa.Table) -> dict[str, Strings]:
         column, template = self.options.context_column, self.options.context_template
@@ -81,11 +85,13 @@ class Predict(Task):
         texts, spans, notes = searcher.fill(self.texts(table)["text"])
         if not self.options.as_written:
             spans = spans.flagged(_is_unspaced(texts, spans), Status.UNSPACED_BLANK)
-        blanks = objective.locate(texts, spans)
+        blanks = objective.locate(texts, spans, objective.prefixes(table))
         span_tokens, status = blanks.span_tokens, objective.target_status(blanks)
-        notes |= blanks.notes | searcher.notes(span_tokens)
+        status, own_notes = searcher.verdict(span_tokens, status)
+        notes |= blanks.notes | own_notes
 
-        length = np.minimum(span_tokens.first - span_tokens.text_start, encoder.capacity)
+        length = span_tokens.first - span_tokens.text_start + span_tokens.n_prefix
+        length = np.minimum(length, encoder.capacity)
         width = length + self.outputs(encoder.sizes).n_next
         costs = _BYTES_PER_TOKEN * word_search.n_prefixes_per_round(self.options.top_k) * width
         for some in split_by_cost(costs, encoder.limits.slice_bytes):
@@ -164,14 +170,15 @@ class Searcher(ABC):
         encoder, tokens = self.objective.encoder, located.tokens
         stand_ins, starts = located.span_tokens[chosen], located.spans.start[chosen]
         is_spaced = tokens.texts.has_at(starts - 1, b" ", starts)
-        is_spaced &= stand_ins.first > stand_ins.text_start
+        is_spaced &= stand_ins.first > stand_ins.text_start - stand_ins.n_prefix
         is_spaced |= encoder.begins_with_a_space[tokens.ids[stand_ins.first]]
         is_spaced |= not encoder.keeps_spaces
         targets = np.where(is_spaced, self.words.beginning, self.words.continuing)
         return Blanks(tokens, stand_ins, targets)
 
-    def notes(self, blanks: SpanTokens) -> np.ndarray | int:
-        return 0
+    def verdict(self, blanks: SpanTokens, status: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the blanks' statuses and further notes, given the room that a word needs."""
+        return status, np.zeros(len(status), np.int32)
 
     @abstractmethod
     def first_schedule(self, search: WordSearch, blanks: Blanks) -> Schedule:
@@ -213,7 +220,6 @@ class CausalSearcher(Searcher):
             )
         super().__init__(objective)
         self.max_pieces = min(MAX_PIECES, max(self.objective.capacity // 2, 1))
-        self._context_tokens = self.objective.capacity - self.max_pieces
 
     def fill(self, contexts: Strings) -> tuple[Strings, Spans, np.ndarray]:
         """With no blank, a word follows after a space, unless a writer would have none there.
@@ -232,8 +238,13 @@ class CausalSearcher(Searcher):
         is_unspaced[rows] = spacing.ends_in_unspaced_text(texts, spans.start[rows])
         return texts, spans.flagged(is_unspaced, Status.NO_WORD_BOUNDARIES), notes
 
-    def notes(self, blanks: SpanTokens) -> np.ndarray:
-        return Note.WINDOWED.where(blanks.first - blanks.text_start > self._context_tokens)
+    def _context_room(self, blanks: SpanTokens) -> np.ndarray:
+        return self.objective.room(blanks) - self.max_pieces
+
+    def verdict(self, blanks: SpanTokens, status: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        room = self._context_room(blanks)
+        is_cut = blanks.first - blanks.text_start > room
+        return flag(status, room < 0, Status.TOO_LONG), Note.WINDOWED.where(is_cut)
 
     def first_schedule(self, search: WordSearch, blanks: Blanks) -> Schedule:
         return self._schedule(blanks, search.roots, blanks.targets)
@@ -248,16 +259,13 @@ class CausalSearcher(Searcher):
 
     def _schedule(self, every: Blanks, prefixes: Prefixes, targets: np.ndarray) -> Schedule:
         """Put each prefix after its context, and read it at its last token."""
-        blanks, start = every.stand_ins[prefixes.context], self.objective.prefix
-        n_context = np.minimum(blanks.first - blanks.text_start, self._context_tokens)
-        lengths = len(start) + n_context + prefixes.n_pieces
-        ids, firsts = np.empty(lengths.sum(), np.int32), offsets_of(lengths)[:-1]
-        for step, token in enumerate(start):
-            ids[firsts + step] = token
-        context = every.tokens.ids[ranges(blanks.first - n_context, n_context)]
-        ids[ranges(firsts + len(start), n_context)] = context
-        pieces = prefixes.ids[np.arange(MAX_PIECES) < prefixes.n_pieces[:, None]]
-        ids[ranges(firsts + len(start) + n_context, prefixes.n_pieces)] = pieces
+        blanks, n_pieces = every.stand_ins[prefixes.context], prefixes.n_pieces
+        n_context = np.minimum(blanks.first - blanks.text_start, self._context_room(blanks))
+        starts, lengths = blanks.first - n_context, n_context + n_pieces
+        ids, n_before = self.objective.written_out(every.tokens, starts, lengths)
+        lengths = lengths + n_before
+        pieces = prefixes.ids[np.arange(MAX_PIECES) < n_pieces[:, None]]
+        ids[ranges(offsets_of(lengths)[1:] - n_pieces, n_pieces)] = pieces
         readouts = np.arange(len(lengths)), lengths - 1, targets
         schedule = pack_trees(ids, lengths, readouts, self.objective.encoder.sizes)
         return schedule.with_classes(self.words.classes, self.words.next_masks)

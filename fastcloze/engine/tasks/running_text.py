@@ -86,6 +86,9 @@ class RunningText(Scoring):
         return Regions(self.options)
 
     def columns(self) -> list[WantedColumn]:
+        return self._own_columns() + self.prefix_columns()
+
+    def _own_columns(self) -> list[WantedColumn]:
         keys = [WantedColumn(name, Option("by"), "key") for name in self.options.by or []]
         wanted = [*keys, WantedColumn(self.options.text_column, Option("text_column"))]
         if self.options.words_column:
@@ -125,7 +128,7 @@ class RunningText(Scoring):
     def left_out(self, names: list[str]) -> list[str]:
         if self.options.has_cells:
             return regions.ADDED.names
-        return [column.name for column in self.columns()]
+        return [column.name for column in self._own_columns()]
 
     def texts(self, table: pa.Table) -> dict[str, Strings]:
         cells = text_column(table, self.options.text_column)
@@ -140,9 +143,8 @@ def cover(objective: Objective, tokens: Tokens, status: np.ndarray) -> Covering:
     """Cut whole texts into the spans that the objective scores at once."""
     first = np.flatnonzero(objective.word_tokens(tokens))
     row = np.searchsorted(tokens.offsets, first, "right") - 1
-    text_start, text_end = tokens.offsets[row], tokens.offsets[row + 1]
-    count = np.minimum(np.append(first[1:], len(tokens.ids)), text_end) - first
-    spans = SpanTokens(first, count, text_start, text_end)
+    count = np.minimum(np.append(first[1:], len(tokens.ids)), tokens.offsets[row + 1]) - first
+    spans = tokens.spans(row, first, count)
     worst = all_ok(len(status))
     np.maximum.at(worst, row, objective.score_status(spans))
     status = np.where(status == Status.OK, worst, status)

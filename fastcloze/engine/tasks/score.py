@@ -25,6 +25,7 @@ from fastcloze.text.contexts import (
 )
 from fastcloze.text.doubts import Doubts
 from fastcloze.text.patterns import Pattern
+from fastcloze.text.prefixes import Prefixes
 from fastcloze.text.status import all_ok
 from fastcloze.text.tokens import Encoder
 
@@ -60,6 +61,7 @@ class Score(Scoring):
                 surprisal_only=self.options.surprisal_only,
                 correct_boundaries=self.options.correct_boundaries,
                 lens=self.options.lens,
+                temperature=self.options.temperature,
                 vector_at=self.reads_own_vectors and self.options.vector_at,
             )
         at_target = Option("vector_at", "target")
@@ -90,7 +92,7 @@ class Score(Scoring):
         wanted = context_columns(self.options.context_column, self.options.context_template)
         if self.options.target and self.options.target_pattern is None:
             wanted.append(WantedColumn(self.options.target_column, Option("target_column")))
-        return wanted
+        return wanted + self.prefix_columns()
 
     def doubts(self, source: Source) -> Doubts:
         written, first_row = self.options.target_pattern, 0
@@ -107,6 +109,10 @@ class Score(Scoring):
         return {"text": self._contexts(table)} | target
 
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
+        return self.after(objective_of(encoder, self.settings).prefixes(table), table, encoder)
+
+    def after(self, prefixes: Prefixes, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
+        """Score each row after its prefix."""
         objective, contexts = objective_of(encoder, self.settings), self._contexts(table)
         labels, faults = {}, all_ok(len(contexts))
         if self.options.target_pattern is not None:
@@ -120,7 +126,7 @@ class Score(Scoring):
             targets = objective.stand_ins(contexts)
         texts, spans, notes = objective.fill(contexts, targets)
         spans = replace(spans, status=np.where(faults, faults, spans.status))
-        for some, output in self.score_targets(texts, spans, encoder, notes):
+        for some, output in self.score_targets(texts, spans, encoder, notes, None, prefixes):
             yield output.labelled(labels, some)
 
     def _contexts(self, table: pa.Table) -> Strings:

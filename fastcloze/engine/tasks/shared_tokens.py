@@ -9,7 +9,7 @@ from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.running_text import Covering
 from fastcloze.ragged import expand
 from fastcloze.text.status import Status, flag
-from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
+from fastcloze.text.tokens import Encoder, Tokens
 
 _START, _END = -1, -2  # CrowS-Pairs aligns two texts with their start and end tokens.
 
@@ -27,13 +27,14 @@ class SharedTokens(PerText):
         status = np.where(status == Status.OK, status.reshape(-1, 2)[:, ::-1].ravel(), status)
         is_shared = np.zeros(len(tokens.ids), bool)
         for pair in np.flatnonzero(status[::2] == Status.OK):
-            start, middle, end = tokens.offsets[2 * pair : 2 * pair + 3]
-            first, second = tokens.ids[start:middle], tokens.ids[middle:end]
-            is_shared[start:middle], is_shared[middle:end] = _matched(first, second)
+            a, b = (
+                slice(tokens.firsts[n], tokens.offsets[n + 1]) for n in (2 * pair, 2 * pair + 1)
+            )
+            is_shared[a], is_shared[b] = _matched(tokens.ids[a], tokens.ids[b])
         span, step = expand(spans.count)
         token = spans.first[span] + step
         span, token = span[is_shared[token]], token[is_shared[token]]
-        alone = SpanTokens(token, np.ones_like(token), spans.text_start[span], spans.text_end[span])
+        alone = tokens.spans(row[span], token, np.ones_like(token))
         has_none = np.bincount(row[span], minlength=len(status)) == 0
         return alone, row[span], flag(status, has_none, Status.NO_SHARED_TOKENS)
 

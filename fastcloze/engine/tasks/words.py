@@ -44,6 +44,8 @@ def words_task(options: WordsOptions) -> RunningText:
 class Words(RunningText):
     """A row for each word of each text, or with `by` for each input row."""
 
+    unit = "words"
+
     @property
     def command(self) -> str:
         return "words --by" if self.options.has_cells else "words"
@@ -63,7 +65,8 @@ class Words(RunningText):
 
     def _of_cells(self, table: pa.Table, objective: Objective) -> Iterator[OutputSlice]:
         texts, spans, seams, _ = self.regions.cells_of(table, objective)
-        for some, output in self.score_targets(texts, spans, objective.encoder, seams=seams):
+        encoder, prefixes = objective.encoder, objective.prefixes(table)
+        for some, output in self.score_targets(texts, spans, encoder, 0, seams, prefixes):
             yield replace(output, rows=np.arange(some.start, some.stop))  # Each row is a span.
 
     def _of_texts(self, table: pa.Table, objective: Objective) -> Iterator[OutputSlice]:
@@ -77,7 +80,8 @@ class Words(RunningText):
                 texts, spans = read.texts, read.forward(spans)
             else:
                 spans = spans.flagged(are_phrases(texts, spans), Status.NO_WORD_BOUNDARIES)
-        for some, output in self.score_targets(texts, spans, objective.encoder):
+        prefixes = objective.prefixes(table)[spans.row]
+        for some, output in self.score_targets(texts, spans, objective.encoder, prefixes=prefixes):
             yield output.labelled(labels, some)
 
     def _words(self, table: pa.Table, texts: Strings, status: np.ndarray) -> Spans:

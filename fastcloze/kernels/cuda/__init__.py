@@ -22,10 +22,11 @@ class Request(ctypes.Structure):
 
     _fields_ = [
         *((name, c_void_p) for name in ("logits", "bias", "classes", "first_targets", "targets")),
-        *((name, c_void_p) for name in ("log_prob", "class_probs", "n_above", "entropy")),
-        *((name, c_void_p) for name in ("top_log_probs", "top_ids")),
+        *((name, c_void_p) for name in ("powers", "log_prob", "class_probs", "tempered")),
+        *((name, c_void_p) for name in ("n_above", "entropy", "top_log_probs", "top_ids")),
         ("n_tokens", c_int),
         ("row_width", c_int),
+        ("n_powers", c_int),
         ("cap", c_float),
     ]
 

@@ -2,14 +2,14 @@
  *
  * Each thread keeps the largest logit that it has met, and its sums relative to that, in fp32. The
  * block then brings them to the row's largest logit, and adds them. A row's first target is ranked
- * in the same pass, and further targets take a pass for every RANKED_TOGETHER.
+ * in the same pass, and every PER_PASS further targets, or powers, take one more.
  *
  * A row with NaN or +inf gives NaN, and -inf is a token of probability 0, as in a float64 softmax.
  * This file includes no system header, since NVRTC has none. The tests also build it for the host.
  */
 #include "head.h"
 
-constexpr int WARP = 32, CHUNK = 8, RANKED_TOGETHER = 8;
+constexpr int WARP = 32, CHUNK = 8, PER_PASS = 8;
 constexpr float LOWEST = -3.402823466e38f;
 constexpr float NEGLIGIBLE = -1e4f; /* Its exponential is 0, and 0 times it is not NaN. */
 
@@ -130,24 +130,52 @@ template <typename T> __device__ inline T block_sum(T value) {
 /* Rank the targets from `begin` on, but none from `end` on. */
 template <typename T>
 __device__ inline void rank_together(const Request &r, const T *row, int begin, int end) {
-    Target targets[RANKED_TOGETHER];
-    int counts[RANKED_TOGETHER] = {};
+    Target targets[PER_PASS];
+    int counts[PER_PASS] = {};
 #pragma unroll
-    for (int t = 0; t < RANKED_TOGETHER; t++) {
+    for (int t = 0; t < PER_PASS; t++) {
         int token = r.targets[begin + t < end ? begin + t : begin];
         targets[t] = {token, logit_of(r, row, token)};
     }
     for (int first = threadIdx.x * CHUNK; first < r.n_tokens; first += THREADS * CHUNK) {
         Chunk<float> x = logits_of(r, row, first);
 #pragma unroll
-        for (int t = 0; t < RANKED_TOGETHER; t++)
+        for (int t = 0; t < PER_PASS; t++)
             if (begin + t < end) counts[t] += count_above(x, first, targets[t]);
     }
 #pragma unroll
-    for (int t = 0; t < RANKED_TOGETHER; t++) {
+    for (int t = 0; t < PER_PASS; t++) {
         if (begin + t >= end) continue;
         int count = block_sum(counts[t]);
         if (threadIdx.x == 0) r.n_above[begin + t] = count;
+    }
+}
+
+/* Give the targets' `tempered` for the powers from `first_power` on, in one pass. */
+template <typename T>
+__device__ inline void temper(const Request &r, const T *row, float top, int first_power) {
+    float powers[PER_PASS], sums[PER_PASS] = {};
+    const int count = r.n_powers - first_power;
+#pragma unroll
+    for (int p = 0; p < PER_PASS; p++) powers[p] = r.powers[first_power + (p < count ? p : 0)];
+    for (int first = threadIdx.x * CHUNK; first < r.n_tokens; first += THREADS * CHUNK) {
+        Chunk<float> x = logits_of(r, row, first);
+#pragma unroll
+        for (int p = 0; p < PER_PASS; p++) {
+            if (p >= count) continue;
+#pragma unroll
+            for (int k = 0; k < CHUNK; k++) sums[p] += __expf((x.at[k] - top) * powers[p]);
+        }
+    }
+#pragma unroll
+    for (int p = 0; p < PER_PASS; p++) {
+        if (p >= count) continue;
+        const float log_sum = logf(block_sum(sums[p]));
+        const int begin = r.first_targets[blockIdx.x], end = r.first_targets[blockIdx.x + 1];
+        for (int t = begin + threadIdx.x; t < end; t += THREADS) {
+            float difference = logit_of(r, row, r.targets[t]) - top;
+            r.tempered[(long long)t * r.n_powers + first_power + p] = powers[p] * difference - log_sum;
+        }
     }
 }
 
@@ -193,6 +221,7 @@ template <typename T> __device__ inline void reduce_row(const Request &r) {
         float of_class = block_sum(c ? sums.classes[1] : sums.classes[0]);
         if (threadIdx.x == 0) r.class_probs[2 * n + c] = of_class / total;
     }
+    for (int p = 0; p < r.n_powers; p += PER_PASS) temper(r, row, top, p);
     if (!r.n_above) return;
 
     const float weighted = block_sum(sums.weighted);
@@ -204,7 +233,7 @@ template <typename T> __device__ inline void reduce_row(const Request &r) {
         r.top_ids[n] = top_id;
         r.n_above[begin] = n_above;
     }
-    for (int t = begin + 1; t < end; t += RANKED_TOGETHER) rank_together(r, row, t, end);
+    for (int t = begin + 1; t < end; t += PER_PASS) rank_together(r, row, t, end);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) fused_head_float16(const Request request) {

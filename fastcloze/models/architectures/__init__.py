@@ -6,11 +6,14 @@ from fastcloze.models.architectures.gpt import Gpt2, GptNeo, GptNeoX, Opt
 from fastcloze.models.architectures.llama import (
     Gemma2,
     Gemma3,
+    Granite,
     Llama,
     Mistral,
     Olmo2,
+    Olmo3,
     Qwen2,
     Qwen3,
+    SmolLM3,
 )
 from fastcloze.models.architectures.modernbert import ModernBert
 
@@ -24,14 +27,17 @@ ARCHITECTURES: dict[str, type[Direct]] = {
     "gpt2": Gpt2,
     "gpt_neo": GptNeo,
     "gpt_neox": GptNeoX,
+    "granite": Granite,
     "llama": Llama,
     "mistral": Mistral,
     "modernbert": ModernBert,
     "olmo2": Olmo2,
+    "olmo3": Olmo3,
     "opt": Opt,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "roberta": Roberta,
+    "smollm3": SmolLM3,
     "xlm-roberta": Roberta,
 }
 CAUSAL_TYPES = [kind for kind, known in ARCHITECTURES.items() if known.objective == "causal"]

@@ -66,6 +66,7 @@ class Sizes:
 class Architecture(ABC):
     objective = "masked"  # A key of `engine.objectives.OBJECTIVES`.
     is_hand_built = True  # Its graph is written fused, and every node can run on CUDA.
+    backend: str | None = None  # A module of `runtime.backends`, if only that one can run it.
     attends_in_fp32 = False  # Its queries and keys must not be rounded, in any precision.
     logit_cap: float | None = None  # A logit x becomes cap * tanh(x / cap).
     decoder_bias: str | None = None  # The weight that `bare_logits` leaves out.
@@ -83,6 +84,11 @@ class Architecture(ABC):
     def read_sizes(self) -> Sizes:
         keys = _USUAL_KEYS | self.size_keys
         return Sizes(**{name: self.config[key] for name, key in keys.items()})
+
+    @property
+    def model_type(self) -> str:
+        """The name by which a bundle finds this class again."""
+        return str(self.config["model_type"])
 
     @property
     def n_logits(self) -> int:
@@ -139,8 +145,8 @@ class Architecture(ABC):
         if stored is None and (self.config.get("type_vocab_size") or 0) > 1:
             raise OptionError(
                 Option("segments", True),
-                "needs the model's second token type, which a model from optimum and a bundle of "
-                "version 0.1 lack.",
+                "needs the model's second token type, which only the direct route has. A bundle of "
+                "version 0.1 lacks it.",
                 "Export such a bundle again.",
             )
         return stored

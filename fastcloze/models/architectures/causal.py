@@ -139,7 +139,7 @@ class CausalLM(CausalWeights):
     def take_biases(self, g: Builder, n: int) -> tuple[Value | None, Value | None]:
         """Take from a layer's matrices the biases that need no pass of their own. Return what its
         first and its second sum must add in their place."""
-        if not (self.rotaries or self.attention_cap or "key_norm" in self.layer_names):
+        if not (self.rotary_of(n) or self.attention_cap or "key_norm" in self.layer_names):
             g.take_bias(f"{n}.key")  # It adds the same to all of a query's scores.
         if "mix_norm" in self.layer_names:
             return None, None
@@ -181,8 +181,8 @@ class CausalLM(CausalWeights):
                 y = g.linear(downcast, f"{n}.{name}")
             if f"{name}_norm" in self.layer_names:
                 y = g.downcast(self.norm_of_heads(g, g.upcast(y), f"{n}.{name}_norm"))
-            rotaries = self.rotaries[-1:] if self.is_local(n) else self.rotaries
-            found.append(rotaries[0].apply(g, y, n_heads) if rotaries else y)
+            rotary = self.rotary_of(n)
+            found.append(rotary.apply(g, y, n_heads) if rotary else y)
         value = g.linear(downcast, f"{n}.value")
         value = g.upcast(value) if self.attends_in_fp32 else value
         key = g.with_exact_first(found[1], f"key_{n}", "first_token_indices")

@@ -48,6 +48,9 @@ class CausalWeights(Direct):
         is_learned = "positions" in self.names
         return [] if is_learned else [Rotary(self.config, self.head_width, f"{self._exact}rotary")]
 
+    def rotary_of(self, layer: int) -> Rotary | None:
+        return self.rotaries[-1 if self.is_local(layer) else 0] if self.rotaries else None
+
     def is_local(self, layer: int) -> bool:
         return False
 

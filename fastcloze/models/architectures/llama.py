@@ -1,8 +1,8 @@
-"""Llama, and then Mistral, Qwen, OLMo 2 and Gemma, each by how it differs from Llama."""
+"""Llama, and then its kin, each by how it differs from Llama."""
 
 from functools import cached_property
 
-from fastcloze.models.architectures.base import Config
+from fastcloze.models.architectures.base import CheckpointTensors, Config, Tensors
 from fastcloze.models.architectures.causal import CausalLM
 from fastcloze.models.architectures.rotary import Rotary
 from fastcloze.models.builder import Builder, Value
@@ -53,6 +53,14 @@ class LlamaWithWindows(Llama):
 
     def is_local(self, layer: int) -> bool:
         return bool(self._layer_types[layer] == "sliding_attention")
+
+    def global_and_local_rotaries(self, local_theta: float | None) -> list[Rotary]:
+        config, by_type = self.config, self.config.get("rope_parameters") or {}
+        local = config | {"rope_theta": local_theta, "rope_scaling": None}
+        return [
+            Rotary(own | {"rope_parameters": by_type.get(kind)}, self.head_width, f"rotary.{kind}")
+            for kind, own in {"full_attention": config, "sliding_attention": local}.items()
+        ]
 
     def unsupported(self) -> list[str]:
         kinds = set(self._layer_types) - {"full_attention"}
@@ -111,6 +119,56 @@ class Olmo2(Llama):
         return self.norm(g, x, name)
 
 
+class Olmo3(Olmo2, LlamaWithWindows):
+    """OLMo 2 with windows in most layers, whose positions are never stretched."""
+
+    @cached_property
+    def rotaries(self) -> list[Rotary]:
+        return self.global_and_local_rotaries(self.config.get("rope_theta"))
+
+
+class SmolLM3(LlamaWithWindows):
+    """Llama in which every fourth layer has no positions. In its config's list, that one has 0."""
+
+    def rotary_of(self, layer: int) -> Rotary | None:
+        return super().rotary_of(layer) if self.config["no_rope_layers"][layer] else None
+
+    def identity(self) -> tuple[object, ...]:
+        return *super().identity(), self.config["no_rope_layers"]
+
+
+class Granite(Llama):
+    """Llama with four multipliers. Those of the logits and of each block go into the weights."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        # Both tables are divided, so that tied ones stay so. The embeddings get it back.
+        self.embedding_scale = config["embedding_multiplier"] * config["logits_scaling"]
+
+    def attention_scale(self, layer: int) -> float:
+        return float(self.config["attention_multiplier"])
+
+    def identity(self) -> tuple[object, ...]:
+        return *super().identity(), self.embedding_scale
+
+    def token_tables(self, checkpoint: CheckpointTensors) -> Tensors:
+        is_divided = False
+        for name, table in super().token_tables(checkpoint):
+            if name != "decoder.bias" and not is_divided:
+                table /= self.config["logits_scaling"]
+                is_divided = self.is_tied  # The same array then comes again.
+            yield name, table
+            del table
+
+    def matrix_weights(
+        self, checkpoint: CheckpointTensors, theirs: str, ours: str, layer: str
+    ) -> Tensors:
+        for name, tensor in super().matrix_weights(checkpoint, theirs, ours, layer):
+            if ours in {"mix", "down"}:
+                tensor *= self.config["residual_multiplier"]
+            yield name, tensor
+
+
 class Gemma2(LlamaWithWindows):
     """Gemma 2 norms before and after each block, and caps its attention scores and its logits."""
 
@@ -145,12 +203,7 @@ class Gemma3(Gemma2):
     @cached_property
     def rotaries(self) -> list[Rotary]:
         """Local layers have positions of their own, which are never stretched by default."""
-        config, by_type = self.config, self.config.get("rope_parameters") or {}
-        local = config | {"rope_theta": config.get("rope_local_base_freq"), "rope_scaling": None}
-        return [
-            Rotary(own | {"rope_parameters": by_type.get(kind)}, self.head_width, f"rotary.{kind}")
-            for kind, own in {"full_attention": config, "sliding_attention": local}.items()
-        ]
+        return self.global_and_local_rotaries(self.config.get("rope_local_base_freq"))
 
     def unsupported(self) -> list[str]:
         """transformers ignores the cap on attention, and for a model with vision that on logits."""

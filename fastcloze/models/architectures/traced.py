@@ -28,7 +28,7 @@ class TracedSizes(Sizes):
 class Traced(Architecture):
     """Its graph's inputs are transformers' own, and the bundle's weights under their names."""
 
-    is_hand_built = False
+    is_hand_built, model_type = False, MODEL_TYPE
 
     def __init__(self, config: Config, folder: Path) -> None:
         super().__init__(config)

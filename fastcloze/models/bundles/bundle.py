@@ -10,17 +10,17 @@ from tokenizers import Tokenizer, decoders
 
 from fastcloze.errors import FastclozeError
 from fastcloze.files import atomic, text_checksum
-from fastcloze.models.architectures import ARCHITECTURES, traced
+from fastcloze.models.architectures import ARCHITECTURES, in_pytorch, traced
 from fastcloze.models.architectures.base import Architecture, Config, Sizes
 from fastcloze.models.bundles.special_tokens import SpecialTokens
 from fastcloze.models.bundles.warnings import BundleWarning
-from fastcloze.models.weights import reading_bundle, verify
+from fastcloze.models.weights import Weights, open_weights, reading_bundle, verify, weight_files
 
 FORMAT_VERSION = 3
 MANIFEST = "bundle.json"  # It describes the bundle, and has the checksums of its files.
 TOKENIZER = "tokenizer.json"
 PROBES = "self_check.npz"
-HELD_OUT_SCORES = "held_out.npz"  # Only a causal model's bundle without fp32 weights has it.
+HELD_OUT_SCORES = "held_out.npz"  # Only a bundle without fp32 weights may have it.
 FILES = {MANIFEST, TOKENIZER, PROBES, HELD_OUT_SCORES, traced.GRAPH}  # Beside the weights.
 
 Vocabulary = tuple[Tokenizer, SpecialTokens, Sizes]  # All that encoding needs of a model.
@@ -43,7 +43,20 @@ class Bundle:
     def architecture(self) -> Architecture:
         if self.model_type == traced.MODEL_TYPE:
             return traced.Traced(self.config, self.folder)
+        if self.model_type == in_pytorch.MODEL_TYPE:
+            return in_pytorch.InPytorch(self.config)
         return ARCHITECTURES[self.model_type](self.config)
+
+    def weight_files(self, weights: Weights) -> list[Path]:
+        if isinstance(self.architecture, in_pytorch.InPytorch):
+            return self.architecture.files(weights.path.parent)
+        return list(weight_files(weights.path.parent, weights.precision))
+
+    def open_weights(self, folder: Path, precision: str) -> Weights:
+        """Open the `weight_files`, or a copy of them in another folder."""
+        if isinstance(self.architecture, in_pytorch.InPytorch):
+            return self.architecture.open_weights(folder, precision)
+        return open_weights(folder, precision)
 
     def vocabulary(self) -> Vocabulary:
         return self.load_tokenizer(), self.special, self.architecture.sizes
@@ -86,7 +99,11 @@ def read_manifest(folder: Path) -> tuple[int, dict[str, Any]]:
     with reading_bundle(folder / MANIFEST):
         record = json.loads((folder / MANIFEST).read_bytes())
         is_sound = record.pop("checksum") == text_checksum(json.dumps(record, sort_keys=True))
-        is_known = record["model_type"] in {*ARCHITECTURES, traced.MODEL_TYPE}
+        is_known = record["model_type"] in {
+            *ARCHITECTURES,
+            traced.MODEL_TYPE,
+            in_pytorch.MODEL_TYPE,
+        }
         if (version := record.pop("format_version")) > FORMAT_VERSION or (
             is_sound and not is_known
         ):

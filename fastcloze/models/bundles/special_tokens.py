@@ -8,6 +8,7 @@ alone is trusted least: Qwen's vocabulary has `<s>` as an ordinary piece.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 from tokenizers import Tokenizer, models
 
@@ -20,6 +21,11 @@ _WORD = re.compile(r"[Ġ▁ ]*(?![A-Z]{3}$)[^\W_]*")  # BOS and EOS are not word
 _FILLER = re.compile(r"(?i)(?<![a-z])(pad(ding)?|unk(nown)?|oov|mask|extra_id|unused)(?![a-z])")
 
 
+class ChatTemplate(TypedDict):
+    template: str  # In Jinja.
+    tokens: dict[str, str]  # The special tokens that it may name, such as `bos_token`.
+
+
 @dataclass(frozen=True)
 class SpecialTokens:
     mask: int | None  # A causal model has none.
@@ -27,6 +33,7 @@ class SpecialTokens:
     after: list[int]
     unscorable: list[int]  # The unknown token and every special one.
     ends: list[int] = field(default_factory=list)  # Those that end a causal model's text.
+    chat: ChatTemplate | None = None
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,6 @@ class Backend(Protocol):
         """Open a graph that `concurrent_batches` threads will run at once, sharing its weights."""
 
 
-def backend_for(setup: Setup) -> Backend:
-    module = import_module(f"{__name__}.{setup.precision.backend or setup.device.backend}")
-    return module.Backend(setup)
+def backend_for(setup: Setup, name: str | None = None) -> Backend:
+    name = name or setup.precision.backend or setup.device.backend
+    return import_module(f"{__name__}.{name}").Backend(setup)

@@ -46,6 +46,7 @@ class FusedSession:
             bias=on_device["bias"].data_ptr() if "bias" in on_device else None,
             n_tokens=self._model.sizes.vocabulary,
             row_width=self._model.n_logits,
+            n_powers=len(feed["powers"]),
             cap=self._model.logit_cap or 0,
             **{name: start + offset for name, offset in offsets.items()},
         )
@@ -62,6 +63,9 @@ def _buffer(feed: Mapping[str, Any]) -> tuple[np.ndarray, list[str]]:
     if len(classes := feed["token_classes"]):  # They come first, where they are aligned.
         inputs = {"classes": classes.astype(np.float32, copy=False)} | inputs
         outputs["class_probs"] = np.full((n_rows, 2), np.nan, np.float32)
+    if len(powers := feed["powers"]):
+        inputs["powers"] = powers
+        outputs["tempered"] = np.full((n_targets, len(powers)), np.nan, np.float32)
     if feed["is_ranked"][0]:
         shapes = {"n_above": (n_targets,), "entropy": (n_rows,), "top_log_probs": (n_rows, 1)}
         outputs |= {name: np.full(shape, np.nan, np.float32) for name, shape in shapes.items()}

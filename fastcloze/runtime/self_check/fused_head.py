@@ -7,6 +7,7 @@ from fastcloze.models.head import FusedHead
 from fastcloze.runtime.backends import OutOfMemoryError, Session, cause_of
 
 _TARGETS_BY_ROW = [1, 2, 20, 1, 9, 1]  # The kernel ranks the first apart, and then 8 at a time.
+_POWERS = np.geomspace(0.1, 2, 9, dtype=np.float32)
 _TOLERANCE = 1e-3  # In nats. The kernel and float64 start from the same rounded logits.
 
 
@@ -21,7 +22,7 @@ def require_sound_kernel(graph: FusedHead, session: Session) -> None:
     classes = random.random((2, model.n_logits))
     feed = {"features": features.T.astype(np.float32, "C"), "rows": np.arange(n_rows)}
     feed |= {"first_targets": np.cumsum([0, *_TARGETS_BY_ROW]), "targets": targets}
-    feed |= {"token_classes": classes, "is_ranked": np.array([1])}
+    feed |= {"token_classes": classes, "is_ranked": np.array([1]), "powers": _POWERS}
     try:
         found = session.run(feed)
         logits = found["bare_logits"].numpy()[:, :size].astype(np.float64)
@@ -41,7 +42,9 @@ def require_sound_kernel(graph: FusedHead, session: Session) -> None:
         at_top = np.take_along_axis(log_probs, top_ids.clip(0, size - 1), axis=1)
         above = log_probs[row] - scores[:, None]  # Rounding may swap near ties.
         least, most = (above > _TOLERANCE).sum(axis=1), (above > -_TOLERANCE).sum(axis=1) - 1
+        log_sums = np.logaddexp.reduce(log_probs[..., None] * _POWERS, axis=1)
         errors = {
+            "tempered": found["tempered"] - (scores[:, None] * _POWERS - log_sums[row]),
             "log_prob": found["log_prob"] - scores,
             "entropy": found["entropy"] + (probs * log_probs).sum(axis=1, where=probs > 0),
             "class_probs": found["class_probs"] - probs @ classes[:, :size].T,

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import polars as pl
@@ -12,8 +13,9 @@ from fastcloze.engine.api import ModelList, models_in
 from fastcloze.engine.options import ChoiceOptions
 from fastcloze.engine.run import Report
 from fastcloze.engine.several_models import Models
+from fastcloze.engine.tasks.choice_table import options_of
 from fastcloze.engine.tasks.choose import choose_task
-from fastcloze.errors import Option, OptionError
+from fastcloze.errors import OUT, FastclozeError, Option, OptionError
 from fastcloze.options import DEFAULT_MODEL, MultiPiece, Repeatable, Writing
 from fastcloze.paths import AnyPath, PathLike
 from fastcloze.ragged import split_by_cost
@@ -49,8 +51,11 @@ def choose(
     option_columns: Repeatable = (),
     options_column: str | None = None,
     options_file: PathLike | None = None,
-    context_column: str | None = None,
+    context_column: str | Repeatable | None = None,
     context_template: str | None = None,
+    target_column: str | None = None,
+    prefix: str | None = None,
+    chat: bool = False,
     answer_column: str | None = None,
     by: Repeatable = (),
     whole_text: bool | None = None,
@@ -89,6 +94,9 @@ def choose(
         context_column, context_template: A context whose blank the options fill, as for
             `Engine.score`. By default the column `context`. With none, or "", each option is a
             whole text.
+        target_column: With a list as `context_column`, those contexts are the options, and this
+            column's text is scored after each.
+        prefix, chat: As for `Engine.score`.
         answer_column: Holds the right option's text. By default the column `answer`. With none,
             or "", the first option is right, but an `options_file` then has no right one.
         models: One model or several, each a name or an Engine.
@@ -127,11 +135,15 @@ def run_study(
     models: Models,
     read: ReadOptions,
     writing: Writing,
+    most_options: int | None = None,
 ) -> Choices:
+    """With `most_options`, a larger table is refused, as too large to print."""
     task = choose_task(options, read)
     data = as_table(data, None, 'choose([{"a": {}, "b": ...}])')
     source = open_source(data, task.columns(), read, options.by)
     groups, task = _groups(source.schema, options.by), task.fitted(source)
+    if most_options:
+        _require_few(source, task.options, most_options)
     task.doubts(source).refuse()
     names = keep_names(source.schema.names, ["row", *result_columns(task.options)])
 
@@ -157,6 +169,14 @@ def run_study(
             if statuses["ok"] and task.options.has_answers:
                 draw_accuracy(output.path / "accuracy", tables, groups)
     return Choices(choices, summary, statuses, scored.reports)
+
+
+def _require_few(source: Source, options: ChoiceOptions, most: int) -> None:
+    counts = (options_of(table[:most], options)[0].sum() for table in source.tables())
+    if source.n_rows * len(options.listed) > most or any(n > most for n in accumulate(counts)):
+        raise FastclozeError(
+            f"Over {most:,} options are too many to print.", f"Add {OUT} with a folder."
+        )
 
 
 def _groups(schema: pa.Schema, by: Repeatable) -> list[str]:

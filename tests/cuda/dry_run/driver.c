@@ -116,6 +116,8 @@ static int has_sound_pointers(const Request *r, size_t n_rows, size_t logit_byte
            (!r->bias || is_live(r->bias, 4 * width, 16)) &&
            is_live(r->first_targets, numbers + 4, 4) && is_live(r->targets, numbers, 4) &&
            is_live(r->log_prob, numbers, 4) &&
+           (!r->n_powers || (is_live(r->powers, 4 * r->n_powers, 4) &&
+                             is_live(r->tempered, numbers * r->n_powers, 4))) &&
            (!r->classes ||
             (is_live(r->classes, 8 * width, 16) && is_live(r->class_probs, 2 * numbers, 4))) &&
            (!r->n_above || (is_live(r->n_above, numbers, 4) && is_live(r->entropy, numbers, 4) &&
