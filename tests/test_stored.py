@@ -86,7 +86,7 @@ def test_the_first_releases_shards_and_bundle_open_whole():
 def test_a_finished_run_is_left_as_it_is_by_its_command(release, name, tmp_path, monkeypatch):
     shutil.copytree(STORED / release / "finished", tmp_path, dirs_exist_ok=True)
     before, done = state_of(tmp_path), run_again(release, name, tmp_path / name, monkeypatch)
-    assert "All 6 rows were already done" in done.stderr
+    assert f"All 6 {'words' if name == 'vectors.parquet' else 'rows'} were already" in done.stderr
     assert "The scoring rules have changed since" in done.stderr
     assert state_of(tmp_path) == before
 

@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 MORE = "More options"
 MODEL_HELP = "A hub name, NAME@REVISION, a checkpoint folder or a bundle."
 Inputs = Annotated[
-    list[Path], Argument(metavar="INPUT...", help="Tables: files, folders, patterns or s3://.")
+    list[Path], Argument(metavar="INPUT", help="Tables: files, folders, patterns or s3://.")
 ]
 InputsOrText = Annotated[
     list[Path] | None,
-    Argument(metavar="[INPUT]...", help="Tables: files, folders, patterns or s3://."),
+    Argument(metavar="INPUT", help="Tables: files, folders, patterns or s3://."),
 ]
 TextFlag = Annotated[
     list[str] | None,

@@ -57,7 +57,7 @@ class Engine:
         precision: "fp32", "tf32", "fp16", or on the CPU "int16", "bf16" or "int8". By default
             "fp16" on CUDA, and on the CPU "int16" if its measured error is small, or else "fp32".
         revision: A hub model's branch, tag or commit.
-        trust_remote_code: Let the export run code that comes with the model.
+        trust_remote_code: Allow the code that comes with a model to run.
         max_batch_tokens: The size of a batch.
         threads: CPU threads. By default, all that are allotted.
         gpu_tuning: Other GPU settings to try, such as "flash,spin". See docs/gpu.md.

@@ -97,9 +97,9 @@ class EngineConfig(Options):
     """Which version of a model runs, where, and how."""
 
     revision: Revision = None
-    trust_remote_code: Annotated[
-        bool, About("Let the export run code that comes with the model.")
-    ] = False
+    trust_remote_code: Annotated[bool, About("Allow the code that comes with a model to run.")] = (
+        False
+    )
     device: DeviceName = "auto"
     precision: Annotated[
         str | None,

@@ -1,4 +1,4 @@
-"""What every layer of every word costs, for gpt2 on the Provo corpus."""
+"""What every layer of every word costs, and what temperatures do, for gpt2 on the Provo corpus."""
 
 import math
 import time
@@ -80,6 +80,16 @@ def test_vectors_of_all_layers_cost_little(record, tmp_path, precision):
     if not precision and ratio > 1.25:
         pytest.xfail(f"the same work is a larger share of the default's time: {ratio:.2f}")
     assert ratio <= 1.25
+
+
+@pytest.mark.parametrize("precision", ["fp32", None], ids=["fp32", "default"])
+def test_five_temperatures_cost_little(record, precision):
+    run = partial(Engine(GPT2, device="cpu", precision=precision).words, provo(), **BY)
+    runs = {"none": run, "five": partial(run, temperature=[0.5, 1.5, 2, 2.5, 3])}
+    median_seconds(runs, 1)
+    seconds = median_seconds(runs, 3)
+    record(seconds | {"ratio": (ratio := seconds["five"] / seconds["none"])})
+    assert ratio <= 1.5
 
 
 def test_the_lens_leads_a_tuned_loop(record):

@@ -83,6 +83,15 @@ def test_workers_resume_one_processs_run_of_a_text_file(cluster, tiny, tiny_mode
     assert {footer["precision"] for footer in provenance(tmp_path)} == {"fp32"}
 
 
+def test_workers_take_a_prefix_and_temperatures(cluster, checkpoint, tmp_path):
+    file, engine = EXAMPLES / "cloze.csv", Engine(checkpoint("gpt2"), device="cpu")
+    asked = {"prefix": "we saw {target} . ", "temperature": "2", "renyi": "0.5"}
+    options = [f"--{name}={value}" for name, value in asked.items()]
+    options += ["-m", engine.model, "-o", tmp_path, cluster.option, "--workers=1", "--shard-rows=4"]
+    fastcloze("score", file, *options, env=cluster.env)
+    assert_same_rows(scan(tmp_path), engine.score(file, **asked))
+
+
 def test_every_worker_takes_fp32_if_the_default_is_poor(cluster, tmp_path):
     model = write_checkpoint(tmp_path / "model", edit=sharpen_head)
     options = ["-m", model, "-o", tmp_path / "out", cluster.option, "--workers=2", "--shard-rows=2"]

@@ -46,6 +46,9 @@ def traces(trace, checkpoint):
         for name in "lens", "layers":
             options = {name: "all", "surprisal_only": True}
             runs[f"{kind} {name}"] = [checkpoint(kind), {}, "words", TEXT, options]
+        measures = {"temperature": [0.5, 1.5, 2, 2.5, 3], "renyi": [0.5, 2]}
+        runs[f"{kind} default"] = [checkpoint(kind), {}, "words", TEXT, {}]
+        runs[f"{kind} measures"] = [checkpoint(kind), {}, "words", TEXT, measures]
     return trace(80, runs)
 
 
@@ -61,6 +64,14 @@ def test_no_logits_leave_the_gpu_with_every_layer_of_every_word(traces, kind, n_
     n_states = LAYERS + 1
     assert copied_back_bytes(traces[f"{kind} lens"]) == 4 * N_WORDS * n_states
     assert copied_back_bytes(traces[f"{kind} layers"]) == 4 * n_readouts * (1 + n_states * HIDDEN)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bert"])
+def test_temperatures_take_no_further_launch_and_one_number_each(traces, kind):
+    default, measures = traces[f"{kind} default"], traces[f"{kind} measures"]
+    launches = [[e for e in log if e.startswith(("kernel", "gemm"))] for log in (default, measures)]
+    assert launches[0] == launches[1]
+    assert copied_back_bytes(measures) - copied_back_bytes(default) == 4 * 7 * N_WORDS
 
 
 def test_the_logits_are_not_copied_within_the_gpu_either(traces):

@@ -76,7 +76,8 @@ def test_without_a_target_the_distribution_matches_transformers(base, file, mode
     engine = base if model == BASE else Engine(model, device="cpu", precision="fp32")
     found = engine.score(rows, target=False, top_k=2, as_written=True)
     assert found.columns[len(rows.columns) + 1 :] == [
-        *("status", "note", "top_token", "top_prob", "entropy_bits", "top_tokens", "top_probs")
+        *("status", "note", "top_token", "top_prob", "entropy_bits", "top_tokens", "top_probs"),
+        "top_token_ids",
     ]
     expected = rows["expected_top_prob", "expected_entropy_bits"]
     assert largest_difference(found["top_prob", "entropy_bits"], expected) < 0.001

@@ -131,7 +131,7 @@ def test_a_bundle_for_bf16_holds_the_fp32_weights(tiny_model, tmp_path):
 
 
 def test_a_traced_model_is_refused():
-    with pytest.raises(FastclozeError, match="int8 needs the direct route"):
+    with pytest.raises(FastclozeError, match="direct route, which int8 needs"):
         Engine(ROOT / "tests" / "stored" / "v1" / "traced", precision="int8").score(cloze_rows(2))
 
 

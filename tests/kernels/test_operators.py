@@ -88,5 +88,5 @@ def test_the_self_check_catches_a_faulty_kernel(tiny_model, monkeypatch):
 
 
 def test_a_traced_model_is_refused():
-    with pytest.raises(FastclozeError, match="int16 needs the direct route"):
+    with pytest.raises(FastclozeError, match="direct route, which int16 needs"):
         Engine(ROOT / "tests/stored/v1/traced", precision="int16").score(cloze_rows(2))

@@ -144,7 +144,7 @@ def test_a_chat_template_gives_the_ids_of_transformers_and_a_run_keeps_its_date(
 @pytest.fixture(scope="module")
 def instruct():
     engine = Engine(INSTRUCT, device="cpu", precision="fp32")
-    return engine, Plain(INSTRUCT, revision=REVISIONS.get(INSTRUCT))
+    return engine, Plain(INSTRUCT, revision=REVISIONS[INSTRUCT])
 
 
 def test_a_real_chat_model_matches_apply_chat_template(instruct):
@@ -159,7 +159,7 @@ def test_a_real_chat_model_matches_apply_chat_template(instruct):
         plain.bits(before + plain.ids(answer), plain.ids("<|im_end|>"))[0], **CLOSE
     )
     best = plain.tokenizer.decode(plain.next_probs(before).argmax())
-    assert engine.predict(["___"], top_k=1, **options)["word"].item() == best
+    assert engine.predict({"context": ["___"]}, top_k=1, **options)["word"].item() == best
 
 
 def test_a_prefix_that_a_thousand_rows_share_runs_about_once(instruct, sequences_run, monkeypatch):

@@ -184,9 +184,9 @@ def test_a_masked_model_of_another_type_runs_without_optimum(tmp_path):
     assert found == pytest.approx(expected, **CLOSE)
 
 
-def test_pytorch_is_never_imported_for_another_route(tmp_path):
+def test_a_run_on_another_route_does_not_import_pytorch(checkpoint):
+    """The model is in the cache by then. An export imports transformers, and that PyTorch."""
     script = "import sys, fastcloze\n"
     script += "fastcloze.Engine(sys.argv[1]).words(['a dog'])\nassert 'torch' not in sys.modules"
-    subprocess.check_call(
-        [sys.executable, "-c", script, write_checkpoint(tmp_path / "m", "llama")], cwd=ROOT
-    )
+    Engine(model := checkpoint("llama")).words(["a dog"])
+    subprocess.check_call([sys.executable, "-c", script, model], cwd=ROOT)

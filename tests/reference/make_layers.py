@@ -39,7 +39,7 @@ class Reference:
     def head(self, x):
         modules, config = self.modules, self.model.config
         if self.is_causal:
-            logits = self.model.get_output_embeddings()(x)
+            logits = self.model.get_output_embeddings()(x) / getattr(config, "logits_scaling", 1)
             cap = getattr(config, "final_logit_softcapping", None)
             return cap * torch.tanh(logits / cap) if cap else logits
         if "vocab_transform" in modules:

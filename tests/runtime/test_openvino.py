@@ -199,7 +199,7 @@ def test_a_model_whose_attention_needs_fp32_is_refused(in_f32, checkpoint):
 
 
 def test_a_traced_model_is_refused(in_f32):
-    with pytest.raises(FastclozeError, match="traced with optimum"):
+    with pytest.raises(FastclozeError, match="direct route, which bf16 needs"):
         open_engine(ROOT / "tests" / "stored" / "v1" / "traced").score(cloze_rows(2))
 
 
