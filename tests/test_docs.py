@@ -42,6 +42,7 @@ def stand_ins(tmp_path_factory):
                 kind, seed = "bert" if "bert" in name else "gpt2", len(list(folder.iterdir()))
                 with mock.patch.multiple(checkpoints, HIDDEN=32, WIDE=64, LAYERS=12):
                     checkpoints.write_checkpoint(path, kind, seed=seed)
+                (path / "chat_template.jinja").write_text("{{ messages[0].content }} ")
             object.__setattr__(source, "name", str(path))
         open_source(source)
 

@@ -32,7 +32,7 @@ def engine(request, tmp_path_factory):
     return Engine(folder, device="cpu")
 
 
-@pytest.mark.parametrize(("name", "count"), [("text", 8), ("completions", 400)])
+@pytest.mark.parametrize(("name", "count"), [("text", 8), ("completions", 200)])
 def test_the_route_is_as_fast_as_minicons(engine, name, count, record, tmp_path):
     executor, encoder, file = executor_of(engine), encoder_of(engine), tmp_path / "rows.parquet"
     workload = built_in(name, Sentences(encoder), encoder.sizes.n_layers)

@@ -53,7 +53,7 @@ def test_predict_and_check_take_a_text(tiny, tiny_model):
 
 def test_a_small_choice_needs_no_folder(tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    options = "--options-column=options", "--context-template={sentence} ___", "-m", tiny_model
+    options = "--options-column=options", "--context-template={sentence} ___.", "-m", tiny_model
     printed = fastcloze("choose", EXAMPLES / "completions.csv", *options).stdout
     assert ("surprisal_bits" in printed, "accuracy" in printed) == (True, True)
     assert not list(tmp_path.iterdir())

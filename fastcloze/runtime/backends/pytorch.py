@@ -20,7 +20,10 @@ from fastcloze.runtime.backends.pytorch_model import Split, Tensor
 from fastcloze.runtime.device import DeviceError
 
 _ON_THE_DEVICE = {"features", "log_probs"}
-_RANKED_LOGITS = 1 << 24  # At once.
+_REDUCED_AT_ONCE = {
+    "cpu": 1 << 19,
+    "cuda": 1 << 24,
+}  # Logits. On a CPU they then stay in its cache.
 
 Tensors = dict[str, Tensor]
 
@@ -135,9 +138,22 @@ def _body(model: Split, outputs: Outputs, feed: Tensors) -> Tensors:
 
 def _head(model: Split, breaks_ties: bool, feed: Tensors) -> Tensors:
     """It takes the feed of a `KernelHead`."""
-    log_probs = model.head(feed["features"][feed["rows"]]).float().log_softmax(dim=1)
-    row, targets = torch.repeat_interleave(feed["first_targets"].diff()), feed["targets"].long()
-    found = {"log_probs": log_probs, "log_prob": (scores := log_probs[row, targets])}
+    logits, firsts = model.head(feed["features"][feed["rows"]]).float(), feed["first_targets"]
+    size, parts = max(_REDUCED_AT_ONCE[logits.device.type] // logits.shape[1], 1), []
+    for at in range(0, len(logits), size):
+        some, edges = logits[at : at + size], firsts[at : at + size + 1]
+        some.copy_(some.log_softmax(dim=1))
+        row, targets = torch.repeat_interleave(edges.diff()), feed["targets"][edges[0] : edges[-1]]
+        parts.append(found := _reduced(some, row, targets.long(), feed))
+        if feed["is_ranked"]:
+            ranked = zip(row.split(size), targets.long().split(size), strict=True)
+            found["n_above"] = torch.cat([_n_above(some, *each, breaks_ties) for each in ranked])
+    joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return joined | {"log_probs": logits}
+
+
+def _reduced(log_probs: Tensor, row: Tensor, targets: Tensor, feed: Tensors) -> Tensors:
+    found = {"log_prob": log_probs[row, targets]}
     if len(powers := feed["powers"]):
         by_power = [(log_probs * power).log_softmax(dim=1)[row, targets] for power in powers]
         found["tempered"] = torch.stack(by_power, dim=1)
@@ -145,18 +161,16 @@ def _head(model: Split, breaks_ties: bool, feed: Tensors) -> Tensors:
         found["class_probs"] = log_probs.exp() @ classes.T
     if feed["is_ranked"]:
         found["top_log_probs"], found["top_ids"] = log_probs.max(dim=1, keepdim=True)
-        found["entropy"] = -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(dim=1)
-        size, counts = max(_RANKED_LOGITS // log_probs.shape[1], 1), []
-        ids = torch.arange(log_probs.shape[1], device=log_probs.device)
-        for some, target, score in zip(
-            *(x.split(size) for x in (row, targets, scores)), strict=True
-        ):
-            is_above = (others := log_probs[some]) > score[:, None]
-            if breaks_ties:
-                is_above |= (others == score[:, None]) & (ids < target[:, None])
-            counts.append(is_above.sum(dim=1, dtype=torch.int32))
-        found["n_above"] = torch.cat(counts)
+        found["entropy"] = -log_probs.exp().mul_(log_probs.clamp(min=-1e4)).sum(dim=1)
     return found
+
+
+def _n_above(log_probs: Tensor, row: Tensor, targets: Tensor, breaks_ties: bool) -> Tensor:
+    others, own = log_probs.index_select(0, row), log_probs[row, targets][:, None]
+    if breaks_ties:
+        ids = torch.arange(others.shape[1], device=others.device)
+        return ((others > own) | (others == own) & (ids < targets[:, None])).sum(dim=1).int()
+    return others.gt_(own).sum(dim=1).int()
 
 
 def _next_tokens(feed: Tensors) -> Tensors:
