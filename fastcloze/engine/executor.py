@@ -110,10 +110,10 @@ class Executor:
 
     def runner(self, outputs: Outputs, concurrency: int = 1) -> Runner:
         """Return a runner that has passed the self-check. `concurrency` is a first guess."""
-        runner, setup = self._runner, self.choice.next_for(outputs.lens)
+        runner, setup = self._runner, self.choice.next_for(outputs)
         if runner is None or (runner.outputs, runner.network.setup) != (outputs, setup):
             open_runner = partial(self._open_runner, outputs, concurrency)
-            runner = self._runner = self.choice.first_that_works(outputs.lens, open_runner)
+            runner = self._runner = self.choice.first_that_works(outputs, open_runner)
         self.choice.latest = runner.network.setup
         return runner
 

@@ -7,13 +7,13 @@ from typing import TypeVar
 from fastcloze import kernels
 from fastcloze.engine.options import EngineConfig
 from fastcloze.errors import OVERWRITE, FastclozeError, Option, OptionError, log
+from fastcloze.models.batch import Outputs
 from fastcloze.models.bundles.bundle import Bundle
 from fastcloze.models.precisions import DEFAULT_INT16, EXACT, PRECISIONS, Precision
 from fastcloze.models.weights import PrecisionError
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.device import Device, DeviceError, parse_device
 from fastcloze.runtime.self_check import needs_self_check
-from fastcloze.runtime.self_check.accuracy import Lens
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class SetupChoice:
         self.usual = self.latest = self.on(parse_device(config.device))
         self.has_run = False  # Once the usual setup has run, only the CPU's default may give way.
         self._begun_in: str | None = None  # The precision of the shards that this run adds to.
-        self._poor_lenses: set[Lens] = set()  # The CPU's default has failed for these alone.
+        self._too_sensitive: set[Outputs] = set()  # The CPU's default has failed for these alone.
 
     @property
     def is_default(self) -> bool:
@@ -86,24 +86,24 @@ class SetupChoice:
             f"To compute all of it again in another precision, add {OVERWRITE}.",
         )
 
-    def next_for(self, lens: Lens) -> Setup:
-        """Return the setup to try first for a run with this lens."""
+    def next_for(self, outputs: Outputs) -> Setup:
+        """Return the setup to try first for a run with these outputs."""
         if self._begun_in:
             precision = PRECISIONS[self._begun_in]
             device = self.usual.device if precision.is_for_gpus else Device()
             return replace(self.usual, device=device, precision=precision)
-        if lens in self._poor_lenses and self.usual.precision == DEFAULT_INT16:
+        if outputs in self._too_sensitive and self.usual.precision == DEFAULT_INT16:
             return replace(self.usual, precision=EXACT)
         return self.usual
 
-    def first_that_works(self, lens: Lens, attempt: Callable[[Setup], T]) -> T:
+    def first_that_works(self, outputs: Outputs, attempt: Callable[[Setup], T]) -> T:
         """Return what `attempt` gives for the first setup on which it does not fail."""
         while True:
-            setup = self.next_for(lens)
+            setup = self.next_for(outputs)
             try:
                 result = attempt(setup)
             except (DeviceError, PrecisionError) as error:
-                if not self._gives_way(setup, lens, error):
+                if not self._gives_way(setup, outputs, error):
                     raise
                 continue
             self._explain(setup)
@@ -111,7 +111,7 @@ class SetupChoice:
             self.has_run |= not self._begun_in
             return result
 
-    def _gives_way(self, setup: Setup, lens: Lens, error: FastclozeError) -> bool:
+    def _gives_way(self, setup: Setup, outputs: Outputs, error: FastclozeError) -> bool:
         """Change to what should be tried after `setup` has failed. Return False if nothing is."""
         fallback = setup.precision.fallback
         if self.has_run and setup.precision != DEFAULT_INT16:
@@ -119,8 +119,8 @@ class SetupChoice:
         is_free = self.is_default and self._has_exact_weights
         if isinstance(error, PrecisionError) and is_free and fallback:
             log.warning(f"{error.cause} This run goes on in {fallback}, which is slower.")
-            if setup.precision == DEFAULT_INT16 and lens:
-                self._poor_lenses.add(lens)
+            if setup.precision == DEFAULT_INT16 and (outputs.lens or outputs.least_temperature < 1):
+                self._too_sensitive.add(outputs)
             else:
                 self.usual = replace(setup, precision=PRECISIONS[fallback])
             return True

@@ -32,6 +32,7 @@ class Outputs:
     lens: tuple[int, ...] = ()  # Also `lens`: the log probability that each of these layers gives.
     # Also `tempered`: the target's log probability once the logits are multiplied by each of these.
     powers: tuple[float, ...] = ()
+    least_temperature: float = 1  # One below 1 magnifies a precision's error.
     segments: bool = False  # The model is told which tokens are of a pair's second text.
 
     def vector_widths(self, hidden: int) -> dict[str, int]:

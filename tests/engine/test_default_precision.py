@@ -129,6 +129,14 @@ def test_a_poor_lens_runs_in_fp32_and_leaves_other_runs_in_int16(
     assert "layer 1 by 0.01 (largest 0.02). This run goes on in fp32" in line
 
 
+def test_a_temperature_that_magnifies_the_error_too_far_runs_in_fp32(tiny_model, monkeypatch):
+    monkeypatch.setattr(HeldOutText, "_errors", lambda *_: [Error(0.002, 0.01, 80)])
+    engine = Engine(tiny_model, device="cpu")
+    for temperature, taken in [([0.3, 2], "fp32"), (0.5, "int16"), (0.3, "fp32"), (None, "int16")]:
+        engine.score(ROWS, temperature=temperature)
+        assert engine.precision == taken
+
+
 def test_a_traced_model_runs_in_fp32_and_says_why():
     done = fastcloze("score", EXAMPLES / "cloze.csv", "-m", ROOT / "tests/stored/v1/traced")
     assert done.stderr.count("This run is in fp32, because int16 needs the direct route") == 1

@@ -100,7 +100,7 @@ class RayExecutor(Executor):
             without_gpus = choice.usual.device if self._is_local else Device()
             choice.usual = choice.on(Gpu() if _n_cluster_gpus() else without_gpus)
         outputs = task.outputs(self.model.encoder.sizes)
-        choice.first_that_works(outputs.lens, partial(self._get_ready, task, outputs))
+        choice.first_that_works(outputs, partial(self._get_ready, task, outputs))
 
     def fill(
         self, writer: ShardWriter, task: Task, source: Source, advance: Advance

@@ -62,9 +62,8 @@ def surprisals(results: Results, measures: Measures, n_tokens: int) -> dict[str,
     for at, layer in enumerate(measures.lens):
         log_probs[f"surprisal_bits_layer_{layer}"] = results["lens"][:, at]
     for at, temperature in enumerate(measures.temperatures):
-        log_probs[f"surprisal_bits_temperature_{_spelled(temperature)}"] = results["tempered"][
-            :, at
-        ]
+        name = f"surprisal_bits_temperature_{_spelled(temperature)}"
+        log_probs[name] = results["tempered"][:, at]
     return {n: 0.0 - p[:n_tokens].astype(np.float64) * BITS_PER_NAT for n, p in log_probs.items()}
 
 
@@ -154,6 +153,7 @@ class Scoring(Task):
             boundaries=self.options.correct_boundaries,
             lens=tuple(measures.lens),
             powers=measures.powers,
+            least_temperature=min([1, *measures.temperatures]),
             segments=self.options.segments,
         )
 

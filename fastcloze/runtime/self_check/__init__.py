@@ -18,7 +18,12 @@ from fastcloze.models.precisions import DEFAULT_INT16
 from fastcloze.runtime.backends import Setup
 from fastcloze.runtime.network import Network
 from fastcloze.runtime.runner import Runner
-from fastcloze.runtime.self_check.accuracy import Error, HeldOutText, Lens
+from fastcloze.runtime.self_check.accuracy import (
+    Error,
+    HeldOutText,
+    Lens,
+    require_within_when_tempered,
+)
 from fastcloze.runtime.self_check.comparison import require_same_results
 from fastcloze.runtime.self_check.fused_head import require_sound_kernel
 from fastcloze.runtime.self_check.probes import read_probes
@@ -63,6 +68,8 @@ class SelfCheck:
             if not self._passed:
                 level = logging.DEBUG if precision.name in self._errors else self._level
                 self._errors[precision.name] = self.held_out.measure(network, level)
+            if error := self._errors.get(precision.name):
+                require_within_when_tempered(error, precision, outputs.least_temperature)
             if lens:
                 self._lens_errors[precision.name, lens] = self.held_out.measure_lens(network, lens)
         self._passed.add((network.setup, outputs))

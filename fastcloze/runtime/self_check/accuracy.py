@@ -166,6 +166,17 @@ class HeldOutText:
         return np.concatenate(scores or [np.zeros((0, 1))], dtype=np.float64)
 
 
+def require_within_when_tempered(error: Error, precision: Precision, temperature: float) -> None:
+    """The logits are divided by the temperature, and so is their error."""
+    mean, largest = error.mean_bits / temperature, error.max_bits / temperature
+    if not Error(mean, largest, error.n_tokens).is_within(precision):
+        raise PrecisionError(
+            f"A temperature of {temperature:g} magnifies {precision.name}'s error to about "
+            f"{mean:.2g} bit (largest {largest:.2g}), which is over {_limit(precision)}.",
+            f"Use {Option('precision', 'fp32')}.",
+        )
+
+
 def _limit(precision: Precision) -> str:
     mean, largest = precision.max_mean_error_bits, precision.max_error_bits
     return f"the limit of {mean} bit on average" + (
