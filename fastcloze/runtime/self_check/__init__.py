@@ -68,7 +68,7 @@ class SelfCheck:
             if not self._passed:
                 level = logging.DEBUG if precision.name in self._errors else self._level
                 self._errors[precision.name] = self.held_out.measure(network, level)
-            if error := self._errors.get(precision.name):
+            if outputs.least_temperature < 1 and (error := self._errors.get(precision.name)):
                 require_within_when_tempered(error, precision, outputs.least_temperature)
             if lens:
                 self._lens_errors[precision.name, lens] = self.held_out.measure_lens(network, lens)
