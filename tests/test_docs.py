@@ -55,7 +55,7 @@ def write_the_users_files(folder):
     rows = pl.read_csv(EXAMPLES / "cloze.csv")
     rows.write_csv(folder / "rows.csv")
     rows.write_parquet(folder / "rows.parquet")
-    rows.select("context").write_csv(folder / "contexts.csv")
+    rows.select("context").write_csv(folder / "stems.csv")
     words = pl.DataFrame(
         {"word": ["The", "dog", "saw", "a", "cat.", "She", "opened", "the", "door."]}
     )

@@ -80,13 +80,13 @@ def check(
     from fastcloze.engine.tasks import check as checking
     from fastcloze.engine.tasks.commands import open_task
     from fastcloze.export.cache import ModelSource
-    from fastcloze.text.status import advise
+    from fastcloze.text.status import advise, nothing_scored
     from fastcloze.text.tokens import Encoder
 
     given = {name: options[name] for name in options if is_given(context, name)}
     chosen = _options(command, given)
     task, source = open_task(chosen, given_rows(inputs, text, chosen), reading)
-    doubts, tokenizers, n_unusable = task.doubts(source), [], 0
+    doubts, tokenizers, unusable = task.doubts(source), [], []
     for name in models_of(model, models, config).names:
         checkpoint = ModelSource(name, config.revision, trust_remote_code=config.trust_remote_code)
         encoder = Encoder(*checkpoint.vocabulary())
@@ -96,10 +96,11 @@ def check(
         _print(findings, encoder.sizes.max_tokens if encoder.objective == "masked" else None)
         advise(findings.statuses)
         tokenizers.append(encoder.tokenizer)
-        n_unusable += not findings.statuses["ok"]
+        if not findings.statuses["ok"]:
+            unusable.append(findings.statuses)
     doubts.refuse(*tokenizers)
-    if n_unusable:
-        raise FastclozeError("No row could be scored: see the statuses above.", task.hint)
+    if unusable:
+        raise nothing_scored(unusable[0], task.hint)
 
 
 def _options(command: str, given: dict[str, Any]) -> TaskOptions:

@@ -62,6 +62,7 @@ def _command(name: str, kind: Any, first: list[str], description: str) -> Callab
         from fastcloze.engine.run import run
         from fastcloze.engine.tasks.commands import open_task
         from fastcloze.tables.write.output import Output, is_text_file
+        from fastcloze.text.status import nothing_scored
 
         if out is None or is_text_file(out):  # Numbers are then shown as they were written.
             reading = replace(reading, parse_numbers=False)
@@ -79,7 +80,8 @@ def _command(name: str, kind: Any, first: list[str], description: str) -> Callab
             _print_rows(
                 table, n_rows, print_bars if has_bars and not options.has_cells else print_table
             )
-        if is_typed_in and any(report.model_kind == "masked" for report in reports.values()):
+        is_read_in_order = is_typed_in or (kind is WordsOptions and options.has_cells)
+        if is_read_in_order and any(report.model_kind == "masked" for report in reports.values()):
             say(
                 "In a masked model, each word also sees the words after it. For reading times, add "
                 "-m openai-community/gpt2."
@@ -90,7 +92,7 @@ def _command(name: str, kind: Any, first: list[str], description: str) -> Callab
             print_report(report, task.unit)
         if failed := [name for name, report in reports.items() if not report.statuses["ok"]]:
             by = f" by {failed[0]}" if named.are_listed else ""
-            raise FastclozeError(f"No row could be scored{by}: see the statuses above.", task.hint)
+            raise nothing_scored(reports[failed[0]].statuses, task.hint, by)
 
     command.__name__, command.__doc__ = name, description
     return with_groups(command, first)

@@ -44,6 +44,7 @@ def choose(
     """
     from fastcloze.engine.tasks.choose import Choose
     from fastcloze.studies.choice.study import run_study
+    from fastcloze.text.status import nothing_scored
 
     named, most = models_of(model, models, config), None if out else _MAX_PRINTED_CHOICES
     result = run_study(inputs, out, options, named, reading, writing, most)
@@ -53,7 +54,7 @@ def choose(
         print_table(rows.drop([] if named.names[1:] else "model").to_dict(as_series=False))
         print()
     if not result.statuses["ok"]:
-        raise FastclozeError("No row could be scored: see the statuses above.", Choose.hint)
+        raise nothing_scored(result.statuses, Choose.hint)
     shown = result.summary
     if len(shown) > _MAX_PRINTED_ROWS:
         shown = shown.unique("model", keep="first", maintain_order=True)  # The pooled rows.

@@ -1,12 +1,12 @@
 """Why a row has no result, and notes on one that has."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from enum import IntEnum, IntFlag, auto
 
 import numpy as np
 import pyarrow as pa
 
-from fastcloze.errors import Option, log
+from fastcloze.errors import FastclozeError, Option, log
 
 
 class Status(IntEnum):
@@ -48,9 +48,8 @@ class Note(IntFlag):
 _STATUS_NAMES = pa.array([Status(number).name.lower() for number in range(len(Status))])
 
 
-def advise(statuses: Container[str]) -> None:
-    """Say what to do about those of a run's statuses whose names do not tell."""
-    advice = {
+def _advice() -> dict[str, str]:
+    return {
         "no_blank": (
             "Write a blank as ___, [MASK] or <mask>. A causal model needs none, unless the context "
             "holds something like one, or is a whole sentence with the target in it."
@@ -77,9 +76,20 @@ def advise(statuses: Container[str]) -> None:
             f"{Option('segments', True)}."
         ),
     }
-    for status, text in advice.items():
+
+
+def advise(statuses: Container[str]) -> None:
+    """Say what to do about those of a run's statuses whose names do not tell."""
+    for status, text in _advice().items():
         if status in statuses:
             log.warning(f"Some rows are {status}, and have no result. {text}")
+
+
+def nothing_scored(statuses: Iterable[str], hint: str, by: str = "") -> FastclozeError:
+    """A command's general `hint` would mislead where each status has had its own advice."""
+    is_advised = set(statuses) <= _advice().keys() - {"no_blank"}
+    cause = f"No row could be scored{by}: see the statuses above."
+    return FastclozeError(cause, "" if is_advised else hint)
 
 
 def all_ok(count: int) -> np.ndarray:

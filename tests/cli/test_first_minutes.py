@@ -37,6 +37,19 @@ def test_the_last_line_counts_what_was_scored(checkpoint, options, counted):
     assert "words after it" not in message
 
 
+def test_a_corpus_of_reading_times_is_told_what_a_masked_model_sees(tiny_model, tmp_path):
+    (tmp_path / "a.csv").write_text("text\nthe\ndog\nran.\n")
+    done = fastcloze("words", tmp_path / "a.csv", "--one-text", "-m", tiny_model)
+    assert done.stderr.count("also sees the words after it") == 1
+
+
+@pytest.mark.parametrize(("text", "lacks_blank"), [("the dog ___", False), ("the dog.", True)])
+def test_a_blank_is_asked_for_only_where_it_lacks(tiny_model, text, lacks_blank):
+    message = fastcloze("predict", "--text", text, "-m", tiny_model, ok=False).stderr
+    assert "No row could be scored" in message
+    assert ("needs one blank" in message) == lacks_blank
+
+
 def test_more_columns_are_printed_as_a_table(tiny_model):
     printed = fastcloze("words", "--text", TEXT, "-m", tiny_model, "--renyi=2").stdout
     assert "renyi_bits_2" in printed
