@@ -190,4 +190,9 @@ class Command(_Switches, TyperCommand):
                     f"{max(option.opts, key=len)} takes one value in this command, so only the "
                     f"last is used: {values[-1]!r}, not {' or '.join(dropped)}."
                 )
+        if "\\n" in (ctx.params.get("prefix") or ""):
+            log.warning(
+                "The model sees the \\n in --prefix as a backslash and a letter. For a line break, "
+                "write the prefix as $'...' in bash."
+            )
         return rest

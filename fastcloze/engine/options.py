@@ -399,6 +399,7 @@ class ChoiceOptions(PromptOptions):
     ] = False
     multi_piece: MultiPieceOption = "l2r"
     listed: tuple[str, ...] = ()  # The lines of the options file, which a worker may not see.
+    among_contexts: bool = False  # The option columns were given as context columns.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -416,9 +417,13 @@ class ChoiceOptions(PromptOptions):
                 )
             object.__setattr__(self, "option_column", self.context_column)
             object.__setattr__(self, "context_column", None)
-        if self.target_column and (self.context_column or len(self.option_column) < 2):
-            problem = f"needs {Option('context_column')} twice or more, to choose among contexts."
-            raise OptionError(Option("target_column"), problem)
+            object.__setattr__(self, "among_contexts", True)
+        if self.target_column and not self.among_contexts:
+            raise OptionError(
+                Option("target_column"),
+                f"needs {Option('context_column')} twice or more, to choose among contexts.",
+                f"For the column with the right option, use {Option('answer_column')}.",
+            )
         if self.target_column:
             names = "context_template", "whole_text", "shared_tokens"
             refuse_beside(Option("target_column"), **{name: getattr(self, name) for name in names})
@@ -435,7 +440,7 @@ class ChoiceOptions(PromptOptions):
     def stored(self) -> dict[str, object]:
         """The options of the summary change no score, so runs that differ in them share shards."""
         stored = super().stored() | {"listed": self.listed and text_checksum(*self.listed)}
-        for name in "answer_column", "by", "per_token_mean", "options_file":
+        for name in "answer_column", "by", "per_token_mean", "options_file", "among_contexts":
             del stored[name]
         return stored
 

@@ -27,7 +27,7 @@ from fastcloze.errors import (
     each_notice_once,
     log,
 )
-from fastcloze.files import explained
+from fastcloze.files import explained, text_checksum
 from fastcloze.forks import claim_thread_pools
 from fastcloze.progress import progress_bar
 from fastcloze.tables.footer import ANY, FORMAT_VERSION, RULES, Footer, label_of, partition_of
@@ -131,6 +131,10 @@ def _shards_of(name: str, model: Model, task: Task, source: Source, output: Outp
 def describe(model: Model, task: Task, source: Source) -> Footer:
     """Return the part of a footer that is known before the model runs. See docs/architecture.md."""
     options = task.options.stored() | {"among_models": task.has_model_column}
+    if options.get("chat"):  # The model's fingerprint does not tell its template.
+        options["chat_template"] = text_checksum(
+            json.dumps(model.encoder.special.chat, sort_keys=True)
+        )
     columns, left_out = source.columns_fingerprint, task.left_out(source.schema.names)
     numbers = [name for name in source.made_numeric if name not in left_out]
     return {

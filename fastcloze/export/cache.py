@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from fastcloze.errors import (
@@ -174,6 +175,11 @@ class ModelSource:
     def _checkpoint_weights(self, bundle: Bundle, model: InPytorch, precision: str) -> Weights:
         if model.config["runs_own_code"] and not self.trust_remote_code:
             raise own_code_refusal(self.name)
+        if not find_spec("torch"):  # Another environment has filled the cache.
+            raise FastclozeError(
+                f"{self.name} needs PyTorch.",
+                'In the fastcloze checkout, run: pip install ".[torch]".',
+            )
         with suppress(DamagedError):
             return model.open_weights(Path(model.checkpoint["folder"]), precision)
         with suppress(DamagedError):  # The hub's cache has moved, or has been emptied.

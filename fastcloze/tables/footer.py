@@ -137,6 +137,8 @@ def differences(stored: Footer, run: Footer) -> list[str]:
             for name in stored[key] | run[key]:  # A shard that lacks an option ran with it off.
                 there, here = stored[key].get(name) or None, run[key].get(name) or None
                 if there != here:
+                    if name == "prefix":  # Its last space would not show.
+                        there, here = repr(there), repr(here)
                     faults.append(f"{name} ({there} there, {here} here)")
         elif key in {"command", "precision", "start_token"}:
             faults.append(f"{label} ({there} there, {here} here)")

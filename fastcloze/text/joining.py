@@ -40,6 +40,7 @@ class Joining:
     separator: str | None = None  # With None, the cells may bring their own spaces.
     attaches: bool = True  # The separator is left out where a writer would have no space.
     marks_seams: bool = False  # Put a `SEAM` where cells meet in a script without spaces.
+    keeps_first_space: bool = False  # A space before a text's first cell parts it from a prefix.
 
     def texts_of(self, cells: Strings, firsts: np.ndarray) -> tuple[Strings, Spans]:
         """Return the texts that begin at the cells `firsts`, and each cell's span."""
@@ -53,6 +54,9 @@ class Joining:
         gaps = pc.if_else(has_gap, self.separator or " ", "")
         if self.marks_seams:
             gaps = pc.if_else(_are_seams(pieces) & ~has_gap, SEAM, gaps)
+        if self.keeps_first_space:
+            had, has = (each.has_at(each.starts, b" ", each.ends) for each in (cells, pieces))
+            gaps = pc.if_else(had & ~has & (np.diff(text, prepend=-1) > 0), " ", gaps)
         joined = join(gaps, pieces.to_arrow())
         spans = Spans(text, joined.ends - np.diff(pieces.offsets), joined.ends, all_ok(len(text)))
         return Strings(joined.data, joined.offsets[bounds]), spans

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
@@ -10,10 +11,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastcloze.errors import Option, OptionError, first_line
 from fastcloze.models.bundles.special_tokens import ChatTemplate
-from fastcloze.ragged import Strings
+from fastcloze.ragged import Strings, join, matches
 from fastcloze.text.edits import Spans
 
 
@@ -41,6 +43,15 @@ class Prefixes:
     def is_missing(self, count: int) -> np.ndarray:
         return (self.sizes(count) == 0) & (self.coded is not None)
 
+    def with_spaces(self, where: np.ndarray) -> "Prefixes":
+        """End those prefixes with a space, unless they are missing or end in white space."""
+        if self.coded is None or not where.any():
+            return self
+        plain = self.coded.dictionary
+        spaced = join(plain, pc.if_else(matches(plain, r"[^\s\p{Zs}]\z"), " ", "")).to_arrow()
+        indices = self.coded.indices.to_numpy() + len(plain) * where
+        return Prefixes(pa.DictionaryArray.from_arrays(indices, pa.concat_arrays([plain, spaced])))
+
     def by_text(self, texts: Strings, spans: Spans) -> tuple[Strings, Spans, "Prefixes"]:
         """Go from a prefix for each span to one for each text, with a copy of it for each."""
         if self.coded is None:
@@ -64,16 +75,18 @@ def as_prefixes(given: Strings, rewrite: Callable[[str], str]) -> Prefixes:
     )
 
 
-def chat_prompt(chat: ChatTemplate, date: str | None, message: str) -> str:
-    """Return what transformers' `apply_chat_template` does with `add_generation_prompt`."""
+def chat_prompt(chat: ChatTemplate, date: str | None, *turns: str) -> str:
+    """Return what transformers' `apply_chat_template` does for the user's turn, with
+    `add_generation_prompt`, or for that turn and the assistant's."""
     now = datetime.fromisoformat(date) if date else datetime.now()
+    messages = zip(("user", "assistant"), turns, strict=False)
     try:
         return str(
             _compiled(chat["template"]).render(
-                messages=[{"role": "user", "content": message}],
+                messages=[{"role": role, "content": content} for role, content in messages],
                 tools=None,
                 documents=None,
-                add_generation_prompt=True,
+                add_generation_prompt=len(turns) == 1,
                 strftime_now=now.strftime,
                 **chat["tokens"],
             )
@@ -84,6 +97,13 @@ def chat_prompt(chat: ChatTemplate, date: str | None, message: str) -> str:
             f"fails in this model's chat template ({first_line(error)}).",
             f"Drop it, and write the whole prompt in {Option('prefix')}.",
         ) from error
+
+
+def spaces_its_answers(chat: ChatTemplate, date: str | None) -> bool:
+    """Whether the template writes a space between its prompt and an answer, as Llama 2's does."""
+    with suppress(OptionError):
+        return chat_prompt(chat, date, "a", "b").startswith(chat_prompt(chat, date, "a") + " b")
+    return False
 
 
 @cache

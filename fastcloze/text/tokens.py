@@ -36,6 +36,7 @@ class Tokens:
     own_texts: Strings  # Without their prefixes.
     firsts: np.ndarray  # [texts]: the first token after the prefix.
     is_misaligned: np.ndarray  # [texts]: that token also holds a visible part of the prefix.
+    n_skipped: np.ndarray | int = 0  # [texts]: the start tokens that a prefix begins with.
 
     @property
     def shifts(self) -> np.ndarray:
@@ -44,7 +45,14 @@ class Tokens:
 
     @property
     def n_prefix(self) -> np.ndarray:
-        return self.firsts - self.offsets[:-1]
+        return self.firsts - self.offsets[:-1] - self.n_skipped
+
+    def skipping(self, start: list[int]) -> "Tokens":
+        """Leave these tokens out of the prefixes that begin with them."""
+        has_them = self.n_prefix >= len(start)
+        for step, token in enumerate(start):
+            has_them[has_them] = self.ids[self.offsets[:-1][has_them] + step] == token
+        return replace(self, n_skipped=len(start) * has_them)
 
     def spans(self, row: np.ndarray, first: np.ndarray, count: np.ndarray) -> "SpanTokens":
         return SpanTokens(first, count, self.firsts[row], self.offsets[row + 1], self.n_prefix[row])

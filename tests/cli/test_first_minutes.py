@@ -50,6 +50,12 @@ def test_a_blank_is_asked_for_only_where_it_lacks(tiny_model, text, lacks_blank)
     assert ("needs one blank" in message) == lacks_blank
 
 
+@pytest.mark.parametrize(("prefix", "is_told"), [("a\\n ", True), ("a\n", False)])
+def test_a_line_break_that_the_shell_left_as_letters_is_pointed_out(tiny_model, prefix, is_told):
+    message = fastcloze("words", "--text", TEXT, "--prefix", prefix, "-m", tiny_model).stderr
+    assert ("as a backslash" in message) == is_told
+
+
 def test_more_columns_are_printed_as_a_table(tiny_model):
     printed = fastcloze("words", "--text", TEXT, "-m", tiny_model, "--renyi=2").stdout
     assert "renyi_bits_2" in printed

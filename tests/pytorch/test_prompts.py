@@ -1,10 +1,12 @@
 """Prefixes, chat templates, end tokens and a choice among contexts, against plain transformers."""
 
 import json
+import shutil
 from datetime import datetime
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from fastcloze import Engine, FastclozeError, choose, provenance
 from tests.support.checkpoints import END_OF_TEXT, write_checkpoint
@@ -61,6 +63,49 @@ def test_every_command_sees_the_prefix_and_scores_only_the_text(causal, prefix, 
         rows | {"other": "a"}, option_columns=["text", "other"], models=engine, **options
     )
     assert choices.choices.collect()["surprisal_bits"][0] == pytest.approx(bits.sum(), **CLOSE)
+
+
+@pytest.mark.parametrize("prefix", ["the dog saw", "the dog saw "])
+def test_a_texts_own_first_space_parts_it_from_the_prefix(causal, prefix):
+    (engine, plain), options = causal, {"prefix": prefix}
+    spaced = plain.bits(*after(plain, "the dog saw ", "a key ."))
+    texts = [" a key .", "\u00a0a key ."]
+    choices = [
+        choose(
+            {"a": texts, "b": "a"} | context, option_columns=["a", "b"], models=engine, **options
+        )
+        for context in ({}, {"context": "___"})
+    ]
+    filled = {"context": ["___ key ."], "a": " a", "b": "the"}
+    choices.append(choose(filled, option_columns=["a", "b"], models=engine, **options))
+    cloze = {"context": ["___", " ___"], "target": [" a key .", "a key ."]}
+    for totals in (
+        engine.words(texts, per_text=True, **options),
+        engine.score(cloze, **options),
+        *(each.choices.collect().filter(option_index=0) for each in choices),
+    ):
+        assert totals["surprisal_bits"].to_numpy() == pytest.approx(spaced.sum(), **CLOSE)
+    cells = [" a", " key", " ."]
+    for parts in (
+        engine.words(texts[:1], word_pattern=r"\S+", **options),
+        engine.words(texts[:1], per_token=True, **options),
+        engine.words(cells, one_text=True, **options),
+        engine.words(cells, one_text=True, per_token=True, **options),
+    ):
+        assert parts["surprisal_bits"][0] == pytest.approx(spaced[0], **CLOSE)
+    assert_same_rows(
+        engine.predict({"context": [" ___"]}, **options).drop("context"),
+        engine.predict({"context": ["the dog saw ___"]}).drop("context"),
+    )
+    mixed = engine.words(["a key .", " a key ."], per_text=True, prefix="the dog.")
+    expected = [plain.bits(*after(plain, q, "a key .")).sum() for q in ("the dog.", "the dog. ")]
+    assert mixed["surprisal_bits"].to_list() == pytest.approx(expected, **CLOSE)
+
+
+def test_a_prefix_that_is_only_the_start_token_adds_nothing(causal):
+    engine, plain = causal
+    found = engine.words(["she ran"], per_text=True, prefix=END_OF_TEXT)["surprisal_bits"][0]
+    assert found == pytest.approx(plain.bits([0], plain.ids("she ran")).sum(), **CLOSE)
 
 
 def test_a_plain_prefix_is_as_the_beginning_of_the_context(causal, tiny):
@@ -141,6 +186,48 @@ def test_a_chat_template_gives_the_ids_of_transformers_and_a_run_keeps_its_date(
     assert abs(engine.words(rows, **options)["surprisal_bits"][1] - expected[1]) > 0.002
 
 
+def test_a_run_does_not_resume_under_another_chat_template(causal, tmp_path):
+    folder = shutil.copytree(causal[0].model, tmp_path / "m")
+    options = {"prefix": "a", "chat": True, "shard_rows": 1, "out": tmp_path / "out"}
+    Engine(folder).words(["a dog", "a cat"], **options)
+    (tmp_path / "out/part-000001.parquet").unlink()
+    (folder / "chat_template.jinja").write_text(TEMPLATE.replace(" we ", " he "))
+    with pytest.raises(FastclozeError, match="chat_template"):
+        Engine(folder).words(["a dog", "a cat"], **options)
+
+
+def write_sentencepiece_model(folder, before_answer, gap):
+    """Its tokenizer puts a space before a text's first word, as Llama 2's and Mistral's do."""
+    write_checkpoint(folder, "llama")
+    vocabulary = [END_OF_TEXT, "▁", *"\n[]acdegInostQA", "▁a", "▁c", "▁["]
+    merges = [("▁", "a"), ("▁", "c"), ("▁", "[")]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(vocabulary)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.add_special_tokens([END_OF_TEXT])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(
+        "{{ bos_token }}[Q] {{ messages[0].content }}{{ " + repr(before_answer) + " }}"
+        "{% if messages[1:] %}{{ " + repr(gap) + " + messages[1].content }}{% endif %}"
+    )
+    return folder
+
+
+@pytest.mark.parametrize(("before_answer", "gap"), [(" [A]\n", ""), (" [A]", " ")])
+def test_an_answer_has_a_first_space_only_if_the_template_writes_one(tmp_path, before_answer, gap):
+    folder = write_sentencepiece_model(tmp_path / "m", before_answer, gap)
+    engine, plain = Engine(folder, device="cpu", precision="fp32"), Plain(folder)
+    turns = [{"role": "user", "content": "dogs"}, {"role": "assistant", "content": "a cat"}]
+    before = chat_ids(plain, "dogs")
+    own = plain.tokenizer.apply_chat_template(turns, return_dict=False)[len(before) :]
+    written = plain.tokenizer.apply_chat_template(turns[:1], tokenize=False) + gap
+    for options in {"prefix": "dogs", "chat": True}, {"prefix": written}:
+        found = engine.words(["a cat"], per_token=True, **options)
+        assert found["token_id"].to_list() == own
+        assert found["surprisal_bits"].to_list() == pytest.approx(plain.bits(before, own), **CLOSE)
+        first = engine.words(["a cat"], **options)["surprisal_bits"][0]
+        assert first == pytest.approx(plain.bits(before, own)[0], **CLOSE)
+
+
 @pytest.fixture(scope="module")
 def instruct():
     engine = Engine(INSTRUCT, device="cpu", precision="fp32")
@@ -182,6 +269,8 @@ def test_the_end_token_is_scored_as_a_target(causal, context):
     assert found["status", "n_pieces"].rows() == [("ok", 1), ("unknown_target", None)]
     expected = plain.bits([0, *plain.ids("she ran .")], [0])[0]
     assert found["surprisal_bits"][0] == pytest.approx(expected, **CLOSE)
+    literal = engine.score({"context": context, "target": [END_OF_TEXT]}, as_written=True)
+    assert literal["status"].item() == ("unknown_target" if "___" in context else "ok")
 
 
 def test_a_choice_among_contexts_scores_only_the_target(causal, tiny):
@@ -194,6 +283,8 @@ def test_a_choice_among_contexts_scores_only_the_target(causal, tiny):
     assert found["surprisal_bits"].to_list() == pytest.approx(expected, **CLOSE)
     assert found["option"].to_list() == contexts
     assert result.summary["accuracy"].item() == (expected[0] < expected[1])
+    with pytest.raises(FastclozeError, match="answer_column"):
+        choose(rows, models=engine, option_columns=["one", "two"], target_column="then")
     masked = choose(rows, models=tiny, **options).choices.collect()["surprisal_bits"]
     blanks = tiny.score({"context": [f"{c} ___" for c in contexts], "target": rows["then"][0]})
     assert masked.to_list() == pytest.approx(blanks["surprisal_bits"].to_list(), **CLOSE)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import re
 import shutil
 import subprocess
@@ -14,7 +15,7 @@ import transformers
 
 from fastcloze import Engine, FastclozeError, choose, provenance
 from fastcloze.engine.cluster.worker import Shipment
-from fastcloze.models.architectures.in_pytorch import InPytorch
+from fastcloze.models.architectures.in_pytorch import InPytorch, token_limit
 from fastcloze.runtime.backends import pytorch_model
 from tests.support.checkpoints import VOCABULARY, write_checkpoint, write_tokenizer
 from tests.support.helpers import EXAMPLES, ROOT, assert_same_rows, cloze_rows, fastcloze
@@ -156,6 +157,28 @@ def test_what_it_cannot_do_is_refused(models, tmp_path, monkeypatch, arguments, 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     message = fastcloze(*arguments, "-m", models("mamba")[0].model, ok=False).stderr
     assert re.search(cause, message)
+
+
+def test_a_cached_model_asks_for_pytorch_where_that_lacks(models):
+    (engine := models("mamba")[0]).words(["a dog"])
+    env = os.environ | {"PYTHONPATH": ""}
+    done = fastcloze("words", "--text", "a dog", "-m", engine.model, ok=False, env=env)
+    assert 'pip install ".[torch]"' in done.stderr
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"keep_window_size": 32},
+        {
+            "rope_parameters": {
+                "full_attention": {"rope_type": "longrope", "original_max_position_embeddings": 32}
+            }
+        },
+    ],
+)
+def test_a_window_ends_where_later_tokens_would_begin_to_matter(settings):
+    assert token_limit({"max_position_embeddings": 256} | settings, is_causal=True) == 32
 
 
 def test_weights_that_change_under_an_engine_are_refused(models, tmp_path):

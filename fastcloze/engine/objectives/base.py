@@ -12,10 +12,17 @@ import pyarrow as pa
 from fastcloze.errors import FastclozeError, Option
 from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import MultiPiece, Pool
-from fastcloze.ragged import Strings
+from fastcloze.ragged import Strings, matches
 from fastcloze.runtime.batching import Schedule
 from fastcloze.text import typos
-from fastcloze.text.blanks import CLOSERS, Filled, fill_blanks, has_blank, without_markers
+from fastcloze.text.blanks import (
+    CLOSERS,
+    Filled,
+    fill_blanks,
+    find_blanks,
+    has_blank,
+    without_markers,
+)
 from fastcloze.text.cleaning import cleaned, without_edge_spaces
 from fastcloze.text.contexts import fill_template
 from fastcloze.text.edits import Edited, Spans
@@ -132,12 +139,38 @@ class Objective(ABC):
         return as_prefixes(given, self.prompt)
 
     def prompt(self, prefix: str) -> str:
-        """A start token that is written at the beginning stands for ours."""
-        start = self.encoder.written(self.encoder.special.before) if self.settings.bos else ""
-        return prefix.removeprefix(start) or prefix
+        return prefix
+
+    def keeping_spaces(
+        self,
+        prefixes: Prefixes,
+        given: Strings,
+        shown: Strings,
+        targets: Strings | None = None,
+        rows: np.ndarray | slice = slice(None),
+    ) -> Prefixes:
+        """A space that began a `given` text, and that the `shown` one lacks, goes to its prefix.
+
+        So does a target's, whose blank began the text. `rows` has the text of each prefix.
+        """
+        if prefixes.coded is None or self.settings.chat:
+            return prefixes
+        had_one = _begins_with_a_space(given)
+        if targets is not None:
+            had_one |= _begins_with_a_space(targets) & np.isin(given.starts, find_blanks(given)[0])
+        return prefixes.with_spaces((had_one & ~_begins_with_a_space(shown))[rows])
 
     def tokenize(self, texts: Strings, prefixes: Prefixes) -> Tokens:
-        return self.encoder.tokenize(texts, prefixes.texts, is_apart=self.settings.chat)
+        """A start token that is written at a prefix's beginning stands for ours.
+
+        A chat's answer is tokenized apart, unless the tokenizer would then put a space before it.
+        """
+        if self.settings.chat:
+            is_apart = not self.encoder.marks_first_word
+            return self.encoder.tokenize(texts, prefixes.texts, is_apart=is_apart)
+        tokens = self.encoder.tokenize(texts, prefixes.texts)
+        has_start = self.settings.bos and self.settings.prefix
+        return tokens.skipping(self.encoder.special.before) if has_start else tokens
 
     def whole_texts(self, texts: Strings, prefixes: Prefixes) -> tuple[Tokens, np.ndarray]:
         """Return the tokens and the statuses of texts that are scored from end to end."""
@@ -232,3 +265,7 @@ class Objective(ABC):
 
         The spans are read in their unmasked texts. A span's readouts are still to be pooled.
         """
+
+
+def _begins_with_a_space(texts: Strings) -> np.ndarray:
+    return matches(texts.to_arrow(), r"^\p{Zs}")

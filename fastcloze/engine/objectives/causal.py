@@ -16,8 +16,9 @@ from fastcloze.models.batch import Outputs, Results
 from fastcloze.options import Pool
 from fastcloze.ragged import Strings, expand, matches, offsets_of, past_previous_true, ranges
 from fastcloze.runtime.batching import Schedule
+from fastcloze.text.blanks import has_blank
 from fastcloze.text.edits import Edited, Spans
-from fastcloze.text.prefixes import chat_prompt
+from fastcloze.text.prefixes import chat_prompt, spaces_its_answers
 from fastcloze.text.status import Note, Status, all_ok, flag
 from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
 
@@ -77,16 +78,20 @@ class Causal(Objective):
 
     def fill(self, contexts: Strings, targets: Strings) -> tuple[Strings, Spans, np.ndarray]:
         texts, spans, after = self.filled(contexts, targets, is_continuation=True)
-        texts, spans = self._with_end_tokens_attached(texts, spans)
+        is_kept = self.settings.as_written and has_blank(contexts)
+        texts, spans = self._with_end_tokens_attached(texts, spans, is_kept)
         return texts, spans, Note.RIGHT_CONTEXT_UNUSED.where(matches(after, r"[\pL\pN]"))
 
-    def _with_end_tokens_attached(self, texts: Strings, spans: Spans) -> tuple[Strings, Spans]:
+    def _with_end_tokens_attached(
+        self, texts: Strings, spans: Spans, is_kept: np.ndarray | bool
+    ) -> tuple[Strings, Spans]:
         """No space comes before an end token in the texts that a model has learned from."""
         is_end = np.zeros(len(spans), bool)
         for end in self.encoder.special.ends:
             spaced = f" {self.encoder.written([end])}".encode()
             fits = (spans.end - spans.start == len(spaced) - 1) & (spans.start > texts.starts)
             is_end[fits] |= texts.has_at(spans.start[fits] - 1, spaced, spans.end[fits])
+        is_end &= np.logical_not(is_kept)
         edited = Edited(texts).replacing(spans.start[is_end] - 1, spans.start[is_end])
         return edited.texts, edited.forward(spans)
 
@@ -104,8 +109,12 @@ class Causal(Objective):
         return np.maximum(np.minimum(self.settings.stride or usual, self.room(located)), 1)
 
     def spaced(self, edited: Edited) -> Edited:
-        """Put a space before each text, unless it has one or the tokenizer adds one itself."""
-        if not self.settings.leading_space or self.encoder.marks_first_word:
+        """Put the space that the user or a chat template wants before each text, unless it has
+        one or the tokenizer adds one itself."""
+        settings, is_wanted = self.settings, self.settings.leading_space
+        if settings.chat and (chat := self.encoder.special.chat):
+            is_wanted = is_wanted or spaces_its_answers(chat, settings.chat_date)
+        if not is_wanted or (self.encoder.marks_first_word and not settings.chat):
             return edited
         firsts = edited.texts.starts[edited.texts.ends > edited.texts.starts]
         bare = firsts[edited.texts.data[firsts] > ord(" ")]
@@ -232,7 +241,7 @@ class Causal(Objective):
         firsts = offsets_of(n_before + lengths)[:-1]
         for step, token in enumerate(self._start):
             ids[firsts + step] = token
-        prefixes = tokens.ids[ranges(tokens.offsets[text], n_prefix)]
+        prefixes = tokens.ids[ranges(tokens.firsts[text] - n_prefix, n_prefix)]
         ids[ranges(firsts + len(self._start), n_prefix)] = prefixes
         return ids, n_before
 

@@ -114,7 +114,7 @@ class Masked(Objective):
         if not self.settings.as_written and texts.data.max(initial=0) >= 0x80:
             is_unspaced = spacing.count_unspaced(texts, *self.encoder.places(tokens)) > 0
             begins |= is_unspaced | np.append(False, is_unspaced)[:-1]
-        begins[ranges(tokens.offsets[:-1], tokens.n_prefix)] = False
+        begins[ranges(tokens.offsets[:-1], tokens.firsts - tokens.offsets[:-1])] = False
         begins[tokens.firsts[tokens.firsts < tokens.offsets[1:]]] = True
         return begins
 

@@ -113,7 +113,9 @@ class Choose(Task):
             column, template = options.context_column, options.context_template
             return {"text": contexts_of(table, column, template, as_written=options.as_written)}
         counts, cells = choice_table.options_of(table, options)
-        return {"text": Strings.from_arrow(cells.take(offsets_of(counts)[:-1]))}
+        firsts = {"text": Strings.from_arrow(cells.take(offsets_of(counts)[:-1]))}
+        target = options.target_column
+        return firsts | ({"word": text_column(table, target)} if target else {})
 
     def left_out(self, names: list[str]) -> list[str]:
         return names
@@ -135,7 +137,8 @@ class Choose(Task):
         counts, options = choice_table.options_of(table, self.options)
         (row, index), bounds = expand(counts), offsets_of(counts)
         trimmed = pc.utf8_trim_whitespace(options)
-        prefixes = objective_of(encoder, self._score_task.settings).prefixes(table)
+        objective = objective_of(encoder, self._score_task.settings)
+        prefixes = objective.prefixes(table)
         shared, repeated_bytes = None, prefixes.sizes(len(table))  # What a row's options share.
         if self.options.target_column:
             shared = text_column(table, self.options.target_column).to_arrow()
@@ -147,7 +150,9 @@ class Choose(Task):
             some = slice(bounds[rows.start], bounds[rows.stop])
             before = prefixes[row[some]]
             if shared is None:
-                outputs = self._as_texts(trimmed[some], before, encoder)
+                given, texts = Strings.from_arrow(options[some]), Strings.from_arrow(trimmed[some])
+                before = objective.keeping_spaces(before, given, texts)
+                outputs = self._as_texts(texts, before, encoder)
             elif self.options.target_column:
                 contexts = _with_blanks(options[some], encoder)
                 outputs = self._in_blanks(contexts, shared.take(row[some]), before, encoder)
@@ -161,10 +166,10 @@ class Choose(Task):
                 yield replace(labelled, rows=row[indices])
 
     def _as_texts(
-        self, options: pa.Array, prefixes: Prefixes, encoder: Encoder
+        self, options: Strings, prefixes: Prefixes, encoder: Encoder
     ) -> Iterator[OutputSlice]:
         task = (SharedTokens if self.options.shared_tokens else PerText)(WordsOptions(**self._how))
-        return task.score_texts(Strings.from_arrow(options), prefixes, encoder)
+        return task.score_texts(options, prefixes, encoder)
 
     def _in_contexts(
         self, contexts: pa.Array, options: pa.Array, prefixes: Prefixes, encoder: Encoder
@@ -207,7 +212,9 @@ class Choose(Task):
     ) -> Iterator[OutputSlice]:
         task = PerText(WordsOptions(**self._how))
         objective = objective_of(encoder, task.settings)
-        texts, spans, _ = objective.filled(*map(Strings.from_arrow, (contexts, options)))
+        given, targets = Strings.from_arrow(contexts), Strings.from_arrow(options)
+        texts, spans, _ = objective.filled(given, targets)
+        prefixes = objective.keeping_spaces(prefixes, given, texts, targets)
         loses_a_token = (spans.start == texts.starts) & (
             not (self.options.bos or self.options.prefix)
         )

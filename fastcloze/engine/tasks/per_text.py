@@ -73,6 +73,7 @@ class PerText(RunningText):
         """
         objective = objective_of(encoder, self.settings)
         texts = objective.spaced(objective.read(Edited(given))).texts
+        prefixes = objective.keeping_spaces(prefixes, given, texts)
         tokens, status = objective.whole_texts(texts, prefixes)
         status = status if faults is None else np.where(faults, faults, status)
         status = flag(status, encoder.is_unscorable(tokens), Status.UNKNOWN_TARGET)

@@ -65,13 +65,11 @@ class PerToken(RunningText):
     def _of_cells(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         """The tokens of a cell are scored as that cell is, so they add up to its score."""
         objective = objective_of(encoder, self.settings)
-        texts, spans, seams, n_skipped = self.regions.cells_of(table, objective)
+        texts, spans, seams, n_skipped, prefixes = self.regions.cells_of(table, objective)
         trimmed = pc.utf8_trim_whitespace(text_column(table, self.options.text_column).to_arrow())
         read = self.regions.read(given := Strings.from_arrow(trimmed))
         firsts, outputs = read.texts.trimmed()[0] + n_skipped, self._of_each_token(encoder)
-        parts = self.read_targets(
-            objective, texts, spans, outputs, 0, seams, objective.prefixes(table)
-        )
+        parts = self.read_targets(objective, texts, spans, outputs, 0, seams, prefixes)
         for some, targets, readouts in parts:
             is_ok = targets.status == Status.OK
             cell, step = expand(np.where(is_ok, targets.span_tokens.count, 1))
@@ -89,7 +87,9 @@ class PerToken(RunningText):
     def _of_texts(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         objective = objective_of(encoder, self.settings)
         read = objective.spaced(objective.read(self.shown_texts(table)))
-        tokens, status = objective.whole_texts(read.texts, objective.prefixes(table))
+        given = text_column(table, self.options.text_column)
+        prefixes = objective.keeping_spaces(objective.prefixes(table), given, read.texts)
+        tokens, status = objective.whole_texts(read.texts, prefixes)
         counts = tokens.offsets[1:] - tokens.firsts
         status = flag(status, counts == 0, Status.UNKNOWN_TARGET)
         spans, _, status = cover(objective, tokens, status)
@@ -103,7 +103,6 @@ class PerToken(RunningText):
             _places(encoder, tokens, token) - tokens.shifts[row], read.texts.starts[row]
         )
         places = read.back(Spans(row, start, end, status))
-        given = text_column(table, self.options.text_column)
         labels = _labels(encoder, tokens, token, given, places)
 
         scored = np.flatnonzero(is_token)

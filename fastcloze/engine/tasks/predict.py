@@ -82,10 +82,11 @@ class Predict(Task):
     def slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         objective = objective_of(encoder, self.settings)
         searcher = SEARCHERS[encoder.objective](objective)
-        texts, spans, notes = searcher.fill(self.texts(table)["text"])
+        texts, spans, notes = searcher.fill(contexts := self.texts(table)["text"])
         if not self.options.as_written:
             spans = spans.flagged(_is_unspaced(texts, spans), Status.UNSPACED_BLANK)
-        blanks = objective.locate(texts, spans, objective.prefixes(table))
+        prefixes = objective.keeping_spaces(objective.prefixes(table), contexts, texts)
+        blanks = objective.locate(texts, spans, prefixes)
         span_tokens, status = blanks.span_tokens, objective.target_status(blanks)
         status, own_notes = searcher.verdict(span_tokens, status)
         notes |= blanks.notes | own_notes

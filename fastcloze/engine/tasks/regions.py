@@ -19,6 +19,7 @@ from fastcloze.text.doubts import Doubts
 from fastcloze.text.doubts.words import CellChecks
 from fastcloze.text.edits import Edited, Spans
 from fastcloze.text.joining import SEAM, Joining
+from fastcloze.text.prefixes import Prefixes
 from fastcloze.text.spans import tightened
 from fastcloze.text.status import Status, all_ok
 
@@ -39,6 +40,7 @@ class Cells(NamedTuple):
     spans: Spans
     seams: np.ndarray | None  # Where cells meet in a script without spaces.
     n_skipped: np.ndarray  # The bytes of a written start token, at the beginning of each cell.
+    prefixes: Prefixes
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ class Regions:
         is_plain = options.as_written or attaches is False
         separator = " " if options.join is None and is_plain else options.join
         marks_seams = bool(options.context_words) and not options.as_written
-        return Joining(separator, separator is None or bool(attaches), marks_seams)
+        has_prefix = bool(options.prefix) and not options.chat
+        return Joining(separator, separator is None or bool(attaches), marks_seams, has_prefix)
 
     def read(self, cells: Strings) -> Edited:
         """Return the cells as they go into their texts."""
@@ -100,7 +103,9 @@ class Regions:
             at = joined.find(SEAM.encode())
             seams = read.forward(Spans(at, at, at, all_ok(len(at)))).start
         spans = replace(spans, status=status)
-        return Cells(read.texts, spans, seams, read.back(spans).start - cells.start)
+        prefixes = objective.prefixes(table)
+        prefixes = objective.keeping_spaces(prefixes, joined, read.texts, rows=cells.row)
+        return Cells(read.texts, spans, seams, read.back(spans).start - cells.start, prefixes)
 
     def _without_first_separator(self, joined: Strings, read: Edited) -> Edited:
         """A text's first word has no separator before it, even after a written start token."""

@@ -125,6 +125,8 @@ class Score(Scoring):
         else:
             targets = objective.stand_ins(contexts)
         texts, spans, notes = objective.fill(contexts, targets)
+        own_targets = targets if self.options.target else None
+        prefixes = objective.keeping_spaces(prefixes, contexts, texts, own_targets)
         spans = replace(spans, status=np.where(faults, faults, spans.status))
         for some, output in self.score_targets(texts, spans, encoder, notes, None, prefixes):
             yield output.labelled(labels, some)

@@ -23,7 +23,8 @@ class SharedTokens(PerText):
 
     def narrowed(self, encoder: Encoder, tokens: Tokens, covering: Covering) -> Covering:
         spans, row, status = covering
-        status = flag(status, np.diff(tokens.offsets) > encoder.capacity, Status.TOO_LONG)
+        is_long = np.diff(tokens.offsets) - tokens.n_skipped > encoder.capacity
+        status = flag(status, is_long, Status.TOO_LONG)
         status = np.where(status == Status.OK, status.reshape(-1, 2)[:, ::-1].ravel(), status)
         is_shared = np.zeros(len(tokens.ids), bool)
         for pair in np.flatnonzero(status[::2] == Status.OK):

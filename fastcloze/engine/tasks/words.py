@@ -64,9 +64,8 @@ class Words(RunningText):
         return some_texts_at_a_time(table, column, encoder, lambda t: self._of_texts(t, objective))
 
     def _of_cells(self, table: pa.Table, objective: Objective) -> Iterator[OutputSlice]:
-        texts, spans, seams, _ = self.regions.cells_of(table, objective)
-        encoder, prefixes = objective.encoder, objective.prefixes(table)
-        for some, output in self.score_targets(texts, spans, encoder, 0, seams, prefixes):
+        texts, spans, seams, _, prefixes = self.regions.cells_of(table, objective)
+        for some, output in self.score_targets(texts, spans, objective.encoder, 0, seams, prefixes):
             yield replace(output, rows=np.arange(some.start, some.stop))  # Each row is a span.
 
     def _of_texts(self, table: pa.Table, objective: Objective) -> Iterator[OutputSlice]:
@@ -80,7 +79,7 @@ class Words(RunningText):
                 texts, spans = read.texts, read.forward(spans)
             else:
                 spans = spans.flagged(are_phrases(texts, spans), Status.NO_WORD_BOUNDARIES)
-        prefixes = objective.prefixes(table)[spans.row]
+        prefixes = objective.keeping_spaces(objective.prefixes(table), given, texts)[spans.row]
         for some, output in self.score_targets(texts, spans, objective.encoder, prefixes=prefixes):
             yield output.labelled(labels, some)
 

@@ -17,12 +17,15 @@ _LIMITS = "max_position_embeddings", "n_positions", "max_seq_len", "context_leng
 
 
 def token_limit(config: Config, is_causal: bool) -> int:
-    """Past its trained length, LongRoPE changes all positions, and so a score with its batch."""
-    rotary = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    """Past some length, LongRoPE changes all positions and Doge drops keys. A token's score would
+    then depend on what follows it, and on its batch."""
     stated = [*map(config.get, _LIMITS), MAX_TOKENS if is_causal else 512]
-    if (rotary.get("rope_type") or rotary.get("type")) in {"longrope", "su"}:
-        stated[:0] = (each.get("original_max_position_embeddings") for each in (config, rotary))
-    return min(next(limit for limit in stated if isinstance(limit, int) and limit > 0), MAX_TOKENS)
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    for rotary in given, *(each for each in given.values() if isinstance(each, dict)):  # By layer.
+        if (rotary.get("rope_type") or rotary.get("type")) in {"longrope", "su"}:
+            stated[:0] = (each.get("original_max_position_embeddings") for each in (config, rotary))
+    first = next(limit for limit in stated if isinstance(limit, int) and limit > 0)
+    return min(first, config.get("keep_window_size") or first, MAX_TOKENS)
 
 
 def files_checksum(paths: list[Path]) -> str:
