@@ -198,7 +198,9 @@ def require_free_space(
     disk, free = by_disk[place.stat().st_dev], shutil.disk_usage(place).free
     if memory + _OTHER_BYTES > (total := total_memory()) or disk > free:
         hint = "On any device, its first run loads it in fp32: use a larger machine."
-        if direct:
+        if route == "optimum":
+            hint = "Tracing needs that once: export it on a larger machine, and copy the bundle."
+        elif direct:
             hint = "A GPU run needs the least of both, and int8 the least memory on a CPU."
         raise FastclozeError(
             f"{checkpoint.name} has about {n_weights / _GB:.1f} billion weights, and needs about "

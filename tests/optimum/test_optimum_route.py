@@ -64,6 +64,8 @@ def test_a_model_that_changes_its_attention_on_short_rows_is_refused(tmp_path):
     transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(tmp_path)
     write_tokenizer(tmp_path)
     with pytest.raises(FastclozeError, match="does not match PyTorch at 160"):
+        ModelSource(str(tmp_path), route="optimum").bundle()
+    with pytest.raises(FastclozeError, match="a short row changes its layers"):
         Engine(tmp_path)
 
 

@@ -78,6 +78,8 @@ def load(
         output_loading_info=True,
     )
     _end_with_the_final_norm(model)
+    if not _takes(model, "output_hidden_states"):  # As a model's own code may not.
+        model.config.output_hidden_states = True
     return model.eval(), account
 
 
@@ -107,7 +109,12 @@ def input_names(model: Any) -> list[str]:
 
 def run_plainly(model: Any, ids: Tensor, **options: object) -> Any:
     inputs = zip(input_names(model), [ids, torch.ones_like(ids)], strict=False)
-    return model(**dict(inputs), **options)
+    return model(**dict(inputs), **{name: options[name] for name in options if _takes(model, name)})
+
+
+def _takes(model: Any, keyword: str) -> bool:
+    parameters = inspect.signature(model.forward).parameters.values()
+    return any(each.name == keyword or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 class Split:
