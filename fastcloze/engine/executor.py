@@ -115,6 +115,10 @@ class Executor:
             open_runner = partial(self._open_runner, outputs, concurrency)
             runner = self._runner = self.choice.first_that_works(outputs, open_runner)
         self.choice.latest = runner.network.setup
+        if self.model.bundle.architecture.backend:
+            from fastcloze.runtime.backends.pytorch import release_threads
+
+            release_threads()
         return runner
 
     def _open_runner(self, outputs: Outputs, concurrency: int, setup: Setup) -> Runner:

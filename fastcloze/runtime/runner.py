@@ -31,7 +31,8 @@ class Runner:
         sizes = network.architecture.sizes
         self._hidden = sizes.hidden
         widest = max(2 * sizes.intermediate, 4 * sizes.hidden * len(outputs.layers))
-        tokens = min(max_batch_tokens or device.max_batch_tokens, MAX_ELEMENTS // widest)
+        own = network.architecture.cpu_batch_tokens if device.gpu is None else None
+        tokens = min(max_batch_tokens or own or device.max_batch_tokens, MAX_ELEMENTS // widest)
         if outputs.lens:  # Each of its layers keeps a batch's rows, so more layers get fewer rows.
             tokens = max(_LENS_COPIES * tokens // (_LENS_COPIES + len(outputs.lens) - 1), 1)
         head_rows = min(device.max_head_logits // network.architecture.n_logits, tokens)

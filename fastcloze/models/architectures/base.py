@@ -67,6 +67,7 @@ class Architecture(ABC):
     objective = "masked"  # A key of `engine.objectives.OBJECTIVES`.
     is_hand_built = True  # Its graph is written fused, and every node can run on CUDA.
     backend: str | None = None  # A module of `runtime.backends`, if only that one can run it.
+    cpu_batch_tokens: int | None = None  # If the usual batch is too large for it.
     attends_in_fp32 = False  # Its queries and keys must not be rounded, in any precision.
     logit_cap: float | None = None  # A logit x becomes cap * tanh(x / cap).
     decoder_bias: str | None = None  # The weight that `bare_logits` leaves out.

@@ -14,6 +14,8 @@ from fastcloze.models.weights import Weights, reading_bundle
 
 MODEL_TYPE = "transformers"
 _LIMITS = "max_position_embeddings", "n_positions", "max_seq_len", "context_length"
+# Mamba writes out every token's state. Larger tensors would be mapped afresh in each layer.
+_STATE_FLOATS = 1 << 22
 
 
 def token_limit(config: Config, is_causal: bool) -> int:
@@ -41,6 +43,8 @@ class InPytorch(Architecture):
         super().__init__(config)
         self.objective, self.checkpoint = config["objective"], config["checkpoint"]
         self.has_head_transform = self.objective == "masked"
+        if isinstance(state := config.get("state_size"), int):
+            self.cpu_batch_tokens = max(_STATE_FLOATS // (self.sizes.intermediate * state), 128)
 
     def read_sizes(self) -> Sizes:
         return TracedSizes(**self.config["sizes"])

@@ -3,8 +3,10 @@
 Each of its sessions does what the graph of that kind would, and the logits stay on the device.
 """
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,13 +19,11 @@ from fastcloze.models.graph import Body, Graph
 from fastcloze.models.head import NextTokens
 from fastcloze.runtime.backends import OutOfMemoryError, Setup, pytorch_model
 from fastcloze.runtime.backends.pytorch_model import Split, Tensor
-from fastcloze.runtime.device import DeviceError
+from fastcloze.runtime.device import DeviceError, cpu_flags
 
 _ON_THE_DEVICE = {"features", "log_probs"}
-_REDUCED_AT_ONCE = {
-    "cpu": 1 << 19,
-    "cuda": 1 << 24,
-}  # Logits. On a CPU they then stay in its cache.
+_REDUCED_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 24}  # Logits. A CPU's then stay in its cache.
+_OMP_PAUSE_SOFT = 1
 
 Tensors = dict[str, Tensor]
 
@@ -110,7 +110,33 @@ class Backend:
                 f"transformers cannot load {folder} on {self._setup.device}: {first_line(error)}.",
                 "If its version has changed, run `fastcloze export MODEL --overwrite`.",
             ) from error
+        if self._setup.device.gpu is None and "sse4a" in cpu_flags():  # Only AMD's CPUs have it.
+            _use_onednn(model)
         return Split(model, config["objective"], is_lean=config["is_lean"])
+
+
+def release_threads() -> None:
+    """End the calling thread's idle OpenMP threads, which come back when it next needs them.
+
+    While there are more of them than cores, GNU's OpenMP sleeps after every operator, which can
+    halve the speed of the thread that runs the model.
+    """
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+def _use_onednn(model: Any) -> None:
+    """PyTorch multiplies fp32 matrices with MKL, which on AMD's CPUs has half of oneDNN's rate."""
+
+    def linear(weight: Tensor, bias: Tensor, rows: Tensor) -> Tensor:
+        if rows.ndim < 2 or not rows.numel():  # An expert may get no rows.
+            return torch.nn.functional.linear(rows, weight, bias)
+        return torch.nn.functional.linear(rows.to_mkldnn(), weight, bias).to_dense()
+
+    for layer in model.modules() if torch.backends.mkldnn.is_available() else ():
+        if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.float32:
+            layer.forward = partial(linear, layer.weight, layer.bias)
 
 
 def _require_possible(body: Body) -> None:
@@ -161,7 +187,7 @@ def _reduced(log_probs: Tensor, row: Tensor, targets: Tensor, feed: Tensors) -> 
         found["class_probs"] = log_probs.exp() @ classes.T
     if feed["is_ranked"]:
         found["top_log_probs"], found["top_ids"] = log_probs.max(dim=1, keepdim=True)
-        found["entropy"] = -log_probs.exp().mul_(log_probs.clamp(min=-1e4)).sum(dim=1)
+        found["entropy"] = -log_probs.exp().mul_(log_probs).nansum(dim=1)  # 0 times -inf is 0.
     return found
 
 
