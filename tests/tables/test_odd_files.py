@@ -324,7 +324,7 @@ def test_deeply_nested_json_is_written(tiny, tmp_path):
     ("name", "content"),
     [
         ("a.csv.xz", lzma.compress(b"context,target\n")),
-        ("a.csv", gzip.compress(b"context,target\n")),
+        ("a.csv", gzip.compress(b"context,target\n", mtime=0)),
         ("a.pkl", pickle.dumps([1])),
         ("a.rds.bz2", bz2.compress(b"X\n\0\0\0\3")),
     ],
