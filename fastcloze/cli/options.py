@@ -21,13 +21,9 @@ if TYPE_CHECKING:
 
 MORE = "More options"
 MODEL_HELP = "A hub name, NAME@REVISION, a checkpoint folder or a bundle."
-Inputs = Annotated[
-    list[Path], Argument(metavar="INPUT", help="Tables: files, folders, patterns or s3://.")
-]
-InputsOrText = Annotated[
-    list[Path] | None,
-    Argument(metavar="INPUT", help="Tables: files, folders, patterns or s3://."),
-]
+_INPUTS = Argument(metavar="INPUT", help="Tables: files, folders, patterns or s3://.")
+Inputs = Annotated[list[Path], _INPUTS]
+InputsOrText = Annotated[list[Path] | None, _INPUTS]
 TextFlag = Annotated[
     list[str] | None,
     Option("--text", metavar="TEXT", help="A text, in place of a table. Repeatable."),

@@ -79,6 +79,11 @@ def _layers(purpose: str) -> About:
     return _column(f"{purpose} {LAYERS_HELP}".strip(), "SPEC", spell=layer_spec)
 
 
+def _listed(name: str, purpose: str, least: float) -> About:
+    spell = partial(_numbers, name, least)
+    return _column(f"{purpose} From {least} to 100.", "NUMBERS", spell=spell)
+
+
 def _numbers(name: str, least: float, given: Numbers) -> list[float] | None:
     """Return "1.5,2" as [1.5, 2.0]. Python users may also give a number, or a list of them."""
     parts = given.split(",") if isinstance(given, str) else given
@@ -213,19 +218,13 @@ class ScoringOptions(PromptOptions):
     )
     temperature: Annotated[
         list[float] | None,
-        _column(
-            "Add the surprisal at each of these temperatures, as in 1.5,2.5. From 0.1 to 100.",
-            "NUMBERS",
-            spell=partial(_numbers, "temperature", 0.1),
+        _listed(
+            "temperature", "Add the surprisal at each of these temperatures, as in 1.5,2.5.", 0.1
         ),
     ] = None
     renyi: Annotated[
         list[float] | None,
-        _column(
-            "Add the Rényi entropy of each of these orders, as in 0.5,2. From 0.01 to 100.",
-            "NUMBERS",
-            spell=partial(_numbers, "renyi", 0.01),
-        ),
+        _listed("renyi", "Add the Rényi entropy of each of these orders, as in 0.5,2.", 0.01),
     ] = None
     context_words: Annotated[
         int | None,

@@ -18,7 +18,7 @@ from fastcloze.errors import (
     require_choice,
 )
 from fastcloze.export.accounting import WEIGHT_SUFFIXES
-from fastcloze.export.checkpoint import Checkpoint
+from fastcloze.export.checkpoint import INSTALL_TORCH, Checkpoint
 from fastcloze.export.hub import FetchError
 from fastcloze.export.routes import (
     own_code_refusal,
@@ -176,10 +176,7 @@ class ModelSource:
         if model.config["runs_own_code"] and not self.trust_remote_code:
             raise own_code_refusal(self.name)
         if not find_spec("torch"):  # Another environment has filled the cache.
-            raise FastclozeError(
-                f"{self.name} needs PyTorch.",
-                'In the fastcloze checkout, run: pip install ".[torch]".',
-            )
+            raise FastclozeError(f"{self.name} needs PyTorch.", INSTALL_TORCH)
         with suppress(DamagedError):
             return model.open_weights(Path(model.checkpoint["folder"]), precision)
         with suppress(DamagedError):  # The hub's cache has moved, or has been emptied.

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from fastcloze.export.tensor_files import TensorFiles
 
 _Place = tuple[Path, str, tuple[int, ...]]  # A tensor's file, its key there, and its shape.
+IN_THE_CHECKOUT = "In the fastcloze checkout, run:"
+INSTALL_TORCH = f'{IN_THE_CHECKOUT} pip install ".[torch]".'
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 # transformers caches each of these that a repository has. To go without one would change the
 # tokens.
@@ -286,8 +288,7 @@ class Checkpoint:
             if not find_spec("torch"):
                 raise FastclozeError(
                     f"{self.name} has no model.safetensors, and reading {first} needs PyTorch.",
-                    'In the fastcloze checkout, run: pip install ".[torch]". It is needed only '
-                    "for the export.",
+                    f"{INSTALL_TORCH} It is needed only for the export.",
                 )
             self._fetch_weights(["pytorch_model*.bin", f"{first}.index.json"])
         if (self.folder / first).is_file():

@@ -9,7 +9,12 @@ from pathlib import Path
 
 from fastcloze.errors import FastclozeError, Option, OptionError, log
 from fastcloze.export.accounting import WEIGHT_SUFFIXES
-from fastcloze.export.checkpoint import Checkpoint, import_transformers
+from fastcloze.export.checkpoint import (
+    IN_THE_CHECKOUT,
+    INSTALL_TORCH,
+    Checkpoint,
+    import_transformers,
+)
 from fastcloze.models.architectures import ARCHITECTURES
 from fastcloze.models.architectures.base import Architecture, Direct, Sizes
 from fastcloze.models.architectures.causal import CausalLM
@@ -24,7 +29,6 @@ from fastcloze.runtime.cgroups import total_memory
 _RECURRENT = re.compile("mamba|rwkv|xlstm|recurrent_gemma|^ssm_|^state_size$|^linear_conv_kernel")
 _EXPERTS = "num_local_experts", "num_experts", "n_routed_experts"
 _LACKING = "the direct exporter does not implement"
-_IN_THE_CHECKOUT = "In the fastcloze checkout, run:"
 _GB = 1e9
 _OTHER_BYTES = _GB  # Python, the tokenizer and a batch.
 _TRACING_COPIES = 3  # PyTorch's, the traced graph's and ONNX Runtime's.
@@ -59,17 +63,14 @@ def choose_route(checkpoint: Checkpoint, route: Route, *, stands_alone: bool) ->
     exporting = 'pip install ".[optimum]". It is needed only for the export'
     if must_export:
         raise FastclozeError(
-            f"{name} {obstacle}, so it needs optimum.", f"{_IN_THE_CHECKOUT} {exporting}."
+            f"{name} {obstacle}, so it needs optimum.", f"{IN_THE_CHECKOUT} {exporting}."
         )
     faster = (
         ""
         if untraceable
         else f" For a faster route, which not every model takes, run: {exporting}."
     )
-    raise FastclozeError(
-        f"{name} {obstacle}, so it needs PyTorch.",
-        f'{_IN_THE_CHECKOUT} pip install ".[torch]".{faster}',
-    )
+    raise FastclozeError(f"{name} {obstacle}, so it needs PyTorch.", INSTALL_TORCH + faster)
 
 
 def _has_optimum() -> bool:

@@ -107,6 +107,7 @@ static void reduce(void *softmax, size_t row) {
     for (int64_t t = s->first_targets[row]; s->n_above && t < end; t += RANKED_TARGETS)
         rank_targets(s, logits, t, end);
     for (int64_t p = 0; p < s->n_powers; p++) {
+        /* The last term hands on the NaN of a row that is not finite. */
         double log_sum = log_power_sum(logits, s->n_logits, logits[top], s->powers[p]) + 0 * log_total;
         for (int64_t t = s->first_targets[row]; t < end; t++) {
             double difference = (double)logits[s->targets[t]] - logits[top];

@@ -64,7 +64,9 @@ class Body(Graph):
     outputs: Outputs
 
     def __post_init__(self) -> None:
-        own = replace(self.outputs, top_k=0, boundaries=False, n_next=0, powers=())
+        own = replace(
+            self.outputs, top_k=0, boundaries=False, n_next=0, powers=(), least_temperature=1
+        )
         object.__setattr__(self, "outputs", own)  # What only the head needs must not change it.
 
     @property

@@ -38,10 +38,8 @@ class Network:
         self.architecture, self.weights, self.setup = architecture, weights, setup
         self.sessions: dict[Graph, Session] = {}  # The least recently used comes first.
         self.concurrent_batches = 1  # The batches that the open graphs expect at once.
-        self._backend, self._opening = (
-            backend or backend_for(setup, architecture.backend),
-            threading.Lock(),
-        )
+        self._backend = backend or backend_for(setup, architecture.backend)
+        self._opening = threading.Lock()
         self.head = head_graph(architecture, weights, setup)
         self._first_tokens: tuple[object, Results] = None, {}  # The last ones, and their values.
 

@@ -43,6 +43,14 @@ class Prefixes:
     def is_missing(self, count: int) -> np.ndarray:
         return (self.sizes(count) == 0) & (self.coded is not None)
 
+    def rewritten(self, rewrite: Callable[[str], str]) -> "Prefixes":
+        """Rewrite each distinct prefix once."""
+        if self.coded is None:
+            return self
+        texts = [text and rewrite(text) for text in self.coded.dictionary.to_pylist()]
+        rewritten = pa.array(texts, pa.large_string())
+        return Prefixes(pa.DictionaryArray.from_arrays(self.coded.indices, rewritten))
+
     def with_spaces(self, where: np.ndarray) -> "Prefixes":
         """End those prefixes with a space, unless they are missing or end in white space."""
         if self.coded is None or not where.any():
@@ -64,15 +72,6 @@ class Prefixes:
 
 
 NO_PREFIXES = Prefixes()
-
-
-def as_prefixes(given: Strings, rewrite: Callable[[str], str]) -> Prefixes:
-    """Rewrite each distinct prefix once."""
-    coded = given.to_arrow().dictionary_encode()
-    texts = [text and rewrite(text) for text in coded.dictionary.to_pylist()]
-    return Prefixes(
-        pa.DictionaryArray.from_arrays(coded.indices, pa.array(texts, pa.large_string()))
-    )
 
 
 def chat_prompt(chat: ChatTemplate, date: str | None, *turns: str) -> str:

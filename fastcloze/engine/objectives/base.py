@@ -26,7 +26,7 @@ from fastcloze.text.blanks import (
 from fastcloze.text.cleaning import cleaned, without_edge_spaces
 from fastcloze.text.contexts import fill_template
 from fastcloze.text.edits import Edited, Spans
-from fastcloze.text.prefixes import NO_PREFIXES, Prefixes, as_prefixes
+from fastcloze.text.prefixes import NO_PREFIXES, Prefixes
 from fastcloze.text.separators import count_separators, joined_as_pairs
 from fastcloze.text.status import Note, Status, all_ok, flag
 from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
@@ -136,10 +136,7 @@ class Objective(ABC):
         if not self.settings.prefix:
             return NO_PREFIXES
         given = fill_template(self.settings.prefix, table, self.settings.as_written, trims=False)
-        return as_prefixes(given, self.prompt)
-
-    def prompt(self, prefix: str) -> str:
-        return prefix
+        return Prefixes(given.to_arrow().dictionary_encode())
 
     def keeping_spaces(
         self,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
+import pyarrow as pa
 
 from fastcloze.engine.objectives.base import ContextSettings, Objective, ScoreReadouts
 from fastcloze.engine.objectives.prefix_trees import pack_trees
@@ -18,7 +19,7 @@ from fastcloze.ragged import Strings, expand, matches, offsets_of, past_previous
 from fastcloze.runtime.batching import Schedule
 from fastcloze.text.blanks import has_blank
 from fastcloze.text.edits import Edited, Spans
-from fastcloze.text.prefixes import chat_prompt, spaces_its_answers
+from fastcloze.text.prefixes import Prefixes, chat_prompt, spaces_its_answers
 from fastcloze.text.status import Note, Status, all_ok, flag
 from fastcloze.text.tokens import Encoder, SpanTokens, Tokens
 
@@ -95,10 +96,11 @@ class Causal(Objective):
         edited = Edited(texts).replacing(spans.start[is_end] - 1, spans.start[is_end])
         return edited.texts, edited.forward(spans)
 
-    def prompt(self, prefix: str) -> str:
+    def prefixes(self, table: pa.Table) -> Prefixes:
+        prefixes = super().prefixes(table)
         if self.settings.chat and (chat := self.encoder.special.chat):
-            return chat_prompt(chat, self.settings.chat_date, prefix)
-        return super().prompt(prefix)
+            return prefixes.rewritten(partial(chat_prompt, chat, self.settings.chat_date))
+        return prefixes
 
     def room(self, located: SpanTokens) -> np.ndarray:
         """Return how many of a text's own tokens fit into each span's window, after the prefix."""

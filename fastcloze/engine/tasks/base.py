@@ -89,7 +89,7 @@ class Task(ABC):
         for column in self.prefix_columns():
             sizes += np.diff(text_column(table, column.name).offsets)
         parts = split_by_cost(sizes, encoder.limits.block_bytes // 4)
-        return _of_parts(table, parts, partial(self.slices, encoder=encoder))
+        return slices_of_parts(table, parts, partial(self.slices, encoder=encoder))
 
     def prefix_columns(self) -> list[WantedColumn]:
         prefix = self.options.prefix if isinstance(self.options, PromptOptions) else None
@@ -124,10 +124,10 @@ def some_texts_at_a_time(
 ) -> Iterator[OutputSlice]:
     """Yield the table's slices, for a task whose arrays have an entry for every word or token."""
     sizes = np.diff(text_column(table, column).offsets)
-    return _of_parts(table, split_by_cost(sizes, encoder.limits.text_bytes), slices)
+    return slices_of_parts(table, split_by_cost(sizes, encoder.limits.text_bytes), slices)
 
 
-def _of_parts(
+def slices_of_parts(
     table: pa.Table, parts: Iterable[slice], slices: Callable[[pa.Table], Iterator[OutputSlice]]
 ) -> Iterator[OutputSlice]:
     for rows in parts:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from fastcloze.engine.objectives import objective_of
 from fastcloze.engine.options import ChoiceOptions, ScoreOptions, WordsOptions
 from fastcloze.engine.tasks import choice_table
-from fastcloze.engine.tasks.base import Columns, OutputSlice, Task
+from fastcloze.engine.tasks.base import Columns, OutputSlice, Task, slices_of_parts
 from fastcloze.engine.tasks.per_text import PerText
 from fastcloze.engine.tasks.score import Score
 from fastcloze.engine.tasks.shared_tokens import SharedTokens
@@ -129,9 +129,8 @@ class Choose(Task):
             if self.options.listed
             else len(table) + 1
         )
-        for first in range(0, max(len(table), 1), n_rows):
-            for output in self._slices(table.slice(first, n_rows), encoder):
-                yield replace(output, rows=output.rows + first)
+        parts = (slice(first, first + n_rows) for first in range(0, max(len(table), 1), n_rows))
+        return slices_of_parts(table, parts, partial(self._slices, encoder=encoder))
 
     def _slices(self, table: pa.Table, encoder: Encoder) -> Iterator[OutputSlice]:
         counts, options = choice_table.options_of(table, self.options)

@@ -137,13 +137,10 @@ class PerToken(RunningText):
         results: Results,
     ) -> Columns:
         """The first readouts are those of the `scored` rows, in order."""
-        was_run = np.flatnonzero(
-            status[scored] == Status.OK
-        )  # An unknown token's score is dropped.
-        measures, widths = (
-            self.measures(encoder.sizes),
-            self.outputs(encoder.sizes).vector_widths(1),
-        )
+        # An unknown token's score is dropped.
+        was_run = np.flatnonzero(status[scored] == Status.OK)
+        measures = self.measures(encoder.sizes)
+        widths = self.outputs(encoder.sizes).vector_widths(1)
         bits = surprisals(results, measures, len(scored))
         if "entropy" in results:
             bits = {"surprisal_bits": bits["surprisal_bits"]} | entropies(results, measures) | bits
